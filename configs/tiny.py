@@ -1,0 +1,23 @@
+"""The demo: a million-parameter judge on coloured shapes. No download, no GPU, a few minutes."""
+
+from pj.demo import tiny_model
+
+prepare = tiny_model.prepare  # makes the data and the starting model on first use
+model = tiny_model.MODEL
+train_data = f"{tiny_model.DATA}/train.jsonl"
+val_data = f"{tiny_model.DATA}/validation.jsonl"
+out_dir = "runs/tiny"
+
+epochs = 10
+max_steps = 175
+eval_every = 10
+save_every = 50
+
+engine = "torch"
+prompts_per_step = 16
+prompts_per_update = 16
+max_response_tokens = 48
+activation_checkpointing = False
+
+lr = 1e-4
+kl_coef = 0.1  # with less, the thinking decays

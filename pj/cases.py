@@ -1,0 +1,150 @@
+"""A Case is one question with the responses to judge. Three row layouts lead to it: ours, verl's and PPJD's."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pj.errors import UnusableRow, UserError
+from pj.files import data_files, read_rows
+from pj.images import ImageSource
+from pj.reward import LETTERS, TIE, is_ranking
+from pj.seeds import permutation
+
+HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str | int = 0
+    question: str = ""
+    responses: tuple[str, ...] = ()
+    images: tuple[ImageSource, ...] = ()
+    ranking: str | None = None  # best first, or TIE. In verl's layout, the ground truth whatever it is
+    answer: str | None = None  # the true answer to the question
+    completion: str | None = None  # what the warm-up teaches the judge to write
+    messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
+    where: str = ""  # file and row, for messages
+
+    @property
+    def size(self) -> int:
+        """How many responses there are to score."""
+        if not self.messages:
+            return len(self.responses)
+        if self.ranking and is_ranking(self.ranking):
+            return len(self.ranking)
+        return 2 if self.ranking in ("A", "B", TIE) else len(HEADING.findall(self.messages[-1][1]))
+
+    def select(self, order: Sequence[int]) -> "Case":
+        """These responses in this order, with the ranking renamed to match."""
+        ranking = self.ranking
+        if ranking and is_ranking(ranking):
+            renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
+            ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
+        return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking)
+
+    def shuffled(self, *key: int | str) -> "Case":
+        return self if self.messages else self.select(permutation(self.size, *key))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    where: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}"
+
+
+def read_cases(source: str, split: str) -> tuple[list[Case], list[Skipped]]:
+    cases: list[Case] = []
+    skipped: list[Skipped] = []
+    for path in data_files(source, split):
+        for where, row in read_rows(path):
+            try:
+                cases.append(case_from_row(row, len(cases) + len(skipped), path.parent, where))
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+    require_usable(source, len(cases), skipped)
+    return cases, skipped
+
+
+def require_usable(source: str, usable: int, skipped: Sequence[Skipped]) -> None:
+    if not usable:
+        reasons = "".join(f"\n  {row}" for row in skipped[:5])
+        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. docs/data.md has the layouts{reasons}")
+
+
+def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
+    if isinstance(row, UnusableRow):
+        raise row
+    if not isinstance(row, dict):
+        raise UnusableRow("expected an object with `question` and `responses`")
+    if isinstance(ppjd := row.get("__normalized__"), dict):
+        responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
+        row = {"id": row.get("id"), **ppjd, "images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
+    images = row.get("images") or row.get("image") or []
+    case = Case(
+        id=number if row.get("id") is None else row["id"] if type(row["id"]) is int else _text(row["id"], "`id`"),
+        images=tuple(_image(entry, folder) for entry in (images if isinstance(images, list) else [images])),
+        answer=None if row.get("answer") is None else str(row["answer"]),
+        completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
+        where=where,
+    )
+    return _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
+
+
+def _with_responses(case: Case, row: dict[str, Any]) -> Case:
+    question, responses = _text(row.get("question"), "`question`"), row.get("responses") or []
+    fewest = 0 if case.completion else 1  # a warm-up row may ask the question directly
+    if not isinstance(responses, list) or not fewest <= len(responses) <= len(LETTERS):
+        raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts")
+    texts = tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1))
+    return replace(case, question=question, responses=texts, ranking=_ranking(row.get("ranking"), len(texts)))
+
+
+def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
+    if not row["prompt"] or not all(isinstance(message, dict) for message in row["prompt"]):
+        raise UnusableRow("`prompt` must be a list of {role, content}")
+    messages = tuple((_text(m.get("role"), "a role"), _text(m.get("content"), "a content")) for m in row["prompt"])
+    if any(role not in ("system", "user", "assistant") for role, _ in messages):
+        raise UnusableRow("each role in `prompt` must be system, user or assistant")
+    marks = sum(content.count("<image>") for role, content in messages if role == "user")
+    if marks < len(case.images):
+        raise UnusableRow(f"it has {len(case.images)} images, but its prompt has only {marks} <image> marks")
+    if marks and not case.images:
+        raise UnusableRow("its prompt has an <image> mark, but the row has no `images`")
+    truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
+    return replace(case, messages=messages, ranking=None if truth is None else str(truth).strip())
+
+
+def _text(value: Any, name: str) -> str:
+    if type(value) not in (str, int, float):
+        raise UnusableRow(f"{name} is missing" if value is None else f"{name} must be text, not {type(value).__name__}")
+    if re.search("[\ud800-\udfff]", text := str(value)):
+        raise UnusableRow(f"{name} holds half of a surrogate pair, which is not valid Unicode")
+    return text
+
+
+def _ranking(value: Any, responses: int) -> str | None:
+    if value in (None, ""):
+        return None
+    ranking = re.sub(r"[\s>,]", "", str(value)).upper()
+    if responses == 2 and ranking in ("A", "B", TIE):
+        return {"A": "AB", "B": "BA", TIE: TIE}[ranking]
+    if "".join(sorted(ranking)) != LETTERS[:responses]:
+        raise UnusableRow(f"`ranking` is {value!r}; it must name each of {LETTERS[:responses]} once, best first")
+    return ranking
+
+
+def _image(entry: Any, folder: Path) -> ImageSource:
+    if isinstance(entry, dict):
+        return _image(entry.get("bytes") or entry.get("path") or entry.get("image"), folder)
+    if isinstance(entry, bytes):
+        return entry
+    if not isinstance(entry, str):
+        raise UnusableRow("each image must be a path or embedded bytes")
+    if re.match(r"https?://", entry):
+        raise UnusableRow(f"the image {entry} is a URL, and those are never fetched: download it and give its path")
+    return folder / entry.removeprefix("file://")

@@ -1,0 +1,192 @@
+"""The settings of a training run: one dataclass, filled from a Python file and the command line."""
+
+import argparse
+import difflib
+import math
+import runpy
+import symtable
+import traceback
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin
+
+from pj.errors import UserError
+
+BENCHMARKS = ("perception",)
+
+
+@dataclass
+class Config:
+    """The defaults are the paper's, for Qwen3-VL-4B. Counts of prompts are global, whatever the number of ranks."""
+
+    # What to train, on what
+    model: str = "Qwen/Qwen3-VL-4B-Thinking"  # hub name or folder
+    train_data: str = "sjpark5800/PPJD_3k"  # file, folder or hub dataset
+    val_data: str | None = "sjpark5800/PPJD_3k"  # None turns validation off
+    prompts: str | None = None  # a file of system messages, in place of the built-in ones
+    prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
+    freeze_vision: bool = False  # the vision tower and its projection into the language model
+
+    # The run
+    out_dir: str = "runs/judge"  # running the same command again resumes from here
+    seed: int = 0
+    epochs: int = 1
+    max_steps: int | None = None  # stop here if the epochs last longer
+    eval_every: int = 2  # also before the first step and after the last
+    save_every: int = 30  # also after the last step
+    wandb_project: str | None = None  # log to this Weights & Biases project too
+    benchmarks: list[str] = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
+
+    # Sampling
+    engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM where it is installed and there is a GPU
+    engine_memory: float = 0.5  # the engine's share of each GPU's memory while it samples
+    prompts_per_step: int = 64
+    group_size: int = 5  # samples per prompt
+    temperature: float = 1.0
+    top_p: float = 0.95
+    top_k: int = 20  # 0 keeps every token
+    max_prompt_tokens: int = 4096  # images included; longer rows are skipped, never cut
+    max_response_tokens: int = 32768
+    max_pixels: int | None = None  # larger images are scaled down; None keeps the model's own limit
+
+    # Learning
+    reward: Literal["ranking", "pair"] | Callable[[str, str], float] = "ranking"  # or f(completion, target)
+    prompts_per_update: int = 16  # a step makes prompts_per_step / prompts_per_update optimizer updates
+    lr: float = 7.5e-7
+    kl_coef: float = 0.01  # at 0 no reference model is loaded
+    micro_batch_tokens: int = 16384  # per rank and pass; changes memory, never the result
+    activation_checkpointing: bool = True  # less memory for a third more compute
+
+    # Supervised warm-up before GRPO, for models that never give the verdict format untaught
+    warmup_steps: int = 0
+    warmup_data: str | None = None  # None: train_data. A row teaches its `completion`, or else the format alone
+    warmup_batch_size: int = 16
+    warmup_lr: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for key, kind in TYPES.items():
+            if not _fits(getattr(self, key), kind):
+                raise UserError(f"{key} = {getattr(self, key)!r}: expected {_describe(kind)}")
+        for keys, holds, expected in LIMITS:
+            for key in keys.split():
+                if (value := getattr(self, key)) is not None and not holds(value):
+                    raise UserError(f"{key} = {value!r}: expected {expected}")
+        if self.prompts_per_step % self.prompts_per_update:
+            raise UserError(
+                f"prompts_per_step = {self.prompts_per_step} is not a multiple of "
+                f"prompts_per_update = {self.prompts_per_update}: change one of them"
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        """Functions are stored by name."""
+        return {
+            key: getattr(value, "__name__", type(value).__name__) if callable(value) else value
+            for key, value in vars(self).items()
+        }
+
+
+TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config)}
+LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
+    ("epochs eval_every save_every prompts_per_step prompts_per_update", lambda n: n >= 1, "1 or more"),
+    ("max_prompt_tokens max_response_tokens micro_batch_tokens warmup_batch_size", lambda n: n >= 1, "1 or more"),
+    ("seed max_steps top_k lr kl_coef warmup_steps warmup_lr", lambda n: n >= 0, "0 or more"),
+    ("group_size", lambda n: n >= 2, "2 or more, since a sample is compared with the rest of its group"),
+    ("temperature", lambda t: t >= 0.01, "0.01 or more, since greedy samples are all alike"),
+    ("top_p engine_memory", lambda share: 0 < share <= 1, "more than 0 and at most 1"),
+    ("max_pixels", lambda n: n >= 1024, "1024 or more: it is an area, width times height"),
+    ("benchmarks", lambda names: set(names) <= set(BENCHMARKS), f"names among {', '.join(BENCHMARKS)}"),
+]
+
+
+def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
+    """The config that the arguments describe, and whether this is a dry run."""
+    parser = argparse.ArgumentParser(
+        description="Train a judge with GRPO.",
+        usage="%(prog)s CONFIG [--key=value ...] [--dry_run]",
+        epilog=f"keys (see docs/config.md): {', '.join(TYPES)}",
+        allow_abbrev=False,
+    )
+    parser.add_argument("config", nargs="?", help="a Python file of settings, such as configs/tiny.py")
+    parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
+    for key, kind in TYPES.items():
+        bare = {"nargs": "?", "const": "True"} if kind is bool else {}
+        parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **bare)  # type: ignore[arg-type]
+    arguments, unknown = parser.parse_known_args(argv)
+    for word in unknown:
+        if word.startswith("--"):
+            raise _unknown_key(word[2:].partition("=")[0], "the command line")
+    if unknown or arguments.config is None:
+        raise UserError("give one config file, then overrides as --key=value: train.py configs/tiny.py --lr=3e-4")
+    overrides = {key: _parse(text, TYPES[key]) for key in TYPES if (text := getattr(arguments, key)) is not None}
+    settings = _read_file(arguments.config) | overrides
+    try:
+        return Config(**settings), arguments.dry_run
+    except UserError as error:
+        raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise UserError(f"{path}: no such config file; the shipped ones are in configs/")
+    try:
+        names = runpy.run_path(path)
+        symbols = symtable.symtable(Path(path).read_text("utf-8-sig"), path, "exec").get_symbols()
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{where}: {type(error).__name__}: {error}. A config must run as Python") from None
+    for symbol in symbols:
+        name = symbol.get_name()
+        if symbol.is_assigned() and name in names and name not in TYPES and not name.startswith("_"):
+            raise _unknown_key(name, path)
+    return {key: names[key] for key in TYPES if key in names}
+
+
+def _unknown_key(key: str, where: str) -> UserError:
+    nearest = difflib.get_close_matches(key, [*TYPES, "dry_run"], n=1, cutoff=0)[0]
+    nearest = {"learning_rate": "lr"}.get(key, nearest)
+    return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
+
+
+def _parse(text: str, kind: Any) -> Any:
+    """Read an override as its key's type. Text that doesn't fit is left for Config to refuse."""
+    options = _options(kind)
+    if types.NoneType in options and text.lower() == "none":
+        return None
+    if kind is bool:
+        return {"true": True, "false": False}.get(text.lower(), text)
+    if get_origin(kind) is list:
+        return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
+    try:
+        return int(text) if int in options else float(text) if float in options else text
+    except ValueError:
+        return text
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if len(options := _options(kind)) > 1:
+        return any(_fits(value, option) for option in options)
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if get_origin(kind) is Callable:
+        return callable(value)
+    if get_origin(kind) is list:
+        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    if kind is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return type(value) is kind and value != ""
+
+
+def _describe(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return " or ".join(map(repr, get_args(kind)))
+    if len(options := _options(kind)) > 1:
+        return " or ".join(map(_describe, options))
+    words = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", types.NoneType: "None"}
+    return {**words, list: "a list of names", Callable: "a function in the config file"}[get_origin(kind) or kind]

@@ -1,0 +1,114 @@
+"""Which rows a run can use, and which of them each step gets."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pj import ranks
+from pj.cases import Case, Skipped, read_cases, require_usable
+from pj.config import Config
+from pj.errors import UnusableRow, UserError
+from pj.messages import task_of
+from pj.prompt import Codec
+from pj.reward import LETTERS, TIE, is_ranking
+from pj.seeds import permutation
+
+
+@dataclass
+class Dataset:
+    train: list[Case]
+    validation: list[Case]
+    skipped: list[Skipped]
+    config: Config
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.train) // self.config.prompts_per_step  # the last partial batch is dropped
+
+    @property
+    def steps(self) -> int:
+        steps = self.config.epochs * self.steps_per_epoch
+        return steps if self.config.max_steps is None else min(steps, self.config.max_steps)
+
+    @property
+    def max_images(self) -> int:
+        return max(len(case.images) for case in self.train + self.validation)
+
+    def cases_for(self, step: int) -> list[Case]:
+        """Steps count from 1. Rows and their responses are shuffled afresh each epoch."""
+        seed, size = self.config.seed, self.config.prompts_per_step
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        rows = permutation(len(self.train), seed, "rows", epoch)[batch * size : (batch + 1) * size]
+        cases = [self.train[row].shuffled(seed, "responses", epoch, row) for row in rows]
+        if self.config.reward == "pair":  # any two of a longer ranking make a pair
+            return [case if case.messages else case.select([0, 1]) for case in cases]
+        return cases
+
+    def fingerprint(self) -> str:
+        """Changes if the training rows' text or order does."""
+        rows = [(case.id, case.question, case.responses, case.messages, case.ranking) for case in self.train]
+        return hashlib.sha256(ascii(rows).encode()).hexdigest()
+
+
+def load_dataset(config: Config, codec: Codec) -> Dataset:
+    def check(case: Case) -> None:
+        _check_target(case, config)
+        codec.prompt_within(case, config.max_prompt_tokens)
+
+    train, skipped = usable_cases(config.train_data, "train", check)
+    if len(train) < config.prompts_per_step:
+        raise UserError(
+            f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
+            "Lower prompts_per_step and prompts_per_update"
+        )
+    validation, also_skipped = usable_cases(config.val_data, "validation", check) if config.val_data else ([], [])
+    if config.reward == "pair":
+        validation = [_best_two(case) for case in validation]
+    validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
+    # Finished prompts bring their own system message, and that is the one that the judge must remember.
+    own = Counter((task_of(case), text) for case in train for role, text in case.messages if role == "system")
+    codec.system_messages |= {task: text for (task, text), _ in reversed(own.most_common())}
+    return Dataset(train, validation, skipped + also_skipped, config)
+
+
+def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tuple[list[Case], list[Skipped]]:
+    """Try every row now, each rank its share, so that none can end the run hours later."""
+    cases, skipped = read_cases(source, split)
+    failures = []
+    for row in ranks.my_share(range(len(cases))):
+        try:
+            check(cases[row])
+        except UnusableRow as reason:
+            failures.append((row, str(reason)))
+    reasons = dict(sorted(ranks.gather(failures)))
+    skipped += [Skipped(cases[row].where, reason) for row, reason in reasons.items()]
+    usable = [case for row, case in enumerate(cases) if row not in reasons]
+    require_usable(source, len(usable), skipped)
+    ranks.say(f"{split} data: {len(usable)} usable rows in {source}, {len(skipped)} skipped")
+    for example in skipped[:5]:
+        ranks.say(f"  skipped {example}")
+    return usable, skipped
+
+
+def _check_target(case: Case, config: Config) -> None:
+    if case.ranking is None:
+        missing = "reward_model.ground_truth" if case.messages else "ranking"
+        raise UnusableRow(f"it has no `{missing}`, which training needs")
+    if callable(config.reward):
+        return
+    if not case.messages and case.size < 2:
+        raise UnusableRow(f"the {config.reward} reward needs two responses or more")
+    if config.reward == "pair" and case.ranking in ("A", "B", TIE):
+        return
+    if not is_ranking(case.ranking):
+        remedy = "reward = 'pair'" if case.ranking in ("A", "B", TIE) else "a reward function of your own"
+        raise UnusableRow(f"its ground truth {case.ranking[:60]!r} is not a ranking such as 'BAC'; it needs {remedy}")
+    if config.reward == "pair" and case.messages and case.size > 2:
+        raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")
+
+
+def _best_two(case: Case) -> Case:
+    if case.size == 2 or case.ranking is None:
+        return case
+    return case.select([LETTERS.index(letter) for letter in case.ranking[:2]])

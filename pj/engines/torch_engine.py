@@ -1,0 +1,165 @@
+"""The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pj import ranks
+from pj.engines import CPU_CACHE_BYTES, Sampling
+from pj.model import empty_model, hidden_states, set_weight
+from pj.packing import Group, Sample, pack
+from pj.prompt import Codec, Prompt
+from pj.weights import StoredWeights
+
+PREFILL_TOKENS = 8192  # per pass
+MAX_ROWS = 512  # each row needs a vocabulary's worth of logits
+
+
+class Cache:
+    """Keys and values, one row per unfinished sample. Prompts are right-aligned, so all rows grow at one column."""
+
+    def __init__(self, shape: tuple[int, int, int], prompt_lengths: list[int], max_new_tokens: int) -> None:
+        layers, heads, head_size = shape
+        device, self.end = ranks.device(), max(prompt_lengths)
+        columns = self.end + max_new_tokens
+        size = (layers, 2, len(prompt_lengths), heads, columns, head_size)
+        self.store = torch.empty(size, dtype=ranks.compute_dtype(), device=device)
+        self.store[..., : self.end, :] = 0  # masked columns must still be finite
+        starts = self.end - torch.tensor(prompt_lengths, device=device)
+        self.visible = torch.arange(columns, device=device) >= starts[:, None]  # [rows, columns]
+
+    def write_prompt(self, layer: int, rows: slice, keys_and_values: Tensor) -> None:
+        """[2, 1, kv heads, prompt length, d], copied into each of the prompt's rows."""
+        self.store[layer, :, rows, :, self.end - keys_and_values.shape[3] : self.end] = keys_and_values
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """One new token per row, stored in the last column."""
+        rows, heads, _, head_size = q.shape
+        keys, values = self.store[layer, :, :rows, :, : self.end]
+        keys[:, :, -1:], values[:, :, -1:] = k, v
+        q = q.reshape(rows, k.shape[1], -1, head_size)  # heads that share keys act as one head's several queries
+        output = F.scaled_dot_product_attention(q, keys, values, self.visible[:rows, None, None, : self.end], scale=scale)
+        return output.reshape(rows, 1, heads, head_size)
+
+    def drop(self, finished: list[bool]) -> list[int]:
+        """Fill finished rows with the last unfinished ones, which copies the least. Returns each row's old place."""
+        kept = list(range(finished.count(False)))
+        movers = (row for row in range(len(kept), len(finished)) if not finished[row])
+        for row in range(len(kept)):
+            if finished[row]:
+                kept[row] = next(movers)
+                self.store[:, :, row, :, : self.end] = self.store[:, :, kept[row], :, : self.end]
+                self.visible[row] = self.visible[kept[row]]
+        return kept
+
+
+def pick_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
+    """[rows, vocabulary] and [rows] uniform draws -> [rows] tokens, after temperature, top-k and top-p."""
+    if sampling.temperature == 0:
+        return logits.argmax(-1)
+    top = logits.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
+    probabilities = (top.values / sampling.temperature).softmax(-1)
+    if sampling.top_p < 1:
+        probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < sampling.top_p)
+    cumulative = probabilities.cumsum(-1)
+    return top.indices.gather(-1, torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])).squeeze(-1)
+
+
+class TorchEngine:
+    """Holds the whole model on each rank: ranks finish at different times, so they can't gather shards together."""
+
+    def __init__(self, folder: Path, codec: Codec, memory: float) -> None:
+        self.model = empty_model(folder).requires_grad_(False).eval()
+        self.codec = codec
+        text, itemsize = self.model.config.text_config, ranks.compute_dtype().itemsize
+        head_size = self.model.get_decoder().layers[0].self_attn.head_dim
+        self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_size)
+        cache_bytes = CPU_CACHE_BYTES
+        if torch.cuda.is_available():
+            cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
+        self.cache_tokens = cache_bytes // (2 * torch.Size(self.cache_shape).numel() * itemsize)
+        stored = StoredWeights(folder)
+        self.sync((name, stored.read(name)) for name, _ in self.model.named_parameters())
+
+    def sleep(self) -> None:
+        for parameter in self.model.parameters():
+            set_weight(parameter, parameter.to("meta"))
+
+    def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, weight in weights:
+            set_weight(self.model.get_parameter(name), weight.to(ranks.device(), ranks.compute_dtype(), copy=True))
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
+        groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
+        longest = max((len(prompt.tokens) for prompt in prompts), default=0) + sampling.max_tokens
+        max_rows = min(MAX_ROWS, self.cache_tokens // longest)
+        for part in _parts([len(own) for own in seeds], max_rows):
+            self._decode(groups[part], [seed for own in seeds[part] for seed in own], sampling)
+        return [group.samples for group in groups]
+
+    def _decode(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> None:
+        device = ranks.device()
+        samples = [sample for group in groups for sample in group.samples]
+        prompts = [group.prompt for group in groups for _ in group.samples]
+        cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], sampling.max_tokens)
+        hidden = self._prefill(groups, cache)  # [rows, D]
+        positions = torch.tensor([prompt.next_position for prompt in prompts], device=device)
+        axes, text_model = len(prompts[0].positions), self.model.get_decoder()
+        # Each sample has its own random numbers, so its text doesn't depend on what else is in the batch.
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        draws = torch.stack([torch.rand(sampling.max_tokens, generator=g) for g in generators]).to(device)
+        active = torch.arange(len(samples), device=device)  # which sample each row of the cache holds
+
+        for step in range(sampling.max_tokens):
+            logits = self.model.lm_head(hidden).float()
+            tokens = pick_tokens(logits, draws[active, step], sampling)
+            logprobs = -F.cross_entropy(logits, tokens, reduction="none")
+            finished = []
+            for index, token, logprob in zip(active.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
+                samples[index].tokens.append(token)
+                samples[index].logprobs.append(logprob)
+                finished.append(token in self.codec.stop_tokens)
+            if all(finished) or step == sampling.max_tokens - 1:
+                break
+            if any(finished):
+                kept = cache.drop(finished)
+                active, tokens = active[kept], tokens[kept]
+            cache.end += 1
+            position_ids = self.codec.family.position_ids((positions[active] + step).expand(axes, -1)[..., None])
+            output = text_model(tokens[:, None], position_ids=position_ids, use_cache=False, attend=cache.attend)
+            hidden = output.last_hidden_state[:, 0]
+
+    def _prefill(self, groups: list[Group], cache: Cache) -> Tensor:
+        """Run each prompt once, cache it for all its samples, and return each row's last hidden state."""
+        counts = [len(group.samples) for group in groups]
+        rows = [slice(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(groups))]
+        parts = _parts([len(group.prompt.tokens) for group in groups], PREFILL_TOKENS)
+        last = torch.cat([self._prefill_pass(groups[part], rows[part], cache) for part in parts])
+        return last.repeat_interleave(torch.tensor(counts, device=last.device), dim=0)
+
+    def _prefill_pass(self, groups: list[Group], rows: list[slice], cache: Cache) -> Tensor:
+        batch = pack([Group(group.prompt) for group in groups])
+        lengths = batch.segments.query_lengths
+
+        def attend_and_store(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            for own_rows, keys_and_values in zip(rows, torch.stack([k, v]).split(lengths, dim=3), strict=True):
+                cache.write_prompt(layer, own_rows, keys_and_values)
+            return batch.segments.attend(layer, q, k, v, scale)
+
+        return hidden_states(self.model, batch, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+
+
+def _parts(sizes: list[int], limit: int) -> Iterator[slice]:
+    """Consecutive runs whose sizes add up to at most `limit`; an item over the limit goes alone."""
+    start = total = 0
+    for i, size in enumerate(sizes):
+        if i > start and total + size > limit:
+            yield slice(start, i)
+            start, total = i, 0
+        total += size
+    if sizes:
+        yield slice(start, len(sizes))

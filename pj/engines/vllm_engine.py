@@ -1,0 +1,102 @@
+"""vLLM inside this rank's own process, so that weights reach it through memory."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pj import ranks
+from pj.engines import CPU_CACHE_BYTES, Sampling
+from pj.packing import Sample
+from pj.prompt import Codec, Prompt
+
+# vLLM reads these as it is imported.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+if not torch.cuda.is_available():
+    os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+    os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
+if not torch.distributed.is_initialized():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+from vllm import LLM, SamplingParams
+
+
+class VllmEngine:
+    def __init__(self, folder: Path, codec: Codec, max_length: int, max_images: int, memory: float) -> None:
+        self.codec, self.asleep = codec, False
+        placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
+        if not torch.cuda.is_available():
+            placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
+        # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
+        self.llm = LLM(
+            str(folder),
+            dtype=ranks.compute_dtype(),
+            distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
+            max_model_len=min(max_length, codec.context_length),
+            limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
+            mm_processor_kwargs=codec.pixel_limit,
+            enable_prefix_caching=True,  # this is what lets a group share its prefill
+            generation_config="vllm",  # or the model's own sampling defaults would apply
+            logprobs_mode="raw_logprobs",
+            seed=0,
+            **placement,
+        )
+
+    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
+        # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
+        jobs = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
+        requests = [
+            {"prompt_token_ids": prompt.unexpanded, "multi_modal_data": {"image": prompt.images} if prompt.images else {}}
+            for prompt, _ in jobs
+        ]
+        outputs = self.llm.generate(requests, [self._parameters(sampling, seed) for _, seed in jobs], use_tqdm=False)
+        samples = (_sample(prompt, output) for (prompt, _), output in zip(jobs, outputs, strict=True))
+        return [list(islice(samples, len(own))) for own in seeds]
+
+    def sleep(self) -> None:
+        self.llm.sleep(level=2)  # drops the weights too, since new ones are coming
+        self.asleep = True
+
+    def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        torch.cuda.empty_cache()  # vLLM can't use what the trainer's allocator is sitting on
+        if self.asleep:
+            self.llm.wake_up(["weights"])
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["kv_cache"])
+        self.asleep = False
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
+        self.llm.llm_engine.reset_encoder_cache()
+
+    def _parameters(self, sampling: Sampling, seed: int) -> SamplingParams:
+        return SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            max_tokens=sampling.max_tokens,
+            seed=seed,
+            ignore_eos=True,  # in favour of the same stop tokens as the torch engine's
+            stop_token_ids=sorted(self.codec.stop_tokens),
+            logprobs=0,  # of the sampled token alone
+            detokenize=False,
+        )
+
+
+def _sample(prompt: Prompt, output: Any) -> Sample:
+    if list(output.prompt_token_ids) != prompt.tokens:
+        raise RuntimeError(
+            f"vLLM expanded a prompt to {len(output.prompt_token_ids)} tokens that differ from the trainer's "
+            f"{len(prompt.tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
+        )
+    completion = output.outputs[0]
+    logprobs = [options[token].logprob for token, options in zip(completion.token_ids, completion.logprobs, strict=True)]
+    return Sample(list(completion.token_ids), logprobs)

@@ -1,0 +1,29 @@
+"""The maths of GRPO, as pure tensor functions with the paper's constants. N counts response tokens."""
+
+import torch
+from torch import Tensor
+
+CLIP = 0.2  # how far the ratio may leave 1 before a token stops pulling
+DUAL_CLIP = 3.0  # a bad sample's loss is at most this many times its advantage
+MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
+MAX_KL = 10.0
+
+
+def advantages(rewards: Tensor) -> Tensor:
+    """[G] rewards of one prompt's samples -> [G] how much better each is than its group."""
+    # Measured from the first reward, equal rewards are exactly 0: no rounding residue is left to be scaled up.
+    shifted = rewards - rewards[0]
+    return (shifted - shifted.mean()) / (shifted.std() + 1e-6)
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """[N] PPO's clipped loss for each token."""
+    ratio = (logprobs - old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - CLIP, 1 + CLIP))
+    return torch.where(advantages < 0, torch.minimum(loss, -advantages * DUAL_CLIP), loss)
+
+
+def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """[N] an estimate of KL(policy || reference) for each token: exp(d) - d - 1, which is never negative."""
+    d = (reference_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return (d.expm1() - d).clamp(max=MAX_KL)

@@ -1,0 +1,119 @@
+"""The model as training needs it: sharded across ranks, and giving the log-probs of a packed batch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedModel
+
+from pj import ranks
+from pj.attention import DELEGATED, Attend
+from pj.config import Config
+from pj.families import family_of
+from pj.packing import Batch
+from pj.weights import StoredWeights, read_model_config
+
+HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocabulary
+
+
+def empty_model(folder: Path) -> PreTrainedModel:
+    """The architecture without weights. Its buffers are real, since no file holds the rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with register_module_parameter_registration_hook(to_meta):
+        model = AutoModelForImageTextToText.from_config(
+            read_model_config(folder),
+            dtype=torch.float32,
+            attn_implementation={"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED},
+        )
+    for buffer in model.buffers():
+        buffer.data = buffer.to(ranks.device())
+    return model
+
+
+def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
+    """Change what a parameter holds, device and all. It stays the same object, so tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+
+
+def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
+    """[T, D] for a packed batch."""
+    family, text_model = family_of(model.config), model.get_decoder()
+    # Without images the tower still runs, on a speck that is then cut off: other ranks need this one's shards.
+    pixels = batch.pixels or {key: value.to(ranks.device()) for key, value in family.smallest_image().items()}
+    image_embeddings, *layer_features = (features[: len(batch.image_slots)] for features in family.see(model, pixels))
+    # Features go to the prompt's slots, not wherever the image token occurs: a sampled one is an ordinary token.
+    embeddings = text_model.embed_tokens(batch.tokens).index_copy(0, batch.image_slots, image_embeddings)
+    is_image = torch.zeros_like(batch.tokens, dtype=torch.bool).index_fill(0, batch.image_slots, True)
+    return text_model(
+        inputs_embeds=embeddings[None],
+        position_ids=family.position_ids(batch.positions[:, None]),
+        use_cache=False,
+        attend=attend,
+        **family.layer_inputs(layer_features, is_image[None]),
+    ).last_hidden_state.squeeze(0)
+
+
+class Policy(nn.Module):
+    """FSDP gathers weights around `forward`, so the embedding and the head must both be used inside this one."""
+
+    def __init__(self, model: PreTrainedModel, temperature: float) -> None:
+        super().__init__()
+        self.model, self.temperature = model, temperature
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """[N] log-probs of the response tokens at the sampling temperature, and [N] at 1 to compare with the engine."""
+        hidden = hidden_states(self.model, batch, batch.segments.attend).index_select(0, batch.predictors)
+        chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
+        # Each chunk's logits are dropped at once, and computed again in the backward pass.
+        scaled, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+        return torch.cat(scaled), torch.cat(raw)
+
+    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.lm_head(hidden).float()  # [chunk, vocabulary]
+        raw = -nn.functional.cross_entropy(logits, targets, reduction="none")
+        if self.temperature == 1:
+            return raw, raw.detach()
+        return -nn.functional.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
+
+    def full_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors in the compute precision, gathered one at a time. Every rank must iterate."""
+        for name, parameter in self.model.named_parameters():
+            yield name, full_tensor(parameter)
+
+
+def full_tensor(parameter: Tensor) -> Tensor:
+    assert isinstance(parameter, DTensor)
+    return parameter.detach().to(ranks.compute_dtype()).full_tensor()  # type: ignore[attr-defined]
+
+
+def load_policy(folder: Path, config: Config, trainable: bool = True) -> Policy:
+    """Master weights are fp32, as bf16 would round small updates away. A frozen reference needs no masters."""
+    model, stored = empty_model(folder), StoredWeights(folder)
+    model.requires_grad_(trainable and not config.freeze_vision)
+    for module in (model.get_decoder(), model.lm_head):
+        module.requires_grad_(trainable)
+    if trainable and config.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
+
+    policy = Policy(model, config.temperature).train(trainable)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    dtype = torch.float32 if trainable else ranks.compute_dtype()
+    mesh = init_device_mesh(ranks.device().type, (ranks.world_size(),))
+    precision = MixedPrecisionPolicy(ranks.compute_dtype(), reduce_dtype=torch.float32, cast_forward_inputs=False)
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for unit in [*layers, policy]:  # load a layer, shard it, go on: no rank ever holds the whole model
+        for parameter in unit.parameters():
+            if parameter.is_meta:
+                set_weight(parameter, stored.read(names[id(parameter)]).to(ranks.device(), dtype, copy=True))
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+    return policy

@@ -1,0 +1,37 @@
+"""AdamW and gradient clipping, with the paper's settings, for GRPO and the warm-up alike."""
+
+import torch
+from torch import nn
+from torch.optim import AdamW
+
+from pj import ranks
+from pj.packing import Group
+
+MAX_GRAD_NORM = 1.0
+
+
+def make_optimizer(policy: nn.Module, lr: float) -> AdamW:
+    trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    return AdamW(trained, lr=lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, fused=True)
+
+
+def tokens_per_rank(groups: list[Group]) -> float:
+    """An update's response tokens, averaged over ranks.
+
+    FSDP averages gradients over ranks, so dividing each summed loss by this gives the mean over the whole update,
+    however it is split.
+    """
+    tokens = sum(len(sample.tokens) for group in groups for sample in group.samples)
+    return sum(ranks.gather([tokens])) / ranks.world_size()
+
+
+def clip_and_step(optimizer: AdamW) -> float:
+    """Apply the accumulated gradient, and return its norm before clipping."""
+    norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], MAX_GRAD_NORM, foreach=True)
+    norm = norm.full_tensor()  # type: ignore[attr-defined]
+    if torch.isfinite(norm):
+        optimizer.step()
+    else:
+        ranks.say(f"warning: the gradient norm is {norm.item()}, so this update is skipped")
+    optimizer.zero_grad()
+    return norm.item()

@@ -1,0 +1,118 @@
+"""Groups of samples -> packed micro-batches: one row of tokens, each prompt once, no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from pj import ranks
+from pj.attention import Segments
+from pj.families import Pixels
+from pj.prompt import Prompt
+
+
+@dataclass
+class Sample:
+    tokens: list[int]  # with the stop token, if it got that far
+    logprobs: list[float]  # the engine's, at temperature 1 and unfiltered
+    text: str = ""
+    reward: float = 0.0
+    advantage: float = 0.0
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.tokens) + sum(len(sample.tokens) for sample in self.samples)
+
+
+@dataclass
+class Batch:
+    """T tokens go into the model, and it predicts N response tokens."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [axes, T]
+    segments: Segments
+    pixels: Pixels
+    image_slots: Tensor  # [image tokens] where the image features go
+    predictors: Tensor  # [N] whose hidden state predicts each response token
+    targets: Tensor  # [N] the response tokens
+    advantages: Tensor  # [N]
+    engine_logprobs: Tensor  # [N]
+
+
+def pack(groups: Sequence[Group]) -> Batch:
+    tokens: list[int] = []
+    positions: list[Tensor] = []
+    image_slots: list[int] = []
+    predictors: list[int] = []
+    segments: list[tuple[int, list[int]]] = []  # (how many queries, which keys)
+    for group in groups:
+        prompt, next_position = group.prompt, group.prompt.next_position
+        shared = list(range(len(tokens), len(tokens) + len(prompt.tokens)))
+        image_slots += [shared[slot] for slot in prompt.image_slots]
+        tokens += prompt.tokens
+        positions.append(prompt.positions)
+        segments.append((len(shared), shared))
+        for sample in group.samples:
+            inputs = sample.tokens[:-1]  # nothing is predicted from the last token
+            own = list(range(len(tokens), len(tokens) + len(inputs)))
+            predictors += [shared[-1], *own]  # the prompt's end predicts every sample's first token
+            tokens += inputs
+            positions.append(torch.arange(next_position, next_position + len(own)).expand(len(prompt.positions), -1))
+            if own:
+                segments.append((len(own), shared + own))
+
+    device = ranks.device()
+    samples = [sample for group in groups for sample in group.samples]
+    images = [image for group in groups for image in group.prompt.pixels]
+
+    def indices(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
+
+    return Batch(
+        tokens=indices(tokens),
+        positions=torch.cat(positions, dim=1).to(device),
+        segments=Segments(
+            query_lengths=[queries for queries, _ in segments],
+            key_lengths=[len(keys) for _, keys in segments],
+            key_index=indices([key for _, keys in segments for key in keys]),
+        ),
+        pixels={key: torch.cat([image[key] for image in images]).to(device) for key in (images[0] if images else ())},
+        image_slots=indices(image_slots),
+        predictors=indices(predictors),
+        targets=indices([token for sample in samples for token in sample.tokens]),
+        advantages=torch.tensor([sample.advantage for sample in samples for _ in sample.tokens], device=device),
+        engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),
+    )
+
+
+def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
+    """This rank's groups in few batches. One prompt with one sample is never cut, even if it is over `max_tokens`."""
+    bins: list[list[Group]] = []
+    pieces = [piece for group in groups for piece in _split(group, max_tokens)]
+    for piece in sorted(pieces, key=lambda piece: -piece.length):
+        fitting = next((held for held in bins if sum(g.length for g in held) + piece.length <= max_tokens), None)
+        if fitting is None:
+            bins.append([piece])
+        else:
+            fitting.append(piece)
+    # FSDP needs every rank in every pass, so ranks with fewer batches fill up with ones that predict nothing.
+    filler = Group(Prompt(tokens=[0], positions=torch.zeros(1, 1, dtype=torch.long)))
+    bins += [[filler]] * (max(ranks.gather([len(bins)])) - len(bins))
+    return [pack(held) for held in bins]
+
+
+def _split(group: Group, max_tokens: int) -> list[Group]:
+    """A group too long for one batch is split, repeating its prompt."""
+    pieces = [replace(group, samples=[])]
+    for sample in group.samples:
+        if pieces[-1].samples and pieces[-1].length + len(sample.tokens) > max_tokens:
+            pieces.append(replace(group, samples=[]))
+        pieces[-1].samples.append(sample)
+    return pieces

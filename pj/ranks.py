@@ -1,0 +1,87 @@
+"""The processes of a run. Plain `python` is a world of one rank, so there is a single code path."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pj.errors import UserError
+
+T = TypeVar("T")
+
+# Ranks wait for the slowest rollout, which can take hours. torchrun, not this, notices a rank that has died.
+TIMEOUT = timedelta(hours=24)
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def compute_dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+            raise UserError(f"there are more ranks than GPUs on this node: use --nproc_per_node {gpus}")
+        torch.cuda.set_device(device())
+        backend = "nccl"
+    if int(os.environ.get("WORLD_SIZE", 1)) == int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node needs no network
+    if dist.is_torchelastic_launched() or "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    else:
+        dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()  # not after an error: it would wait for ranks that are elsewhere
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def say(message: str) -> None:
+    if is_main():
+        print(message, flush=True)
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    return items[rank() :: world_size()]
+
+
+def gather(items: list[T]) -> list[T]:
+    """Every rank's items, on every rank, in rank order."""
+    if world_size() == 1:
+        return items
+    lists: list[Any] = [None] * world_size()
+    dist.all_gather_object(lists, items)
+    return [item for part in lists for item in part]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """All ranks leave this block at once, and a UserError on any of them is raised on all."""
+    messages = []
+    try:
+        yield
+    except UserError as error:
+        messages.append(str(error))
+    if messages := gather(messages):
+        raise UserError(messages[0])

@@ -1,0 +1,47 @@
+"""What we store is written whole or not at all, and carries a format number."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pj import ranks
+from pj.errors import UserError, first_line
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n")
+    partial.replace(path)
+
+
+def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["format"] > newest_format
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by Perception-Judge: {first_line(error)}") from None
+    if is_newer:
+        raise UserError(f"{path} has format {content['format']}, newer than this version reads: upgrade it")
+    return content
+
+
+@contextmanager
+def whole_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder for the ranks to fill. It becomes `target` only once all have finished."""
+    partial, replaced = (target.with_name(f".{target.name}.{state}") for state in ("partial", "replaced"))
+    with ranks.together():
+        if ranks.is_main():
+            for leftover in (partial, replaced):
+                shutil.rmtree(leftover, ignore_errors=True)
+            partial.mkdir(parents=True)
+    with ranks.together():
+        yield partial
+    with ranks.together():
+        if ranks.is_main():
+            if target.exists():
+                target.rename(replaced)
+            partial.rename(target)
+            shutil.rmtree(replaced, ignore_errors=True)

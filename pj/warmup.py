@@ -1,0 +1,64 @@
+"""Supervised warm-up. A small model never gives the verdict format untaught, so GRPO would have nothing to reward."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pj import ranks
+from pj.cases import Case, Skipped
+from pj.config import Config
+from pj.dataset import usable_cases
+from pj.errors import UnusableRow
+from pj.export import export
+from pj.model import load_policy
+from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
+from pj.packing import Group, Sample, micro_batches
+from pj.prompt import Codec
+from pj.seeds import permutation
+
+
+def verdict_text(thinking: str, scores: Sequence[int]) -> str:
+    return f"{thinking}\n</think>\n\n" + "".join(f"<answer>{score}</answer>" for score in scores)
+
+
+def lesson(case: Case, codec: Codec, *key: int | str) -> Group:
+    """The row's own completion, or else the format alone: its scores are random, so it gives no ranking away."""
+    text = case.completion
+    if text is None:
+        case = case.shuffled(*key, "responses")
+        scores = [1 + score for score in permutation(10, *key, "scores")[: case.size]]
+        text = verdict_text("I check each answer against the image.", scores)
+    return Group(codec.prompt(case), [Sample(codec.completion(text), logprobs=[])])
+
+
+def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Skipped]:
+    """Teach the model in `source`, write it to `target`, and return the rows that could not be used."""
+
+    def check(case: Case) -> None:
+        if case.completion is None and not 1 <= case.size <= 10:
+            raise UnusableRow("it has no `completion`, and no responses whose verdict's format could be taught")
+        codec.prompt_within(case, config.max_prompt_tokens)
+
+    cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check)
+    steps, size = config.warmup_steps, config.warmup_batch_size
+    epochs = range(steps * size // len(cases) + 1)
+    rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
+    policy = load_policy(source, replace(config, temperature=1.0))
+    optimizer = make_optimizer(policy, config.warmup_lr)
+
+    for step in range(1, steps + 1):
+        slots = ranks.my_share(range((step - 1) * size, step * size))
+        groups = [lesson(cases[rows[slot]], codec, config.seed, "warm-up", slot) for slot in slots]
+        tokens, total = tokens_per_rank(groups), 0.0
+        for batch in micro_batches(groups, config.micro_batch_tokens):
+            logprobs, _ = policy(batch)
+            loss = -logprobs.sum() / tokens
+            loss.backward()
+            total += loss.item()
+        # Ramp up while Adam's moments are noisy, and down so that the last batches leave no mark of their own.
+        optimizer.param_groups[0]["lr"] = config.warmup_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
+        clip_and_step(optimizer)
+        if step % max(1, steps // 10) == 0:
+            ranks.say(f"warm-up {step}/{steps} | loss {sum(ranks.gather([total])) / ranks.world_size():.4f}")
+    export(policy, codec, source, target, config.max_response_tokens)
+    return skipped

@@ -1,0 +1,154 @@
+"""Train a judge with GRPO.
+
+    python train.py configs/tiny.py --lr=3e-4
+    torchrun --nproc_per_node 8 train.py configs/qwen3_4b.py
+
+Each step samples a group of verdicts for every prompt, rewards them, and moves the policy towards those that beat
+their group. Every rank samples and trains on its own share of the prompts.
+
+Where this departs from the paper's released code (docs/method.md has the reasons):
+- the reward checks the thinking and the range of the scores, as the paper describes;
+- the loss is a mean over a whole update's tokens, not over each micro-batch's;
+- a group's prompt and images are computed once per pass, not once per sample. The result is the same.
+"""
+
+import json
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch.optim import AdamW
+
+from pj import grpo, ranks
+from pj.config import Config, from_command_line
+from pj.dataset import load_dataset
+from pj.engines import Sampling, choose_engine, start_engine
+from pj.errors import short_errors
+from pj.export import export
+from pj.messages import read_system_messages
+from pj.model import Policy, load_policy
+from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
+from pj.packing import Group, micro_batches
+from pj.prompt import Codec
+from pj.rollout import describe, sample_groups, validate
+from pj.run import Run
+from pj.seeds import seed_for
+from pj.warmup import warm_up
+from pj.weights import model_folder
+
+
+def train(config: Config) -> None:
+    engine_name = choose_engine(config.engine)
+    ranks.say(f"engine: {engine_name} | ranks: {ranks.world_size()} | {ranks.device().type}, {ranks.compute_dtype()}")
+    run = Run(config)
+    if config.prepare:
+        with ranks.together():
+            config.prepare(config)
+    start: Path = model_folder(config.model)
+    codec = Codec(start, read_system_messages(config.prompts), config.max_pixels)
+    data = load_dataset(config, codec)
+    run.begin(data)
+    if config.warmup_steps:
+        if not run.warmed_up.exists():
+            run.list_skipped(warm_up(start, run.warmed_up, codec, config))
+        start = run.warmed_up
+
+    policy = load_policy(start, config)
+    reference = load_policy(start, config, trainable=False) if config.kl_coef else None
+    optimizer = make_optimizer(policy, config.lr)
+    run.restore(policy, optimizer)
+    max_length = config.max_prompt_tokens + config.max_response_tokens
+    engine = start_engine(engine_name, start, codec, max_length, data.max_images, config.engine_memory)
+    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)
+    if run.step:
+        engine.sync(policy.full_weights())
+    elif data.validation:
+        run.log(0, validate(engine, codec, data.validation, config), [])
+
+    run.start_clock()
+    for step in range(run.step + 1, data.steps + 1):
+        began = time.monotonic()
+
+        # Sample a group of verdicts for each of this rank's prompts, and reward them.
+        cases = data.cases_for(step)
+        slots = ranks.my_share(range(len(cases)))
+        seeds = [[seed_for(config.seed, step, slot, i) for i in range(config.group_size)] for slot in slots]
+        groups = sample_groups(engine, codec, [cases[slot] for slot in slots], seeds, sampling, config)
+        sampled = time.monotonic()
+
+        # A sample is good or bad only next to the others of its group.
+        for group in groups:
+            rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
+            for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
+                sample.advantage = advantage
+        rollouts, metrics = describe(step, slots, cases, groups, codec, config)
+
+        # Learn from them in several updates, while the engine lends its memory. Then hand it the new weights.
+        updates: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
+        for slot, group in zip(slots, groups, strict=True):
+            updates[slot // config.prompts_per_update].append(group)
+        engine.sleep()
+        metrics |= learn(policy, reference if step > 1 else None, optimizer, updates, config)
+        engine.sync(policy.full_weights())
+        metrics |= {"sample_seconds": sampled - began, "seconds": time.monotonic() - began}
+
+        if step % config.eval_every == 0 or step == data.steps:
+            metrics |= validate(engine, codec, data.validation, config)
+        run.log(step, metrics, rollouts)
+        if step % config.save_every == 0 or step == data.steps:
+            run.save(step, policy, optimizer)
+
+    export(policy, codec, start, run.final, config.max_response_tokens)
+    run.finish()
+
+
+def learn(
+    policy: Policy, reference: Policy | None, optimizer: AdamW, updates: list[list[Group]], config: Config
+) -> dict[str, float]:
+    """One optimizer update for each list of groups. With no `reference`, the policy as it stands is its own."""
+    token_counts = [tokens_per_rank(groups) for groups in updates]
+    if not config.kl_coef:  # then a group of equal rewards has no gradient. One stays, to measure the engine's gap
+        updates = [[g for g in groups if any(s.advantage for s in g.samples)] or groups[:1] for groups in updates]
+    batches = [micro_batches(groups, config.micro_batch_tokens) for groups in updates]
+
+    # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
+    with torch.no_grad():
+        before = [[policy(batch) if index else None for batch in update] for index, update in enumerate(batches)]
+
+    totals = torch.zeros(4, device=ranks.device())
+    grad_norms = []
+    for update, update_before, tokens in zip(batches, before, token_counts, strict=True):
+        for batch, earlier in zip(update, update_before, strict=True):
+            reference_logprobs = reference(batch)[0] if reference else None  # frozen, so no graph is built
+            logprobs, raw_logprobs = policy(batch)  # [N], one per response token
+            old_logprobs, old_raw_logprobs = earlier or (logprobs.detach(), raw_logprobs)
+            kl = grpo.kl_penalty(logprobs, old_logprobs if reference_logprobs is None else reference_logprobs)
+            loss = (grpo.policy_loss(logprobs, old_logprobs, batch.advantages) + config.kl_coef * kl).sum() / tokens
+            loss.backward()
+            gaps = (old_raw_logprobs - batch.engine_logprobs).abs()
+            totals += torch.stack([loss, kl.sum() / tokens, gaps.sum(), gaps.new_tensor(len(gaps))]).detach()
+        grad_norms.append(clip_and_step(optimizer))
+
+    torch.distributed.all_reduce(totals)
+    loss, kl, gap, gap_tokens = (totals / (ranks.world_size() * len(updates))).tolist()
+    return {
+        "loss": loss,
+        "kl": kl if config.kl_coef else 0.0,
+        "grad_norm": fmean(grad_norms),
+        "engine_gap": gap / gap_tokens,
+    }
+
+
+def main() -> None:
+    with short_errors():
+        config, dry_run = from_command_line()
+        if dry_run:
+            print(json.dumps(config.to_json(), indent=2))
+            return
+        with ranks.process_group():
+            train(config)
+
+
+if __name__ == "__main__":
+    main()
