@@ -14,7 +14,6 @@ Where this departs from the paper's released code (docs/method.md has the reason
 
 import json
 import time
-from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -32,7 +31,7 @@ from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group, micro_batches
 from pj.prompt import Codec
 from pj.rollout import describe, sample_groups, validate
-from pj.run import Run
+from pj.run import Run, claim
 from pj.seeds import seed_for
 from pj.warmup import warm_up
 from pj.weights import model_folder
@@ -45,7 +44,7 @@ def train(config: Config) -> None:
     if config.prepare:
         with ranks.together():
             config.prepare(config)
-    start: Path = model_folder(config.model)
+    start = model_folder(config.model)
     codec = Codec(start, read_system_messages(config.prompts), config.max_pixels)
     data = load_dataset(config, codec)
     run.begin(data)
@@ -146,7 +145,7 @@ def main() -> None:
         if dry_run:
             print(json.dumps(config.to_json(), indent=2))
             return
-        with ranks.process_group():
+        with ranks.process_group(), claim(config.out_dir):
             train(config)
 
 

@@ -17,6 +17,7 @@ engine = "torch"
 prompts_per_step = 16
 prompts_per_update = 16
 max_response_tokens = 48
+top_p = 1.0  # a cut tail would never again try a verdict that it had come to doubt
 activation_checkpointing = False
 
 lr = 1e-4

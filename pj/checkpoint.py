@@ -43,5 +43,7 @@ def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer) -> None:
         dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=checkpoint)
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise UserError(f"{checkpoint} can't be loaded ({cause!r}). Move it away to resume from the one before") from None
+        raise UserError(
+            f"{checkpoint} can't be loaded ({cause!r}). Move it away to resume from the one before"
+        ) from None
     set_state_dict(policy, optimizer, model_state_dict=weights, optim_state_dict=moments)

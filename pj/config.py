@@ -5,9 +5,11 @@ import difflib
 import math
 import runpy
 import symtable
+import sys
 import traceback
 import types
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
@@ -131,7 +133,8 @@ def _read_file(path: str) -> dict[str, Any]:
     if not Path(path).is_file():
         raise UserError(f"{path}: no such config file; the shipped ones are in configs/")
     try:
-        names = runpy.run_path(path)
+        with redirect_stdout(sys.stderr):  # stdout is for a dry run's JSON
+            names = runpy.run_path(path)
         symbols = symtable.symtable(Path(path).read_text("utf-8-sig"), path, "exec").get_symbols()
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]

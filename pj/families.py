@@ -18,7 +18,9 @@ class Qwen:
 
     def pixel_limit(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         """The image processor's settings that enforce `max_pixels`. Despite their names, these edges are areas."""
-        return {"size": {edge: min(image_processor.size[edge], max_pixels) for edge in ("shortest_edge", "longest_edge")}}
+        return {
+            "size": {edge: min(image_processor.size[edge], max_pixels) for edge in ("shortest_edge", "longest_edge")}
+        }
 
     def pixels(self, processed: dict[str, Tensor]) -> Pixels:
         return {key: processed[key] for key in ("pixel_values", "image_grid_thw")}
@@ -57,7 +59,10 @@ class SmolVLM:
         # Every image is stretched to the longest edge, so that edge, in whole tiles, is what sets the cost.
         tile = image_processor.max_image_size["longest_edge"]
         edge = min(image_processor.size["longest_edge"], tile * max(1, math.isqrt(max_pixels) // tile))
-        return {"size": {"longest_edge": edge}, "do_image_splitting": image_processor.do_image_splitting and edge > tile}
+        return {
+            "size": {"longest_edge": edge},
+            "do_image_splitting": image_processor.do_image_splitting and edge > tile,
+        }
 
     def pixels(self, processed: dict[str, Tensor]) -> Pixels:
         return {"pixel_values": processed["pixel_values"][0]}  # [tiles, 3, side, side]

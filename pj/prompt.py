@@ -129,7 +129,9 @@ class Codec:
                 text=self.processor.image_token, images=[image], add_special_tokens=False, return_tensors="pt"
             )
         except (ValueError, RuntimeError) as error:
-            raise UnusableRow(f"the model can't take a {image.width}x{image.height} image: {first_line(error)}") from None
+            raise UnusableRow(
+                f"the model can't take a {image.width}x{image.height} image: {first_line(error)}"
+            ) from None
         return processed["input_ids"][0].tolist(), self.family.pixels(processed)
 
 

@@ -94,7 +94,9 @@ def _why_no_reward(figures: dict[str, float], config: Config) -> str:
     if figures["parsed"] > 0.5 or callable(config.reward):
         return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
     if figures["truncated"] > 0.5:
-        return f"{figures['truncated']:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
+        return (
+            f"{figures['truncated']:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
+        )
     return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to teach it."
 
 

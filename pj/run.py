@@ -1,9 +1,12 @@
 """The run folder: its settings, logs and checkpoints. Rank 0 does the writing."""
 
+import errno
 import fcntl
 import json
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from importlib.util import find_spec
@@ -29,20 +32,39 @@ MAY_CHANGE_ON_RESUME = {
 }
 
 
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
+
+
 def read_run_config(folder: Path) -> dict[str, Any]:
     return read_stored(folder / "config.json", FORMAT)
 
 
+@contextmanager
+def claim(out_dir: str) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it."""
+    folder = Path(out_dir).expanduser()
+    with ExitStack() as held:
+        with ranks.together():
+            if ranks.is_main():
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    fcntl.flock(held.enter_context(open(folder / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
+                except OSError as error:
+                    if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
+                        raise UserError(f"out_dir = {out_dir!r} can't be written: {first_line(error)}") from None
+        yield
+
+
 class Run:
     def __init__(self, config: Config) -> None:
-        """Claim the folder, and find the step to go on from. Nothing in it changes until `begin`."""
+        """Find the step to go on from. Nothing in the folder changes until `begin`."""
         self.config, self.folder = config, Path(config.out_dir).expanduser()
         self.wandb: Any = None
         if config.wandb_project and find_spec("wandb") is None:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
-        with ranks.together():
-            if ranks.is_main():
-                self._lock()
         self.checkpoints, self.warmed_up, self.final = (self.folder / n for n in ("checkpoints", "warmup", "final"))
         self.latest = next(reversed(checkpoint.saved_in(self.checkpoints)), None)
         self.progress = checkpoint.read_progress(self.latest) if self.latest else {"step": 0, "log_bytes": {}}
@@ -65,6 +87,7 @@ class Run:
             ranks.say(f"resuming after step {self.step} of {self.steps}")
         if not ranks.is_main():
             return
+        self.folder.mkdir(parents=True, exist_ok=True)
         run_id = self.previous.get("run_id") or uuid.uuid4().hex[:12]
         stored = {"format": FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.folder / "config.json", stored)
@@ -107,19 +130,6 @@ class Run:
             self.wandb.finish()
         ranks.say(f"the judge is in {self.final}")
 
-    def _lock(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock_file = open(self.folder / ".lock", "w")  # noqa: SIM115 (held for as long as the run)
-        except OSError as error:
-            raise UserError(f"out_dir = {self.config.out_dir!r} can't be written: {first_line(error)}") from None
-        try:
-            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"{self.folder} is in use by another run: stop that one, or choose another out_dir") from None
-        except OSError:
-            print(f"warning: {self.folder} is on a file system without locks, so a second run would go unnoticed")
-
     def _refuse_changes(self) -> None:
         changes = [
             f"{key} was {self.previous[key]!r} and is now {value!r}"
@@ -145,7 +155,9 @@ class Run:
                 config=self.config.to_json(),
             )
         except wandb.Error as error:
-            raise UserError(f"wandb did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline") from None
+            raise UserError(
+                f"wandb did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline"
+            ) from None
         self.wandb.define_metric("*", step_metric="step")  # wandb's own step can't go back on a resume
 
     def _append(self, name: str, lines: list[dict[str, Any]]) -> None:

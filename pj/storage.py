@@ -5,16 +5,35 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pj import ranks
 from pj.errors import UserError, first_line
 
 
+@contextmanager
+def whole_file(target: Path) -> Iterator[TextIO]:
+    """A scratch file that replaces `target` only if the block succeeds."""
+    partial = target.with_name(f"{target.name}.partial")
+    try:
+        if target.is_dir():
+            raise IsADirectoryError("it is a folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("w", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{target} can't be written: {first_line(error)}. Choose another place") from None
+    try:
+        with file:
+            yield file
+        partial.replace(target)
+    finally:
+        if partial.exists() and not partial.stat().st_size:  # what was written before an error is left to the user
+            partial.unlink()
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n")
-    partial.replace(path)
+    with whole_file(path) as file:
+        file.write(json.dumps(content, indent=2) + "\n")
 
 
 def read_stored(path: Path, newest_format: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Supervised warm-up. A small model never gives the verdict format untaught, so GRPO would have nothing to reward."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,17 +16,13 @@ from pj.prompt import Codec
 from pj.seeds import permutation
 
 
-def verdict_text(thinking: str, scores: Sequence[int]) -> str:
-    return f"{thinking}\n</think>\n\n" + "".join(f"<answer>{score}</answer>" for score in scores)
-
-
 def lesson(case: Case, codec: Codec, *key: int | str) -> Group:
     """The row's own completion, or else the format alone: its scores are random, so it gives no ranking away."""
     text = case.completion
     if text is None:
         case = case.shuffled(*key, "responses")
-        scores = [1 + score for score in permutation(10, *key, "scores")[: case.size]]
-        text = verdict_text("I check each answer against the image.", scores)
+        answers = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
+        text = "I check each answer against the image.\n</think>\n\n" + "".join(answers)
     return Group(codec.prompt(case), [Sample(codec.completion(text), logprobs=[])])
 
 

@@ -1,7 +1,7 @@
 """The demo's starting model: the Qwen3-VL architecture at a million parameters, with a tokenizer to match."""
 
 import json
-import tempfile
+import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -98,7 +98,9 @@ def prepare(config: Config) -> None:
     """Make the shapes and the starting model from the run's seed, if the run names them and they aren't there."""
     data, model = Path(DATA), Path(MODEL)
     needs_model = config.model == MODEL and not model.exists()
-    needs_data = needs_model or any(Path(name).is_relative_to(data) for name in (config.train_data, config.val_data or ""))
+    needs_data = needs_model or any(
+        Path(name).is_relative_to(data) for name in (config.train_data, config.val_data or "")
+    )
     if needs_data and not data.exists():
         ranks.say(f"drawing the shapes into {data}")
         with whole_folder(data) as partial:
@@ -106,16 +108,24 @@ def prepare(config: Config) -> None:
                 write_shapes(partial, config.seed)
     if needs_model:
         ranks.say(f"teaching a starting model into {model}")
-        _teach(data / "warmup.jsonl", model, config.seed)
+        _teach(data, model, config.seed)
 
 
-def _teach(lessons: Path, target: Path, seed: int) -> None:
-    rows = [json.loads(line) for line in lessons.read_text().splitlines()]
+def _teach(data: Path, target: Path, seed: int) -> None:
+    """Seeing comes first: shown responses from the start, the model copies a colour from them and never looks."""
+    rows = [json.loads(line) for line in (data / "judging.jsonl").read_text().splitlines()]
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
     corpus += [SYSTEM_MESSAGE, "system\nuser\nassistant\n\n[Question]\n\n[Assistant 1's Answer]\n"]
-    settings = Config(seed=seed, warmup_data=str(lessons), warmup_steps=600, warmup_lr=1e-3)
-    settings = replace(settings, max_response_tokens=48, activation_checkpointing=False)
-    with tempfile.TemporaryDirectory() as scratch:  # every rank makes the same model
-        write_random_model(Path(scratch), corpus, seed)
-        codec = Codec(Path(scratch), dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
-        warm_up(Path(scratch), target, codec, settings)
+    settings = Config(seed=seed, warmup_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
+    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=120)
+    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=280)
+    untaught, seer = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
+    with whole_folder(untaught) as folder:
+        if ranks.is_main():
+            write_random_model(folder, corpus, seed)
+    codec = Codec(untaught, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
+    warm_up(untaught, seer, codec, seeing)
+    warm_up(seer, target, codec, judging)
+    if ranks.is_main():
+        shutil.rmtree(untaught)
+        shutil.rmtree(seer)

@@ -38,7 +38,9 @@ class Engine(Protocol):
 def choose_engine(name: str) -> str:
     installed = find_spec("vllm") is not None
     if name == "vllm" and not installed:
-        raise UserError("engine = 'vllm', but vLLM is not installed: pip install -r requirements.txt, or --engine=torch")
+        raise UserError(
+            "engine = 'vllm', but vLLM is not installed: pip install -r requirements.txt, or --engine=torch"
+        )
     if name == "auto":
         return "vllm" if installed and torch.cuda.is_available() else "torch"
     return name

@@ -41,7 +41,9 @@ class Cache:
         keys, values = self.store[layer, :, :rows, :, : self.end]
         keys[:, :, -1:], values[:, :, -1:] = k, v
         q = q.reshape(rows, k.shape[1], -1, head_size)  # heads that share keys act as one head's several queries
-        output = F.scaled_dot_product_attention(q, keys, values, self.visible[:rows, None, None, : self.end], scale=scale)
+        output = F.scaled_dot_product_attention(
+            q, keys, values, self.visible[:rows, None, None, : self.end], scale=scale
+        )
         return output.reshape(rows, 1, heads, head_size)
 
     def drop(self, finished: list[bool]) -> list[int]:

@@ -53,7 +53,10 @@ class VllmEngine:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
         jobs = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
         requests = [
-            {"prompt_token_ids": prompt.unexpanded, "multi_modal_data": {"image": prompt.images} if prompt.images else {}}
+            {
+                "prompt_token_ids": prompt.unexpanded,
+                "multi_modal_data": {"image": prompt.images} if prompt.images else {},
+            }
             for prompt, _ in jobs
         ]
         outputs = self.llm.generate(requests, [self._parameters(sampling, seed) for _, seed in jobs], use_tqdm=False)
@@ -98,5 +101,7 @@ def _sample(prompt: Prompt, output: Any) -> Sample:
             f"{len(prompt.tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
         )
     completion = output.outputs[0]
-    logprobs = [options[token].logprob for token, options in zip(completion.token_ids, completion.logprobs, strict=True)]
+    logprobs = [
+        options[token].logprob for token, options in zip(completion.token_ids, completion.logprobs, strict=True)
+    ]
     return Sample(list(completion.token_ids), logprobs)

@@ -1,0 +1,23 @@
+"""A real pretrained model, small enough for a CPU, on right-versus-wrong pairs (see docs/training.md for the data)."""
+
+model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+train_data = "data/mathvision"
+val_data = "data/mathvision"
+out_dir = "runs/smolvlm"
+max_pixels = 512 * 512  # one tile of 64 tokens per image, in place of 17
+freeze_vision = True
+
+warmup_steps = 20  # untaught, it never gives the verdict format
+warmup_batch_size = 4
+warmup_lr = 1e-4
+
+max_steps = 10
+eval_every = 10
+prompts_per_step = 4
+prompts_per_update = 2
+max_prompt_tokens = 640
+max_response_tokens = 48
+micro_batch_tokens = 2048
+
+reward = "pair"
+lr = 5e-6

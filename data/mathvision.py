@@ -1,0 +1,58 @@
+"""Make right-versus-wrong pairs from graded MATH-Vision responses.
+
+    python data/mathvision.py --source graded.jsonl --out data/mathvision
+
+A source row has `id`, `image`, `question`, `options`, `answer`, and `responses`: a list of {text, correct}.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from pj.errors import UserError, short_errors
+from pj.files import read_rows
+from pj.reward import LETTERS
+from pj.storage import whole_file
+
+VALIDATION_EVERY = 5  # one question in five is held out, with all of its pairs
+
+
+def pairs(row: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
+    options = [f"({letter}) {text}" for letter, text in zip(LETTERS, row["options"], strict=False) if text != letter]
+    shared = {
+        "images": [str((folder / row["image"]).resolve())],
+        "question": "\n".join([row["question"], *options]),
+        "ranking": "AB",
+        "answer": row["answer"],
+        "source": "mathvision",
+    }
+    right, wrong = ([r["text"] for r in row["responses"] if r["correct"] == grade] for grade in (True, False))
+    choices = [[better, worse] for better in right for worse in wrong]
+    return [{"id": f"{row['id']}-{i}", "responses": responses, **shared} for i, responses in enumerate(choices)]
+
+
+def convert(source: Path, out: Path) -> None:
+    splits: dict[str, list[dict[str, Any]]] = {"train": [], "validation": []}
+    for number, (where, row) in enumerate(read_rows(source)):
+        try:
+            splits["train" if number % VALIDATION_EVERY else "validation"] += pairs(row, source.parent)
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{where} is not a graded row ({error!r}). --help has the layout") from None
+    for split, cases in splits.items():
+        with whole_file(out / f"{split}.jsonl") as file:
+            file.writelines(json.dumps(case) + "\n" for case in cases)
+        print(f"{out / split}.jsonl: {len(cases)} pairs")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--source", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path("data/mathvision"))
+    arguments = parser.parse_args()
+    with short_errors():
+        convert(arguments.source, arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""Draw the demo's data: python data/shapes.py --out data/shapes"""
+
+import argparse
+from pathlib import Path
+
+from pj.demo.shapes import FILES, write_shapes
+from pj.errors import UserError, first_line, short_errors
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("data/shapes"), help="a new or empty folder")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with short_errors():
+        try:
+            if arguments.out.exists() and any(arguments.out.iterdir()):
+                raise UserError(f"{arguments.out} is not empty: remove it, or give another --out")
+            write_shapes(arguments.out, arguments.seed)
+        except OSError as error:
+            raise UserError(f"{arguments.out} can't be written: {first_line(error)}") from None
+    for name, (_, rows) in FILES.items():
+        print(f"{arguments.out / name}.jsonl: {rows} rows")
+
+
+if __name__ == "__main__":
+    main()

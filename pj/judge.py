@@ -1,0 +1,80 @@
+"""A trained judge at work: what sample.py and evaluate.py share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pj.cases import Case, Skipped
+from pj.config import Config
+from pj.engines import Sampling, start_engine
+from pj.errors import UnusableRow, UserError
+from pj.messages import read_system_messages
+from pj.prompt import Codec
+from pj.reward import parse_scores, ranking_from
+from pj.run import is_run_folder, read_run_config
+from pj.weights import model_folder, read_judge_file
+
+BATCH = 128  # prompts whose pixels are held at once
+MAX_PROMPT_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str | int
+    scores: list[int] | None  # in the order shown; None if the text holds no verdict
+    ranking: str | None
+    text: str
+
+
+def locate(ckpt: str) -> tuple[Path, dict[str, Any]]:
+    """The model that a run folder, model folder or hub name stands for, and its run's config if it has one."""
+    folder = model_folder(ckpt)
+    if is_run_folder(folder):
+        if not (folder / "final").exists():
+            raise UserError(f"{ckpt}: this run has no final/ yet. Run its training command again to finish it")
+        return folder / "final", read_run_config(folder)
+    return folder, read_run_config(folder.parent) if is_run_folder(folder.parent) else {}
+
+
+class Judge:
+    """Decodes greedily, with the system messages and the image size that the model was trained with."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        max_images: int,
+        engine: str = "auto",
+        prompts: str | None = None,
+        max_pixels: int | None = None,
+        max_prompt_tokens: int | None = None,
+        max_response_tokens: int | None = None,
+    ) -> None:
+        self.codec = Codec(folder, read_system_messages(prompts), max_pixels)
+        trained_with = read_judge_file(folder).get("max_response_tokens", Config.max_response_tokens)
+        self.sampling = Sampling(min(max_response_tokens or trained_with, self.codec.context_length))
+        self.max_prompt_tokens = max_prompt_tokens or MAX_PROMPT_TOKENS
+        max_length = self.max_prompt_tokens + self.sampling.max_tokens
+        self.engine = start_engine(engine, folder, self.codec, max_length, max_images, memory=0.8)
+
+    def judge(self, cases: Sequence[Case]) -> Iterator[Verdict | Skipped]:
+        """One result per case, in order, as they become ready."""
+        for start in range(0, len(cases), BATCH):
+            batch = cases[start : start + BATCH]
+            prompts, skipped = [], {}
+            for i, case in enumerate(batch):
+                try:
+                    if not case.size:
+                        raise UnusableRow("it has no responses to judge")
+                    prompts.append(self.codec.prompt_within(case, self.max_prompt_tokens))
+                except UnusableRow as reason:
+                    skipped[i] = Skipped(case.where, str(reason))
+            groups = iter(self.engine.generate(prompts, [[0]] * len(prompts), self.sampling))
+            for i, case in enumerate(batch):
+                yield skipped[i] if i in skipped else self._verdict(case, next(groups)[0].tokens)
+
+    def _verdict(self, case: Case, tokens: list[int]) -> Verdict:
+        text = self.codec.decode(tokens)
+        scores = parse_scores(text, case.size)
+        return Verdict(case.id, scores, ranking_from(scores) if scores else None, text)

@@ -1,0 +1,114 @@
+"""What only a GPU can show: `make test-gpu`. Needs no download, no vLLM and no outside data."""
+
+import copy
+import json
+from dataclasses import replace
+
+import plain
+import pytest
+import small_models
+import torch
+from small_models import FAMILIES
+from support import launch, noise, read_lines, small_config, write_config, write_lines
+from test_exactness import assert_equals_plain
+from transformers import AutoModelForImageTextToText
+from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
+
+import train
+from pj import ranks
+from pj.attention import Segments
+from pj.cases import read_cases
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_cpu(tensors):
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def test_the_flash_kernel_equals_dense_attention():
+    prompt, lengths, total = 300, [1, 130, 700], 1131
+    owner = torch.repeat_interleave(torch.arange(4), torch.tensor([prompt, *lengths])).cuda()
+    keys = [(owner == 0) | (owner == sample) for sample in range(4)]
+    segments = Segments([prompt, *lengths], [int(k.sum()) for k in keys], torch.cat([k.nonzero()[:, 0] for k in keys]))
+    q, k, v = (torch.randn(1, heads, total, 128, device="cuda").bfloat16().requires_grad_() for heads in (8, 2, 2))
+
+    mask = ((owner[None] == 0) | (owner[None] == owner[:, None])).tril()
+    scores = q.double() @ k.double().repeat_interleave(4, 1).mT * 0.1
+    dense = (scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v.double().repeat_interleave(4, 1)).transpose(1, 2)
+    flash, direction = segments.attend(0, q, k, v, 0.1), torch.randn_like(dense)
+    results = [(out, *torch.autograd.grad((out * direction).sum(), (q, k, v))) for out in (flash, dense)]
+    for ours, expected in zip(*results, strict=True):
+        assert plain.relative_error({"": ours}, {"": expected}) < 0.01
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monkeypatch):
+    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.float32)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    metrics, recorded = record(models(name), cases_file)
+    recorded = [{key: on_cpu(tensors) for key, tensors in update.items()} for update in recorded]
+    assert_equals_plain((metrics, recorded), models(name), cases_file)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("micro_batch_tokens", [1, 16384])
+def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_tokens, models, cases_file):
+    _, (first, second) = record(models(name), cases_file, micro_batch_tokens=micro_batch_tokens, lr=2.5e-7)
+    cases, gradients = read_cases(str(cases_file), "train")[0], []
+    for dtype, device in [(torch.float32, "cpu"), (torch.bfloat16, "cuda")]:
+        model, processor = plain.load(models(name), dtype)
+        sequences = [
+            (plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in UPDATES[0] for s in samples_of(r)
+        ]
+        model.to(device)
+        gradients.append(on_cpu(plain.update(copy.deepcopy(model), model, model, sequences, TEMPERATURE, KL_COEF)[3]))
+    ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (on_cpu(first["gradients"]), gradients[1]))
+    print(f"\n{name}: error against fp32 is {ours:.4f}; plain bf16's is {theirs:.4f}")
+    assert ours < 1.5 * theirs
+    moved = [
+        (first["weights"][key] != weight).float().mean()
+        for key, weight in second["weights"].items()
+        if "up_proj" in key
+    ]
+    assert min(moved) > 0.9, "the master weights must be fp32"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
+    config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), warmup_steps=2)
+    train.train(replace(config, max_steps=2))
+    train.train(config)
+    steps = read_lines(tmp_path / "metrics.jsonl")[1:]
+    assert len(steps) == 4 and all(0 < line["engine_gap"] < 0.03 for line in steps)
+    assert AutoModelForImageTextToText.from_pretrained(tmp_path / "final").dtype == torch.bfloat16
+
+
+def test_torchrun_on_every_gpu_then_sample(models, cases_file, tmp_path):
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", freeze_vision=True)
+    launch("train.py", write_config(tmp_path / "config.py", config), ranks=torch.cuda.device_count())
+    assert all(0 < line["engine_gap"] < 0.03 for line in read_lines(tmp_path / "run/metrics.jsonl"))
+    verdicts = launch("sample.py", "--ckpt", tmp_path / "run", "--data", cases_file).stdout.splitlines()
+    assert [json.loads(line)["id"] for line in verdicts] == [f"q{i}" for i in range(8)]
+
+
+def test_steps_of_the_full_qwen3_4b_architecture(tmp_path, monkeypatch):
+    if torch.cuda.mem_get_info()[1] < 75 * 2**30:
+        pytest.skip("needs an 80 GB GPU")
+    processor = small_models.own_processor("qwen3")
+    processor.save_pretrained(tmp_path / "model")
+    config = small_models.qwen3_4b_config(processor.tokenizer.convert_tokens_to_ids)
+    with torch.device("cuda"):
+        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "model")
+    noise(1024, 1024).save(tmp_path / "a.png")
+    row = {"image": "a.png", "question": "Q", "responses": ["Check the image. " * 25] * 3, "ranking": "ABC"}
+    data = write_lines(tmp_path / "cases.jsonl", [row] * 8)
+    # Weights, gradients and Adam's moments are 71 GB on a single GPU, where eight would share them. So: plain SGD.
+    monkeypatch.setattr(train, "make_optimizer", lambda policy, lr: torch.optim.SGD(policy.parameters(), lr))
+    monkeypatch.setattr(train.Run, "save", lambda *arguments: None)
+    options = {"group_size": 5, "max_response_tokens": 200, "reward": lambda text, target: len(text) % 3}
+    torch.cuda.reset_peak_memory_stats()
+    train.train(small_config(tmp_path / "model", data, tmp_path / "run", **options))
+    steps = read_lines(tmp_path / "run/metrics.jsonl")
+    print(f"\n{steps}\npeak memory: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+    assert all(0 < line["engine_gap"] < 0.1 and 0 < line["grad_norm"] < float("inf") for line in steps)

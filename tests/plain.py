@@ -1,0 +1,71 @@
+"""GRPO the slow, obvious way: transformers' own processor and forward pass, one sequence at a time.
+
+It shares no code with the product, except for the wording of the system message.
+"""
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from pj.messages import SYSTEM_MESSAGES
+
+
+def load(folder, dtype=torch.float32):
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype), AutoProcessor.from_pretrained(folder)
+
+
+def encode(processor, case):
+    """The processor's inputs for a case with three responses."""
+    text = f"[Question]\n{case.question}"
+    for number, response in enumerate(case.responses, 1):
+        text += f"\n\n[Assistant {number}'s Answer]\n{response}"
+    content = [{"type": "image"}] * len(case.images) + [
+        {"type": "text", "text": f"\n\n{text}" if case.images else text}
+    ]
+    messages = [{"role": "system", "content": SYSTEM_MESSAGES["rank"]}, {"role": "user", "content": content}]
+    prompt = processor.apply_chat_template(messages, add_generation_prompt=True).removesuffix("<think>\n") + "<think>\n"
+    return processor(text=[prompt], images=[Image.open(path) for path in case.images] or None, return_tensors="pt")
+
+
+def logprobs(model, inputs, tokens, temperature=1.0):
+    inputs = {key: value.to(model.device) for key, value in inputs.items()}
+    zeros = torch.zeros(1, len(tokens), dtype=torch.long, device=model.device)
+    true_ids = torch.cat([inputs["input_ids"], zeros.new_tensor([tokens])], dim=1)
+    for key, tail in [("input_ids", zeros), ("attention_mask", zeros + 1), ("mm_token_type_ids", zeros)]:
+        if key in inputs:
+            inputs[key] = torch.cat([inputs[key], tail], dim=1)
+    model.model.rope_deltas = None  # Qwen would carry the last image prompt's offset over to a text-only one
+    # transformers would crash on a sampled image token, so only the embedding gets to see the response.
+    with model.get_input_embeddings().register_forward_pre_hook(lambda *_: true_ids):
+        logits = model(**inputs, use_cache=False, logits_to_keep=len(tokens) + 1).logits[0, :-1].float()
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def token_loss(new, old, reference, advantage, kl_coef):
+    ratio = torch.exp(new - old)
+    loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    if advantage < 0:
+        loss = loss.clamp(max=3 * -advantage)
+    kl = (torch.exp(reference - new) - (reference - new) - 1).clamp(-10, 10)
+    return loss + kl_coef * kl, kl, ratio
+
+
+def update(policy, old, reference, sequences, temperature, kl_coef):
+    """Loss, KL, ratios and gradients of one update on (inputs, tokens, advantage) sequences."""
+    policy.zero_grad()
+    parts = []
+    for inputs, tokens, advantage in sequences:
+        with torch.no_grad():
+            fixed = [logprobs(model, inputs, tokens, temperature) for model in (old, reference)]
+        parts.append(token_loss(logprobs(policy, inputs, tokens, temperature), *fixed, advantage, kl_coef))
+    loss, kl, ratios = (torch.cat(column) for column in zip(*parts, strict=True))
+    loss.mean().backward()
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in policy.named_parameters()}
+    return loss.mean().item(), kl.mean().item(), ratios.detach(), gradients
+
+
+def relative_error(ours, theirs):
+    """Between two {name: tensor}, taken as one vector each."""
+    assert ours.keys() == theirs.keys()
+    difference = sum((ours[name].double() - theirs[name].double()).square().sum() for name in theirs)
+    return (difference / sum(tensor.double().square().sum() for tensor in theirs.values())).sqrt().item()

@@ -1,0 +1,80 @@
+import json
+import re
+
+import pytest
+from support import ROOT, launch
+
+from pj.config import TYPES, from_command_line
+from pj.errors import UserError
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse(source, *overrides):
+        (tmp_path / "config.py").write_text(source)
+        return from_command_line([str(tmp_path / "config.py"), *overrides])[0]
+
+    return parse
+
+
+def test_a_key_left_out_takes_the_papers_value(parse):
+    papers = {"prompts_per_step": 64, "prompts_per_update": 16, "group_size": 5, "epochs": 1, "lr": 7.5e-7}
+    papers |= {"kl_coef": 0.01, "temperature": 1.0, "top_p": 0.95, "top_k": 20, "max_prompt_tokens": 4096}
+    papers |= {"max_response_tokens": 32768, "eval_every": 2, "save_every": 30, "freeze_vision": False}
+    assert papers.items() <= parse("").to_json().items()
+
+
+def test_overrides_take_their_keys_type(parse):
+    overrides = "--lr 3e-4 --seed=7 --val_data=None --out_dir=123 --freeze_vision --activation_checkpointing=false"
+    config = parse("lr = 1\nseed = 1", *overrides.split(), "--benchmarks=['perception']")
+    assert (config.lr, config.seed, config.val_data, config.out_dir) == (3e-4, 7, None, "123")
+    assert (config.freeze_vision, config.activation_checkpointing, config.benchmarks) == (True, False, ["perception"])
+
+
+def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse):
+    config = parse("import os\nfrom math import *\n_bonus = floor(2.5)\ndef reward(completion, target): return _bonus")
+    assert config.reward("", "") == 2
+    assert config.to_json()["reward"] == "reward"
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "message"),
+    [
+        ("group_sise = 4", [], "config.py: unknown key 'group_sise'. Did you mean 'group_size'"),
+        ("def rewrad(a, b): ...", [], "Did you mean 'reward'"),
+        ("", ["--kl_coeff=1"], "Did you mean 'kl_coef'"),
+        ("", ["--max_step", "1"], "Did you mean 'max_steps'"),
+        ("", ["lr=1"], "--key=value"),
+        ("lr = '1e-4'", [], "lr = '1e-4': expected a number"),
+        ("", ["--lr=nan"], "lr = nan: expected a number"),
+        ("", ["--lr=-1"], "0 or more"),
+        ("", ["--epochs=1.5"], "a whole number"),
+        ("epochs = True", [], "a whole number"),
+        ("", ["--engine=sglang"], "'auto' or 'vllm' or 'torch'"),
+        ("", ["--reward=rank"], "'ranking' or 'pair' or a function"),
+        ("", ["--freeze_vision=maybe"], "True or False"),
+        ("group_size = 1", [], "2 or more"),
+        ("temperature = 0", [], "greedy"),
+        ("top_p = 1.5", [], "at most 1"),
+        ("prompts_per_step = 20", [], "not a multiple"),
+        ("benchmarks = ['mmlu']", [], "among perception"),
+        ("lr = (", [], "SyntaxError"),
+        ("seed = 1\nlr = oops", [], "config.py, line 2: NameError"),
+    ],
+)
+def test_mistakes_are_named(source, overrides, message, parse):
+    with pytest.raises(UserError, match=re.escape(message)):
+        parse(source, *overrides)
+
+
+def test_every_shipped_config_loads_and_every_key_is_documented():
+    for path in ROOT.glob("configs/*.py"):
+        assert from_command_line([str(path)])[0].out_dir == f"runs/{path.stem}"
+    assert [key for key in TYPES if f"`{key}`" not in (ROOT / "docs/config.md").read_text()] == []
+
+
+def test_a_dry_run_prints_only_json_and_makes_nothing(tmp_path):
+    (tmp_path / "noisy.py").write_text("from configs.qwen3_4b import *\nprint('hello')")
+    result = launch(ROOT / "train.py", "noisy.py", "--dry_run", "--lr=1e-6", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert {"lr": 1e-6, "engine": "vllm"}.items() <= json.loads(result.stdout).items()
+    assert [path.name for path in tmp_path.iterdir()] == ["noisy.py"]

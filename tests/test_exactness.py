@@ -1,0 +1,146 @@
+"""The packed, sharded, chunked update against the plain computation."""
+
+import copy
+import json
+
+import plain
+import pytest
+import torch
+from small_models import FAMILIES, REAL
+from support import launch, small_config
+from torch.utils._python_dispatch import TorchDispatchMode
+from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
+
+from pj import attention, model
+from pj.cases import read_cases
+from pj.model import load_policy
+from pj.packing import Group, Sample, pack
+from pj.prompt import Codec
+
+TOLERANCE = 1e-5
+
+
+def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=KL_COEF):
+    metrics, recorded = result
+    start, processor = plain.load(folder)
+    cases, _ = read_cases(str(data), "train")
+    losses, kls, norms = [], [], []
+    for number, (rows, ours) in enumerate(zip(UPDATES, recorded, strict=True)):
+        policy = copy.deepcopy(start)
+        if number:
+            policy.load_state_dict(ours["weights"], strict=False)
+        sequences = [(plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in rows for s in samples_of(r)]
+        loss, kl, ratios, gradients = plain.update(policy, start, start, sequences, temperature, kl_coef)
+        gradients = {name: gradients[name] for name in ours["gradients"]}
+        assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
+        # The tower's share of the whole is small enough to hide a fault in it.
+        if tower := [name for name in gradients if "vis" in name or "connector" in name]:
+            parts = [{name: whole[name] for name in tower} for whole in (ours["gradients"], gradients)]
+            assert plain.relative_error(*parts) < TOLERANCE
+        if number:
+            assert kl > 1e-3 and (ratios - 1).abs().max() > 0.2, "the second update must exercise the clip and the KL"
+        losses.append(loss)
+        kls.append(kl)
+        norms.append(torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item())
+    assert metrics["loss"] == pytest.approx(sum(losses) / 2, rel=TOLERANCE)
+    assert metrics["kl"] == pytest.approx(sum(kls) / 2 if kl_coef else 0, rel=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES + REAL)
+def test_one_rank(name, models, cases_file):
+    assert_equals_plain(record(models(name), cases_file), models(name), cases_file)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("micro_batch_tokens", [1, 260, 600])
+def test_any_micro_batch_size(name, micro_batch_tokens, models, cases_file):
+    result = record(models(name), cases_file, micro_batch_tokens=micro_batch_tokens)
+    assert_equals_plain(result, models(name), cases_file)
+
+
+@pytest.mark.parametrize("names", [FAMILIES, REAL], ids=["own", "real"])
+def test_two_ranks_with_uneven_work(names, models, cases_file, tmp_path):
+    variants = [{}, {"micro_batch_tokens": 1}, {"freeze_vision": True}] if names == FAMILIES else [{}]
+    settings = [(name, changes) for name in names for changes in variants]
+    jobs = [(str(models(n)), str(cases_file), c, str(tmp_path / f"{i}.pt")) for i, (n, c) in enumerate(settings)]
+    launch("tests/two_updates.py", json.dumps(jobs), ranks=2)
+    for folder, data, _, out in jobs:
+        assert_equals_plain(torch.load(out), folder, data)
+
+
+def test_the_paths_for_long_samples(models, cases_file, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_MASK_SIZE", 0)
+    monkeypatch.setattr(model, "HEAD_CHUNK", 7)
+    assert_equals_plain(record(models("qwen3"), cases_file), models("qwen3"), cases_file)
+
+
+def test_without_kl_checkpointing_or_temperature(models, cases_file):
+    result = record(models("qwen3"), cases_file, kl_coef=0.0, temperature=1.0, activation_checkpointing=False)
+    assert_equals_plain(result, models("qwen3"), cases_file, temperature=1.0, kl_coef=0.0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
+    _, (first, second) = record(models(name), cases_file, freeze_vision=True)
+    for key, weight in first["weights"].items():
+        assert torch.equal(weight, second["weights"][key]) == ("vis" in key or "connector" in key), key
+
+
+def test_the_papers_smallest_rate_moves_the_master_weights(models, cases_file):
+    _, (first, second) = record(models("qwen3"), cases_file, lr=2.5e-7)
+    name = "model.language_model.layers.0.mlp.up_proj.weight"
+    assert (first["weights"][name] != second["weights"][name]).float().mean() > 0.95
+
+
+@pytest.fixture
+def policy_and_prompt(models, cases_file):
+    folder = models("qwen3")
+    prompt = Codec(folder, {}).prompt(read_cases(str(cases_file), "train")[0][0])
+    return load_policy(folder, small_config(folder, cases_file, "unused")), prompt
+
+
+def test_editing_a_sample_leaves_its_neighbours_unchanged(policy_and_prompt):
+    policy, prompt = policy_and_prompt
+    with torch.no_grad():
+        before, after = (
+            policy(pack([Group(prompt, [Sample(tokens, []) for tokens in ([5, 6, 7], middle, [8, 9, 10])])]))[0]
+            for middle in ([20, 21, 22], [30, 31, 22])
+        )
+    assert torch.equal(before[:3], after[:3]) and torch.equal(before[6:], after[6:])
+    assert before[5] != after[5]
+
+
+def test_a_sampled_image_token_is_an_ordinary_token(policy_and_prompt):
+    policy, prompt = policy_and_prompt
+    logprobs, _ = policy(pack([Group(prompt, [Sample([5, prompt.tokens[prompt.image_slots[0]], 7], [])])]))
+    logprobs.sum().backward()
+    assert logprobs.isfinite().all()
+
+
+def test_no_tensor_of_tokens_by_vocabulary(policy_and_prompt):
+    policy, prompt = policy_and_prompt
+    vocabulary, rows = policy.model.config.text_config.vocab_size, []
+
+    class WatchShapes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.dim() > 1 and result.shape[-1] == vocabulary:
+                rows.append(result.numel() // vocabulary)
+            return result
+
+    def keep(tensor):
+        assert tensor.shape[-1:] != (vocabulary,), "logits were kept for the backward pass"
+        return tensor
+
+    batch = pack([Group(prompt, [Sample([5] * 900, []) for _ in range(3)])])
+    with WatchShapes(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        policy(batch)[0].sum().backward()
+    assert max(rows) == model.HEAD_CHUNK < len(batch.targets)
+
+
+def test_a_group_costs_one_prompt_and_no_padding(policy_and_prompt):
+    _, prompt = policy_and_prompt
+    batch = pack([Group(prompt, [Sample([5] * length, []) for length in (1, 4, 10)])])
+    assert len(batch.tokens) == len(prompt.tokens) + 0 + 3 + 9
+    assert len(batch.pixels["image_grid_thw"]) == 1

@@ -1,0 +1,258 @@
+"""Whole runs: the loop, the run folder, resuming and the export."""
+
+import copy
+import json
+import math
+import shutil
+from dataclasses import replace
+from datetime import timedelta
+from statistics import mean, stdev
+
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file
+from small_models import FAMILIES
+from support import checksum, launch, read_lines, small_config, write_config, write_lines
+
+import train
+from pj.cases import read_cases
+from pj.dataset import load_dataset
+from pj.errors import UserError
+from pj.model import Policy
+from pj.prompt import Codec
+from pj.run import Run, claim
+
+
+def stored_tensors(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def without_timings(folder):
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in read_lines(folder / "metrics.jsonl")]
+
+
+def assert_same_run(one, other):
+    assert without_timings(one) == without_timings(other)
+    assert read_lines(one / "rollouts.jsonl") == read_lines(other / "rollouts.jsonl")
+    assert plain.relative_error(stored_tensors(one / "final"), stored_tensors(other / "final")) == 0
+
+
+@pytest.fixture(scope="module")
+def finished(models, cases_file, tmp_path_factory):
+    """Two epochs of two steps, at a temperature and top-p that engine and trainer could disagree on."""
+    folder = tmp_path_factory.mktemp("run")
+    options = {"val_data": str(cases_file), "epochs": 2, "save_every": 1, "temperature": 0.6, "top_p": 0.8}
+    config = small_config(models("qwen3"), cases_file, folder, **options)
+    train.train(config)
+    return folder, config
+
+
+def test_the_run_folder(finished):
+    folder, config = finished
+    assert ({"format": 1} | config.to_json()).items() <= json.loads((folder / "config.json").read_text()).items()
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-00000003", "step-00000004"]
+    metrics, rollouts = read_lines(folder / "metrics.jsonl"), read_lines(folder / "rollouts.jsonl")
+    assert [line["step"] for line in metrics] == [0, 1, 2, 3, 4]
+    assert [line["step"] for line in metrics if {"val/reward", "val/accuracy"} <= line.keys()] == [0, 2, 4]
+    for line in metrics[1:]:
+        samples = [sample for sample in rollouts if sample["step"] == line["step"]]
+        assert [sample["update"] for sample in samples] == [0] * 6 + [1] * 6
+        assert line["reward"] == pytest.approx(mean(sample["reward"] for sample in samples))
+        assert 0 < line["engine_gap"] < 1e-5 and line["seconds"] > 0
+    for start in range(0, len(rollouts), 3):
+        group = rollouts[start : start + 3]
+        rewards = [checksum(sample["text"], sample["target"]) for sample in group]
+        assert [sample["reward"] for sample in group] == rewards
+        expected = [(reward - mean(rewards)) / (stdev(rewards) + 1e-6) for reward in rewards]
+        assert [sample["advantage"] for sample in group] == pytest.approx(expected)
+
+
+def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, cases_file):
+    folder, config = finished
+    policy, processor = plain.load(config.model)
+    reference = copy.deepcopy(policy)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=config.lr, weight_decay=0.01)
+    cases = {case.id: case for case in read_cases(str(cases_file), "train")[0]}
+
+    def sequence(line):
+        case = cases[line["id"]]
+        shown = tuple(case.responses[line["target"].index(letter)] for letter in "ABC")
+        return plain.encode(processor, replace(case, responses=shown)), line["token_ids"], line["advantage"]
+
+    rollouts = read_lines(folder / "rollouts.jsonl")
+    for logged in read_lines(folder / "metrics.jsonl")[1:]:
+        old, figures = copy.deepcopy(policy), []
+        for update in (0, 1):
+            sequences = [sequence(r) for r in rollouts if (r["step"], r["update"]) == (logged["step"], update)]
+            loss, kl, _, gradients = plain.update(policy, old, reference, sequences, config.temperature, config.kl_coef)
+            for name, parameter in policy.named_parameters():
+                parameter.grad = gradients[name]
+            figures.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
+            optimizer.step()
+        # Adam magnifies the rounding in near-zero gradients, so two trainings drift apart by more than one gradient does.
+        assert [logged[k] for k in ("loss", "kl", "grad_norm")] == pytest.approx(
+            list(map(mean, zip(*figures, strict=True))), 2e-3
+        )
+    start, final = dict(reference.named_parameters()), dict(plain.load(folder / "final")[0].named_parameters())
+    moves = [
+        {name: weights[name] - start[name] for name in start} for weights in (final, dict(policy.named_parameters()))
+    ]
+    assert plain.relative_error(*moves) < 0.02
+
+
+def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finished, tmp_path):
+    folder, config = finished
+    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    train.train(replace(config, out_dir=str(tmp_path)))
+    assert_same_run(folder, tmp_path)
+    train.train(replace(config, out_dir=str(tmp_path)))  # nothing is left to do
+    assert_same_run(folder, tmp_path)
+
+
+@pytest.mark.parametrize("save_every", [1, 30])
+def test_a_run_that_crashes_while_saving_resumes_to_the_same_result(save_every, finished, tmp_path, monkeypatch):
+    folder, config = finished
+    config, save = replace(config, out_dir=str(tmp_path), save_every=save_every), torch.distributed.checkpoint.save
+
+    def crash_in_step_4(state, checkpoint_id):
+        save(state, checkpoint_id=checkpoint_id)
+        if "00004" in checkpoint_id.name:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.distributed.checkpoint, "save", crash_in_step_4)
+        train.train(config)
+    with open(tmp_path / "metrics.jsonl", "a") as log:
+        log.write('{"step": 5, "rew')
+    train.train(config)
+    assert_same_run(folder, tmp_path)
+
+
+def test_three_ranks_sample_and_learn_the_same_and_stay_tied_through_a_resume(finished, tmp_path):
+    folder, config = finished
+    out = tmp_path / "run"
+    train.train(replace(config, out_dir=str(out), max_steps=2))
+    launch("train.py", write_config(tmp_path / "config.py", replace(config, out_dir=str(out))), ranks=3)
+    assert read_lines(out / "rollouts.jsonl") == read_lines(folder / "rollouts.jsonl")
+    for ours, expected in zip(without_timings(out), without_timings(folder), strict=True):
+        assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert plain.relative_error(stored_tensors(out / "final"), stored_tensors(folder / "final")) < 1e-3
+    model, _ = plain.load(out / "final")
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_another_seed_samples_other_text(finished, tmp_path):
+    folder, config = finished
+    train.train(replace(config, out_dir=str(tmp_path), seed=1, max_steps=1, val_data=None))
+    texts = [{line["text"] for line in read_lines(run / "rollouts.jsonl")[:12]} for run in (folder, tmp_path)]
+    assert len(texts[0]) > 8 and len(texts[0] & texts[1]) < 3
+
+
+def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
+    folder, config = finished
+    config = replace(config, out_dir=str(shutil.copytree(folder, tmp_path / "run")))
+    with pytest.raises(UserError, match=r"lr was 0\.001 and is now 0\.5"):
+        train.train(replace(config, lr=0.5))
+    with claim(config.out_dir), pytest.raises(UserError, match="in use by another run"), claim(config.out_dir):
+        pass
+    run, data = Run(config), load_dataset(config, Codec(folder / "final", {}))
+    with pytest.raises(UserError, match="rows have changed"):
+        run.begin(replace(data, train=data.train[::-1]))
+    stored = json.loads((run.folder / "config.json").read_text())
+    (run.folder / "config.json").write_text(json.dumps(stored | {"format": 99}))
+    with pytest.raises(UserError, match="format 99"):
+        train.train(config)
+    assert_same_run(folder, run.folder)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen2.5-real"])
+def test_an_export_keeps_the_sources_keys_and_stop_tokens(name, models, cases_file, tmp_path):
+    source, final = models(name), tmp_path / "final"
+    train.train(small_config(source, cases_file, tmp_path, max_steps=1, max_pixels=64 * 64))
+    before, after = stored_tensors(source), stored_tensors(final)
+    assert 0 < plain.relative_error(after, before) < 0.1
+    assert {tensor.dtype for tensor in after.values()} == {torch.float32}
+    assert ("visual.merger.ln_q.weight" in after) == name.startswith("qwen2.5")
+    assert (final / "generation_config.json").read_text() == (source / "generation_config.json").read_text()
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["engine_gap"] < 1e-5
+
+    case = read_cases(str(cases_file), "train")[0][2]
+    as_trained = Codec(source, {}, 64 * 64).prompt(case).tokens
+    assert plain.encode(plain.load(final)[1], case)["input_ids"][0].tolist() == as_trained
+    assert as_trained != Codec(source, {}).prompt(case).tokens
+
+
+@pytest.mark.parametrize(
+    ("changes", "passes"),
+    [
+        ({"prompts_per_update": 4}, ["policy", "reference", "policy"]),
+        ({"prompts_per_update": 4, "kl_coef": 0}, ["policy", "policy"]),
+        ({}, ["old", "policy", "policy", "old", "reference", "policy", "reference", "policy"]),
+    ],
+)
+def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_path, monkeypatch):
+    seen, forward = [], Policy.forward
+
+    def counted(self, batch):
+        seen.append("reference" if not self.training else "policy" if torch.is_grad_enabled() else "old")
+        return forward(self, batch)
+
+    monkeypatch.setattr(Policy, "forward", counted)
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, **changes))
+    assert seen == passes
+
+
+def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys):
+    row = {"question": "Q", "responses": ["a", "b"], "ranking": "AB"}
+    data = write_lines(tmp_path / "cases.jsonl", [row | {"ranking": "X"}] + [row] * 4)
+    train.train(small_config(models("qwen3"), data, tmp_path / "run", reward="pair"))
+    output, rollouts = capsys.readouterr().out, read_lines(tmp_path / "run/rollouts.jsonl")
+    assert "every reward in step 1 is 0" in output and "warmup_steps" in output and repr(rollouts[0]["text"]) in output
+    assert {line["id"] for line in rollouts} == {1, 2, 3, 4} and {line["target"] for line in rollouts} <= {"A", "B"}
+    assert [row["where"] for row in read_lines(tmp_path / "run/skipped.jsonl")] == [f"{data}, line 1"]
+
+
+@pytest.mark.parametrize("reward", [lambda c, t: math.nan, lambda c, t: None, lambda c, t: 1 / 0])
+def test_a_broken_reward_function_is_named(reward, models, cases_file, tmp_path):
+    with pytest.raises(UserError, match=r"reward function failed on .*cases\.jsonl, line"):
+        train.train(small_config(models("qwen3"), cases_file, tmp_path, reward=reward))
+
+
+def test_an_unusable_model_is_named(models, cases_file, tmp_path):
+    model = shutil.copytree(models("qwen3"), tmp_path / "model")
+    for damage, message in [
+        (lambda: (model / "model.safetensors").write_bytes(b"cut"), "weights can't be read"),
+        (lambda: (model / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2'. Use a Qwen3-VL"),
+        (lambda: (model / "config.json").unlink(), "not a Hugging Face model folder"),
+        (lambda: shutil.rmtree(model), "no such file or folder"),
+    ]:
+        damage()
+        with pytest.raises(UserError, match=message):
+            train.train(small_config(model, cases_file, tmp_path / "run"))
+
+
+def test_a_mistake_exits_with_2_and_no_traceback(tmp_path):
+    result = launch("train.py", "configs/qwen3_4b.py", "--lrr=1", check=False)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+
+
+def test_one_ranks_mistake_ends_every_rank_with_one_message(models, cases_file, tmp_path):
+    path = write_config(tmp_path / "config.py", small_config(models("qwen3"), cases_file, tmp_path / "run"))
+    path.write_text(path.read_text() + "\nimport os\ndef reward(c, t): return 1 / (1 - int(os.environ['RANK']))")
+    result = launch("train.py", path, ranks=2, check=False)
+    assert result.stderr.count("error: the reward function failed") == 1
+    assert "exitcode  : 2" in result.stderr and 'train.py", line' not in result.stderr
+
+
+def test_ranks_wait_longer_than_the_longest_rollout():
+    backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+    assert backend.options._timeout > timedelta(seconds=32768)  # the paper's longest sample, at a token a second
+
+
+def test_wandb_offline(models, cases_file, tmp_path):
+    pytest.importorskip("wandb")
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, wandb_project="judges", max_steps=1))
+    [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    [line] = read_lines(tmp_path / "metrics.jsonl")
+    assert b"grad_norm" in record.read_bytes() and repr(line["grad_norm"]).encode() in record.read_bytes()

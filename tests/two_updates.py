@@ -1,0 +1,61 @@
+"""Runs train.learn on fixed samples and records each update's weights and gradients. Also a torchrun script."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import torch
+from support import small_config
+
+import train
+from pj import ranks
+from pj.cases import read_cases
+from pj.model import load_policy
+from pj.optimizer import make_optimizer
+from pj.packing import Group, Sample
+from pj.prompt import Codec
+
+TEMPERATURE, KL_COEF = 0.7, 0.3
+# Cases by update. On two ranks: one rank with images and one without; then a single prompt, and a rank with none.
+UPDATES = [[0, 1, 2, 3], [4]]
+LENGTHS = {0: [9, 1, 4], 1: [2, 2, 3], 2: [30, 5, 12], 3: [1, 1, 1], 4: [7, 15, 3]}
+ADVANTAGES = {0: [1.2, -0.5, -0.7], 1: [0.0, 0.0, 0.0], 2: [-1.0, 0.1, 0.9], 3: [0.5, 0.5, -1.0], 4: [1.0, -1.1, 0.1]}
+
+
+def samples_of(row):
+    rng = random.Random(row)
+    return [
+        Sample([rng.randrange(20, 250) for _ in range(length)], [0.0] * length, advantage=advantage)
+        for length, advantage in zip(LENGTHS[row], ADVANTAGES[row], strict=True)
+    ]
+
+
+def record(folder, data, **changes):
+    config = small_config(folder, data, "unused", **{"temperature": TEMPERATURE, "kl_coef": KL_COEF, **changes})
+    codec, (cases, _) = Codec(folder, {}), read_cases(str(data), "train")
+    updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
+    policy = load_policy(folder, config)
+    reference = load_policy(folder, config, trainable=False) if config.kl_coef else None
+    optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
+
+    def record_then_step(optimizer):
+        named = dict(policy.model.named_parameters())
+        weights = {name: p.detach().full_tensor().clone() for name, p in named.items()}
+        gradients = {name: p.grad.full_tensor().clone() for name, p in named.items() if p.requires_grad}
+        recorded.append({"weights": weights, "gradients": gradients})
+        return original(optimizer)
+
+    train.clip_and_step = record_then_step
+    try:
+        return train.learn(policy, reference, optimizer, updates, config), recorded
+    finally:
+        train.clip_and_step = original
+
+
+if __name__ == "__main__":
+    with ranks.process_group():
+        for folder, data, changes, out in json.loads(sys.argv[1]):
+            result = record(Path(folder), data, **changes)
+            if ranks.is_main():
+                torch.save(result, out)

@@ -1,0 +1,83 @@
+"""Puts one real vLLM engine through syncs, whole and broken, and prints its largest log-prob gap after each.
+
+A script, because a process can start only one engine.
+"""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from support import small_config
+
+from pj import ranks
+from pj.cases import read_cases
+from pj.engines import Sampling, start_engine
+from pj.model import load_policy
+from pj.packing import Group, pack
+from pj.prompt import Codec
+from pj.seeds import seed_for
+
+
+def scenario(folder, data):
+    codec, (cases, _) = Codec(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
+    prompts = [codec.prompt(case) for case in cases[:3]]  # one image, none, two
+    assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
+    policy = load_policy(folder, small_config(folder, data, "unused"), trainable=False)
+    engine = start_engine("vllm", folder, codec, max_length=1024, max_images=2, memory=0.3)
+    llm, results = engine.llm, {}
+
+    def sample():
+        seeds = [[seed_for(row, i) for i in range(4)] for row in range(len(prompts))]
+        return engine.generate(prompts, seeds, Sampling(8, temperature=0.6, top_p=0.9, top_k=20))
+
+    def gap():
+        batch = pack(list(map(Group, prompts, sample())))
+        return (policy(batch)[1] - batch.engine_logprobs).abs().max().item()
+
+    def move(part=""):
+        for name, parameter in policy.named_parameters():
+            if part in name:
+                parameter.to_local().add_(0.02 * torch.randn_like(parameter.to_local()))
+
+    def gap_after_sync(*broken):
+        with ExitStack() as patches:
+            for owner, method in broken:
+                patches.enter_context(patch.object(owner, method, return_value=True))
+            engine.sync(policy.full_weights())
+        return gap()
+
+    results["fresh"] = gap()
+    results["samples"] = [[[s.tokens for s in group] for group in sample()] for _ in range(2)]
+    results["stop_tokens"] = sorted(codec.stop_tokens)
+    move()
+    results["no sync"] = gap()
+    results["synced"] = gap_after_sync()
+    move("vis")
+    results["synced, only the tower moved"] = gap_after_sync()
+
+    # On a CPU sleep discards nothing, so do that here: whatever the sync leaves out stays ruined.
+    if not torch.cuda.is_available():
+        llm.apply_model(lambda model: [parameter.data.fill_(torch.nan) for parameter in model.parameters()])
+    engine.sleep()
+    move()
+    results["synced after sleep"] = gap_after_sync()
+
+    move()
+    results["prefix cache kept"] = gap_after_sync((llm, "reset_prefix_cache"))
+    gap_after_sync()
+    move("vis")
+    try:
+        results["image cache kept"] = gap_after_sync((llm.llm_engine, "reset_encoder_cache"))
+    except (AssertionError, RuntimeError) as error:  # vLLM's scheduler may ask for features that its worker dropped
+        assert "Encoder cache miss" in str(error)
+        results["image cache kept"] = float("inf")
+    return results
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with ranks.process_group():
+        Path(sys.argv[3]).write_text(json.dumps(scenario(Path(sys.argv[1]), sys.argv[2])))

@@ -1,0 +1,53 @@
+"""The real vLLM engine: `make test-vllm`."""
+
+import json
+
+import pytest
+import torch
+from small_models import FAMILIES
+from support import launch, read_lines, small_config, write_config
+
+ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any token, in bf16 and in fp32
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, models, cases_file, tmp_path):
+    launch("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())
+    for state in ("fresh", "synced", "synced, only the tower moved", "synced after sleep"):
+        assert results[state] < ROUNDING, state
+    assert results["no sync"] > ROUNDING
+    if not torch.cuda.is_available():  # bf16's rounding would hide these
+        assert min(results["prefix cache kept"], results["image cache kept"]) > 10 * ROUNDING
+
+    first, again = results["samples"]
+    samples = [tuple(tokens) for group in first for tokens in group]
+    assert first == again or torch.cuda.is_available()
+    assert len(set(samples)) > 8  # of 12, though the model's own defaults are greedy
+    for tokens in samples:
+        assert not set(tokens[:-1]) & set(results["stop_tokens"])
+        assert tokens[-1] in results["stop_tokens"] or len(tokens) == 8
+
+
+def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_path):
+    options = {"engine": "vllm", "epochs": 2, "temperature": 0.6, "val_data": str(cases_file), "max_pixels": 80 * 80}
+    config = small_config(models("qwen3-real"), cases_file, tmp_path / "run", **options)
+    path, ranks = write_config(tmp_path / "config.py", config), min(2, torch.cuda.device_count() or 2)
+    assert "engine: vllm" in launch("train.py", path, "--max_steps=3", ranks=ranks).stdout
+    launch("train.py", path)  # resumed, vLLM must get the checkpoint's weights in place of those that it loaded
+    steps = read_lines(tmp_path / "run/metrics.jsonl")[1:]
+    assert [line["step"] for line in steps] == [1, 2, 3, 4]
+    assert all(0 < line["engine_gap"] < ROUNDING / 5 and line["kl"] > 1e-3 for line in steps)
+    assert len({line["text"] for line in read_lines(tmp_path / "run/rollouts.jsonl")}) > 40  # of 48
+
+    judge = ["sample.py", "--ckpt", tmp_path / "run", "--data", cases_file, "--engine"]
+    by_vllm, by_torch = (launch(*judge, engine).stdout.splitlines() for engine in ("vllm", "torch"))
+    assert len(by_vllm) == 8 and (by_vllm == by_torch or torch.cuda.is_available())
+
+
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_this_vllm_guards_its_sleep_against_expandable_segments(variable):
+    """It turns them off around its own memory pool. If an upgrade stops doing so, our engine must."""
+    from vllm.device_allocator.alloc_conf import expandable_segments_enabled_from_env
+
+    assert expandable_segments_enabled_from_env({variable: "max_split_size_mb:512,expandable_segments:True"})
