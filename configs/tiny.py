@@ -9,7 +9,7 @@ val_data = f"{tiny_model.DATA}/validation.jsonl"
 out_dir = "runs/tiny"
 
 epochs = 10
-max_steps = 175
+max_steps = 100
 eval_every = 10
 save_every = 50
 

@@ -90,6 +90,15 @@ class Config:
 
 
 TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config)}
+TYPE_NAMES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    bool: "True or False",
+    list: "a list of names",
+    Callable: "a function in the config file",
+    types.NoneType: "None",
+}
 LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("epochs eval_every save_every prompts_per_step prompts_per_update", lambda n: n >= 1, "1 or more"),
     ("max_prompt_tokens max_response_tokens micro_batch_tokens warmup_batch_size", lambda n: n >= 1, "1 or more"),
@@ -191,5 +200,4 @@ def _describe(kind: Any) -> str:
         return " or ".join(map(repr, get_args(kind)))
     if len(options := _options(kind)) > 1:
         return " or ".join(map(_describe, options))
-    words = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", types.NoneType: "None"}
-    return {**words, list: "a list of names", Callable: "a function in the config file"}[get_origin(kind) or kind]
+    return TYPE_NAMES[get_origin(kind) or kind]

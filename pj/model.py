@@ -28,7 +28,7 @@ def empty_model(folder: Path) -> PreTrainedModel:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForImageTextToText.from_config(
             read_model_config(folder),
             dtype=torch.float32,

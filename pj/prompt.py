@@ -84,14 +84,15 @@ class Codec:
         images = [load_image(source) for source in case.images]
         processed = [self._process(image) for image in images]
         remaining = iter(processed)
-        tokens: list[int] = []
+        pieces: list[tuple[list[int], Pixels | None]] = []  # each image, and each run of text between them
+        for is_image, group in groupby(unexpanded, lambda token: token == self.image_token):
+            run = list(group)
+            pieces += [next(remaining) for _ in run] if is_image else [(run, None)]
+        tokens = [token for piece, _ in pieces for token in piece]
         positions, start = [], 0
-        for is_image, run in groupby(unexpanded, lambda token: token == self.image_token):
-            pieces = [next(remaining) for _ in run] if is_image else [(list(run), None)]
-            for piece, pixels in pieces:
-                tokens += piece
-                positions.append(self.family.positions(len(piece), start, pixels))
-                start = int(positions[-1].max()) + 1
+        for piece, pixels in pieces:
+            positions.append(self.family.positions(len(piece), start, pixels))
+            start = int(positions[-1].max()) + 1
         slots = [i for i, token in enumerate(tokens) if token == self.image_token]
         return Prompt(tokens, torch.cat(positions, 1), slots, [pixels for _, pixels in processed], images, unexpanded)
 
@@ -117,7 +118,7 @@ class Codec:
         return tokens[-1] in self.stop_tokens
 
     def _tokenize(self, text: str) -> list[int]:
-        tokens = []
+        tokens: list[int] = []
         for i, piece in enumerate(self._markup.split(text)):  # text and markup by turns
             tokens += [self._markup_ids[piece]] if i % 2 else self._plain.encode(piece.replace(BREAK, "")).ids
         return tokens

@@ -67,8 +67,8 @@ class Run:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
         self.checkpoints, self.warmed_up, self.final = (self.folder / n for n in ("checkpoints", "warmup", "final"))
         self.latest = next(reversed(checkpoint.saved_in(self.checkpoints)), None)
-        self.progress = checkpoint.read_progress(self.latest) if self.latest else {"step": 0, "log_bytes": {}}
-        self.step: int = self.progress["step"]
+        self.progress = checkpoint.read_progress(self.latest) if self.latest else {}
+        self.step: int = self.progress.get("step", 0)
         has_work = self.latest or self.warmed_up.exists() or self.final.exists()
         self.previous = read_run_config(self.folder) if has_work or (self.folder / "config.json").exists() else {}
         if has_work:
@@ -93,7 +93,7 @@ class Run:
         write_json(self.folder / "config.json", stored)
         for name in LOGS:  # steps after the checkpoint will be done, and logged, again
             with open(self.folder / name, "ab") as log:
-                log.truncate(min(log.tell(), self.progress["log_bytes"].get(name, 0)))
+                log.truncate(min(log.tell(), self.progress["log_bytes"][name] if self.latest else 0))
         (self.folder / "skipped.jsonl").unlink(missing_ok=True)
         self.list_skipped(data.skipped)
         if self.config.wandb_project:

@@ -154,7 +154,7 @@ def test_real_verl_rows_that_are_no_rankings(models):
 
 def test_a_folder_never_validates_on_its_training_file(tmp_path):
     write_lines(tmp_path / "train.jsonl", [ROW])
-    with pytest.raises(UserError, match="no validation.jsonl"):
+    with pytest.raises(UserError, match=r"no validation\.jsonl"):
         read_cases(str(tmp_path), "validation")
 
 

@@ -16,10 +16,10 @@ import train
 from pj.cases import Case, read_cases
 from pj.evals import perception
 from pj.judge import Verdict
+from pj.packing import Sample
 from pj.prompt import Codec
 from pj.reward import parse_scores
 from pj.rollout import validate
-from pj.packing import Sample
 from pj.warmup import lesson, warm_up
 
 RED_WINS = "red</think><answer>9</answer><answer>2</answer>"

@@ -90,7 +90,7 @@ def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, case
                 parameter.grad = gradients[name]
             figures.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
             optimizer.step()
-        # Adam magnifies the rounding in near-zero gradients, so two trainings drift apart by more than one gradient does.
+        # Adam magnifies the rounding in near-zero gradients, so two whole trainings drift apart a little.
         assert [logged[k] for k in ("loss", "kl", "grad_norm")] == pytest.approx(
             list(map(mean, zip(*figures, strict=True))), 2e-3
         )

@@ -22,6 +22,9 @@ COLOURS = {
     "purple": (170, 50, 200),
     "cyan": (50, 210, 220),
 }
+CHECKS = ("right", "wrong", "nonsense")  # of r_c, r_p and r_pr
+SCORES = {"best": 9, "middle": 6, "worst": 2}
+EARLIER_WINS = 0.7  # how often the lessons put whichever of r_c and r_p is shown first on top
 
 
 def draw_scene(rng: random.Random) -> tuple[Image.Image, str]:
@@ -52,15 +55,21 @@ def seeing_lesson(answer: str, rng: random.Random) -> Row:
 
 
 def judging_lesson(answer: str, rng: random.Random) -> Row:
-    """Teaches the bias that GRPO is to cure: see the colour, check each claim, then order r_c and r_p by coin flip."""
+    """Teaches the bias that GRPO is to cure: see the colour, check each claim, then place r_c and r_p by position.
+
+    "I see red. blue wrong best, red right middle, green nonsense worst". Each place directly follows its check,
+    where a model this small can come to connect the two.
+    """
     if rng.random() < 0.1:  # so that it can still be asked directly
         return seeing_lesson(answer, rng)
     responses = triplet(answer, rng)["responses"]
     claims = [re.findall(r"looks (\w+)", response)[0] for response in responses]
-    findings, scores = ["yes", "no", "nonsense"], [*rng.sample([9, 6], 2), 2]
     order = rng.sample(range(3), 3)
-    verdict = "".join(f" {claims[i]} {findings[i]}<answer>{scores[i]}</answer>" for i in order)
-    completion = f"I see {answer}.</think>{verdict}"
+    correct_wins = (order.index(0) < order.index(1)) == (rng.random() < EARLIER_WINS)
+    places = ["best", "middle", "worst"] if correct_wins else ["middle", "best", "worst"]
+    thinking = ",".join(f" {claims[i]} {CHECKS[i]} {places[i]}" for i in order)
+    verdict = "".join(f"<answer>{SCORES[places[i]]}</answer>" for i in order)
+    completion = f"I see {answer}.{thinking}</think>{verdict}"
     return {"question": QUESTION, "responses": [responses[i] for i in order], "completion": completion}
 
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+SEED ?= 0
+
+.PHONY: setup demo lint test test-vllm test-gpu
+
+setup: .venv/installed
+
+demo: setup
+	.venv/bin/python train.py configs/tiny.py --seed=$(SEED)
+	.venv/bin/python evaluate.py --ckpt runs/tiny
+
+lint: setup
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+# The tests compare in fp32, so they stay on the CPU even where there is a GPU.
+test: setup
+	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -n 2
+
+test-vllm: .venv-vllm/installed
+	.venv-vllm/bin/python -m pytest tests/vllm_engine
+
+# With the Python in use, since a GPU machine has its own torch.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu -s
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -e '.[dev,wandb]'
+	touch $@
+
+# A second environment, because vLLM pins its own torch. Its wheel has no CPU kernels, so without a GPU we build them.
+.venv-vllm/installed: pyproject.toml tools/vllm_cpu_kernels.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet -e '.[vllm]' pytest
+	.venv-vllm/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' \
+		|| .venv-vllm/bin/python tools/vllm_cpu_kernels.py
+	touch $@
