@@ -42,7 +42,9 @@ def process_group() -> Iterator[None]:
     else:
         dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
     yield
-    dist.destroy_process_group()  # not after an error: it would wait for ranks that are elsewhere
+    # Not after an error, when it would wait for ranks that are elsewhere. vLLM may have done it as it shut down.
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def rank() -> int:

@@ -46,6 +46,7 @@ class VllmEngine:
             generation_config="vllm",  # or the model's own sampling defaults would apply
             logprobs_mode="raw_logprobs",
             seed=0,
+            use_tqdm_on_load=False,
             **placement,
         )
 
