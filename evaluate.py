@@ -50,6 +50,8 @@ def evaluate(arguments: argparse.Namespace) -> None:
     source = arguments.data or validation_data(run, arguments.ckpt)
     cases, skipped = read_cases(source, "validation")
     cases = cases[: arguments.limit]
+    if run.get("reward") == "pair":  # it has only ever been asked for two scores
+        cases = [case.best_two() for case in cases]
     out: Path = arguments.out or default_out(Path(arguments.ckpt).resolve())
 
     with whole_file(out / "judgments.jsonl") as file:

@@ -25,13 +25,14 @@ from pj.dataset import load_dataset
 from pj.engines import Sampling, choose_engine, start_engine
 from pj.errors import short_errors
 from pj.export import export
+from pj.lock import claim
 from pj.messages import read_system_messages
 from pj.model import Policy, load_policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group, micro_batches
 from pj.prompt import Codec
 from pj.rollout import describe, sample_groups, validate
-from pj.run import Run, claim
+from pj.run import Run
 from pj.seeds import seed_for
 from pj.warmup import warm_up
 from pj.weights import model_folder
@@ -47,7 +48,8 @@ def train(config: Config) -> None:
     start = model_folder(config.model)
     codec = Codec(start, read_system_messages(config.prompts), config.max_pixels)
     data = load_dataset(config, codec)
-    run.begin(data)
+    codec.remember_system_messages(data.train)
+    run.begin(data, codec.system_messages)
     if config.warmup_steps:
         if not run.warmed_up.exists():
             run.list_skipped(warm_up(start, run.warmed_up, codec, config))
@@ -88,7 +90,8 @@ def train(config: Config) -> None:
         for slot, group in zip(slots, groups, strict=True):
             updates[slot // config.prompts_per_update].append(group)
         engine.sleep()
-        metrics |= learn(policy, reference if step > 1 else None, optimizer, updates, config)
+        anchor = reference if step > 1 else None  # until it has moved, the policy is its own reference
+        metrics |= learn(policy, anchor, optimizer, updates, config)
         engine.sync(policy.full_weights())
         metrics |= {"sample_seconds": sampled - began, "seconds": time.monotonic() - began}
 
@@ -98,14 +101,14 @@ def train(config: Config) -> None:
         if step % config.save_every == 0 or step == data.steps:
             run.save(step, policy, optimizer)
 
-    export(policy, codec, start, run.final, config.max_response_tokens)
+    export(policy, codec, start, run.final, step=data.steps, max_response_tokens=config.max_response_tokens)
     run.finish()
 
 
 def learn(
     policy: Policy, reference: Policy | None, optimizer: AdamW, updates: list[list[Group]], config: Config
 ) -> dict[str, float]:
-    """One optimizer update for each list of groups. With no `reference`, the policy as it stands is its own."""
+    """One optimizer update for each list of groups."""
     token_counts = [tokens_per_rank(groups) for groups in updates]
     if not config.kl_coef:  # then a group of equal rewards has no gradient. One stays, to measure the engine's gap
         updates = [[g for g in groups if any(s.advantage for s in g.samples)] or groups[:1] for groups in updates]
@@ -113,29 +116,27 @@ def learn(
 
     # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
     with torch.no_grad():
-        before = [[policy(batch) if index else None for batch in update] for index, update in enumerate(batches)]
+        before_the_step = {batch: policy(batch) for update in batches[1:] for batch in update}
 
-    totals = torch.zeros(4, device=ranks.device())
-    grad_norms = []
-    for update, update_before, tokens in zip(batches, before, token_counts, strict=True):
-        for batch, earlier in zip(update, update_before, strict=True):
-            reference_logprobs = reference(batch)[0] if reference else None  # frozen, so no graph is built
-            logprobs, raw_logprobs = policy(batch)  # [N], one per response token
-            old_logprobs, old_raw_logprobs = earlier or (logprobs.detach(), raw_logprobs)
-            kl = grpo.kl_penalty(logprobs, old_logprobs if reference_logprobs is None else reference_logprobs)
-            loss = (grpo.policy_loss(logprobs, old_logprobs, batch.advantages) + config.kl_coef * kl).sum() / tokens
+    losses, kls, gaps, grad_norms = [], [], [], []
+    for update, tokens in zip(batches, token_counts, strict=True):
+        for batch in update:
+            new = policy(batch)  # log-probs, [N] for N response tokens
+            old = before_the_step.get(batch, new.detach())
+            ref = reference(batch) if reference else old
+            kl = grpo.kl_penalty(new.tempered, ref.tempered).sum() / tokens
+            loss = grpo.policy_loss(new.tempered, old.tempered, batch.advantages).sum() / tokens + config.kl_coef * kl
             loss.backward()
-            gaps = (old_raw_logprobs - batch.engine_logprobs).abs()
-            totals += torch.stack([loss, kl.sum() / tokens, gaps.sum(), gaps.new_tensor(len(gaps))]).detach()
+            losses.append(loss.detach())
+            kls.append(kl.detach())
+            gaps.append((old.raw - batch.engine_logprobs).abs())
         grad_norms.append(clip_and_step(optimizer))
 
-    torch.distributed.all_reduce(totals)
-    loss, kl, gap, gap_tokens = (totals / (ranks.world_size() * len(updates))).tolist()
     return {
-        "loss": loss,
-        "kl": kl if config.kl_coef else 0.0,
+        "loss": ranks.mean(torch.stack(losses).sum()) / len(updates),
+        "kl": ranks.mean(torch.stack(kls).sum()) / len(updates) if config.kl_coef else 0.0,
         "grad_norm": fmean(grad_norms),
-        "engine_gap": gap / gap_tokens,
+        "engine_gap": ranks.mean(torch.cat(gaps)),
     }
 
 

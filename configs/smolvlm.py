@@ -1,4 +1,4 @@
-"""A real pretrained model, small enough for a CPU, on right-versus-wrong pairs (see docs/training.md for the data)."""
+"""A real pretrained model, small enough for a CPU, on right-versus-wrong pairs (see docs/data.md)."""
 
 model = "HuggingFaceTB/SmolVLM-256M-Instruct"
 train_data = "data/mathvision"

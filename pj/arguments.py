@@ -3,13 +3,19 @@
 import argparse
 from typing import Any
 
-JUDGE_OPTIONS = ("engine", "prompts", "max_pixels", "max_prompt_tokens", "max_response_tokens")
+JUDGE_OPTIONS = ("engine", "engine_memory", "prompts", "max_pixels", "max_prompt_tokens", "max_response_tokens")
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"expected more than 0 and at most 1, not {text}")
+    return float(text)
 
 
 def judge_parser(description: str) -> argparse.ArgumentParser:
@@ -19,6 +25,7 @@ def judge_parser(description: str) -> argparse.ArgumentParser:
     judge = parser.add_argument_group("the judge")
     judge.add_argument("--ckpt", required=True, help="a run folder, a Hugging Face folder or a hub name")
     judge.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
+    judge.add_argument("--engine_memory", type=share, default=0.8, help="its share of the GPU (default: 0.8)")
     judge.add_argument("--prompts", metavar="FILE", help="system messages to use in place of the judge's own")
     judge.add_argument("--max_pixels", type=positive, help="scale larger images down (default: as in training)")
     judge.add_argument("--max_prompt_tokens", type=positive, help="skip longer cases (default: 16384)")

@@ -33,7 +33,7 @@ def _delegate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **
 AttentionInterface.register(DELEGATED, _delegate)
 
 
-def _load_flash_attn() -> Callable[..., Tensor] | None:
+def load_flash_attn() -> Callable[..., Tensor] | None:
     if not torch.cuda.is_available() or find_spec("flash_attn") is None:
         return None
     try:
@@ -43,7 +43,7 @@ def _load_flash_attn() -> Callable[..., Tensor] | None:
     return flash_attn_varlen_func
 
 
-flash_attn = _load_flash_attn()
+flash_attn = load_flash_attn()
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A Case is one question with the responses to judge. Three row layouts lead to it: ours, verl's and PPJD's."""
 
+import base64
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 from pj.errors import UnusableRow, UserError
 from pj.files import data_files, read_rows
 from pj.images import ImageSource
-from pj.reward import LETTERS, TIE, is_ranking
+from pj.reward import LETTERS, TIE
 from pj.seeds import permutation
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
@@ -21,10 +22,11 @@ class Case:
     question: str = ""
     responses: tuple[str, ...] = ()
     images: tuple[ImageSource, ...] = ()
-    ranking: str | None = None  # best first, or TIE. In verl's layout, the ground truth whatever it is
+    ranking: str | None = None  # a letter per response, best first; or TIE, for two equally good ones
     answer: str | None = None  # the true answer to the question
     completion: str | None = None  # what the warm-up teaches the judge to write
     messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
+    ground_truth: str | None = None  # verl's, whether or not it is a ranking
     where: str = ""  # file and row, for messages
 
     @property
@@ -32,20 +34,24 @@ class Case:
         """How many responses there are to score."""
         if not self.messages:
             return len(self.responses)
-        if self.ranking and is_ranking(self.ranking):
-            return len(self.ranking)
-        return 2 if self.ranking in ("A", "B", TIE) else len(HEADING.findall(self.messages[-1][1]))
+        headings = {heading for role, text in self.messages if role == "user" for heading in HEADING.findall(text)}
+        return len(headings) or (2 if self.ranking == TIE else len(self.ranking or ""))
 
     def select(self, order: Sequence[int]) -> "Case":
         """These responses in this order, with the ranking renamed to match."""
         ranking = self.ranking
-        if ranking and is_ranking(ranking):
+        if ranking and ranking != TIE:
             renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
             ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
         return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking)
 
     def shuffled(self, *key: int | str) -> "Case":
         return self if self.messages else self.select(permutation(self.size, *key))
+
+    def best_two(self) -> "Case":
+        if self.messages or self.size <= 2 or self.ranking is None:
+            return self
+        return self.select([LETTERS.index(letter) for letter in self.ranking[:2]])
 
 
 @dataclass(frozen=True)
@@ -116,12 +122,18 @@ def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
     if marks and not case.images:
         raise UnusableRow("its prompt has an <image> mark, but the row has no `images`")
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
-    return replace(case, messages=messages, ranking=None if truth is None else str(truth).strip())
+    case = replace(case, messages=messages, ground_truth=None if truth is None else str(truth))
+    try:  # without headings, only the ground truth tells how many responses the prompt holds
+        return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip()))))
+    except UnusableRow:  # a reward function of the user's may still know what to do with it
+        return case
 
 
 def _text(value: Any, name: str) -> str:
+    if value is None or value != value:  # pandas writes NaN for an empty cell
+        raise UnusableRow(f"{name} is missing")
     if type(value) not in (str, int, float):
-        raise UnusableRow(f"{name} is missing" if value is None else f"{name} must be text, not {type(value).__name__}")
+        raise UnusableRow(f"{name} must be text, not {type(value).__name__}")
     if re.search("[\ud800-\udfff]", text := str(value)):
         raise UnusableRow(f"{name} holds half of a surrogate pair, which is not valid Unicode")
     return text
@@ -133,7 +145,7 @@ def _ranking(value: Any, responses: int) -> str | None:
     ranking = re.sub(r"[\s>,]", "", str(value)).upper()
     if responses == 2 and ranking in ("A", "B", TIE):
         return {"A": "AB", "B": "BA", TIE: TIE}[ranking]
-    if "".join(sorted(ranking)) != LETTERS[:responses]:
+    if len(ranking) != responses or "".join(sorted(ranking)) != LETTERS[:responses]:
         raise UnusableRow(f"`ranking` is {value!r}; it must name each of {LETTERS[:responses]} once, best first")
     return ranking
 
@@ -145,6 +157,13 @@ def _image(entry: Any, folder: Path) -> ImageSource:
         return entry
     if not isinstance(entry, str):
         raise UnusableRow("each image must be a path or embedded bytes")
+    if embedded := re.match(r"data:[^,]*;base64,", entry):
+        try:
+            return base64.b64decode(entry[embedded.end() :])
+        except ValueError:
+            raise UnusableRow("an embedded image is not valid base64") from None
+    if len(entry) > 1024:
+        raise UnusableRow("an image is too long to be a path; an embedded one must begin with data:image/png;base64,")
     if re.match(r"https?://", entry):
         raise UnusableRow(f"the image {entry} is a URL, and those are never fetched: download it and give its path")
     return folder / entry.removeprefix("file://")

@@ -1,17 +1,16 @@
 """Which rows a run can use, and which of them each step gets."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from pj import ranks
 from pj.cases import Case, Skipped, read_cases, require_usable
 from pj.config import Config
 from pj.errors import UnusableRow, UserError
-from pj.messages import task_of
 from pj.prompt import Codec
-from pj.reward import LETTERS, TIE, is_ranking
+from pj.reward import TIE
 from pj.seeds import permutation
 
 
@@ -46,9 +45,13 @@ class Dataset:
         return cases
 
     def fingerprint(self) -> str:
-        """Changes if the training rows' text or order does."""
-        rows = [(case.id, case.question, case.responses, case.messages, case.ranking) for case in self.train]
-        return hashlib.sha256(ascii(rows).encode()).hexdigest()
+        """Changes with the training rows or their order, but not if their folder moves."""
+        digest = hashlib.sha256()
+        for case in self.train:
+            images = [image.name if isinstance(image, Path) else len(image) for image in case.images]  # type: ignore[arg-type]
+            row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
+            digest.update(ascii(row).encode())
+        return digest.hexdigest()
 
 
 def load_dataset(config: Config, codec: Codec) -> Dataset:
@@ -64,11 +67,8 @@ def load_dataset(config: Config, codec: Codec) -> Dataset:
         )
     validation, also_skipped = usable_cases(config.val_data, "validation", check) if config.val_data else ([], [])
     if config.reward == "pair":
-        validation = [_best_two(case) for case in validation]
+        validation = [case.best_two() for case in validation]
     validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
-    # Finished prompts bring their own system message, and that is the one that the judge must remember.
-    own = Counter((task_of(case), text) for case in train for role, text in case.messages if role == "system")
-    codec.system_messages |= {task: text for (task, text), _ in reversed(own.most_common())}
     return Dataset(train, validation, skipped + also_skipped, config)
 
 
@@ -92,23 +92,18 @@ def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tu
 
 
 def _check_target(case: Case, config: Config) -> None:
-    if case.ranking is None:
-        missing = "reward_model.ground_truth" if case.messages else "ranking"
-        raise UnusableRow(f"it has no `{missing}`, which training needs")
+    if case.ranking is None and case.ground_truth is None:
+        raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
     if callable(config.reward):
         return
-    if not case.messages and case.size < 2:
+    if case.ranking is None:
+        raise UnusableRow(
+            f"its ground truth {case.ground_truth!r:.60} is not a ranking of its responses, such as 'BAC'; "
+            "it needs a reward function of your own"
+        )
+    if case.size < 2:
         raise UnusableRow(f"the {config.reward} reward needs two responses or more")
-    if config.reward == "pair" and case.ranking in ("A", "B", TIE):
-        return
-    if not is_ranking(case.ranking):
-        remedy = "reward = 'pair'" if case.ranking in ("A", "B", TIE) else "a reward function of your own"
-        raise UnusableRow(f"its ground truth {case.ranking[:60]!r} is not a ranking such as 'BAC'; it needs {remedy}")
+    if config.reward == "ranking" and case.ranking == TIE:
+        raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
     if config.reward == "pair" and case.messages and case.size > 2:
         raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")
-
-
-def _best_two(case: Case) -> Case:
-    if case.size == 2 or case.ranking is None:
-        return case
-    return case.select([LETTERS.index(letter) for letter in case.ranking[:2]])

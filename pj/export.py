@@ -14,7 +14,8 @@ from pj.storage import whole_folder, write_json
 from pj.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
 
 
-def export(policy: Policy, codec: Codec, source: Path, target: Path, max_response_tokens: int) -> None:
+def export(policy: Policy, codec: Codec, source: Path, target: Path, **remembered: int) -> None:
+    """`remembered` goes into judge.json, beside the system messages."""
     named = policy.model.named_parameters(remove_duplicate=False)  # a source may store a tied head too
     parameters = {key: parameter for name, parameter in named for key in stored_names(name)}
     file_of, total_size = {}, 0
@@ -33,8 +34,8 @@ def export(policy: Policy, codec: Codec, source: Path, target: Path, max_respons
                 write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": file_of})
             _copy_configs(source, folder)
             codec.processor.save_pretrained(folder)
-            judge = {"system_messages": codec.system_messages, "max_response_tokens": max_response_tokens}
-            write_json(folder / JUDGE_FILE, {"format": JUDGE_FORMAT, **judge})
+            judge = {"format": JUDGE_FORMAT, "system_messages": codec.system_messages, **remembered}
+            write_json(folder / JUDGE_FILE, judge)
 
 
 def _copy_configs(source: Path, folder: Path) -> None:

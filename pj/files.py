@@ -39,13 +39,12 @@ def data_files(source: str, split: str) -> list[Path]:
         return [root]
     files = sorted(path for path in [*root.glob("*"), *root.glob("*/*")] if path.suffix.lower() in SUFFIXES)
     for name in SPLIT_NAMES[split]:
-        named = [path for path in files if name in re.split(r"[^a-z]", str(path.relative_to(root)).lower())]
+        shard = re.compile(rf"{name}([-_]\d.*)?", re.IGNORECASE)
+        named = [path for path in files if any(map(shard.fullmatch, path.relative_to(root).with_suffix("").parts))]
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {split} split is there in several formats. Name the one file to use")
         if named:
             return named
-    if len(files) == 1 and "train" not in files[0].name:
-        return files
     raise UserError(f"{source}: found no {split}.jsonl, {split}.json or {split}.parquet in it. Name the file to use")
 
 

@@ -1,10 +1,12 @@
 """A trained judge at work: what sample.py and evaluate.py share."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pj import checkpoint
 from pj.cases import Case, Skipped
 from pj.config import Config
 from pj.engines import Sampling, start_engine
@@ -33,6 +35,12 @@ def locate(ckpt: str) -> tuple[Path, dict[str, Any]]:
     if is_run_folder(folder):
         if not (folder / "final").exists():
             raise UserError(f"{ckpt}: this run has no final/ yet. Run its training command again to finish it")
+        step, checkpoints = (
+            read_judge_file(folder / "final").get("step", 0),
+            checkpoint.saved_in(folder / "checkpoints"),
+        )
+        if checkpoints and checkpoint.read_progress(checkpoints[-1])["step"] > step:
+            print(f"warning: {ckpt} has trained on, unfinished, since its final/ of step {step}", file=sys.stderr)
         return folder / "final", read_run_config(folder)
     return folder, read_run_config(folder.parent) if is_run_folder(folder.parent) else {}
 
@@ -46,6 +54,7 @@ class Judge:
         *,
         max_images: int,
         engine: str = "auto",
+        engine_memory: float = 0.8,
         prompts: str | None = None,
         max_pixels: int | None = None,
         max_prompt_tokens: int | None = None,
@@ -56,7 +65,7 @@ class Judge:
         self.sampling = Sampling(min(max_response_tokens or trained_with, self.codec.context_length))
         self.max_prompt_tokens = max_prompt_tokens or MAX_PROMPT_TOKENS
         max_length = self.max_prompt_tokens + self.sampling.max_tokens
-        self.engine = start_engine(engine, folder, self.codec, max_length, max_images, memory=0.8)
+        self.engine = start_engine(engine, folder, self.codec, max_length, max_images, engine_memory)
 
     def judge(self, cases: Sequence[Case]) -> Iterator[Verdict | Skipped]:
         """One result per case, in order, as they become ready."""

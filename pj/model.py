@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedModel
 
 from pj import ranks
-from pj.attention import DELEGATED, Attend
+from pj.attention import DELEGATED, Attend, flash_attn
 from pj.config import Config
 from pj.families import family_of
 from pj.packing import Batch
@@ -28,11 +29,12 @@ def empty_model(folder: Path) -> PreTrainedModel:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
+    vision_attention = "flash_attention_2" if flash_attn else "sdpa"
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForImageTextToText.from_config(
             read_model_config(folder),
             dtype=torch.float32,
-            attn_implementation={"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED},
+            attn_implementation={"": "sdpa", "vision_config": vision_attention, "text_config": DELEGATED},
         )
     for buffer in model.buffers():
         buffer.data = buffer.to(ranks.device())
@@ -62,6 +64,14 @@ def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tenso
     ).last_hidden_state.squeeze(0)
 
 
+class Logprobs(NamedTuple):
+    tempered: Tensor  # [N] at the sampling temperature: what is trained
+    raw: Tensor  # [N] at temperature 1 and without a gradient: what the engines report
+
+    def detach(self) -> "Logprobs":
+        return Logprobs(self.tempered.detach(), self.raw)
+
+
 class Policy(nn.Module):
     """FSDP gathers weights around `forward`, so the embedding and the head must both be used inside this one."""
 
@@ -69,13 +79,12 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.temperature = model, temperature
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """[N] log-probs of the response tokens at the sampling temperature, and [N] at 1 to compare with the engine."""
+    def forward(self, batch: Batch) -> Logprobs:
         hidden = hidden_states(self.model, batch, batch.segments.attend).index_select(0, batch.predictors)
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
         # Each chunk's logits are dropped at once, and computed again in the backward pass.
-        scaled, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
-        return torch.cat(scaled), torch.cat(raw)
+        tempered, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+        return Logprobs(torch.cat(tempered), torch.cat(raw))
 
     def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model.lm_head(hidden).float()  # [chunk, vocabulary]

@@ -31,7 +31,7 @@ class Group:
         return len(self.prompt.tokens) + sum(len(sample.tokens) for sample in self.samples)
 
 
-@dataclass
+@dataclass(eq=False)
 class Batch:
     """T tokens go into the model, and it predicts N response tokens."""
 
@@ -53,7 +53,7 @@ def pack(groups: Sequence[Group]) -> Batch:
     predictors: list[int] = []
     segments: list[tuple[int, list[int]]] = []  # (how many queries, which keys)
     for group in groups:
-        prompt, next_position = group.prompt, group.prompt.next_position
+        prompt = group.prompt
         shared = list(range(len(tokens), len(tokens) + len(prompt.tokens)))
         image_slots += [shared[slot] for slot in prompt.image_slots]
         tokens += prompt.tokens
@@ -64,7 +64,7 @@ def pack(groups: Sequence[Group]) -> Batch:
             own = list(range(len(tokens), len(tokens) + len(inputs)))
             predictors += [shared[-1], *own]  # the prompt's end predicts every sample's first token
             tokens += inputs
-            positions.append(torch.arange(next_position, next_position + len(own)).expand(len(prompt.positions), -1))
+            positions.append(prompt.positions_after(len(own)))
             if own:
                 segments.append((len(own), shared + own))
 

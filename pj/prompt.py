@@ -1,8 +1,9 @@
 """Case -> Prompt: the tokens, positions and pixels that the engines and the trainer share."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from pj.cases import Case
 from pj.errors import UnusableRow, UserError, first_line
 from pj.families import Pixels, family_of
 from pj.images import load_image
-from pj.messages import SYSTEM_MESSAGES, chat_messages
+from pj.messages import SYSTEM_MESSAGES, chat_messages, task_of
 from pj.weights import read_judge_file, read_model_config
 
 THINK = "<think>\n"
@@ -36,6 +37,14 @@ class Prompt:
     def next_position(self) -> int:
         return int(self.positions.max()) + 1
 
+    def positions_after(self, length: int) -> Tensor:
+        """[axes, length] for text that continues the prompt."""
+        return (self.next_position + torch.arange(length)).expand(len(self.positions), -1)
+
+    def followed_by(self, tokens: list[int]) -> "Prompt":
+        positions = torch.cat([self.positions, self.positions_after(len(tokens))], dim=1)
+        return replace(self, tokens=self.tokens + tokens, positions=positions, unexpanded=self.unexpanded + tokens)
+
 
 class Codec:
     """One model's way between text and tokens."""
@@ -44,11 +53,18 @@ class Codec:
         config = read_model_config(folder)
         try:
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            has_defaults = (folder / "generation_config.json").exists()
+            stops = GenerationConfig.from_pretrained(folder).eos_token_id if has_defaults else None
         except (OSError, ValueError) as error:
-            raise UserError(f"{folder}: its processor can't be loaded: {first_line(error)}") from None
+            raise UserError(f"{folder}: its processor or generation config is unusable: {first_line(error)}") from None
+        if not getattr(self.processor, "chat_template", None):
+            raise UserError(
+                f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
+            )
         self.family = family_of(config)
         self.context_length: int = config.text_config.max_position_embeddings
         self.system_messages = SYSTEM_MESSAGES | read_judge_file(folder).get("system_messages", {}) | system_messages
+        self._chosen = system_messages  # the user's, which even a finished prompt gives way to
         self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
         self.image_token = self.processor.image_token_id
         self.pixel_limit = self.family.pixel_limit(images, max_pixels) if max_pixels else {}
@@ -56,8 +72,6 @@ class Codec:
         self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
 
         # Only the stop tokens are taken from the model's generation defaults.
-        has_defaults = (folder / "generation_config.json").exists()
-        stops = GenerationConfig.from_pretrained(folder).eos_token_id if has_defaults else None
         self.stop_tokens = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
 
         added = self.tokenizer.added_tokens_decoder
@@ -70,7 +84,14 @@ class Codec:
         if backend.normalizer is not None:
             self._plain.normalizer = backend.normalizer
 
+    def remember_system_messages(self, cases: Iterable[Case]) -> None:
+        """Finished prompts bring their own, and a judge must later be asked as it was trained."""
+        counts = Counter((task_of(case), text) for case in cases for role, text in case.messages if role == "system")
+        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._chosen
+
     def prompt(self, case: Case) -> Prompt:
+        if case.messages and (chosen := self._chosen.get(task_of(case))):
+            case = replace(case, messages=(("system", chosen), *(m for m in case.messages if m[0] != "system")))
         messages = chat_messages(case, self.system_messages)
         for message in messages:
             # A user's text stays text. A system message may name tokens such as <think>, but no control token.

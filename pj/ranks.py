@@ -77,6 +77,12 @@ def gather(items: list[T]) -> list[T]:
     return [item for part in lists for item in part]
 
 
+def mean(values: torch.Tensor) -> float:
+    """Over all the values of all the ranks."""
+    totals, counts = zip(*gather([(values.sum().item(), values.numel())]), strict=True)
+    return sum(totals) / sum(counts)
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """All ranks leave this block at once, and a UserError on any of them is raised on all."""

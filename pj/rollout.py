@@ -12,7 +12,7 @@ from pj.engines import Engine, Sampling
 from pj.errors import UnusableRow, UserError
 from pj.packing import Group
 from pj.prompt import Codec
-from pj.reward import TIE, best_first, is_ranking, pair_reward, parse_scores, ranking_reward
+from pj.reward import TIE, best_first, pair_reward, parse_scores, ranking_reward
 
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once
 
@@ -35,6 +35,8 @@ def sample_groups(
 
 
 def target_of(case: Case, config: Config) -> str:
+    if callable(config.reward) and case.ground_truth is not None:
+        return case.ground_truth
     assert case.ranking is not None
     return case.ranking[0] if config.reward == "pair" else case.ranking
 
@@ -59,7 +61,7 @@ def describe(
     step: int, slots: Sequence[int], cases: Sequence[Case], groups: Sequence[Group], codec: Codec, config: Config
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """All ranks' samples as lines of rollouts.jsonl, in the step's order, and figures about them."""
-    mine = [
+    mine: list[dict[str, Any]] = [
         {
             "step": step,
             "update": slot // config.prompts_per_update,
@@ -74,7 +76,7 @@ def describe(
         for slot, group in zip(slots, groups, strict=True)
         for sample in group.samples
     ]
-    lines: list[dict[str, Any]] = sorted(ranks.gather(mine), key=lambda line: line["group"])  # type: ignore[arg-type,return-value]
+    lines = sorted(ranks.gather(mine), key=lambda line: line["group"])
     figures = {
         "reward": fmean(line["reward"] for line in lines),
         "parsed": fmean(parse_scores(line["text"], cases[line["group"]].size) is not None for line in lines),
@@ -125,8 +127,5 @@ def _best_wins(case: Case, scores: list[int] | None) -> bool:
         return False
     if case.ranking == TIE:
         return scores[0] == scores[1]
-    ranking = {"A": "AB", "B": "BA"}.get(case.ranking, case.ranking)
-    if not is_ranking(ranking):
-        return False
-    best, second, *_ = best_first(scores, ranking)
+    best, second, *_ = best_first(scores, case.ranking)
     return best > second

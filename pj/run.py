@@ -1,18 +1,15 @@
 """The run folder: its settings, logs and checkpoints. Rank 0 does the writing."""
 
-import errno
-import fcntl
 import json
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -22,9 +19,11 @@ from pj.config import Config
 from pj.dataset import Dataset
 from pj.errors import UserError, first_line
 from pj.storage import read_stored, write_json
+from pj.weights import read_judge_file
 
 FORMAT = 1
 LOGS = ("metrics.jsonl", "rollouts.jsonl")
+MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 # These say how long, how fast or how visibly a run goes. Any other setting would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "eval_every", "val_data", "benchmarks", "wandb_project"),
@@ -40,24 +39,6 @@ def read_run_config(folder: Path) -> dict[str, Any]:
     return read_stored(folder / "config.json", FORMAT)
 
 
-@contextmanager
-def claim(out_dir: str) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it."""
-    folder = Path(out_dir).expanduser()
-    with ExitStack() as held:
-        with ranks.together():
-            if ranks.is_main():
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    fcntl.flock(held.enter_context(open(folder / ".lock", "w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
-                except OSError as error:
-                    if error.errno not in (errno.ENOLCK, errno.ENOSYS):  # some cluster file systems have no locks
-                        raise UserError(f"out_dir = {out_dir!r} can't be written: {first_line(error)}") from None
-        yield
-
-
 class Run:
     def __init__(self, config: Config) -> None:
         """Find the step to go on from. Nothing in the folder changes until `begin`."""
@@ -69,20 +50,26 @@ class Run:
         self.latest = next(reversed(checkpoint.saved_in(self.checkpoints)), None)
         self.progress = checkpoint.read_progress(self.latest) if self.latest else {}
         self.step: int = self.progress.get("step", 0)
-        has_work = self.latest or self.warmed_up.exists() or self.final.exists()
-        self.previous = read_run_config(self.folder) if has_work or (self.folder / "config.json").exists() else {}
+        logged = any((self.folder / name).exists() and (self.folder / name).stat().st_size for name in LOGS)
+        has_work = logged or self.latest or self.warmed_up.exists() or self.final.exists()
+        if has_work and not (self.folder / "config.json").exists():
+            raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
+        self.previous = read_run_config(self.folder) if (self.folder / "config.json").exists() else {}
         if has_work:
             self._refuse_changes()
-        if self.final.exists() and not self.latest and self.previous["max_steps"] != 0:
+        if read_judge_file(self.final).get("step") and not self.latest:
             raise UserError(f"{self.folder} holds a finished judge but no checkpoint to resume: choose another out_dir")
 
-    def begin(self, data: Dataset) -> None:
-        self.steps, self.fingerprint = data.steps, data.fingerprint()
-        if self.progress.get("data", self.fingerprint) != self.fingerprint:
-            raise UserError(
-                f"{self.config.train_data}: its usable rows have changed since {self.folder} was saved. "
-                "Restore them, or choose another out_dir"
-            )
+    def begin(self, data: Dataset, system_messages: dict[str, str]) -> None:
+        self.steps = data.steps
+        self.inputs = {"training rows": data.fingerprint(), "system messages": system_messages}
+        for name, saved in self.progress.get("inputs", {}).items():
+            if saved != self.inputs[name]:
+                raise UserError(
+                    f"the {name} have changed since {self.folder} was saved. Restore them, or choose another out_dir"
+                )
+        if self.step > self.steps:
+            raise UserError(f"{self.folder} is already at step {self.step}: raise max_steps or epochs to at least that")
         if self.latest:
             ranks.say(f"resuming after step {self.step} of {self.steps}")
         if not ranks.is_main():
@@ -94,15 +81,18 @@ class Run:
         for name in LOGS:  # steps after the checkpoint will be done, and logged, again
             with open(self.folder / name, "ab") as log:
                 log.truncate(min(log.tell(), self.progress["log_bytes"][name] if self.latest else 0))
-        (self.folder / "skipped.jsonl").unlink(missing_ok=True)
+        if not self.latest and not self.warmed_up.exists():  # or it also lists the warm-up's rows, and still holds
+            (self.folder / "skipped.jsonl").unlink(missing_ok=True)
         self.list_skipped(data.skipped)
         if self.config.wandb_project:
             self._start_wandb(run_id)
 
     def list_skipped(self, rows: list[Skipped]) -> None:
+        path = self.folder / "skipped.jsonl"
         if rows and ranks.is_main():
-            self._append("skipped.jsonl", [asdict(row) for row in rows])
-            print(f"{len(rows)} skipped rows are listed in {self.folder / 'skipped.jsonl'}")
+            listed = set(path.read_text().splitlines()) if path.exists() else set()
+            self._append(path.name, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
+            print(f"{len(rows)} skipped rows are listed in {path}")
 
     def log(self, step: int, metrics: dict[str, float], rollouts: list[dict[str, Any]]) -> None:
         if not ranks.is_main():
@@ -112,6 +102,8 @@ class Run:
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         print(self._status_line(step, metrics), flush=True)
+        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[ranks.compute_dtype()]:
+            print("warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy")
 
     def start_clock(self) -> None:
         self.started = time.monotonic()
@@ -122,7 +114,7 @@ class Run:
 
     def save(self, step: int, policy: nn.Module, optimizer: Optimizer) -> None:
         log_bytes = {name: (self.folder / name).stat().st_size for name in LOGS if ranks.is_main()}
-        progress = {"step": step, "log_bytes": log_bytes, "data": self.fingerprint}
+        progress = {"step": step, "log_bytes": log_bytes, "inputs": self.inputs}
         checkpoint.save(self.checkpoints, policy, optimizer, progress)
 
     def finish(self) -> None:

@@ -14,10 +14,11 @@ from pj.errors import UserError, first_line
 @contextmanager
 def whole_file(target: Path) -> Iterator[TextIO]:
     """A scratch file that replaces `target` only if the block succeeds."""
+    if target.exists() and not target.is_file():
+        raise UserError(f"{target} is not an ordinary file, so it won't be replaced. Choose another name")
+    target = target.resolve()  # write through a link
     partial = target.with_name(f"{target.name}.partial")
     try:
-        if target.is_dir():
-            raise IsADirectoryError("it is a folder")
         target.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("w", encoding="utf-8")
     except OSError as error:

@@ -46,8 +46,7 @@ def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Sk
         groups = [lesson(cases[rows[slot]], codec, config.seed, "warm-up", slot) for slot in slots]
         tokens, total = tokens_per_rank(groups), 0.0
         for batch in micro_batches(groups, config.micro_batch_tokens):
-            logprobs, _ = policy(batch)
-            loss = -logprobs.sum() / tokens
+            loss = -policy(batch).tempered.sum() / tokens
             loss.backward()
             total += loss.item()
         # Ramp up while Adam's moments are noisy, and down so that the last batches leave no mark of their own.
@@ -55,5 +54,5 @@ def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Sk
         clip_and_step(optimizer)
         if step % max(1, steps // 10) == 0:
             ranks.say(f"warm-up {step}/{steps} | loss {sum(ranks.gather([total])) / ranks.world_size():.4f}")
-    export(policy, codec, source, target, config.max_response_tokens)
+    export(policy, codec, source, target, step=0, max_response_tokens=config.max_response_tokens)
     return skipped

@@ -3,6 +3,8 @@
 It shares no code with the product, except for the wording of the system message.
 """
 
+import copy
+
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -12,6 +14,13 @@ from pj.messages import SYSTEM_MESSAGES
 
 def load(folder, dtype=torch.float32):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype), AutoProcessor.from_pretrained(folder)
+
+
+def scaled(model, factor):
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data *= factor
+    return model
 
 
 def encode(processor, case):

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from base64 import b64encode
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -60,6 +61,24 @@ def test_images_are_paths_beside_the_file_or_bytes(tmp_path):
     assert read_cases(str(tmp_path / "cases.parquet"), "train")[0][0].images == (png(),)
 
 
+def test_an_image_embedded_in_json(tmp_path):
+    path = write_lines(
+        tmp_path / "cases.jsonl", [ROW | {"image": f"data:image/png;base64,{b64encode(png()).decode()}"}]
+    )
+    assert read_cases(str(path), "train")[0][0].images == (png(),)
+
+
+@pytest.mark.parametrize(
+    ("responses", "truth", "ranking"),
+    [(3, "BAC", "BAC"), (3, "BA", None), (3, "C", None), (2, "B", "BA"), (2, "C", "C")],
+)
+def test_a_verl_ground_truth_must_fit_the_prompts_responses(responses, truth, ranking, tmp_path):
+    text = "\n".join(f"[Assistant {i + 1}'s Answer]\nYes" for i in range(responses))
+    row = verl_row(truth, prompt=[{"role": "user", "content": text}], images=[])
+    [case], _ = read_cases(str(write_lines(tmp_path / "rows.jsonl", [row])), "train")
+    assert (case.size, case.ranking, case.ground_truth) == (responses, ranking, truth)
+
+
 def test_the_released_pipelines_rows(tmp_path):
     row = {"question": "Q", "image_path": "a.png", "answer": 4, "chosen": "c"}
     row |= {"rejected_perception_1": "p", "rejected_perception_2": "pr"}
@@ -85,6 +104,8 @@ def test_unusable_rows_are_listed_with_their_reasons(tmp_path, models):
         "no `ranking`": {"ranking": None},
         "two responses or more": {"responses": ["a"], "ranking": "A"},
         "reward = 'pair'": {"responses": ["a", "b"], "ranking": "C"},
+        "response 1 is missing": {"responses": [float("nan"), "b", "c"]},
+        "too long to be a path": {"image": "iVBOR" * 1000},
         "surrogate": {"question": "\ud83d"},
         "never fetched": {"image": "http://127.0.0.1/a.png"},
         "does not exist": {"image": "gone.png"},
@@ -139,7 +160,12 @@ def test_verl_data_from_the_hub_is_used_verbatim(tmp_path, models, monkeypatch):
         "<|im_start|>system\nTheir wording.<|im_end|><|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>"
         "\n[Question]\nQ<|im_end|><|im_start|>assistant\n<think>\n"
     )
+    codec.remember_system_messages(data.train)
     assert codec.system_messages["rank"] == "Their wording."
+    mine = Codec(models("qwen3"), {"rank": "Mine."})
+    mine.remember_system_messages(data.train)
+    assert mine.system_messages["rank"] == "Mine."
+    assert mine.tokenizer.decode(mine.prompt(data.train[0]).tokens).startswith("<|im_start|>system\nMine.<|im_end|>")
     with pytest.raises(UserError, match="someone/absent: no such file or folder, and the hub"):
         read_cases("someone/absent", "train")
 
@@ -153,7 +179,11 @@ def test_real_verl_rows_that_are_no_rankings(models):
 
 
 def test_a_folder_never_validates_on_its_training_file(tmp_path):
-    write_lines(tmp_path / "train.jsonl", [ROW])
+    for name in ("train", "train_val", "train_old", "cases"):
+        write_lines(tmp_path / f"{name}.jsonl", [ROW])
+    (tmp_path / "data").mkdir()
+    write_lines(tmp_path / "data/train-00001-of-00002.jsonl", [ROW])
+    assert len(read_cases(str(tmp_path), "train")[0]) == 2
     with pytest.raises(UserError, match=r"no validation\.jsonl"):
         read_cases(str(tmp_path), "validation")
 

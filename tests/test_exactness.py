@@ -9,9 +9,9 @@ import torch
 from small_models import FAMILIES, REAL
 from support import launch, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
-from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
+from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
-from pj import attention, model
+from pj import attention, model, ranks
 from pj.cases import read_cases
 from pj.model import load_policy
 from pj.packing import Group, Sample, pack
@@ -24,13 +24,14 @@ def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=K
     metrics, recorded = result
     start, processor = plain.load(folder)
     cases, _ = read_cases(str(data), "train")
+    reference = plain.scaled(start, REFERENCE_SCALE)
     losses, kls, norms = [], [], []
     for number, (rows, ours) in enumerate(zip(UPDATES, recorded, strict=True)):
         policy = copy.deepcopy(start)
         if number:
             policy.load_state_dict(ours["weights"], strict=False)
         sequences = [(plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in rows for s in samples_of(r)]
-        loss, kl, ratios, gradients = plain.update(policy, start, start, sequences, temperature, kl_coef)
+        loss, kl, ratios, gradients = plain.update(policy, start, reference, sequences, temperature, kl_coef)
         gradients = {name: gradients[name] for name in ours["gradients"]}
         assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
         # The tower's share of the whole is small enough to hide a fault in it.
@@ -87,7 +88,8 @@ def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
         assert torch.equal(weight, second["weights"][key]) == ("vis" in key or "connector" in key), key
 
 
-def test_the_papers_smallest_rate_moves_the_master_weights(models, cases_file):
+def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, cases_file, monkeypatch):
+    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
     _, (first, second) = record(models("qwen3"), cases_file, lr=2.5e-7)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert (first["weights"][name] != second["weights"][name]).float().mean() > 0.95
@@ -144,3 +146,10 @@ def test_a_group_costs_one_prompt_and_no_padding(policy_and_prompt):
     batch = pack([Group(prompt, [Sample([5] * length, []) for length in (1, 4, 10)])])
     assert len(batch.tokens) == len(prompt.tokens) + 0 + 3 + 9
     assert len(batch.pixels["image_grid_thw"]) == 1
+
+
+def test_a_flash_attn_that_fails_to_import_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert attention.load_flash_attn() is None

@@ -108,6 +108,20 @@ def test_a_file_of_cases_with_the_remembered_system_message(taught, capsys):
     assert Codec(taught / "run/final", {}).system_messages["pair"] == "Mine."
 
 
+def test_verdicts_are_written_through_a_link(taught, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "verdicts.jsonl")
+    run_script(sample, "--ckpt", taught / "run", "--data", taught / "cases.jsonl", "--out", tmp_path / "link")
+    assert len(read_lines(tmp_path / "verdicts.jsonl")) == 2
+
+
+def test_a_judge_of_pairs_is_shown_two_responses_of_a_triplet(taught, tmp_path):
+    row = read_lines(taught / "cases.jsonl")[0] | {"responses": ["b", "a", "a"], "ranking": "CBA"}
+    run_script(
+        evaluate, "--ckpt", taught / "run", "--data", write_lines(taught / "three.jsonl", [row]), "--out", tmp_path
+    )
+    assert [judgment["scores"] for judgment in read_lines(tmp_path / "judgments.jsonl")] == [[9, 2], [2, 9]]
+
+
 def test_an_unparsed_verdict_has_no_scores(taught, capsys):
     run_script(sample, "--ckpt", taught / "run", "--data", taught / "cases.jsonl", "--max_response_tokens", 3)
     verdicts = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
@@ -137,6 +151,7 @@ def test_evaluate_takes_the_runs_validation_data_and_blanks_its_images(taught, t
         (sample, "--ckpt run --data cases.jsonl --out cases.jsonl", "would overwrite"),
         (sample, "--ckpt run --data cases.jsonl --out cases.jsonl/verdicts", "can't be written"),
         (sample, "--ckpt run --data cases.jsonl --max_prompt_tokens 5", "none of its 2 rows"),
+        (sample, "--ckpt run --data cases.jsonl --out run", "not an ordinary file"),
         (evaluate, "--ckpt model", "give --data"),
         (evaluate, "--ckpt run --limit 0", "1 or more"),
     ],

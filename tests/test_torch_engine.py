@@ -49,7 +49,17 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch(models, cases_file, m
     monkeypatch.setattr(torch_engine, "PREFILL_TOKENS", 1)
     monkeypatch.setattr(torch_engine, "MAX_ROWS", 7)
     assert tokens_of(engine.generate(prompts, seeds, SAMPLING)) == together
+    monkeypatch.setattr(torch_engine, "FIRST_STRETCH", 2)
+    assert tokens_of(engine.generate(prompts, seeds, SAMPLING)) == together
     assert engine.generate([], [], SAMPLING) == []
+
+
+def test_a_high_token_limit_costs_no_cache_until_it_is_needed(models, cases_file, monkeypatch):
+    engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
+    sizes, cache = [], torch_engine.Cache
+    monkeypatch.setattr(torch_engine, "Cache", lambda *args: sizes.append((len(args[1]), args[2])) or cache(*args))
+    engine.generate(prompts, seeds, Sampling(max_tokens=32768, temperature=1.0))
+    assert sizes == [(24, torch_engine.FIRST_STRETCH)]
 
 
 def test_greedy_equals_transformers_generate(models, cases_file):

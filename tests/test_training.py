@@ -6,6 +6,7 @@ import math
 import shutil
 from dataclasses import replace
 from datetime import timedelta
+from itertools import pairwise
 from statistics import mean, stdev
 
 import plain
@@ -18,10 +19,13 @@ from support import checksum, launch, read_lines, small_config, write_config, wr
 import train
 from pj.cases import read_cases
 from pj.dataset import load_dataset
+from pj.engines.torch_engine import TorchEngine
 from pj.errors import UserError
+from pj.judge import locate
+from pj.lock import claim
 from pj.model import Policy
 from pj.prompt import Codec
-from pj.run import Run, claim
+from pj.run import Run
 
 
 def stored_tensors(folder):
@@ -142,11 +146,44 @@ def test_three_ranks_sample_and_learn_the_same_and_stay_tied_through_a_resume(fi
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
-def test_another_seed_samples_other_text(finished, tmp_path):
+def test_every_sample_of_every_step_and_run_has_a_seed_of_its_own(models, cases_file, tmp_path, monkeypatch):
+    used, generate = [], TorchEngine.generate
+
+    def recorded(self, prompts, seeds, sampling):
+        used.extend(seed for group in seeds for seed in group)
+        return generate(self, prompts, seeds, sampling)
+
+    monkeypatch.setattr(TorchEngine, "generate", recorded)
+    for seed in (0, 1):
+        train.train(small_config(models("qwen3"), cases_file, tmp_path / str(seed), seed=seed))
+    assert len(used) == 48 and min(later - earlier for earlier, later in pairwise(sorted(used))) > 1000
+
+
+def test_a_stale_engine_is_reported(models, cases_file, tmp_path, monkeypatch, capsys):
+    sync = TorchEngine.sync
+    monkeypatch.setattr(TorchEngine, "sync", lambda self, weights: sync(self, ((n, w * 1.1) for n, w in weights)))
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1))
+    assert "isn't sampling from this policy" in capsys.readouterr().out
+
+
+def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_path, monkeypatch, capsys):
     folder, config = finished
-    train.train(replace(config, out_dir=str(tmp_path), seed=1, max_steps=1, val_data=None))
-    texts = [{line["text"] for line in read_lines(run / "rollouts.jsonl")[:12]} for run in (folder, tmp_path)]
-    assert len(texts[0]) > 8 and len(texts[0] & texts[1]) < 3
+    config = replace(config, out_dir=str(tmp_path))
+    train.train(replace(config, max_steps=0))
+    for stage in ("learn", "export"):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(train, stage, lambda *args, **kwargs: 1 / 0)
+            train.train(config)
+    locate(config.out_dir)
+    assert "since its final/ of step 0" in capsys.readouterr().err
+    train.train(config)
+    assert_same_run(folder, tmp_path)
+
+
+def test_ranks_that_do_not_share_out_dir_are_refused(models, cases_file, tmp_path):
+    path = write_config(tmp_path / "config.py", small_config(models("qwen3"), cases_file, tmp_path / "node"))
+    path.write_text(path.read_text() + "\nimport os\nout_dir += os.environ['RANK']")
+    assert "put out_dir on a shared disk" in launch("train.py", path, ranks=2, check=False).stderr
 
 
 def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
@@ -156,9 +193,20 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
         train.train(replace(config, lr=0.5))
     with claim(config.out_dir), pytest.raises(UserError, match="in use by another run"), claim(config.out_dir):
         pass
-    run, data = Run(config), load_dataset(config, Codec(folder / "final", {}))
-    with pytest.raises(UserError, match="rows have changed"):
-        run.begin(replace(data, train=data.train[::-1]))
+    codec = Codec(folder / "final", {})
+    run, data = Run(config), load_dataset(config, codec)
+    with pytest.raises(UserError, match="training rows have changed"):
+        run.begin(replace(data, train=data.train[::-1]), codec.system_messages)
+    with pytest.raises(UserError, match="system messages have changed"):
+        run.begin(data, codec.system_messages | {"rank": "Edited."})
+    with pytest.raises(UserError, match="already at step 4"):
+        train.train(replace(config, max_steps=3))
+    shutil.rmtree(run.checkpoints)
+    with pytest.raises(UserError, match="finished judge but no checkpoint"):
+        train.train(config)
+    (tmp_path / "metrics.jsonl").write_text("somebody else's")
+    with pytest.raises(UserError, match="would overwrite"):
+        train.train(replace(config, out_dir=str(tmp_path)))
     stored = json.loads((run.folder / "config.json").read_text())
     (run.folder / "config.json").write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(UserError, match="format 99"):
@@ -186,9 +234,9 @@ def test_an_export_keeps_the_sources_keys_and_stop_tokens(name, models, cases_fi
 @pytest.mark.parametrize(
     ("changes", "passes"),
     [
-        ({"prompts_per_update": 4}, ["policy", "reference", "policy"]),
+        ({"prompts_per_update": 4}, ["policy", "policy", "reference"]),
         ({"prompts_per_update": 4, "kl_coef": 0}, ["policy", "policy"]),
-        ({}, ["old", "policy", "policy", "old", "reference", "policy", "reference", "policy"]),
+        ({}, ["old", "policy", "policy", "old", "policy", "reference", "policy", "reference"]),
     ],
 )
 def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_path, monkeypatch):
@@ -223,6 +271,8 @@ def test_an_unusable_model_is_named(models, cases_file, tmp_path):
     model = shutil.copytree(models("qwen3"), tmp_path / "model")
     for damage, message in [
         (lambda: (model / "model.safetensors").write_bytes(b"cut"), "weights can't be read"),
+        (lambda: (model / "chat_template.jinja").unlink(), "no chat template"),
+        (lambda: (model / "generation_config.json").write_text("{"), "generation config is unusable"),
         (lambda: (model / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2'. Use a Qwen3-VL"),
         (lambda: (model / "config.json").unlink(), "not a Hugging Face model folder"),
         (lambda: shutil.rmtree(model), "no such file or folder"),

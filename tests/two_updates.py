@@ -17,6 +17,7 @@ from pj.packing import Group, Sample
 from pj.prompt import Codec
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
+REFERENCE_SCALE = 1.03125  # so that the reference can't be mistaken for the old policy
 # Cases by update. On two ranks: one rank with images and one without; then a single prompt, and a rank with none.
 UPDATES = [[0, 1, 2, 3], [4]]
 LENGTHS = {0: [9, 1, 4], 1: [2, 2, 3], 2: [30, 5, 12], 3: [1, 1, 1], 4: [7, 15, 3]}
@@ -37,9 +38,13 @@ def record(folder, data, **changes):
     updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
     policy = load_policy(folder, config)
     reference = load_policy(folder, config, trainable=False) if config.kl_coef else None
+    for parameter in reference.parameters() if reference else ():
+        parameter.to_local().mul_(REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
 
     def record_then_step(optimizer):
+        tied = policy.model.lm_head.weight is policy.model.get_input_embeddings().weight
+        assert tied == policy.model.config.tie_word_embeddings
         named = dict(policy.model.named_parameters())
         weights = {name: p.detach().full_tensor().clone() for name, p in named.items()}
         gradients = {name: p.grad.full_tensor().clone() for name, p in named.items() if p.requires_grad}

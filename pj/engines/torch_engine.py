@@ -1,6 +1,7 @@
 """The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from pj.prompt import Codec, Prompt
 from pj.weights import StoredWeights
 
 PREFILL_TOKENS = 8192  # per pass
+FIRST_STRETCH = 512  # tokens
 MAX_ROWS = 512  # each row needs a vocabulary's worth of logits
 
 
@@ -97,26 +99,34 @@ class TorchEngine:
     @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
-        longest = max((len(prompt.tokens) for prompt in prompts), default=0) + sampling.max_tokens
-        max_rows = min(MAX_ROWS, self.cache_tokens // longest)
-        for part in _parts([len(own) for own in seeds], max_rows):
-            self._decode(groups[part], [seed for own in seeds[part] for seed in own], sampling)
+        seed_of = dict(zip((id(s) for group in groups for s in group.samples), chain(*seeds), strict=True))
+        # Most samples end long before the limit, so the cache is sized for a stretch of tokens at a time. The few
+        # that go on start a longer stretch, with what they have written as part of their prompt.
+        waiting, steps = groups, range(min(FIRST_STRETCH, sampling.max_tokens))
+        while waiting and steps:
+            longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
+            for part in _parts([len(group.samples) for group in waiting], min(MAX_ROWS, self.cache_tokens // longest)):
+                draws = [_draws(seed_of[id(s)], steps) for group in waiting[part] for s in group.samples]
+                self._decode(waiting[part], torch.stack(draws).to(ranks.device()), sampling)
+            steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
+            unfinished = [
+                (g.prompt, s) for g in groups for s in g.samples if steps and not self.codec.stopped(s.tokens)
+            ]
+            waiting = [Group(prompt.followed_by(sample.tokens), [sample]) for prompt, sample in unfinished]
         return [group.samples for group in groups]
 
-    def _decode(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> None:
-        device = ranks.device()
+    def _decode(self, groups: list[Group], draws: Tensor, sampling: Sampling) -> None:
+        """Extend each sample until it stops or has used its row of `draws` [rows, steps]."""
+        device, steps = ranks.device(), draws.shape[1]
         samples = [sample for group in groups for sample in group.samples]
         prompts = [group.prompt for group in groups for _ in group.samples]
-        cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], sampling.max_tokens)
+        cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], steps)
         hidden = self._prefill(groups, cache)  # [rows, D]
         positions = torch.tensor([prompt.next_position for prompt in prompts], device=device)
         axes, text_model = len(prompts[0].positions), self.model.get_decoder()
-        # Each sample has its own random numbers, so its text doesn't depend on what else is in the batch.
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        draws = torch.stack([torch.rand(sampling.max_tokens, generator=g) for g in generators]).to(device)
         active = torch.arange(len(samples), device=device)  # which sample each row of the cache holds
 
-        for step in range(sampling.max_tokens):
+        for step in range(steps):
             logits = self.model.lm_head(hidden).float()
             tokens = pick_tokens(logits, draws[active, step], sampling)
             logprobs = -F.cross_entropy(logits, tokens, reduction="none")
@@ -125,7 +135,7 @@ class TorchEngine:
                 samples[index].tokens.append(token)
                 samples[index].logprobs.append(logprob)
                 finished.append(token in self.codec.stop_tokens)
-            if all(finished) or step == sampling.max_tokens - 1:
+            if all(finished) or step == steps - 1:
                 break
             if any(finished):
                 kept = cache.drop(finished)
@@ -153,6 +163,11 @@ class TorchEngine:
             return batch.segments.attend(layer, q, k, v, scale)
 
         return hidden_states(self.model, batch, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+
+
+def _draws(seed: int, steps: range) -> Tensor:
+    """Each sample has its own random numbers, so its text doesn't depend on what else is in the batch."""
+    return torch.rand(steps.stop, generator=torch.Generator().manual_seed(seed))[steps.start :]
 
 
 def _parts(sizes: list[int], limit: int) -> Iterator[slice]:

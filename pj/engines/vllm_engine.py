@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pj import ranks
 from pj.engines import CPU_CACHE_BYTES, Sampling
+from pj.errors import UserError, first_line
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if torch.cuda.is_available() else "ERROR")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
 if not torch.cuda.is_available():
@@ -35,20 +36,26 @@ class VllmEngine:
         if not torch.cuda.is_available():
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
         # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
-        self.llm = LLM(
-            str(folder),
-            dtype=ranks.compute_dtype(),
-            distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
-            max_model_len=min(max_length, codec.context_length),
-            limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
-            mm_processor_kwargs=codec.pixel_limit,
-            enable_prefix_caching=True,  # this is what lets a group share its prefill
-            generation_config="vllm",  # or the model's own sampling defaults would apply
-            logprobs_mode="raw_logprobs",
-            seed=0,
-            use_tqdm_on_load=False,
-            **placement,
-        )
+        try:
+            self.llm = LLM(
+                str(folder),
+                dtype=ranks.compute_dtype(),
+                distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
+                max_model_len=min(max_length, codec.context_length),
+                limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
+                mm_processor_kwargs=codec.pixel_limit,
+                enable_prefix_caching=True,  # this is what lets a group share its prefill
+                generation_config="vllm",  # or the model's own sampling defaults would apply
+                logprobs_mode="raw_logprobs",
+                seed=0,
+                use_tqdm_on_load=False,
+                **placement,
+            )
+        except ValueError as error:  # its word for too little memory, or a setting that it can't meet
+            raise UserError(
+                f"vLLM did not start: {first_line(error)} "
+                "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
+            ) from None
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...

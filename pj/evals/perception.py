@@ -11,14 +11,14 @@ from tqdm import tqdm
 from pj.cases import Case, Skipped
 from pj.images import load_image
 from pj.judge import BATCH, Judge
-from pj.reward import best_first, is_ranking
+from pj.reward import TIE, best_first
 
 
 def judge_cases(judge: Judge, cases: Sequence[Case]) -> tuple[list[dict[str, Any]], list[Skipped]]:
     """Judge each case, its responses shuffled, twice: as it is, and with black images of the same size."""
     shown, skipped = [], []
     for row, case in enumerate(cases):
-        if case.ranking and is_ranking(case.ranking):
+        if case.size >= 2 and case.ranking not in (None, TIE):
             shown.append(case.shuffled("perception", row))
         else:
             skipped.append(Skipped(case.where, "it has no `ranking` that says which response is right"))

@@ -12,7 +12,7 @@ from small_models import FAMILIES
 from support import launch, noise, read_lines, small_config, write_config, write_lines
 from test_exactness import assert_equals_plain
 from transformers import AutoModelForImageTextToText
-from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
+from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
 from pj import ranks
@@ -62,7 +62,10 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_
             (plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in UPDATES[0] for s in samples_of(r)
         ]
         model.to(device)
-        gradients.append(on_cpu(plain.update(copy.deepcopy(model), model, model, sequences, TEMPERATURE, KL_COEF)[3]))
+        reference = plain.scaled(model, REFERENCE_SCALE)
+        gradients.append(
+            on_cpu(plain.update(copy.deepcopy(model), model, reference, sequences, TEMPERATURE, KL_COEF)[3])
+        )
     ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (on_cpu(first["gradients"]), gradients[1]))
     print(f"\n{name}: error against fp32 is {ours:.4f}; plain bf16's is {theirs:.4f}")
     assert ours < 1.5 * theirs

@@ -1,6 +1,7 @@
 """The real vLLM engine: `make test-vllm`."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,7 +48,9 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 def test_this_vllm_guards_its_sleep_against_expandable_segments(variable):
-    """It turns them off around its own memory pool. If an upgrade stops doing so, our engine must."""
-    from vllm.device_allocator.alloc_conf import expandable_segments_enabled_from_env
+    """It turns them off around its own memory pool, so we needn't. Only a GPU can run that, so this reads it."""
+    from vllm.device_allocator import alloc_conf
 
-    assert expandable_segments_enabled_from_env({variable: "max_split_size_mb:512,expandable_segments:True"})
+    assert alloc_conf.expandable_segments_enabled_from_env({variable: "max_split_size_mb:512,expandable_segments:True"})
+    allocator = Path(alloc_conf.__file__).with_name("cumem.py").read_text()
+    assert "set_alloc_conf(with_conf_flag(prev_conf, EXPANDABLE_SEGMENTS, False))" in allocator
