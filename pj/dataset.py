@@ -85,7 +85,7 @@ def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tu
     skipped += [Skipped(cases[row].where, reason) for row, reason in reasons.items()]
     usable = [case for row, case in enumerate(cases) if row not in reasons]
     require_usable(source, len(usable), skipped)
-    ranks.say(f"{split} data: {len(usable)} usable rows in {source}, {len(skipped)} skipped")
+    ranks.say(f"{source}: {len(usable)} usable {split} rows, {len(skipped)} skipped")
     for example in skipped[:5]:
         ranks.say(f"  skipped {example}")
     return usable, skipped

@@ -1,5 +1,6 @@
 """Mistakes of the user's, and how a command reports them."""
 
+import io
 import os
 import sys
 import time
@@ -18,6 +19,8 @@ class UnusableRow(Exception):
 @contextmanager
 def short_errors() -> Iterator[None]:
     """Turn a UserError into one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that can't show a character mustn't end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:

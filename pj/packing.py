@@ -31,6 +31,9 @@ class Group:
         return len(self.prompt.tokens) + sum(len(sample.tokens) for sample in self.samples)
 
 
+FILLER = Group(Prompt(tokens=[0, 0], positions=torch.arange(2)[None]))
+
+
 @dataclass(eq=False)
 class Batch:
     """T tokens go into the model, and it predicts N response tokens."""
@@ -103,8 +106,7 @@ def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
         else:
             fitting.append(piece)
     # FSDP needs every rank in every pass, so ranks with fewer batches fill up with ones that predict nothing.
-    filler = Group(Prompt(tokens=[0], positions=torch.zeros(1, 1, dtype=torch.long)))
-    bins += [[filler]] * (max(ranks.gather([len(bins)])) - len(bins))
+    bins += [[FILLER]] * (max(ranks.gather([len(bins)])) - len(bins))
     return [pack(held) for held in bins]
 
 

@@ -73,6 +73,11 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
     assert [key for key in TYPES if f"`{key}`" not in (ROOT / "docs/config.md").read_text()] == []
 
 
+def test_text_that_the_terminal_cannot_show_is_escaped():
+    code = "from pj.errors import short_errors\nwith short_errors(): print('\\u4e09')"
+    assert launch("-c", code, env={"PYTHONIOENCODING": "ascii"}).stdout == "\\u4e09\n"
+
+
 def test_a_dry_run_prints_only_json_and_makes_nothing(tmp_path):
     (tmp_path / "noisy.py").write_text("from configs.qwen3_4b import *\nprint('hello')")
     result = launch(ROOT / "train.py", "noisy.py", "--dry_run", "--lr=1e-6", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})

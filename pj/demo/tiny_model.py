@@ -16,6 +16,7 @@ from transformers import (
     Qwen3VLProcessor,
     Qwen3VLVideoProcessor,
 )
+from transformers.utils.logging import disable_progress_bar
 
 from pj import ranks
 from pj.config import Config
@@ -88,6 +89,7 @@ def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
         vision_end_token_id=token("<|vision_end|>"),
     )
     torch.manual_seed(seed)
+    disable_progress_bar()
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     size = {"shortest_edge": SIZE * SIZE, "longest_edge": SIZE * SIZE}
     images = Qwen2VLImageProcessor(patch_size=16, size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3)

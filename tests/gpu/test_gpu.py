@@ -18,6 +18,8 @@ import train
 from pj import ranks
 from pj.attention import Segments
 from pj.cases import read_cases
+from pj.model import load_policy
+from pj.packing import FILLER, pack
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -75,6 +77,13 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_
         if "up_proj" in key
     ]
     assert min(moved) > 0.9, "the master weights must be fp32"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
+    policy = load_policy(models(name), small_config("m", "d", "o"))
+    policy(pack([FILLER])).tempered.sum().backward()
+    assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
 
 
 @pytest.mark.parametrize("name", FAMILIES)
