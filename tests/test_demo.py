@@ -7,9 +7,10 @@ import pytest
 from PIL import Image
 from support import ROOT, launch, read_lines
 
+import train
 from pj.config import from_command_line
 from pj.demo import tiny_model
-from pj.demo.shapes import COLOURS
+from pj.demo.shapes import COLOURS, FILES
 from pj.reward import parse_scores
 
 
@@ -45,6 +46,20 @@ def test_the_lessons_order_r_c_and_r_p_by_chance(shapes):
             seen = row["completion"].split()[2].rstrip(".")
             wins.append(seen in row["responses"][scores.index(max(scores))])
     assert sum(wins) / len(wins) == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_tiny_config_makes_its_data_and_model_once(tmp_path, monkeypatch, capsys):
+    """Cut short, so it shows that the parts fit. `make demo` shows that it learns."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tiny_model, "SEEING_STEPS", 2)
+    monkeypatch.setattr(tiny_model, "JUDGING_STEPS", 2)
+    for name, (make_row, _) in FILES.items():
+        monkeypatch.setitem(FILES, name, (make_row, 16))
+    for out_dir in ("one", "two"):
+        train.train(from_command_line([str(ROOT / "configs/tiny.py"), "--max_steps=1", f"--out_dir={out_dir}"])[0])
+    assert capsys.readouterr().out.count("teaching a starting model") == 1
+    assert read_lines("one/rollouts.jsonl") == read_lines("two/rollouts.jsonl") != []
+    assert [path.name for path in (tmp_path / "runs").iterdir() if path.is_dir()] == ["tiny-start"]
 
 
 def test_prepare_makes_nothing_for_a_run_on_other_data_and_another_model(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The demo's starting model: the Qwen3-VL architecture at a million parameters, with a tokenizer to match."""
 
+import fcntl
 import json
 import shutil
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ from pj.warmup import warm_up
 
 DATA = "data/shapes"
 MODEL = "runs/tiny-start"
+SEEING_STEPS, JUDGING_STEPS = 120, 280
 SYSTEM_MESSAGE = "Score the answers."  # the real ones would be most of every prompt
 CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
@@ -99,18 +101,22 @@ def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
 def prepare(config: Config) -> None:
     """Make the shapes and the starting model from the run's seed, if the run names them and they aren't there."""
     data, model = Path(DATA), Path(MODEL)
-    needs_model = config.model == MODEL and not model.exists()
-    needs_data = needs_model or any(
-        Path(name).is_relative_to(data) for name in (config.train_data, config.val_data or "")
-    )
-    if needs_data and not data.exists():
-        ranks.say(f"drawing the shapes into {data}")
-        with whole_folder(data) as partial:
+    sources = [Path(name) for name in (config.train_data, config.val_data) if name]
+    if config.model != MODEL and not any(source.is_relative_to(data) for source in sources):
+        return
+    model.parent.mkdir(exist_ok=True)
+    with open(model.with_name(f".{model.name}.lock"), "w") as lock:
+        with ranks.together():
             if ranks.is_main():
-                write_shapes(partial, config.seed)
-    if needs_model:
-        ranks.say(f"teaching a starting model into {model}")
-        _teach(data, model, config.seed)
+                fcntl.flock(lock, fcntl.LOCK_EX)  # runs started side by side wait for the first to make them
+        if not data.exists():
+            ranks.say(f"drawing the shapes into {data}")
+            with whole_folder(data) as partial:
+                if ranks.is_main():
+                    write_shapes(partial, config.seed)
+        if config.model == MODEL and not model.exists():
+            ranks.say(f"teaching a starting model into {model}")
+            _teach(data, model, config.seed)
 
 
 def _teach(data: Path, target: Path, seed: int) -> None:
@@ -119,8 +125,8 @@ def _teach(data: Path, target: Path, seed: int) -> None:
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
     corpus += [SYSTEM_MESSAGE, "system\nuser\nassistant\n\n[Question]\n\n[Assistant 1's Answer]\n"]
     settings = Config(seed=seed, warmup_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
-    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=120)
-    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=280)
+    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=SEEING_STEPS)
+    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=JUDGING_STEPS)
     untaught, seer = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
     with whole_folder(untaught) as folder:
         if ranks.is_main():
