@@ -9,9 +9,9 @@ val_data = f"{tiny_model.DATA}/validation.jsonl"
 out_dir = "runs/tiny"
 
 epochs = 10
-max_steps = 100
+max_steps = 70  # solved by about 40; long past that, the samples can begin to decay
 eval_every = 10
-save_every = 50
+save_every = 35
 
 engine = "torch"
 prompts_per_step = 16
