@@ -35,10 +35,8 @@ def locate(ckpt: str) -> tuple[Path, dict[str, Any]]:
     if is_run_folder(folder):
         if not (folder / "final").exists():
             raise UserError(f"{ckpt}: this run has no final/ yet. Run its training command again to finish it")
-        step, checkpoints = (
-            read_judge_file(folder / "final").get("step", 0),
-            checkpoint.saved_in(folder / "checkpoints"),
-        )
+        step = read_judge_file(folder / "final").get("step", 0)
+        checkpoints = checkpoint.saved_in(folder / "checkpoints")
         if checkpoints and checkpoint.read_progress(checkpoints[-1])["step"] > step:
             print(f"warning: {ckpt} has trained on, unfinished, since its final/ of step {step}", file=sys.stderr)
         return folder / "final", read_run_config(folder)

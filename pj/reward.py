@@ -50,6 +50,16 @@ def best_first(scores: Sequence[int], ranking: str) -> list[int]:
     return [scores[LETTERS.index(letter)] for letter in ranking]
 
 
+def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
+    """Whether the best response scored above the second best, or equal scores met a TIE. No verdict is an error."""
+    if scores is None or ranking is None:
+        return False
+    if ranking == TIE:
+        return scores[0] == scores[1]
+    best, second, *_ = best_first(scores, ranking)
+    return best > second
+
+
 def ranking_from(scores: Sequence[int]) -> str:
     """Letters by falling score. Equal scores keep the order shown."""
     return "".join(LETTERS[i] for i in sorted(range(len(scores)), key=lambda i: -scores[i]))

@@ -12,7 +12,7 @@ from pj.engines import Engine, Sampling
 from pj.errors import UnusableRow, UserError
 from pj.packing import Group
 from pj.prompt import Codec
-from pj.reward import TIE, best_first, pair_reward, parse_scores, ranking_reward
+from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
 
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once
 
@@ -115,17 +115,7 @@ def validate(engine: Engine, codec: Codec, cases: Sequence[Case], config: Config
         for case, group in zip(mine, groups, strict=True):
             [sample] = group.samples
             scores = parse_scores(sample.text, case.size)
-            results.append((sample.reward, _best_wins(case, scores), scores is not None, len(sample.tokens)))
+            results.append((sample.reward, best_wins(scores, case.ranking), scores is not None, len(sample.tokens)))
     columns = zip(*ranks.gather(results), strict=True)
     names = ("val/reward", "val/accuracy", "val/parsed", "val/response_tokens")
     return {name: fmean(column) for name, column in zip(names, columns, strict=True)} if cases else {}
-
-
-def _best_wins(case: Case, scores: list[int] | None) -> bool:
-    """Whether the best response scored above the second best. A tie is met by equal scores."""
-    if scores is None or case.ranking is None:
-        return False
-    if case.ranking == TIE:
-        return scores[0] == scores[1]
-    best, second, *_ = best_first(scores, case.ranking)
-    return best > second

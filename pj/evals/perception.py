@@ -11,7 +11,7 @@ from tqdm import tqdm
 from pj.cases import Case, Skipped
 from pj.images import load_image
 from pj.judge import BATCH, Judge
-from pj.reward import TIE, best_first
+from pj.reward import TIE, best_wins
 
 
 def judge_cases(judge: Judge, cases: Sequence[Case]) -> tuple[list[dict[str, Any]], list[Skipped]]:
@@ -42,17 +42,9 @@ def metrics(judgments: Sequence[dict[str, Any]]) -> dict[str, float]:
     figures = {}
     for prefix, blind in (("perception/", False), ("perception/blind_", True)):
         rows = [row for row in judgments if row["blind"] == blind]
-        figures[f"{prefix}accuracy"] = fmean(_prefers_correct(row["scores"], row["target"]) for row in rows)
+        figures[f"{prefix}accuracy"] = fmean(best_wins(row["scores"], row["target"]) for row in rows)
         figures[f"{prefix}unparsed"] = fmean(row["scores"] is None for row in rows)
     return figures
-
-
-def _prefers_correct(scores: list[int] | None, target: str) -> bool:
-    """r_c must score above r_p. Equal scores, and no verdict at all, are errors."""
-    if scores is None:
-        return False
-    correct, perturbed, *_ = best_first(scores, target)
-    return correct > perturbed
 
 
 def _blanked(case: Case) -> Case:
