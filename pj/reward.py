@@ -52,7 +52,7 @@ def best_first(scores: Sequence[int], ranking: str) -> list[int]:
 
 def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
     """Whether the best response scored above the second best, or equal scores met a TIE. No verdict is an error."""
-    if scores is None or ranking is None:
+    if scores is None or ranking is None or len(scores) < 2:
         return False
     if ranking == TIE:
         return scores[0] == scores[1]

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from pj.reward import pair_reward, parse_scores, ranking_from, ranking_reward
+from pj.reward import best_wins, pair_reward, parse_scores, ranking_from, ranking_reward
 
 
 def verdict(*scores):
@@ -75,3 +75,9 @@ def test_a_target_that_makes_no_sense_is_refused(reward, target):
 
 def test_ranking_from_scores():
     assert ranking_from([3, 9, 3, 7]) == "BDAC"
+
+
+def test_best_wins_needs_two_scores_and_a_ranking():
+    assert best_wins([5, 9, 1], "BAC") and best_wins([4, 4], "C")
+    for scores, ranking in [([9, 9, 1], "ABC"), ([4, 5], "C"), (None, "AB"), ([9, 1], None), ([9], "A")]:
+        assert not best_wins(scores, ranking)
