@@ -40,11 +40,15 @@ def validation_data(run: dict[str, Any], ckpt: str) -> str:
 
 def default_out(ckpt: Path) -> Path:
     """Every run has a final/, so that name alone would send all their results to one folder."""
-    return Path("results", f"{ckpt.parent.name}-{ckpt.name}" if ckpt.name in ("final", "warmup") else ckpt.name)
+    parts = [ckpt.name]
+    while ckpt.name in ("final", "best", "warmup", "adapter"):
+        ckpt = ckpt.parent
+        parts.insert(0, ckpt.name)
+    return Path("results", "-".join(parts))
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    folder, run = locate(arguments.ckpt)
+    weights, run = locate(arguments.ckpt, arguments.base, arguments.base_adapter)
     if not (arguments.bench or run.get("benchmarks", BENCHMARKS)):
         raise UserError(f"{arguments.ckpt} names no benchmarks: give --bench")
     source = arguments.data or validation_data(run, arguments.ckpt)
@@ -55,7 +59,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     out: Path = arguments.out or default_out(Path(arguments.ckpt).resolve())
 
     with whole_file(out / "judgments.jsonl") as file:
-        judge = Judge(folder, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
+        judge = Judge(weights, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
         judgments, not_judged = perception.judge_cases(judge, cases)
         skipped += not_judged
         require_usable(source, len(judgments), skipped)

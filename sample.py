@@ -59,10 +59,10 @@ def readable(verdict: Verdict) -> str:
 
 def sample(arguments: argparse.Namespace) -> None:
     cases, skipped = cases_to_judge(arguments)
-    folder, _ = locate(arguments.ckpt)
+    weights, _ = locate(arguments.ckpt, arguments.base, arguments.base_adapter)
     judged = unparsed = 0
     with whole_file(arguments.out) if arguments.out else nullcontext(sys.stdout) as out:
-        judge = Judge(folder, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
+        judge = Judge(weights, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
         for result in judge.judge(cases):
             if isinstance(result, Skipped):
                 skipped.append(result)

@@ -13,7 +13,10 @@ Where this departs from the paper's released code (docs/method.md has the reason
 """
 
 import json
+import os
+import sys
 import time
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -21,92 +24,78 @@ from torch.optim import AdamW
 
 from pj import grpo, ranks
 from pj.config import Config, from_command_line
-from pj.dataset import load_dataset
+from pj.dataset import Dataset, load_dataset
 from pj.engines import Sampling, choose_engine, start_engine
 from pj.errors import short_errors
-from pj.export import export
 from pj.lock import claim
 from pj.messages import read_system_messages
-from pj.model import Policy, load_policy
+from pj.model import Policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group, micro_batches
+from pj.plan import plan_for_dry_run, plan_for_run
 from pj.prompt import Codec
 from pj.rollout import describe, sample_groups, validate
 from pj.run import Run
 from pj.seeds import seed_for
+from pj.sharding import Reference, load_policy, load_reference
 from pj.warmup import warm_up
-from pj.weights import model_folder
+from pj.watchdog import watch
+from pj.weights import SMALL_FILES, StoredWeights, model_folder
 
 
 def train(config: Config) -> None:
-    engine_name = choose_engine(config.engine)
-    ranks.say(f"engine: {engine_name} | ranks: {ranks.world_size()} | {ranks.device().type}, {ranks.compute_dtype()}")
     run = Run(config)
-    if config.prepare:
-        with ranks.together():
-            config.prepare(config)
-    start = model_folder(config.model)
-    codec = Codec(start, read_system_messages(config.prompts), config.max_pixels)
-    data = load_dataset(config, codec)
-    codec.remember_system_messages(data.train)
-    run.begin(data, codec.system_messages)
-    if config.warmup_steps:
-        if not run.warmed_up.exists():
-            run.list_skipped(warm_up(start, run.warmed_up, codec, config))
-        start = run.warmed_up
-
+    codec, data, start = gather_inputs(config, run)
     policy = load_policy(start, config)
-    reference = load_policy(start, config, trainable=False) if config.kl_coef else None
-    optimizer = make_optimizer(policy, config.lr)
+    reference = load_reference(start, policy, config)
+    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     run.restore(policy, optimizer)
+
     max_length = config.max_prompt_tokens + config.max_response_tokens
-    engine = start_engine(engine_name, start, codec, max_length, data.max_images, config.engine_memory)
+    engine = start_engine(
+        config.engine, start, codec, max_length, data.max_images, config.engine_memory, config.tensor_parallel
+    )
+    engine.sleep()  # a resumed run needs this sync; a new one finds out now, not after its first rollout, that it works
+    engine.sync(policy.full_weights())
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)
-    if run.step:
-        engine.sync(policy.full_weights())
-    elif data.validation:
-        run.log(0, validate(engine, codec, data.validation, config), [])
+    validation = partial(validate, engine, codec, data.validation, config)
 
-    run.start_clock()
-    for step in range(run.step + 1, data.steps + 1):
-        began = time.monotonic()
+    with run.saving_when_stopped():
+        run.close_step(validation)  # step 0, or one whose validation was interrupted
+        for step in range(run.step + 1, data.steps + 1):
+            began = time.monotonic()
 
-        # Sample a group of verdicts for each of this rank's prompts, and reward them.
-        cases = data.cases_for(step)
-        slots = ranks.my_share(range(len(cases)))
-        seeds = [[seed_for(config.seed, step, slot, i) for i in range(config.group_size)] for slot in slots]
-        groups = sample_groups(engine, codec, [cases[slot] for slot in slots], seeds, sampling, config)
-        sampled = time.monotonic()
+            # Sample a group of verdicts for each of this rank's prompts, and reward them.
+            cases = data.cases_for(step)
+            slots = ranks.my_share(range(len(cases)))
+            seeds = [[seed_for(config.seed, step, slot, i) for i in range(config.group_size)] for slot in slots]
+            groups = sample_groups(engine, codec, [cases[slot] for slot in slots], seeds, sampling, config)
+            sampled = time.monotonic()
 
-        # A sample is good or bad only next to the others of its group.
-        for group in groups:
-            rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
-            for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
-                sample.advantage = advantage
-        rollouts, metrics = describe(step, slots, cases, groups, codec, config)
+            # A sample is good or bad only next to the others of its group.
+            for group in groups:
+                rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
+                for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
+                    sample.advantage = advantage
+            rollouts, metrics = describe(step, slots, cases, groups, codec, config)
 
-        # Learn from them in several updates, while the engine lends its memory. Then hand it the new weights.
-        updates: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
-        for slot, group in zip(slots, groups, strict=True):
-            updates[slot // config.prompts_per_update].append(group)
-        engine.sleep()
-        anchor = reference if step > 1 else None  # until it has moved, the policy is its own reference
-        metrics |= learn(policy, anchor, optimizer, updates, config)
-        engine.sync(policy.full_weights())
-        metrics |= {"sample_seconds": sampled - began, "seconds": time.monotonic() - began}
+            # Learn from them in several updates, while the engine lends its memory. Then hand it the new weights.
+            updates: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
+            for slot, group in zip(slots, groups, strict=True):
+                updates[slot // config.prompts_per_update].append(group)
+            engine.sleep()
+            anchor = reference if step > 1 else None  # until it has moved, the policy is its own reference
+            metrics |= learn(policy, anchor, optimizer, updates, config)
+            engine.sync(policy.full_weights())
+            metrics |= {"sample_seconds": sampled - began, "seconds": time.monotonic() - began}
 
-        if step % config.eval_every == 0 or step == data.steps:
-            metrics |= validate(engine, codec, data.validation, config)
-        run.log(step, metrics, rollouts)
-        if step % config.save_every == 0 or step == data.steps:
-            run.save(step, policy, optimizer)
-
-    export(policy, codec, start, run.final, step=data.steps, max_response_tokens=config.max_response_tokens)
-    run.finish()
+            run.record(step, metrics, rollouts)
+            run.close_step(validation)
+    run.finish(codec, start)
 
 
 def learn(
-    policy: Policy, reference: Policy | None, optimizer: AdamW, updates: list[list[Group]], config: Config
+    policy: Policy, reference: Reference | None, optimizer: AdamW, updates: list[list[Group]], config: Config
 ) -> dict[str, float]:
     """One optimizer update for each list of groups."""
     token_counts = [tokens_per_rank(groups) for groups in updates]
@@ -117,13 +106,14 @@ def learn(
     # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
     with torch.no_grad():
         before_the_step = {batch: policy(batch) for update in batches[1:] for batch in update}
+        at_the_start = {batch: reference(batch) for update in batches for batch in update} if reference else {}
 
     losses, kls, gaps, grad_norms = [], [], [], []
     for update, tokens in zip(batches, token_counts, strict=True):
         for batch in update:
             new = policy(batch)  # log-probs, [N] for N response tokens
             old = before_the_step.get(batch, new.detach())
-            ref = reference(batch) if reference else old
+            ref = at_the_start.get(batch, old)
             kl = grpo.kl_penalty(new.tempered, ref.tempered).sum() / tokens
             loss = grpo.policy_loss(new.tempered, old.tempered, batch.advantages).sum() / tokens + config.kl_coef * kl
             loss.backward()
@@ -140,14 +130,35 @@ def learn(
     }
 
 
+def gather_inputs(config: Config, run: Run) -> tuple[Codec, Dataset, StoredWeights]:
+    """The weights come last: all that can be refused without them is refused before they are fetched."""
+    engine = choose_engine(config.engine)
+    ranks.say(f"engine: {engine} | ranks: {ranks.world_size()} | {ranks.device().type}, {ranks.compute_dtype()}")
+    if config.prepare:
+        config.prepare(config)
+        ranks.barrier()
+    folder = model_folder(config.model, SMALL_FILES)
+    ranks.say(plan_for_run(config, folder, engine))
+    codec = Codec(folder, read_system_messages(config.prompts), config.max_pixels)
+    data = load_dataset(config, codec)
+    codec.remember_system_messages(data.train)
+
+    start = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
+    run.begin(data, codec.system_messages, start)
+    if config.warmup_steps and not run.warmed_up.exists():
+        run.logs.add_skipped(warm_up(start, run.warmed_up, codec, config))
+    return codec, data, StoredWeights(run.warmed_up) if config.warmup_steps else start
+
+
 def main() -> None:
     with short_errors():
         config, dry_run = from_command_line()
-        if dry_run:
-            print(json.dumps(config.to_json(), indent=2))
-            return
-        with ranks.process_group(), claim(config.out_dir):
-            train(config)
+        if not dry_run:
+            with ranks.process_group(), watch(), claim(config.out_dir):
+                train(config)
+        elif int(os.environ.get("RANK", 0)) == 0:
+            print(json.dumps(config.to_json(), indent=2), flush=True)
+            print(plan_for_dry_run(config), file=sys.stderr)
 
 
 if __name__ == "__main__":

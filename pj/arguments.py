@@ -23,7 +23,11 @@ def judge_parser(description: str) -> argparse.ArgumentParser:
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     judge = parser.add_argument_group("the judge")
-    judge.add_argument("--ckpt", required=True, help="a run folder, a Hugging Face folder or a hub name")
+    judge.add_argument(
+        "--ckpt", required=True, help="a run folder, a Hugging Face folder, a hub name or a LoRA adapter"
+    )
+    judge.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
+    judge.add_argument("--base_adapter", help="an adapter to merge into that model first")
     judge.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
     judge.add_argument("--engine_memory", type=share, default=0.8, help="its share of the GPU (default: 0.8)")
     judge.add_argument("--prompts", metavar="FILE", help="system messages to use in place of the judge's own")

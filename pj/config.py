@@ -25,11 +25,14 @@ class Config:
 
     # What to train, on what
     model: str = "Qwen/Qwen3-VL-4B-Thinking"  # hub name or folder
+    base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
     train_data: str = "sjpark5800/PPJD_3k"  # file, folder or hub dataset
     val_data: str | None = "sjpark5800/PPJD_3k"  # None turns validation off
     prompts: str | None = None  # a file of system messages, in place of the built-in ones
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
+    lora_rank: int = 0  # train only an adapter on the language model's linear layers; 0 trains the weights themselves
+    lora_alpha: float | None = None  # the adapter is scaled by lora_alpha / lora_rank; None makes that 1
 
     # The run
     out_dir: str = "runs/judge"  # running the same command again resumes from here
@@ -37,13 +40,15 @@ class Config:
     epochs: int = 1
     max_steps: int | None = None  # stop here if the epochs last longer
     eval_every: int = 2  # also before the first step and after the last
-    save_every: int = 30  # also after the last step
+    save_every: int = 30  # also after the last step, at a new best val/reward, and on SIGTERM or Ctrl-C
+    keep_checkpoints: int = 2  # the last so many, beside the best
     wandb_project: str | None = None  # log to this Weights & Biases project too
     benchmarks: list[str] = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
 
     # Sampling
     engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM where it is installed and there is a GPU
     engine_memory: float = 0.5  # the engine's share of each GPU's memory while it samples
+    tensor_parallel: int = 1  # GPUs per vLLM engine
     prompts_per_step: int = 64
     group_size: int = 5  # samples per prompt
     temperature: float = 1.0
@@ -60,6 +65,8 @@ class Config:
     kl_coef: float = 0.01  # at 0 no reference model is loaded
     micro_batch_tokens: int = 16384  # per rank and pass; changes memory, never the result
     activation_checkpointing: bool = True  # less memory for a third more compute
+    offload_reference: bool = False  # keep the reference model in host memory
+    offload_optimizer: bool = False  # keep Adam's moments in host memory
 
     # Supervised warm-up before GRPO, for models that never give the verdict format untaught
     warmup_steps: int = 0
@@ -102,7 +109,9 @@ TYPE_NAMES: dict[Any, str] = {
 LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("epochs eval_every save_every prompts_per_step prompts_per_update", lambda n: n >= 1, "1 or more"),
     ("max_prompt_tokens max_response_tokens micro_batch_tokens warmup_batch_size", lambda n: n >= 1, "1 or more"),
-    ("seed max_steps top_k lr kl_coef warmup_steps warmup_lr", lambda n: n >= 0, "0 or more"),
+    ("keep_checkpoints tensor_parallel", lambda n: n >= 1, "1 or more"),
+    ("seed max_steps top_k lr kl_coef lora_rank warmup_steps warmup_lr", lambda n: n >= 0, "0 or more"),
+    ("lora_alpha", lambda alpha: alpha > 0, "more than 0"),
     ("group_size", lambda n: n >= 2, "2 or more, since a sample is compared with the rest of its group"),
     ("temperature", lambda t: t >= 0.01, "0.01 or more, since greedy samples are all alike"),
     ("top_p engine_memory", lambda share: 0 < share <= 1, "more than 0 and at most 1"),

@@ -1,6 +1,7 @@
 """Everything that differs between model families. To support another, add a class with these methods."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ class Qwen:
 
     def __init__(self, config: PretrainedConfig) -> None:
         self.vision = config.vision_config
+        self.patches_per_token = self.vision.spatial_merge_size**2
 
     def pixel_limit(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         """The image processor's settings that enforce `max_pixels`. Despite their names, these edges are areas."""
@@ -54,6 +56,7 @@ class SmolVLM:
 
     def __init__(self, config: PretrainedConfig) -> None:
         self.smallest_side = config.vision_config.patch_size * config.scale_factor
+        self.patches_per_token = config.scale_factor**2
 
     def pixel_limit(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         # Every image is stretched to the longest edge, so that edge, in whole tiles, is what sets the cost.
@@ -92,6 +95,7 @@ def family_of(config: PretrainedConfig) -> Family:
     return FAMILIES[config.model_type](config)
 
 
-def stored_names(name: str) -> list[str]:
-    """What a parameter may be called in a safetensors file: Qwen2.5-VL's files predate today's module layout."""
-    return [name, name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")]
+def name_in_memory(key: str) -> str:
+    """Of a tensor in a safetensors file: Qwen2.5-VL's files and adapters predate today's module layout."""
+    key = re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", "model.language_model.", key)
+    return re.sub(r"^visual\.", "model.visual.", key)

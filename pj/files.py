@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 from huggingface_hub import snapshot_download
 
+from pj import ranks
 from pj.errors import UnusableRow, UserError, first_line
 
 SUFFIXES = (".jsonl", ".json", ".parquet")
@@ -17,18 +18,27 @@ SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", 
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
-    """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
+    """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name.
+
+    Every rank must call this. The first of each node fetches, and the others wait for it.
+    """
+    found = _find(name, kind, patterns) if ranks.rank() == ranks.node() else None
+    return Path(ranks.gather([str(found)])[ranks.node()])
+
+
+def _find(name: str, kind: str, patterns: list[str] | None) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.suffix in SUFFIXES:
         raise UserError(f"{name}: no such file or folder. Check the path; a {kind} on the hub is named owner/name")
+    subfolders = ["*/*"] if kind == "model" else None  # they hold other formats, or whole checkpoints
     try:
-        return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns))
+        return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns, ignore_patterns=subfolders))
     except Exception as error:  # the hub client passes on its HTTP library's errors, which vary by version
         raise UserError(
             f"{name}: no such file or folder, and the hub gave no {kind} of that name ({first_line(error)}). "
-            "Check the name, the network and HF_TOKEN"
+            "Check the name, the network, HF_TOKEN and the free space in HF_HOME"
         ) from None
 
 

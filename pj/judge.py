@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pj import checkpoint
+from pj.adapters import Adapter, is_adapter
 from pj.cases import Case, Skipped
 from pj.config import Config
 from pj.engines import Sampling, start_engine
@@ -15,7 +16,7 @@ from pj.messages import read_system_messages
 from pj.prompt import Codec
 from pj.reward import parse_scores, ranking_from
 from pj.run import is_run_folder, read_run_config
-from pj.weights import model_folder, read_judge_file
+from pj.weights import StoredWeights, model_folder, read_judge_file
 
 BATCH = 128  # prompts whose pixels are held at once
 MAX_PROMPT_TOKENS = 16384
@@ -29,18 +30,34 @@ class Verdict:
     text: str
 
 
-def locate(ckpt: str) -> tuple[Path, dict[str, Any]]:
-    """The model that a run folder, model folder or hub name stands for, and its run's config if it has one."""
+def locate(ckpt: str, base: str | None = None, base_adapter: str | None = None) -> tuple[StoredWeights, dict[str, Any]]:
+    """The model that a run folder, model folder, adapter or hub name stands for, and its run's config if any."""
     folder = model_folder(ckpt)
     if is_run_folder(folder):
-        if not (folder / "final").exists():
-            raise UserError(f"{ckpt}: this run has no final/ yet. Run its training command again to finish it")
-        step = read_judge_file(folder / "final").get("step", 0)
-        checkpoints = checkpoint.saved_in(folder / "checkpoints")
-        if checkpoints and checkpoint.read_progress(checkpoints[-1])["step"] > step:
-            print(f"warning: {ckpt} has trained on, unfinished, since its final/ of step {step}", file=sys.stderr)
-        return folder / "final", read_run_config(folder)
-    return folder, read_run_config(folder.parent) if is_run_folder(folder.parent) else {}
+        folder = _final(folder)
+    run = next((read_run_config(parent) for parent in folder.absolute().parents[:2] if is_run_folder(parent)), {})
+    if not is_adapter(folder):
+        if base or base_adapter:
+            raise UserError(f"{ckpt} is a whole model, and --base and --base_adapter are for a LoRA adapter")
+        return StoredWeights(folder), run
+    base = base or Adapter(folder, ckpt).base
+    if not base:
+        raise UserError(f"{ckpt} is a LoRA adapter that doesn't name its base: give --base")
+    try:
+        model_folder(base)
+    except UserError as error:
+        raise UserError(f"the base of {ckpt} was not found, so give another with --base. {error}") from None
+    return StoredWeights(base, [base_adapter, ckpt] if base_adapter else [ckpt]), run
+
+
+def _final(run: Path) -> Path:
+    if not (run / "final").exists():
+        raise UserError(f"{run}: this run has no final/ yet. Run its training command again to finish it")
+    step = read_judge_file(run / "final").get("step", 0)
+    checkpoints = checkpoint.saved_in(run / "checkpoints")
+    if checkpoints and checkpoint.read_progress(checkpoints[-1])["step"] > step:
+        print(f"warning: {run} has trained on, unfinished, since its final/ of step {step}", file=sys.stderr)
+    return run / "final"
 
 
 class Judge:
@@ -48,7 +65,7 @@ class Judge:
 
     def __init__(
         self,
-        folder: Path,
+        weights: StoredWeights,
         *,
         max_images: int,
         engine: str = "auto",
@@ -58,12 +75,14 @@ class Judge:
         max_prompt_tokens: int | None = None,
         max_response_tokens: int | None = None,
     ) -> None:
-        self.codec = Codec(folder, read_system_messages(prompts), max_pixels)
-        trained_with = read_judge_file(folder).get("max_response_tokens", Config.max_response_tokens)
+        remembered = weights.remembered()
+        max_pixels = max_pixels or remembered.get("max_pixels")
+        self.codec = Codec(weights.folder, read_system_messages(prompts), max_pixels, remembered)
+        trained_with = remembered.get("max_response_tokens", Config.max_response_tokens)
         self.sampling = Sampling(min(max_response_tokens or trained_with, self.codec.context_length))
         self.max_prompt_tokens = max_prompt_tokens or MAX_PROMPT_TOKENS
         max_length = self.max_prompt_tokens + self.sampling.max_tokens
-        self.engine = start_engine(engine, folder, self.codec, max_length, max_images, engine_memory)
+        self.engine = start_engine(engine, weights, self.codec, max_length, max_images, engine_memory)
 
     def judge(self, cases: Sequence[Case]) -> Iterator[Verdict | Skipped]:
         """One result per case, in order, as they become ready."""

@@ -1,4 +1,4 @@
-"""The model as training needs it: sharded across ranks, and giving the log-probs of a packed batch."""
+"""The model as training needs it: giving the log-probs of a packed batch, and its weights to the engines."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,19 +6,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
-from pj import ranks
+from pj import lora, ranks
 from pj.attention import DELEGATED, Attend, flash_attn
-from pj.config import Config
 from pj.families import family_of
 from pj.packing import Batch
-from pj.weights import StoredWeights, read_model_config
+from pj.weights import read_model_config
 
 HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocabulary
 
@@ -39,11 +35,6 @@ def empty_model(folder: Path) -> PreTrainedModel:
     for buffer in model.buffers():
         buffer.data = buffer.to(ranks.device())
     return model
-
-
-def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
-    """Change what a parameter holds, device and all. It stays the same object, so tied weights stay tied."""
-    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
 
 
 def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
@@ -78,6 +69,7 @@ class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, temperature: float) -> None:
         super().__init__()
         self.model, self.temperature = model, temperature
+        self.weight_names = [name for name, _ in model.named_parameters()]  # taken before any adapter is added
 
     def forward(self, batch: Batch) -> Logprobs:
         hidden = hidden_states(self.model, batch, batch.segments.attend).index_select(0, batch.predictors)
@@ -93,36 +85,19 @@ class Policy(nn.Module):
             return raw, raw.detach()
         return -nn.functional.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
 
+    def without_adapter(self, batch: Batch) -> Logprobs:
+        with lora.switched_off(self.model):
+            return self(batch)
+
     def full_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors in the compute precision, gathered one at a time. Every rank must iterate."""
-        for name, parameter in self.model.named_parameters():
-            yield name, full_tensor(parameter)
+        """One at a time, frozen ones too: a sleeping engine keeps nothing. Every rank must iterate."""
+        return ((name, self.full_weight(name)) for name in self.weight_names)
 
-
-def full_tensor(parameter: Tensor) -> Tensor:
-    assert isinstance(parameter, DTensor)
-    return parameter.detach().to(ranks.compute_dtype()).full_tensor()  # type: ignore[attr-defined]
-
-
-def load_policy(folder: Path, config: Config, trainable: bool = True) -> Policy:
-    """Master weights are fp32, as bf16 would round small updates away. A frozen reference needs no masters."""
-    model, stored = empty_model(folder), StoredWeights(folder)
-    model.requires_grad_(trainable and not config.freeze_vision)
-    for module in (model.get_decoder(), model.lm_head):
-        module.requires_grad_(trainable)
-    if trainable and config.activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
-
-    policy = Policy(model, config.temperature).train(trainable)
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    dtype = torch.float32 if trainable else ranks.compute_dtype()
-    mesh = init_device_mesh(ranks.device().type, (ranks.world_size(),))
-    precision = MixedPrecisionPolicy(ranks.compute_dtype(), reduce_dtype=torch.float32, cast_forward_inputs=False)
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for unit in [*layers, policy]:  # load a layer, shard it, go on: no rank ever holds the whole model
-        for parameter in unit.parameters():
-            if parameter.is_meta:
-                set_weight(parameter, stored.read(names[id(parameter)]).to(ranks.device(), dtype, copy=True))
-        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-    return policy
+    def full_weight(self, name: str) -> Tensor:
+        """Gathered from all ranks, in the compute precision, with the adapter merged in."""
+        owner, _, kind = name.rpartition(".")
+        module = self.model.get_submodule(owner)
+        weight = getattr(module, kind).detach().to(ranks.compute_dtype()).full_tensor()
+        if kind == "weight" and isinstance(module, lora.LoraLayer):
+            return lora.full_update(module).added_to(weight).to(weight.dtype)
+        return weight

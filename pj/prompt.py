@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -49,7 +50,15 @@ class Prompt:
 class Codec:
     """One model's way between text and tokens."""
 
-    def __init__(self, folder: Path, system_messages: dict[str, str], max_pixels: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        system_messages: dict[str, str],
+        max_pixels: int | None = None,
+        remembered: dict[str, Any] | None = None,
+    ) -> None:
+        """`remembered` stands in for the folder's judge.json."""
+        remembered = remembered or read_judge_file(folder)
         config = read_model_config(folder)
         try:
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -63,7 +72,7 @@ class Codec:
             )
         self.family = family_of(config)
         self.context_length: int = config.text_config.max_position_embeddings
-        self.system_messages = SYSTEM_MESSAGES | read_judge_file(folder).get("system_messages", {}) | system_messages
+        self.system_messages = SYSTEM_MESSAGES | remembered.get("system_messages", {}) | system_messages
         self._chosen = system_messages  # the user's, which even a finished prompt gives way to
         self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
         self.image_token = self.processor.image_token_id

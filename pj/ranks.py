@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from pj.errors import UserError
 
 T = TypeVar("T")
 
-# Ranks wait for the slowest rollout, which can take hours. torchrun, not this, notices a rank that has died.
+# Ranks wait for the slowest rollout, which can take hours. The watchdog, not this, notices a rank that has died.
 TIMEOUT = timedelta(hours=24)
 
 
@@ -59,21 +59,27 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def node() -> int:
+    """Known by its first rank."""
+    return rank() - int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+
+
 def say(message: str) -> None:
     if is_main():
-        print(message, flush=True)
+        with suppress(OSError):  # Ctrl-C ends a `| tee` first, and the run still has to save
+            print(message, flush=True)
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:
     return items[rank() :: world_size()]
 
 
-def gather(items: list[T]) -> list[T]:
+def gather(items: list[T], among: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's items, on every rank, in rank order."""
     if world_size() == 1:
         return items
-    lists: list[Any] = [None] * world_size()
-    dist.all_gather_object(lists, items)
+    lists: list[Any] = [None] * dist.get_world_size(among)
+    dist.all_gather_object(lists, items, among)
     return [item for part in lists for item in part]
 
 
@@ -83,13 +89,5 @@ def mean(values: torch.Tensor) -> float:
     return sum(totals) / sum(counts)
 
 
-@contextmanager
-def together() -> Iterator[None]:
-    """All ranks leave this block at once, and a UserError on any of them is raised on all."""
-    messages = []
-    try:
-        yield
-    except UserError as error:
-        messages.append(str(error))
-    if messages := gather(messages):
-        raise UserError(messages[0])
+def barrier() -> None:
+    gather([])

@@ -13,6 +13,7 @@ from pj.errors import UnusableRow, UserError
 from pj.packing import Group
 from pj.prompt import Codec
 from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
+from pj.watchdog import interruptible
 
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once
 
@@ -21,7 +22,7 @@ def sample_groups(
     engine: Engine, codec: Codec, cases: Sequence[Case], seeds: Sequence[list[int]], sampling: Sampling, config: Config
 ) -> list[Group]:
     """A group per case, with a rewarded sample per seed. Every rank must call this, with or without cases."""
-    with ranks.together():
+    with interruptible():
         try:
             prompts = [codec.prompt(case) for case in cases]
         except UnusableRow as reason:

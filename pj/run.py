@@ -1,38 +1,37 @@
-"""The run folder: its settings, logs and checkpoints. Rank 0 does the writing."""
+"""The run folder: where a run stands, when it validates and saves, and whether a command may resume it."""
 
-import json
-import time
 import uuid
-from dataclasses import asdict
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from pj import checkpoint, ranks
-from pj.cases import Skipped
 from pj.config import Config
 from pj.dataset import Dataset
-from pj.errors import UserError, first_line
+from pj.errors import UserError
+from pj.export import export
+from pj.logs import METRICS, SKIPPED, Logs
+from pj.model import Policy
+from pj.prompt import Codec
 from pj.storage import read_stored, write_json
-from pj.weights import read_judge_file
+from pj.watchdog import Stopped, deferring_stops
+from pj.weights import StoredWeights, read_judge_file
 
 FORMAT = 1
-LOGS = ("metrics.jsonl", "rollouts.jsonl")
-MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 # These say how long, how fast or how visibly a run goes. Any other setting would make it a different run.
 MAY_CHANGE_ON_RESUME = {
-    *("out_dir", "epochs", "max_steps", "save_every", "eval_every", "val_data", "benchmarks", "wandb_project"),
-    *("engine", "engine_memory", "micro_batch_tokens", "activation_checkpointing", "prepare"),
+    *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
+    *("wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
+    return (folder / "config.json").exists() and (folder / METRICS).exists()
 
 
 def read_run_config(folder: Path) -> dict[str, Any]:
@@ -43,15 +42,20 @@ class Run:
     def __init__(self, config: Config) -> None:
         """Find the step to go on from. Nothing in the folder changes until `begin`."""
         self.config, self.folder = config, Path(config.out_dir).expanduser()
-        self.wandb: Any = None
         if config.wandb_project and find_spec("wandb") is None:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
+        self.logs = Logs(self.folder)
         self.checkpoints, self.warmed_up, self.final = (self.folder / n for n in ("checkpoints", "warmup", "final"))
         self.latest = next(reversed(checkpoint.saved_in(self.checkpoints)), None)
-        self.progress = checkpoint.read_progress(self.latest) if self.latest else {}
+        self.progress: dict[str, Any] = checkpoint.read_progress(self.latest) if self.latest else {"unlogged": {}}
         self.step: int = self.progress.get("step", 0)
-        logged = any((self.folder / name).exists() and (self.folder / name).stat().st_size for name in LOGS)
-        has_work = logged or self.latest or self.warmed_up.exists() or self.final.exists()
+        self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # the step's metrics, until it is closed
+        self.best: dict[str, Any] = self.progress.get("best", {})  # step, reward, and on which val_data
+        if self.best and (self.best["val_data"] != config.val_data or not self._checkpoint(self.best["step"]).exists()):
+            self.best = {}
+
+        folders = (self.warmed_up, self.final, self.folder / "best")
+        has_work = any(self.logs.sizes().values()) or self.latest or any(folder.exists() for folder in folders)
         if has_work and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
         self.previous = read_run_config(self.folder) if (self.folder / "config.json").exists() else {}
@@ -60,9 +64,13 @@ class Run:
         if read_judge_file(self.final).get("step") and not self.latest:
             raise UserError(f"{self.folder} holds a finished judge but no checkpoint to resume: choose another out_dir")
 
-    def begin(self, data: Dataset, system_messages: dict[str, str]) -> None:
+    def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
         self.steps = data.steps
-        self.inputs = {"training rows": data.fingerprint(), "system messages": system_messages}
+        self.inputs = {
+            "training rows": data.fingerprint(),
+            "system messages": system_messages,
+            "starting weights": weights.fingerprint(),
+        }
         for name, saved in self.progress.get("inputs", {}).items():
             if saved != self.inputs[name]:
                 raise UserError(
@@ -74,97 +82,87 @@ class Run:
             ranks.say(f"resuming after step {self.step} of {self.steps}")
         if not ranks.is_main():
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.progress.get("best", {}).get("step"))
         run_id = self.previous.get("run_id") or uuid.uuid4().hex[:12]
         stored = {"format": FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.folder / "config.json", stored)
-        for name in LOGS:  # steps after the checkpoint will be done, and logged, again
-            with open(self.folder / name, "ab") as log:
-                log.truncate(min(log.tell(), self.progress["log_bytes"][name] if self.latest else 0))
+        self.logs.cut_back(self.progress.get("log_bytes", {}))  # later steps will be done, and logged, again
         if not self.latest and not self.warmed_up.exists():  # or it also lists the warm-up's rows, and still holds
-            (self.folder / "skipped.jsonl").unlink(missing_ok=True)
-        self.list_skipped(data.skipped)
+            (self.folder / SKIPPED).unlink(missing_ok=True)
+        self.logs.add_skipped(data.skipped)
         if self.config.wandb_project:
-            self._start_wandb(run_id)
+            self.logs.start_wandb(self.config, run_id)
 
-    def list_skipped(self, rows: list[Skipped]) -> None:
-        path = self.folder / "skipped.jsonl"
-        if rows and ranks.is_main():
-            listed = set(path.read_text().splitlines()) if path.exists() else set()
-            self._append(path.name, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
-            print(f"{len(rows)} skipped rows are listed in {path}")
-
-    def log(self, step: int, metrics: dict[str, float], rollouts: list[dict[str, Any]]) -> None:
-        if not ranks.is_main():
-            return
-        self._append("rollouts.jsonl", rollouts)
-        self._append("metrics.jsonl", [{"step": step, **metrics}])
-        if self.wandb:
-            self.wandb.log({"step": step, **metrics})
-        print(self._status_line(step, metrics), flush=True)
-        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[ranks.compute_dtype()]:
-            print("warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy")
-
-    def start_clock(self) -> None:
-        self.started = time.monotonic()
-
-    def restore(self, policy: nn.Module, optimizer: Optimizer) -> None:
+    def restore(self, policy: Policy, optimizer: Optimizer) -> None:
+        """These are also what the run saves from now on."""
+        self.policy, self.optimizer = policy, optimizer
         if self.latest:
             checkpoint.load(self.latest, policy, optimizer)
 
-    def save(self, step: int, policy: nn.Module, optimizer: Optimizer) -> None:
-        log_bytes = {name: (self.folder / name).stat().st_size for name in LOGS if ranks.is_main()}
-        progress = {"step": step, "log_bytes": log_bytes, "inputs": self.inputs}
-        checkpoint.save(self.checkpoints, policy, optimizer, progress)
+    @contextmanager
+    def saving_when_stopped(self) -> Iterator[None]:
+        """A signal interrupts only sampling, and while the engine samples the weights are those of a whole step."""
+        with deferring_stops():
+            try:
+                yield
+            except Stopped:
+                if self.step:
+                    self._save()
+                    ranks.say(f"saved step {self.step} in {self.latest}")
+                self.logs.close()
+                raise
 
-    def finish(self) -> None:
-        if self.wandb:
-            self.wandb.finish()
+    def record(self, step: int, metrics: dict[str, float], rollouts: list[dict[str, Any]]) -> None:
+        self.step, self.unlogged = step, metrics
+        self.logs.add_rollouts(rollouts)
+
+    def close_step(self, validate: Callable[[], dict[str, float]]) -> None:
+        """Validate if it is time, log, and save if it is time or the policy is the best so far."""
+        if self.unlogged is None:
+            return
+        is_last = self.step == self.steps
+        metrics = self.unlogged | (validate() if self.step % self.config.eval_every == 0 or is_last else {})
+        if metrics:
+            self.logs.add_metrics(self.step, self.steps, metrics)
+        self.unlogged = None
+        if not self.step:
+            return
+        if is_best := "val/reward" in metrics and (not self.best or metrics["val/reward"] > self.best["reward"]):
+            self.best = {"step": self.step, "reward": metrics["val/reward"], "val_data": self.config.val_data}
+        if is_best or is_last or self.step % self.config.save_every == 0:
+            self._save()
+
+    def finish(self, codec: Codec, start: StoredWeights) -> None:
+        export(self.policy, codec, start, self.final, self.config, self.step)
         ranks.say(f"the judge is in {self.final}")
+        if self.best:
+            checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
+            export(self.policy, codec, start, self.folder / "best", self.config, self.best["step"])
+            ranks.say(f"step {self.best['step']}, which had the best val/reward, is in {self.folder / 'best'}")
+        self.logs.close()
+
+    def _checkpoint(self, step: int) -> Path:
+        return checkpoint.path_for(self.checkpoints, step)
+
+    def _save(self) -> None:
+        progress = {"step": self.step, "log_bytes": self.logs.sizes(), "inputs": self.inputs}
+        progress |= {"unlogged": self.unlogged, "best": self.best}
+        if (target := self._checkpoint(self.step)) == self.latest:  # these weights are on disk already
+            checkpoint.write_progress(target, progress)
+        else:
+            checkpoint.save(target, self.policy, self.optimizer, progress)
+        self.latest = target
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
 
     def _refuse_changes(self) -> None:
+        before = Config().to_json() | self.previous  # a key that didn't exist then had its default
         changes = [
-            f"{key} was {self.previous[key]!r} and is now {value!r}"
+            f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in self.config.to_json().items()
-            if key not in MAY_CHANGE_ON_RESUME and self.previous.get(key, value) != value
+            if key not in MAY_CHANGE_ON_RESUME and before[key] != value
         ]
         if changes:
             raise UserError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                 "Undo that to resume it, or choose another out_dir"
             )
-
-    def _start_wandb(self, run_id: str) -> None:
-        import wandb
-
-        try:
-            self.wandb = wandb.init(
-                project=self.config.wandb_project,
-                name=self.folder.name,
-                id=run_id,
-                resume="allow",
-                dir=self.folder,
-                config=self.config.to_json(),
-            )
-        except wandb.Error as error:
-            raise UserError(
-                f"wandb did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline"
-            ) from None
-        self.wandb.define_metric("*", step_metric="step")  # wandb's own step can't go back on a resume
-
-    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
-        with open(self.folder / name, "a") as log:
-            log.writelines(json.dumps(line) + "\n" for line in lines)
-
-    def _status_line(self, step: int, metrics: dict[str, float]) -> str:
-        parts = [f"step {step}/{self.steps}"]
-        if step:
-            left = (time.monotonic() - self.started) / (step - self.step) * (self.steps - step)
-            parts.append(
-                "reward {reward:.3f} | loss {loss:+.4f} | kl {kl:.4f} | grad {grad_norm:.2f} | gap {engine_gap:.0e} | "
-                "tokens {response_tokens:.0f} | {seconds:.1f}s".format(**metrics)
-            )
-            parts.append(f"left {timedelta(seconds=round(left))}")
-        if "val/reward" in metrics:
-            parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
-        return " | ".join(parts)

@@ -1,14 +1,37 @@
 """What we store is written whole or not at all, and carries a format number."""
 
+import errno
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from safetensors import SafetensorError
+
 from pj import ranks
 from pj.errors import UserError, first_line
+
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+
+
+def not_written(target: Path, error: BaseException) -> UserError:
+    return UserError(
+        f"{target} can't be written: {first_line(error)}. If the disk is full, free some space and run the same "
+        "command again: what was saved before is intact"
+    )
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
+            raise
+        raise not_written(target, error) from None
 
 
 @contextmanager
@@ -24,8 +47,10 @@ def whole_file(target: Path) -> Iterator[TextIO]:
     except OSError as error:
         raise UserError(f"{target} can't be written: {first_line(error)}. Choose another place") from None
     try:
-        with file:
+        with writing(target), file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(target)
     finally:
         if partial.exists() and not partial.stat().st_size:  # what was written before an error is left to the user
@@ -52,16 +77,21 @@ def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
 def whole_folder(target: Path) -> Iterator[Path]:
     """A scratch folder for the ranks to fill. It becomes `target` only once all have finished."""
     partial, replaced = (target.with_name(f".{target.name}.{state}") for state in ("partial", "replaced"))
-    with ranks.together():
+    with writing(target):
         if ranks.is_main():
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
             partial.mkdir(parents=True)
-    with ranks.together():
-        yield partial
-    with ranks.together():
+        ranks.barrier()
+        try:
+            yield partial
+        except Exception:
+            shutil.rmtree(partial, ignore_errors=True)  # it may be what has filled the disk
+            raise
+        ranks.barrier()
         if ranks.is_main():
             if target.exists():
                 target.rename(replaced)
             partial.rename(target)
             shutil.rmtree(replaced, ignore_errors=True)
+        ranks.barrier()

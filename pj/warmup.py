@@ -9,11 +9,12 @@ from pj.config import Config
 from pj.dataset import usable_cases
 from pj.errors import UnusableRow
 from pj.export import export
-from pj.model import load_policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group, Sample, micro_batches
 from pj.prompt import Codec
 from pj.seeds import permutation
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 
 def lesson(case: Case, codec: Codec, *key: int | str) -> Group:
@@ -26,8 +27,8 @@ def lesson(case: Case, codec: Codec, *key: int | str) -> Group:
     return Group(codec.prompt(case), [Sample(codec.completion(text), logprobs=[])])
 
 
-def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Skipped]:
-    """Teach the model in `source`, write it to `target`, and return the rows that could not be used."""
+def warm_up(source: StoredWeights, target: Path, codec: Codec, config: Config) -> list[Skipped]:
+    """Teach `source`, write it to `target`, and return the rows that could not be used."""
 
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
@@ -39,7 +40,7 @@ def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Sk
     epochs = range(steps * size // len(cases) + 1)
     rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
     policy = load_policy(source, replace(config, temperature=1.0))
-    optimizer = make_optimizer(policy, config.warmup_lr)
+    optimizer = make_optimizer(policy, config.warmup_lr, config.offload_optimizer)
 
     for step in range(1, steps + 1):
         slots = ranks.my_share(range((step - 1) * size, step * size))
@@ -54,5 +55,5 @@ def warm_up(source: Path, target: Path, codec: Codec, config: Config) -> list[Sk
         clip_and_step(optimizer)
         if step % max(1, steps // 10) == 0:
             ranks.say(f"warm-up {step}/{steps} | loss {sum(ranks.gather([total])) / ranks.world_size():.4f}")
-    export(policy, codec, source, target, step=0, max_response_tokens=config.max_response_tokens)
+    export(policy, codec, source, target, config, step=0)
     return skipped

@@ -1,28 +1,38 @@
-"""Hugging Face model folders: find one, and read its weights a tensor at a time."""
+"""Hugging Face model folders: find one, and read its weights a few rows at a time."""
 
+import hashlib
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig
 
+from pj import ranks
+from pj.adapters import Adapter, is_adapter
 from pj.errors import UserError, first_line
-from pj.families import FAMILIES, stored_names
+from pj.families import FAMILIES, name_in_memory
 from pj.files import local_or_hub
 from pj.storage import read_stored
 
 INDEX = "model.safetensors.index.json"
 JUDGE_FILE = "judge.json"  # what a trained judge remembers besides its weights
 JUDGE_FORMAT = 1
+SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
 
 
-def model_folder(name: str) -> Path:
-    return local_or_hub(name, "model", patterns=["*.safetensors", "*.json", "*.txt", "*.jinja"])
+def model_folder(name: str, patterns: Sequence[str] = (*SMALL_FILES, "*.safetensors")) -> Path:
+    """Of a model on the hub, only the files that match `patterns` are fetched."""
+    return local_or_hub(name, "model", list(patterns))
 
 
 def read_model_config(folder: Path) -> PretrainedConfig:
+    if is_adapter(folder) and not (folder / "config.json").exists():
+        raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and what it sits on as the model")
     try:
         kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
     except (OSError, ValueError) as error:
@@ -37,19 +47,63 @@ def read_judge_file(folder: Path) -> dict[str, Any]:
 
 
 class StoredWeights:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """A model on disk, as it is once `adapters` are merged in. Its files are mapped, so only what is read is loaded."""
+
+    def __init__(self, model: str | Path, adapters: Sequence[str] = ()) -> None:
+        self.folder = folder = model_folder(str(model))
+        self.name = str(folder.resolve()) if folder == Path(model).expanduser() else str(model)  # valid from anywhere
         try:
             index = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
-            names = sorted(set(index.values())) or ["model.safetensors"]
-            self.files = {name: safe_open(folder / name, "pt") for name in names}
-        except (OSError, ValueError, SafetensorError) as error:
-            raise UserError(f"{folder}: its safetensors weights can't be read: {first_line(error)}") from None
-        self._file_of = {key: file for file in self.files.values() for key in file.keys()}  # noqa: SIM118
+            files = sorted(set(index.values())) or ["model.safetensors"]
+            self.tensors = {key: tensor for file in files for key, tensor in load_file(folder / file).items()}
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise UserError(f"{model}: its safetensors weights can't be read: {first_line(error)}") from None
+        self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
+        self.adapters = [Adapter(model_folder(name), name) for name in adapters]
+        for position, adapter in enumerate(self.adapters):
+            self._check_fit(adapter, is_first=position == 0)
 
-    def read(self, name: str) -> Tensor:
-        """The tensor that the model in memory calls `name`."""
-        for key in stored_names(name):
-            if key in self._file_of:
-                return self._file_of[key].get_tensor(key)
-        raise UserError(f"{self.folder}: its weights lack {name}. Download or export the model again")
+    def read(self, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
+        """These rows of the weight that the model in memory calls `name`. The result may still be the file's memory."""
+        if name not in self._by_name or self._by_name[name].shape != shape:
+            raise UserError(
+                f"{self.name}: its weights lack {name} of shape {list(shape)}. Download or export the model again"
+            )
+        weight = self._by_name[name][rows].to(ranks.device())
+        for adapter in self.adapters:
+            weight = adapter.applied_to(weight, name, rows)
+        return weight
+
+    def read_all(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.read(name, tensor.shape)) for name, tensor in self._by_name.items())
+
+    def remembered(self) -> dict[str, Any]:
+        """How the model was last trained to judge: an adapter's judge.json overrides its base's."""
+        folders = [self.folder, *(adapter.folder for adapter in self.adapters)]
+        return {key: value for folder in folders for key, value in read_judge_file(folder).items()}
+
+    def fingerprint(self, merged: bool = True) -> str:
+        """Tells models apart by the first numbers of each weight, whatever their place, file layout or precision."""
+        tensors = [tensor for name, tensor in sorted(self._by_name.items()) if name != "lm_head.weight"]  # may be tied
+        for adapter in self.adapters if merged else ():
+            tensors += [torch.tensor(update.scale) * update.b[:64] for _, update in sorted(adapter.updates.items())]
+            tensors += [tensor for _, tensor in sorted(adapter.replaced.items())]
+        return hashlib.sha256(repr([t.flatten()[:64].bfloat16().tolist() for t in tensors]).encode()).hexdigest()
+
+    def _check_fit(self, adapter: Adapter, is_first: bool) -> None:
+        is_tied = read_model_config(self.folder).tie_word_embeddings
+        for name, shape in adapter.shapes().items():
+            if is_tied and name.endswith(("embed_tokens.weight", "lm_head.weight")):
+                raise UserError(f"{adapter.name} changes {name}, which {self.name} ties to another: it can't be merged")
+            if name not in self._by_name or self._by_name[name].shape != shape:
+                raise UserError(
+                    f"{adapter.name} doesn't fit {self.name}, which has no {name} of shape {list(shape)}. "
+                    f"It names {adapter.base} as its base; use that, or merge it with peft"
+                )
+        # Our own adapters know their base, and already hold any adapter that their run started from.
+        expected = read_judge_file(adapter.folder).get("base_fingerprint")
+        if expected and not (is_first and expected == self.fingerprint(merged=False)):
+            raise UserError(
+                f"{adapter.name} was trained on other weights. It sits on {adapter.base} as it was then, "
+                "with no other adapter between: give that as its base"
+            )

@@ -13,9 +13,10 @@ from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, 
 
 from pj import attention, model, ranks
 from pj.cases import read_cases
-from pj.model import load_policy
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 TOLERANCE = 1e-5
 
@@ -99,7 +100,7 @@ def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, ca
 def policy_and_prompt(models, cases_file):
     folder = models("qwen3")
     prompt = Codec(folder, {}).prompt(read_cases(str(cases_file), "train")[0][0])
-    return load_policy(folder, small_config(folder, cases_file, "unused")), prompt
+    return load_policy(StoredWeights(folder), small_config(folder, cases_file, "unused")), prompt
 
 
 def test_editing_a_sample_leaves_its_neighbours_unchanged(policy_and_prompt):

@@ -5,8 +5,9 @@ import torch
 from support import small_config
 
 from pj import grpo
-from pj.model import load_policy
 from pj.optimizer import clip_and_step, make_optimizer
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 
 def test_advantages_use_the_unbiased_deviation():
@@ -57,7 +58,7 @@ def test_huge_log_ratios_give_finite_gradients(advantage):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_non_finite_gradient_skips_the_update(bad, models, capsys):
-    policy = load_policy(models("qwen3"), small_config("m", "d", "o"))
+    policy = load_policy(StoredWeights(models("qwen3")), small_config("m", "d", "o"))
     before = dict((name, weight.clone()) for name, weight in policy.full_weights())
     optimizer = make_optimizer(policy, lr=1.0)
     for parameter in policy.parameters():

@@ -21,6 +21,7 @@ from pj.prompt import Codec
 from pj.reward import parse_scores
 from pj.rollout import validate
 from pj.warmup import lesson, warm_up
+from pj.weights import StoredWeights
 
 RED_WINS = "red</think><answer>9</answer><answer>2</answer>"
 BLACK_LOSES = "black</think><answer>2</answer><answer>9</answer>"
@@ -68,7 +69,7 @@ def test_the_warm_up_loss_is_the_plain_cross_entropy(models, cases_file, tmp_pat
         tmp_path / "taught.jsonl", [row | {"completion": text * (1 + i % 2)} for i, row in enumerate(rows)]
     )
     config = small_config(folder, data, tmp_path, warmup_steps=1, warmup_batch_size=8, temperature=0.5)
-    warm_up(folder, tmp_path / "warm", Codec(folder, {}), config)
+    warm_up(StoredWeights(folder), tmp_path / "warm", Codec(folder, {}), config)
     model, processor = plain.load(folder)
     logprobs = [
         plain.logprobs(model, plain.encode(processor, case), processor.tokenizer.encode(case.completion + "<|im_end|>"))

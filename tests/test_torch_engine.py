@@ -8,6 +8,7 @@ from pj.engines import Sampling, torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.prompt import Codec
 from pj.seeds import seed_for
+from pj.weights import StoredWeights
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.6, top_p=0.9, top_k=50)
 
@@ -15,7 +16,7 @@ SAMPLING = Sampling(max_tokens=12, temperature=0.6, top_p=0.9, top_k=50)
 def engine_for(folder, cases_file):
     codec, (cases, _) = Codec(folder, {}), read_cases(str(cases_file), "train")
     seeds = [[seed_for(row, i) for i in range(3)] for row in range(len(cases))]
-    return TorchEngine(folder, codec, memory=0.5), cases, [codec.prompt(case) for case in cases], seeds
+    return TorchEngine(StoredWeights(folder), codec, memory=0.5), cases, [codec.prompt(case) for case in cases], seeds
 
 
 def tokens_of(groups):

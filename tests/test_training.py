@@ -26,6 +26,7 @@ from pj.lock import claim
 from pj.model import Policy
 from pj.prompt import Codec
 from pj.run import Run
+from pj.weights import StoredWeights
 
 
 def stored_tensors(folder):
@@ -170,9 +171,9 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
     folder, config = finished
     config = replace(config, out_dir=str(tmp_path))
     train.train(replace(config, max_steps=0))
-    for stage in ("learn", "export"):
+    for owner, stage in [(train, "learn"), (Run, "finish")]:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(train, stage, lambda *args, **kwargs: 1 / 0)
+            patch.setattr(owner, stage, lambda *args, **kwargs: 1 / 0)
             train.train(config)
     locate(config.out_dir)
     assert "since its final/ of step 0" in capsys.readouterr().err
@@ -194,11 +195,13 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
     with claim(config.out_dir), pytest.raises(UserError, match="in use by another run"), claim(config.out_dir):
         pass
     codec = Codec(folder / "final", {})
-    run, data = Run(config), load_dataset(config, codec)
+    run, data, weights = Run(config), load_dataset(config, codec), StoredWeights(config.model)
     with pytest.raises(UserError, match="training rows have changed"):
-        run.begin(replace(data, train=data.train[::-1]), codec.system_messages)
+        run.begin(replace(data, train=data.train[::-1]), codec.system_messages, weights)
     with pytest.raises(UserError, match="system messages have changed"):
-        run.begin(data, codec.system_messages | {"rank": "Edited."})
+        run.begin(data, codec.system_messages | {"rank": "Edited."}, weights)
+    with pytest.raises(UserError, match="starting weights have changed"):
+        run.begin(data, codec.system_messages, StoredWeights(folder / "final"))
     with pytest.raises(UserError, match="already at step 4"):
         train.train(replace(config, max_steps=3))
     shutil.rmtree(run.checkpoints)
@@ -234,9 +237,9 @@ def test_an_export_keeps_the_sources_keys_and_stop_tokens(name, models, cases_fi
 @pytest.mark.parametrize(
     ("changes", "passes"),
     [
-        ({"prompts_per_update": 4}, ["policy", "policy", "reference"]),
+        ({"prompts_per_update": 4}, ["policy", "reference", "policy"]),
         ({"prompts_per_update": 4, "kl_coef": 0}, ["policy", "policy"]),
-        ({}, ["old", "policy", "policy", "old", "policy", "reference", "policy", "reference"]),
+        ({}, ["old", "policy", "policy", "old", "reference", "reference", "policy", "policy"]),
     ],
 )
 def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_path, monkeypatch):

@@ -11,10 +11,11 @@ from support import small_config
 import train
 from pj import ranks
 from pj.cases import read_cases
-from pj.model import load_policy
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample
 from pj.prompt import Codec
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
 REFERENCE_SCALE = 1.03125  # so that the reference can't be mistaken for the old policy
@@ -36,8 +37,8 @@ def record(folder, data, **changes):
     config = small_config(folder, data, "unused", **{"temperature": TEMPERATURE, "kl_coef": KL_COEF, **changes})
     codec, (cases, _) = Codec(folder, {}), read_cases(str(data), "train")
     updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
-    policy = load_policy(folder, config)
-    reference = load_policy(folder, config, trainable=False) if config.kl_coef else None
+    policy = load_policy(StoredWeights(folder), config)
+    reference = load_policy(StoredWeights(folder), config, trainable=False) if config.kl_coef else None
     for parameter in reference.parameters() if reference else ():
         parameter.to_local().mul_(REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step

@@ -26,6 +26,7 @@ from pj.messages import SYSTEM_MESSAGES
 from pj.prompt import Codec
 from pj.storage import whole_folder
 from pj.warmup import warm_up
+from pj.weights import StoredWeights
 
 DATA = "data/shapes"
 MODEL = "runs/tiny-start"
@@ -106,9 +107,9 @@ def prepare(config: Config) -> None:
         return
     model.parent.mkdir(exist_ok=True)
     with open(model.with_name(f".{model.name}.lock"), "w") as lock:
-        with ranks.together():
-            if ranks.is_main():
-                fcntl.flock(lock, fcntl.LOCK_EX)  # runs started side by side wait for the first to make them
+        if ranks.is_main():
+            fcntl.flock(lock, fcntl.LOCK_EX)  # runs started side by side wait for the first to make them
+        ranks.barrier()
         if not data.exists():
             ranks.say(f"drawing the shapes into {data}")
             with whole_folder(data) as partial:
@@ -132,8 +133,8 @@ def _teach(data: Path, target: Path, seed: int) -> None:
         if ranks.is_main():
             write_random_model(folder, corpus, seed)
     codec = Codec(untaught, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
-    warm_up(untaught, seer, codec, seeing)
-    warm_up(seer, target, codec, judging)
+    warm_up(StoredWeights(untaught), seer, codec, seeing)
+    warm_up(StoredWeights(seer), target, codec, judging)
     if ranks.is_main():
         shutil.rmtree(untaught)
         shutil.rmtree(seer)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from pj.errors import UserError
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
+from pj.weights import StoredWeights
 
 CPU_CACHE_BYTES = 2**30  # for keys and values, where there is no GPU to take a share of
 
@@ -26,7 +26,7 @@ class Sampling:
 
 class Engine(Protocol):
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
-        """For each prompt, one sample per seed."""
+        """For each prompt, one sample per seed. Every rank must call this. Raises Stopped soon after a signal."""
 
     def sleep(self) -> None:
         """Give the memory to the trainer, weights included. Only `sync` may follow."""
@@ -46,12 +46,20 @@ def choose_engine(name: str) -> str:
     return name
 
 
-def start_engine(name: str, folder: Path, codec: Codec, max_length: int, max_images: int, memory: float) -> Engine:
+def start_engine(
+    name: str,
+    weights: StoredWeights,
+    codec: Codec,
+    max_length: int,
+    max_images: int,
+    memory: float,
+    tensor_parallel: int = 1,
+) -> Engine:
     """`max_length` and `max_images` bound one prompt with its sample; `memory` is the engine's share of the GPU."""
     if choose_engine(name) == "vllm":
         from pj.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(folder, codec, max_length, max_images, memory)
+        return VllmEngine(weights, codec, max_length, max_images, memory, tensor_parallel)
     from pj.engines.torch_engine import TorchEngine
 
-    return TorchEngine(folder, codec, memory)
+    return TorchEngine(weights, codec, memory)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from pj import ranks
 from pj.engines import CPU_CACHE_BYTES, Sampling
-from pj.model import empty_model, hidden_states, set_weight
+from pj.model import empty_model, hidden_states
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec, Prompt
+from pj.watchdog import Stopped, stop_requested
 from pj.weights import StoredWeights
 
 PREFILL_TOKENS = 8192  # per pass
@@ -75,8 +75,8 @@ def pick_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
 class TorchEngine:
     """Holds the whole model on each rank: ranks finish at different times, so they can't gather shards together."""
 
-    def __init__(self, folder: Path, codec: Codec, memory: float) -> None:
-        self.model = empty_model(folder).requires_grad_(False).eval()
+    def __init__(self, weights: StoredWeights, codec: Codec, memory: float) -> None:
+        self.model = empty_model(weights.folder).requires_grad_(False).eval()
         self.codec = codec
         text, itemsize = self.model.config.text_config, ranks.compute_dtype().itemsize
         head_size = self.model.get_decoder().layers[0].self_attn.head_dim
@@ -85,16 +85,15 @@ class TorchEngine:
         if torch.cuda.is_available():
             cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
         self.cache_tokens = cache_bytes // (2 * torch.Size(self.cache_shape).numel() * itemsize)
-        stored = StoredWeights(folder)
-        self.sync((name, stored.read(name)) for name, _ in self.model.named_parameters())
+        self.sync((name, weights.read(name, empty.shape)) for name, empty in self.model.named_parameters())
 
     def sleep(self) -> None:
         for parameter in self.model.parameters():
-            set_weight(parameter, parameter.to("meta"))
+            _set_weight(parameter, parameter.to("meta"))
 
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            set_weight(self.model.get_parameter(name), weight.to(ranks.device(), ranks.compute_dtype(), copy=True))
+            _set_weight(self.model.get_parameter(name), weight.to(ranks.device(), ranks.compute_dtype(), copy=True))
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
@@ -127,6 +126,8 @@ class TorchEngine:
         active = torch.arange(len(samples), device=device)  # which sample each row of the cache holds
 
         for step in range(steps):
+            if stop_requested():
+                raise Stopped
             logits = self.model.lm_head(hidden).float()
             tokens = pick_tokens(logits, draws[active, step], sampling)
             logprobs = -F.cross_entropy(logits, tokens, reduction="none")
@@ -163,6 +164,11 @@ class TorchEngine:
             return batch.segments.attend(layer, q, k, v, scale)
 
         return hidden_states(self.model, batch, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+
+
+def _set_weight(parameter: nn.Parameter, value: Tensor) -> None:
+    """Change what a parameter holds, device and all. It stays the same object, so tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))
 
 
 def _draws(seed: int, steps: range) -> Tensor:

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from pj import ranks
@@ -14,6 +14,8 @@ from pj.engines import CPU_CACHE_BYTES, Sampling
 from pj.errors import UserError, first_line
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
+from pj.watchdog import Stopped, stop_requested
+from pj.weights import StoredWeights
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -28,19 +30,44 @@ if not torch.distributed.is_initialized():
 
 from vllm import LLM, SamplingParams
 
+STEPS_BETWEEN_STOPS = 8
+
+
+class Request(NamedTuple):
+    rank: int  # who asked
+    tokens: list[int]
+    images: list[Image]
+    seed: int
+
 
 class VllmEngine:
-    def __init__(self, folder: Path, codec: Codec, max_length: int, max_images: int, memory: float) -> None:
-        self.codec, self.asleep = codec, False
+    """An engine spans `tensor_parallel` neighbouring ranks. Each runs its own scheduler, so all must act alike."""
+
+    def __init__(
+        self,
+        weights: StoredWeights,
+        codec: Codec,
+        max_length: int,
+        max_images: int,
+        memory: float,
+        tensor_parallel: int,
+    ) -> None:
+        self.codec, self.asleep, self.peers = codec, False, None
+        if tensor_parallel > 1:
+            self.peers, _ = torch.distributed.new_subgroups(tensor_parallel, timeout=ranks.TIMEOUT, backend="gloo")
         placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
         if not torch.cuda.is_available():
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
         # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
         try:
             self.llm = LLM(
-                str(folder),
+                str(weights.folder),
                 dtype=ranks.compute_dtype(),
                 distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
+                tensor_parallel_size=tensor_parallel,
+                disable_custom_all_reduce=True,  # its buffers are shared between processes, which sleep may not survive
+                distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
+                cpu_distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
                 max_model_len=min(max_length, codec.context_length),
                 limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
                 mm_processor_kwargs=codec.pixel_limit,
@@ -56,19 +83,16 @@ class VllmEngine:
                 f"vLLM did not start: {first_line(error)} "
                 "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
             ) from None
+        if weights.adapters:
+            self.sync((name, weight.to(ranks.compute_dtype())) for name, weight in weights.read_all())
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
         jobs = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
-        requests = [
-            {
-                "prompt_token_ids": prompt.unexpanded,
-                "multi_modal_data": {"image": prompt.images} if prompt.images else {},
-            }
-            for prompt, _ in jobs
-        ]
-        outputs = self.llm.generate(requests, [self._parameters(sampling, seed) for _, seed in jobs], use_tqdm=False)
-        samples = (_sample(prompt, output) for (prompt, _), output in zip(jobs, outputs, strict=True))
+        requests = self._from_all_peers([Request(ranks.rank(), p.unexpanded, p.images, seed) for p, seed in jobs])
+        outputs = zip(requests, self._run(requests, sampling), strict=True)
+        mine = [output for request, output in outputs if request.rank == ranks.rank()]
+        samples = (_sample(prompt, output) for (prompt, _), output in zip(jobs, mine, strict=True))
         return [list(islice(samples, len(own))) for own in seeds]
 
     def sleep(self) -> None:
@@ -87,6 +111,26 @@ class VllmEngine:
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self.llm.llm_engine.reset_encoder_cache()
+
+    def _run(self, requests: list[Request], sampling: Sampling) -> list[Any]:
+        """What LLM.generate does, but looking up now and then to see whether the run should stop."""
+        inputs = [
+            {
+                "prompt_token_ids": request.tokens,
+                "multi_modal_data": {"image": request.images} if request.images else {},
+            }
+            for request in requests
+        ]
+        self.llm.enqueue(inputs, [self._parameters(sampling, request.seed) for request in requests], use_tqdm=False)
+        engine, outputs, steps = self.llm.llm_engine, [], count()
+        while engine.has_unfinished_requests():
+            if next(steps) % STEPS_BETWEEN_STOPS == 0 and any(self._from_all_peers([stop_requested()])):
+                raise Stopped
+            outputs += [output for output in engine.step() if output.finished]
+        return sorted(outputs, key=lambda output: int(output.request_id))
+
+    def _from_all_peers(self, items: list[Any]) -> list[Any]:
+        return ranks.gather(items, self.peers) if self.peers else items
 
     def _parameters(self, sampling: Sampling, seed: int) -> SamplingParams:
         return SamplingParams(

@@ -18,8 +18,9 @@ import train
 from pj import ranks
 from pj.attention import Segments
 from pj.cases import read_cases
-from pj.model import load_policy
 from pj.packing import FILLER, pack
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -81,7 +82,7 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
-    policy = load_policy(models(name), small_config("m", "d", "o"))
+    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o"))
     policy(pack([FILLER])).tempered.sum().backward()
     assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
 

@@ -15,18 +15,19 @@ from support import small_config
 from pj import ranks
 from pj.cases import read_cases
 from pj.engines import Sampling, start_engine
-from pj.model import load_policy
 from pj.packing import Group, pack
 from pj.prompt import Codec
 from pj.seeds import seed_for
+from pj.sharding import load_policy
+from pj.weights import StoredWeights
 
 
 def scenario(folder, data):
     codec, (cases, _) = Codec(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
     prompts = [codec.prompt(case) for case in cases[:3]]  # one image, none, two
     assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
-    policy = load_policy(folder, small_config(folder, data, "unused"), trainable=False)
-    engine = start_engine("vllm", folder, codec, max_length=1024, max_images=2, memory=0.3)
+    policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused"), trainable=False)
+    engine = start_engine("vllm", StoredWeights(folder), codec, max_length=1024, max_images=2, memory=0.3)
     llm, results = engine.llm, {}
 
     def sample():

@@ -1,0 +1,99 @@
+"""What a run reports: its JSON Lines files, a line on the terminal for each step, and wandb. Rank 0 does it all."""
+
+import json
+import os
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pj import ranks
+from pj.cases import Skipped
+from pj.config import Config
+from pj.errors import UserError, first_line
+from pj.storage import writing
+
+METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
+MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
+
+
+class Logs:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.wandb: Any = None
+        self.clock: tuple[int, float] | None = None  # a step, and when it ended
+
+    def sizes(self) -> dict[str, int]:
+        paths = [self.folder / name for name in (METRICS, ROLLOUTS)]
+        return {path.name: path.stat().st_size if path.exists() else 0 for path in paths}
+
+    def cut_back(self, sizes: dict[str, int]) -> None:
+        for name in (METRICS, ROLLOUTS):
+            with writing(self.folder / name), open(self.folder / name, "ab") as log:
+                log.truncate(min(log.tell(), sizes.get(name, 0)))
+
+    def add_skipped(self, rows: list[Skipped]) -> None:
+        path = self.folder / SKIPPED
+        if rows and ranks.is_main():
+            listed = set(path.read_text().splitlines()) if path.exists() else set()
+            self._append(SKIPPED, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
+            ranks.say(f"{len(rows)} skipped rows are listed in {path}")
+
+    def add_rollouts(self, rollouts: list[dict[str, Any]]) -> None:
+        self._append(ROLLOUTS, rollouts)
+
+    def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
+        self._append(METRICS, [{"step": step, **metrics}])
+        if self.wandb:
+            self.wandb.log({"step": step, **metrics})
+        ranks.say(self._status_line(step, steps, metrics))
+        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[ranks.compute_dtype()]:
+            ranks.say(
+                "warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy"
+            )
+
+    def start_wandb(self, config: Config, run_id: str) -> None:
+        import wandb
+
+        try:
+            self.wandb = wandb.init(
+                project=config.wandb_project,
+                name=self.folder.name,
+                id=run_id,
+                resume="allow",
+                dir=self.folder,
+                config=config.to_json(),
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"wandb did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline"
+            ) from None
+        self.wandb.define_metric("*", step_metric="step")  # wandb's own step can't go back on a resume
+
+    def close(self) -> None:
+        if self.wandb:
+            self.wandb.finish()
+
+    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
+        if ranks.is_main():
+            with writing(self.folder / name), open(self.folder / name, "a") as log:
+                log.writelines(json.dumps(line) + "\n" for line in lines)
+                log.flush()
+                os.fsync(log.fileno())  # a checkpoint will count on these bytes
+
+    def _status_line(self, step: int, steps: int, metrics: dict[str, float]) -> str:
+        parts = [f"step {step}/{steps}"]
+        if step:
+            parts.append(
+                "reward {reward:.3f} | loss {loss:+.4f} | kl {kl:.4f} | grad {grad_norm:.2f} | gap {engine_gap:.0e} | "
+                "tokens {response_tokens:.0f} | {seconds:.1f}s".format(**metrics)
+            )
+            self.clock = self.clock or (step - 1, time.monotonic() - metrics["seconds"])
+            pace = (time.monotonic() - self.clock[1]) / (step - self.clock[0])
+            parts.append(f"left {timedelta(seconds=round(pace * (steps - step)))}")
+        if "val/reward" in metrics:
+            parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
+        return " | ".join(parts)
