@@ -71,5 +71,4 @@ def _state(policy: nn.Module, optimizer: Optimizer | None) -> dict[str, Any]:
 
 
 def _cause(error: dcp.CheckpointException) -> BaseException:
-    cause = next(iter(error.failures.values()))[0]
-    return cause.__context__ or cause
+    return next(iter(error.failures.values()))[0]

@@ -103,10 +103,9 @@ def update_tensors(shape: Architecture, config: Config, machine: Machine, tokens
     # Whole for a while: the root, the layer at work and the next, with the gradients that are not yet scattered.
     gathered = size * (shape.root.total + 3 * shape.layer.total + shape.root.trained) + (size + 8) * shape.layer.trained
 
-    # Per token, a layer keeps its two norms in fp32, its queries, keys and values, and four stages of its MLP.
-    layer = 8 * shape.width + size * (
-        4 * shape.width + 4 * shape.query_width + 6 * shape.key_width + 4 * shape.mlp_width
-    )
+    # Per token, a layer keeps its norms' inputs in fp32, attention's inputs and output, and four stages of its MLP.
+    normed = 2 * shape.width + shape.query_width + shape.key_width
+    layer = (4 + 2 * size) * normed + size * (2 * shape.query_width + 3 * shape.key_width + 4 * shape.mlp_width)
     tower_layer = size * (16 * shape.tower_width + 4 * shape.tower_mlp_width)
     patches = min(tokens, config.max_prompt_tokens) * shape.patches_per_token
     if config.activation_checkpointing:  # only each layer's input is kept, and one layer at a time is computed again

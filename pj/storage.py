@@ -18,9 +18,10 @@ DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
 def not_written(target: Path, error: BaseException) -> UserError:
+    free = shutil.disk_usage(next(folder for folder in target.absolute().parents if folder.exists())).free
     return UserError(
-        f"{target} can't be written: {first_line(error)}. If the disk is full, free some space and run the same "
-        "command again: what was saved before is intact"
+        f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
+        "is full, make room and run the same command again: what was saved before is intact"
     )
 
 

@@ -7,6 +7,7 @@ processor, vocabulary and generation config.
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from huggingface_hub import snapshot_download
@@ -102,7 +103,7 @@ def real_files(family):
         pytest.skip(f"needs SmolVLM's tokenizer, which did not download: {type(error).__name__}")
 
 
-def build(name, folder):
+def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
     family = name.removesuffix("-real")
     if name in REAL:
         skip = shutil.ignore_patterns("model*", "onnx")
@@ -126,6 +127,24 @@ def build(name, folder):
         # Many stop tokens, so that random samples end at different lengths; and defaults that must never apply.
         stops = [processor.tokenizer.eos_token_id, *range(140, 180)]
         generation = GenerationConfig(eos_token_id=stops, do_sample=True, temperature=1e-6, repetition_penalty=5.0)
+    config.text_config.update(text_sizes)
+    if not tied:
+        config.tie_word_embeddings = config.text_config.tie_word_embeddings = False
+    config.vision_config.update(vision_sizes or {})
+    if family != "smolvlm":
+        config.vision_config.out_hidden_size = config.text_config.hidden_size
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     model.generation_config = generation
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
+
+
+def write_adapter(model, folder, **options):
+    """A LoRA adapter made by peft, in which all that it trains has moved."""
+    torch.manual_seed(1)
+    settings = peft.LoraConfig(r=2, lora_alpha=6, **options)
+    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), settings)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.03 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return folder

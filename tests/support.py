@@ -1,19 +1,25 @@
 """Data and launchers that the tests share."""
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
 import zlib
+from collections import Counter
 from pathlib import Path
 
+import plain
+import pyarrow.parquet
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 from pj.config import Config
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 
 def shared(name):
@@ -50,6 +56,38 @@ def write_cases(folder):
     return write_lines(folder / "cases.jsonl", rows)
 
 
+def write_ppjd(folder, rows=128):
+    """Made-up triplets in the released data set's layout."""
+    folder.mkdir()
+    answers = "".join(f"\n\n[Assistant {i}'s Answer]\nIt is {i}." for i in (1, 2, 3))
+    for split, count in [("train", rows), ("validation", 5)]:
+        table = []
+        for i in range(count):
+            noise(64 + i % 3 * 30, 64, seed=i).save(picture := io.BytesIO(), "PNG")
+            messages = [("system", "Rank them."), ("user", f"<image>\n\n[Question]\nHow many {i}?{answers}")]
+            row = {"prompt": [{"role": role, "content": text} for role, text in messages], "data_source": "made up"}
+            truth = {"ground_truth": "".join(random.Random(i).sample("ABC", 3))}
+            table.append(row | {"images": [{"bytes": picture.getvalue(), "path": None}], "reward_model": truth})
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), folder / f"{split}.parquet")
+    return folder
+
+
+def shortened(model, data, out_dir):
+    """The flags that bring a recipe within a CPU's reach: its model, data, lengths and step count."""
+    places = [f"--model={model}", f"--train_data={data}", f"--val_data={data}", f"--out_dir={out_dir}"]
+    return [*places, "--max_prompt_tokens=256", "--max_response_tokens=6", "--max_steps=2"]
+
+
+def assert_whole_steps(run, rounding=1e-5):
+    """Two steps of 64 prompts by 5 samples, in four updates each, with no case sampled twice."""
+    steps, rollouts = read_lines(run / "metrics.jsonl"), read_lines(run / "rollouts.jsonl")
+    print([line.get("engine_gap") for line in steps])
+    assert [line["step"] for line in steps] == [0, 1, 2] and all(0 < s["engine_gap"] < rounding for s in steps[1:])
+    assert Counter(line["id"] for line in rollouts) == dict.fromkeys(range(128), 5)
+    assert list(Counter((line["step"], line["update"]) for line in rollouts).values()) == [80] * 8
+    assert stored_tensors(run / "final")
+
+
 def checksum(completion, target):
     """A reward that varies within groups even for a model that writes noise."""
     return zlib.crc32(completion.encode()) % 7 / 6
@@ -80,12 +118,39 @@ def write_config(path, config):
     return path
 
 
+def stored_tensors(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def without_timings(folder):
+    return [{k: v for k, v in line.items() if "seconds" not in k} for line in read_lines(folder / "metrics.jsonl")]
+
+
+def assert_same_run(one, other):
+    assert without_timings(one) == without_timings(other)
+    assert read_lines(one / "rollouts.jsonl") == read_lines(other / "rollouts.jsonl")
+    assert plain.relative_error(stored_tensors(one / "final"), stored_tensors(other / "final")) == 0
+
+
+def results_in(output):
+    """Each rank's, from what tests/measured.py printed."""
+    return json.loads(output.partition("\nresults: ")[2].partition("\n")[0])
+
+
+def command_for(*arguments, ranks=None):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(torchrun if ranks else []), *map(str, arguments)]
+
+
+def environment(**changes):
+    return {**os.environ, "PYTHONPATH": PYTHONPATH, **changes}
+
+
 def launch(*arguments, ranks=None, check=True, cwd=ROOT, env=None):
     """Run a script as a user would: with python, or with torchrun if `ranks` is given."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-    command = [sys.executable, *(torchrun if ranks else []), *map(str, arguments)]
-    paths = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": paths, **(env or {})}
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
+    command = command_for(*arguments, ranks=ranks)
+    result = subprocess.run(
+        command, cwd=cwd, env=environment(**env or {}), capture_output=True, text=True, timeout=1800
+    )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

@@ -3,11 +3,12 @@
 import copy
 import json
 
+import forked
 import plain
 import pytest
 import torch
 from small_models import FAMILIES, REAL
-from support import launch, small_config
+from support import small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
@@ -66,7 +67,7 @@ def test_two_ranks_with_uneven_work(names, models, cases_file, tmp_path):
     variants = [{}, {"micro_batch_tokens": 1}, {"freeze_vision": True}] if names == FAMILIES else [{}]
     settings = [(name, changes) for name in names for changes in variants]
     jobs = [(str(models(n)), str(cases_file), c, str(tmp_path / f"{i}.pt")) for i, (n, c) in enumerate(settings)]
-    launch("tests/two_updates.py", json.dumps(jobs), ranks=2)
+    forked.run("tests/two_updates.py", json.dumps(jobs), ranks=2)
     for folder, data, _, out in jobs:
         assert_equals_plain(torch.load(out), folder, data)
 

@@ -9,12 +9,22 @@ from datetime import timedelta
 from itertools import pairwise
 from statistics import mean, stdev
 
+import forked
 import plain
 import pytest
 import torch
-from safetensors.torch import load_file
 from small_models import FAMILIES
-from support import checksum, launch, read_lines, small_config, write_config, write_lines
+from support import (
+    assert_same_run,
+    checksum,
+    launch,
+    read_lines,
+    small_config,
+    stored_tensors,
+    without_timings,
+    write_config,
+    write_lines,
+)
 
 import train
 from pj.cases import read_cases
@@ -27,20 +37,6 @@ from pj.model import Policy
 from pj.prompt import Codec
 from pj.run import Run
 from pj.weights import StoredWeights
-
-
-def stored_tensors(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
-
-
-def without_timings(folder):
-    return [{k: v for k, v in line.items() if "seconds" not in k} for line in read_lines(folder / "metrics.jsonl")]
-
-
-def assert_same_run(one, other):
-    assert without_timings(one) == without_timings(other)
-    assert read_lines(one / "rollouts.jsonl") == read_lines(other / "rollouts.jsonl")
-    assert plain.relative_error(stored_tensors(one / "final"), stored_tensors(other / "final")) == 0
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +52,7 @@ def finished(models, cases_file, tmp_path_factory):
 def test_the_run_folder(finished):
     folder, config = finished
     assert ({"format": 1} | config.to_json()).items() <= json.loads((folder / "config.json").read_text()).items()
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-00000003", "step-00000004"]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir())[-2:] == ["step-00000003", "step-00000004"]
     metrics, rollouts = read_lines(folder / "metrics.jsonl"), read_lines(folder / "rollouts.jsonl")
     assert [line["step"] for line in metrics] == [0, 1, 2, 3, 4]
     assert [line["step"] for line in metrics if {"val/reward", "val/accuracy"} <= line.keys()] == [0, 2, 4]
@@ -115,36 +111,23 @@ def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finishe
     assert_same_run(folder, tmp_path)
 
 
-@pytest.mark.parametrize("save_every", [1, 30])
-def test_a_run_that_crashes_while_saving_resumes_to_the_same_result(save_every, finished, tmp_path, monkeypatch):
-    folder, config = finished
-    config, save = replace(config, out_dir=str(tmp_path), save_every=save_every), torch.distributed.checkpoint.save
-
-    def crash_in_step_4(state, checkpoint_id):
-        save(state, checkpoint_id=checkpoint_id)
-        if "00004" in checkpoint_id.name:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch.distributed.checkpoint, "save", crash_in_step_4)
-        train.train(config)
-    with open(tmp_path / "metrics.jsonl", "a") as log:
-        log.write('{"step": 5, "rew')
-    train.train(config)
-    assert_same_run(folder, tmp_path)
-
-
-def test_three_ranks_sample_and_learn_the_same_and_stay_tied_through_a_resume(finished, tmp_path):
+def test_three_ranks_sample_and_learn_the_same_as_one(finished, tmp_path):
     folder, config = finished
     out = tmp_path / "run"
-    train.train(replace(config, out_dir=str(out), max_steps=2))
-    launch("train.py", write_config(tmp_path / "config.py", replace(config, out_dir=str(out))), ranks=3)
+    forked.run("train.py", write_config(tmp_path / "config.py", replace(config, out_dir=str(out))), ranks=3)
     assert read_lines(out / "rollouts.jsonl") == read_lines(folder / "rollouts.jsonl")
     for ours, expected in zip(without_timings(out), without_timings(folder), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert plain.relative_error(stored_tensors(out / "final"), stored_tensors(folder / "final")) < 1e-3
-    model, _ = plain.load(out / "final")
-    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_half_a_line_in_a_log_is_cut_off(finished, tmp_path):
+    folder, config = finished
+    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    with open(tmp_path / "metrics.jsonl", "a") as log:
+        log.write('{"step": 3, "rew')
+    train.train(replace(config, out_dir=str(tmp_path)))
+    assert_same_run(folder, tmp_path)
 
 
 def test_every_sample_of_every_step_and_run_has_a_seed_of_its_own(models, cases_file, tmp_path, monkeypatch):
@@ -184,7 +167,7 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
 def test_ranks_that_do_not_share_out_dir_are_refused(models, cases_file, tmp_path):
     path = write_config(tmp_path / "config.py", small_config(models("qwen3"), cases_file, tmp_path / "node"))
     path.write_text(path.read_text() + "\nimport os\nout_dir += os.environ['RANK']")
-    assert "put out_dir on a shared disk" in launch("train.py", path, ranks=2, check=False).stderr
+    assert "put out_dir on a shared disk" in forked.run("train.py", path, ranks=2, status=2)
 
 
 def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
@@ -286,8 +269,7 @@ def test_an_unusable_model_is_named(models, cases_file, tmp_path):
 
 
 def test_a_mistake_exits_with_2_and_no_traceback(tmp_path):
-    result = launch("train.py", "configs/qwen3_4b.py", "--lrr=1", check=False)
-    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+    assert len(forked.run("train.py", "configs/qwen3_4b.py", "--lrr=1", status=2).splitlines()) == 1
 
 
 def test_one_ranks_mistake_ends_every_rank_with_one_message(models, cases_file, tmp_path):

@@ -14,7 +14,7 @@ from pj.cases import read_cases
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample
 from pj.prompt import Codec
-from pj.sharding import load_policy
+from pj.sharding import load_policy, load_reference
 from pj.weights import StoredWeights
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
@@ -38,8 +38,8 @@ def record(folder, data, **changes):
     codec, (cases, _) = Codec(folder, {}), read_cases(str(data), "train")
     updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
     policy = load_policy(StoredWeights(folder), config)
-    reference = load_policy(StoredWeights(folder), config, trainable=False) if config.kl_coef else None
-    for parameter in reference.parameters() if reference else ():
+    reference = load_reference(StoredWeights(folder), policy, config)
+    for parameter in reference.parameters() if reference and not config.lora_rank else ():
         parameter.to_local().mul_(REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
 

@@ -1,0 +1,97 @@
+"""Real ranks without torchrun's start-up: each is forked from one process that has already done the imports.
+
+The test plays the launcher, and hosts the ranks' store on loopback. Unlike torchrun it never ends a rank for them.
+CUDA doesn't survive a fork, so this is for the CPU only.
+"""
+
+import gc
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+from support import PYTHONPATH, ROOT
+
+ARCHITECTURES = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *("train", "support", "pj.engines.torch_engine", "pj.engines.vllm_engine", "vllm.v1.worker.cpu_worker"),
+        *(f"transformers.models.{name}.{part}_{name}" for name in ARCHITECTURES for part in ("modeling", "processing")),
+    ]
+)
+
+
+def _rank(arguments, environment, cwd, log):
+    gc.freeze()  # or collecting would copy every page that is shared with the parent
+    os.environ.update(environment)
+    os.chdir(cwd)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+class Ranks:
+    """Use it in a `with`, which kills what is still running."""
+
+    def __init__(self, script, *arguments, ranks=1, nodes=1, cwd=ROOT):
+        os.environ["PYTHONPATH"] = PYTHONPATH  # for the process that the ranks are forked from
+        listener = socket.create_server(("127.0.0.1", 0))
+        port, per_node = listener.getsockname()[1], ranks // nodes
+        self.store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+        shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node, "GLOO_SOCKET_IFNAME": "lo"}
+        self.processes = []
+        for rank in range(ranks):
+            own = {key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank % per_node}).items()}
+            command = [str(ROOT / script), *map(str, arguments)]
+            self.processes.append(CONTEXT.Process(target=_rank, args=(command, own, cwd, self.log.name)))
+            self.processes[-1].start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    @property
+    def output(self):
+        return Path(self.log.name).read_text()
+
+    def is_alive(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def until(self, happened, seconds=600):
+        deadline = time.monotonic() + seconds
+        while not happened():
+            assert (self.is_alive() or happened()) and time.monotonic() < deadline, self.output[-6000:]
+            time.sleep(0.001)
+
+    def wait(self, seconds=900):
+        """Each rank's exit status."""
+        deadline = time.monotonic() + seconds
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        assert not self.is_alive(), f"a rank is left hanging:\n{self.output[-6000:]}"
+        return [process.exitcode for process in self.processes]
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+
+def run(script, *arguments, status=0, **options):
+    """What the ranks printed, once all have ended with this status."""
+    with Ranks(script, *arguments, **options) as ranks:
+        assert set(ranks.wait()) == {status}, ranks.output[-6000:]
+        return ranks.output

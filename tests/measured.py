@@ -1,0 +1,111 @@
+"""Parts of a run whose memory is to be measured, in a process of their own: `measured.py JOB ARGUMENT...`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+from support import noise, small_config
+from torch.profiler import ProfilerActivity, profile
+
+import train
+from pj import attention, export, memory, ranks
+from pj.cases import Case
+from pj.config import Config
+from pj.families import name_in_memory
+from pj.optimizer import make_optimizer
+from pj.packing import Group, Sample
+from pj.prompt import Codec
+from pj.sharding import empty_policy, load_policy, load_reference, shard
+from pj.weights import StoredWeights
+
+
+def peak_of_tensors(work):
+    """The most bytes that torch's allocator held at once, of those that it gave out during `work`."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return changes.cumsum(0).max().item()
+
+
+def peak_of_process():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def learn_from(folder, config, lengths, side=64, updates=1):
+    """Load a policy and its reference, and train on one group with responses of these lengths."""
+    weights = StoredWeights(folder)
+    policy = load_policy(weights, config)
+    reference = load_reference(weights, policy, config)
+    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
+    prompt = Codec(Path(folder), {}).prompt(Case(question="Q", responses=("a", "b"), images=(noise(side, side),)))
+    samples = [
+        Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
+    ]
+    return train.learn(policy, reference, optimizer, [[Group(prompt, samples)]] * updates, config)
+
+
+def long_response(folder, length):
+    """The whole process's peak, libraries included."""
+    metrics = learn_from(folder, small_config(folder, "d", "o"), [int(length), 9, 9, 9, 9])
+    return {"peak": peak_of_process(), "grad_norm": metrics["grad_norm"]}
+
+
+def estimate_and_peak(folder, changes):
+    """For two passes, each over an image that fills the prompt and the longest response, so gradients accumulate."""
+    config = small_config(folder, "d", "o", micro_batch_tokens=1, **json.loads(changes))
+    attention.MAX_MASK_SIZE = 0  # only short samples get a mask, and only on a CPU
+    side = 32 * int((config.max_prompt_tokens - 100) ** 0.5)
+    peak = peak_of_tensors(lambda: learn_from(folder, config, [config.max_response_tokens] * 2, side))
+    machine = memory.Machine(ranks.world_size(), 0, is_gpu=torch.cuda.is_available())
+    longest = config.max_prompt_tokens + config.max_response_tokens
+    return {
+        "peak": peak,
+        "estimate": memory.update_tensors(memory.architecture(Path(folder), config), config, machine, longest),
+    }
+
+
+def load_sync_and_export(folder, out):
+    export.MAX_FILE_BYTES = 2**21
+    weights, codec, config = StoredWeights(folder), Codec(Path(folder), {}), Config()
+
+    def work():
+        policy = load_policy(weights, config)
+        for _ in policy.full_weights():
+            pass
+        export.export(policy, codec, weights, Path(out), config, step=0)
+
+    return {"peak": peak_of_tensors(work)}
+
+
+def full_size(*folders):
+    """Nothing is allocated: the weights, their shards and what is gathered are all on the meta device."""
+    results = []
+    for folder in map(Path, folders):
+        policy = empty_policy(folder, Config())
+        shard(policy)
+        source = StoredWeights.__new__(StoredWeights)  # no weights are here, so export can take none from the source
+        source.tensors = {}
+        keys = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        exported = {key: export.exported_tensor(policy, source, key) for key in keys}
+        results.append(
+            {
+                "exported": {key: tensor.numel() for key, tensor in exported.items() if tensor.is_meta},
+                "left_out": sorted(set(policy.weight_names) - set(map(name_in_memory, keys))),
+                "mine": sum(parameter.to_local().numel() for parameter in policy.parameters()),
+            }
+        )
+    return results
+
+
+if __name__ == "__main__":
+    with ranks.process_group():
+        results = ranks.gather([globals()[sys.argv[1]](*sys.argv[2:])])
+        ranks.say(f"\nresults: {json.dumps(results)}")

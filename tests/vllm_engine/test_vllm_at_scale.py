@@ -1,0 +1,68 @@
+"""Real vLLM engines that span ranks, and the paper's recipes on them."""
+
+import signal
+from collections import Counter
+
+import forked
+import pytest
+import small_models
+import torch
+from support import assert_whole_steps, launch, read_lines, shortened, small_config, write_config, write_ppjd
+
+GPUS = torch.cuda.device_count()
+ROUNDING = 0.06 if GPUS else 1e-5  # of the mean gap, in bf16 and in fp32
+
+
+def train(*arguments, ranks, status=0):
+    if not GPUS:
+        return forked.run("train.py", *arguments, ranks=ranks, status=status)
+    if ranks > GPUS:
+        pytest.skip(f"needs {ranks} GPUs")
+    return launch("train.py", *arguments, ranks=ranks, check=not status).stdout
+
+
+def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, tmp_path):
+    """Six prompts on four ranks, with and without images. The signal reaches one rank, in the third rollout."""
+    model = models("qwen2.5")
+    start = small_models.write_adapter(model, tmp_path / "start", target_modules="all-linear")
+    options = {"engine": "vllm", "tensor_parallel": 2, "base_adapter": str(start), "lora_rank": 4, "lr": 1e-2}
+    options |= {"prompts_per_step": 6, "prompts_per_update": 3, "epochs": 9, "max_pixels": 80 * 80}
+    path = write_config(tmp_path / "config.py", small_config(model, cases_file, tmp_path / "run", **options))
+    path.write_text(f"""{path.read_text()}
+import os, signal
+from pj.engines import vllm_engine
+
+def _counted(self, requests, sampling, run=vllm_engine.VllmEngine._run, calls=[]):
+    calls.append(1)
+    print(f"rollout {{len(calls)}} has {{len(requests)}} requests\\n", end="", flush=True)
+    if len(calls) == 3:
+        sampling, self.codec.stop_tokens = vllm_engine.Sampling(3000), set()
+        if os.environ["RANK"] == "3":
+            os.kill(os.getpid(), signal.SIGTERM)
+    outputs = run(self, requests, sampling)
+    assert len(calls) < 3, "the signal did not cut the rollout short"
+    return outputs
+
+vllm_engine.VllmEngine._run = _counted
+""")
+    output = train(path, ranks=4, status=128 + signal.SIGTERM)
+    assert "saved step 2" in output
+    # Ranks 0 and 1 have two prompts each, and ranks 2 and 3 one: no engine samples the other's.
+    assert output.count("rollout 1 has 12 requests") == output.count("rollout 1 has 6 requests") == 2
+    steps, rollouts = read_lines(tmp_path / "run/metrics.jsonl"), read_lines(tmp_path / "run/rollouts.jsonl")
+    assert len(steps) == 2 and all(0 < line["engine_gap"] < ROUNDING for line in steps) and steps[1]["kl"] > 1e-3
+    assert list(Counter((line["step"], line["id"]) for line in rollouts).values()) == [3] * 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3_4b", 8), ("qwen3_8b", 2), ("flex_7b", 2), ("flex_32b", 4)])
+def test_a_recipe_with_only_its_model_shrunk(name, ranks, tmp_path):
+    model, flags = tmp_path / "model", []
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
+    family = "qwen3-real" if name.startswith("qwen3") else "qwen2.5-real"
+    small_models.build(family, model, {"num_heads": 4, "hidden_size": 128}, tied=name == "qwen3_4b", **heads)
+    if name == "flex_32b":
+        flags = [f"--base_adapter={small_models.write_adapter(model, tmp_path / 'start', target_modules='all-linear')}"]
+    flags += shortened(model, write_ppjd(tmp_path / "ppjd"), tmp_path / "run")
+    assert "engine: vllm" in train(f"configs/{name}.py", *flags, ranks=ranks)
+    assert_whole_steps(tmp_path / "run", ROUNDING)
