@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SEED ?= 0
 
-.PHONY: setup demo lint test test-vllm test-gpu
+.PHONY: setup demo lint test test-vllm test-slow test-gpu
 
 setup: .venv/installed
 
@@ -19,7 +19,11 @@ test: setup
 	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -n 2
 
 test-vllm: .venv-vllm/installed
-	.venv-vllm/bin/python -m pytest tests/vllm_engine
+	.venv-vllm/bin/python -m pytest tests/vllm_engine -n $$(.venv-vllm/bin/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')
+
+test-slow: setup .venv-vllm/installed
+	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -m slow -s
+	.venv-vllm/bin/python -m pytest tests/vllm_engine -m slow -s
 
 # With the Python in use, since a GPU machine has its own torch.
 test-gpu:
@@ -33,7 +37,7 @@ test-gpu:
 # A second environment, because vLLM pins its own torch. Its wheel has no CPU kernels, so without a GPU we build them.
 .venv-vllm/installed: pyproject.toml tools/vllm_cpu_kernels.py
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet -e '.[vllm]' pytest
+	.venv-vllm/bin/pip install --quiet -e '.[vllm]' pytest pytest-xdist
 	.venv-vllm/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' \
 		|| .venv-vllm/bin/python tools/vllm_cpu_kernels.py
 	touch $@

@@ -1,6 +1,7 @@
 """The processes of a run. Plain `python` is a world of one rank, so there is a single code path."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -42,6 +43,7 @@ def process_group() -> Iterator[None]:
     else:
         dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
     yield
+    time.sleep(0.1)  # gloo's threads abort the process if Python is gone before they have let go of the last tensors
     # Not after an error, when it would wait for ranks that are elsewhere. vLLM may have done it as it shut down.
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -4,6 +4,7 @@ A rank that waits in a collective hears nothing, so each has a thread that watch
 """
 
 import json
+import math
 import os
 import signal
 import sys
@@ -64,29 +65,21 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def watch() -> Iterator[None]:
-    assert dist.group.WORLD is not None
-    # A connection of our own, since NCCL's can be busy for long; and keys of our own, since torchrun may restart us.
-    store = dist.PrefixStore(ranks.gather([uuid.uuid4().hex])[0], dist.group.WORLD.get_group_store().clone())
-    store.set_timeout(timedelta(seconds=MAX_SILENT_SECONDS))
     _handle_signals()
-    done = threading.Event()
-    watcher = threading.Thread(target=_keep_watch, args=(store, done), daemon=True)
-    watcher.start()
+    watchdog = _Watchdog()
     try:
         yield
-        ranks.barrier()
     except Stopped:
-        ranks.barrier()
-        _end_all(store, *_stop_notice())
+        watchdog.meet("saved")
+        watchdog.end_all(*_stop_notice())
     except (Exception, SystemExit) as error:
-        if ranks.world_size() == 1:
+        if watchdog.size == 1:
+            watchdog.retire()
             raise
         if isinstance(error, UserError):
-            _end_all(store, 2, f"error: {error}")
-        _end_all(store, 1, f"rank {ranks.rank()} failed:\n{traceback.format_exc().rstrip()}")
-    done.set()
-    watcher.join()
-    ranks.barrier()  # the store may live in rank 0's process, which must not leave while others still watch it
+            watchdog.end_all(2, f"error: {error}")
+        watchdog.end_all(1, f"rank {watchdog.rank} failed:\n{traceback.format_exc().rstrip()}")
+    watchdog.retire()
 
 
 def _handle_signals() -> None:
@@ -105,61 +98,74 @@ def _handle_signals() -> None:
     os.register_at_fork(after_in_child=lambda: [signal.signal(*entry) for entry in previous.items()])
 
 
-def _keep_watch(store: dist.Store, done: threading.Event) -> None:
-    neighbour, beats, silent_polls, announced = (ranks.rank() + 1) % ranks.world_size(), 0, 0, False
-    try:
-        while not done.wait(POLL_SECONDS):
-            if store.check(["ending"]):
-                _end_all(store, *json.loads(store.get("ending")))
-            if _state.signal:
-                store.set("signal", str(_state.signal))
-            elif store.check(["signal"]):
-                _state.signal = int(store.get("signal"))
-            if _state.signal and not _state.deferred:
-                _end_all(store, *_stop_notice())
-            if _state.signal and not announced:
-                ranks.say("stopping as soon as the run can be saved; Ctrl-C again to stop without saving")
-                announced = True
+class _Watchdog:
+    """Uses no collective once it has started: vLLM destroys the process group when its engine is dropped."""
 
-            # A killed rank reports nothing, and NCCL on another node could wait for it until the time-out.
-            store.add(f"beats/{ranks.rank()}", 1)
-            earlier, beats = beats, store.add(f"beats/{neighbour}", 0)
-            silent_polls = silent_polls + 1 if beats == earlier else 0
-            if silent_polls * POLL_SECONDS > MAX_SILENT_SECONDS:
-                _end_all(store, 1, f"rank {neighbour} has been silent for {MAX_SILENT_SECONDS} seconds")
-    except dist.DistError:
-        _exit(1, f"rank {ranks.rank()} has lost its launcher, and ends")
+    def __init__(self) -> None:
+        assert dist.group.WORLD is not None
+        self.rank, self.size, self.node = ranks.rank(), ranks.world_size(), ranks.node()
+        # A connection of its own, since NCCL's can be busy for long; keys of its own, since torchrun may restart us.
+        self.store = dist.PrefixStore(ranks.gather([uuid.uuid4().hex])[0], dist.group.WORLD.get_group_store().clone())
+        self.store.set_timeout(timedelta(seconds=MAX_SILENT_SECONDS))
+        self.retired, self.ending = threading.Event(), threading.Lock()
+        self.thread = threading.Thread(target=self._keep_watch, daemon=True)
+        self.thread.start()
+
+    def meet(self, place: str, seconds: float = math.inf) -> None:
+        """Wait for all ranks to get this far."""
+        with suppress(dist.DistError):
+            deadline, arrived = time.monotonic() + seconds, self.store.add(place, 1)
+            while arrived < self.size and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 4)
+                arrived = self.store.add(place, 0)
+
+    def retire(self) -> None:
+        self.meet("finished")
+        self.retired.set()
+        self.thread.join()
+        self.meet("retired", seconds=5)  # the store may live in rank 0's process
+
+    def end_all(self, status: int, message: str) -> NoReturn:
+        """The first reason given wins, as later ones are its consequences. Each node prints it once."""
+        self.ending.acquire()  # never released: the other thread has nothing left to do
+        is_first_on_node = True
+        with suppress(dist.DistError):
+            status, message = json.loads(self.store.compare_set("ending", "", json.dumps([status, message])))
+            is_first_on_node = self.store.add(f"told/{self.node}", 1) == 1
+        with suppress(OSError):
+            sys.stdout.flush()
+        with suppress(OSError):
+            if is_first_on_node:
+                print(message, file=sys.stderr, flush=True)
+        self.meet("informed", seconds=5)  # the store goes with the first node
+        os._exit(status)  # an ordinary exit would wait for the collectives under way
+
+    def _keep_watch(self) -> None:
+        store, neighbour = self.store, (self.rank + 1) % self.size
+        beats, silent_polls, announced = 0, 0, False
+        try:
+            while not self.retired.wait(POLL_SECONDS):
+                if store.check(["ending"]):
+                    self.end_all(*json.loads(store.get("ending")))
+                if _state.signal:
+                    store.set("signal", str(_state.signal))
+                elif store.check(["signal"]):
+                    _state.signal = int(store.get("signal"))
+                if _state.signal and not _state.deferred:
+                    self.end_all(*_stop_notice())
+                if _state.signal and not announced:
+                    ranks.say("stopping as soon as the run can be saved; Ctrl-C again to stop without saving")
+                    announced = True
+
+                # A killed rank reports nothing, and NCCL on another node could wait for it until the time-out.
+                store.add(f"beats/{self.rank}", 1)
+                earlier, beats = beats, store.add(f"beats/{neighbour}", 0)
+                silent_polls = silent_polls + 1 if beats == earlier else 0
+                if silent_polls * POLL_SECONDS > MAX_SILENT_SECONDS:
+                    self.end_all(1, f"rank {neighbour} has been silent for {MAX_SILENT_SECONDS} seconds")
+        except dist.DistError:
+            self.end_all(1, f"rank {self.rank} has lost its launcher, and ends")
 
 
 def _stop_notice() -> tuple[int, str]:
     return 128 + _state.signal, f"stopped by {signal.Signals(_state.signal).name}: run the same command to go on"
-
-
-_ending = threading.Lock()
-
-
-def _end_all(store: dist.Store, status: int, message: str) -> NoReturn:
-    """The first reason given wins, as later ones are its consequences. Each node prints it once."""
-    _ending.acquire()  # never released: the other thread has nothing left to do
-    with suppress(dist.DistError):
-        status, message = json.loads(store.compare_set("ending", "", json.dumps([status, message])))
-        if store.add(f"told/{ranks.node()}", 1) == 1:
-            _tell(message)
-        message = ""
-        store.add("informed", 1)
-        deadline = time.monotonic() + 5  # the store goes with the first node, so wait until the others have read it
-        while store.add("informed", 0) < ranks.world_size() and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS / 4)
-    _exit(status, message)
-
-
-def _tell(message: str) -> None:
-    with suppress(OSError):
-        sys.stdout.flush()
-    with suppress(OSError):
-        print(message, file=sys.stderr, end="\n" if message else "", flush=True)
-
-
-def _exit(status: int, message: str) -> NoReturn:
-    _tell(message)
-    os._exit(status)  # an ordinary exit would wait for the collectives under way

@@ -14,8 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+import torch
 import torch.distributed as dist
-from support import PYTHONPATH, ROOT
+from support import PYTHONPATH, ROOT, launch
 
 ARCHITECTURES = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -95,3 +97,12 @@ def run(script, *arguments, status=0, **options):
     with Ranks(script, *arguments, **options) as ranks:
         assert set(ranks.wait()) == {status}, ranks.output[-6000:]
         return ranks.output
+
+
+def launch_ranks(script, *arguments, ranks=1, status=0):
+    """`run` on a CPU, and torchrun on GPUs."""
+    if not torch.cuda.is_available():
+        return run(script, *arguments, ranks=ranks, status=status)
+    if ranks > torch.cuda.device_count():
+        pytest.skip(f"needs {ranks} GPUs")
+    return launch(script, *arguments, ranks=ranks, check=not status).stdout

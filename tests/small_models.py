@@ -5,13 +5,15 @@ processor, vocabulary and generation config.
 """
 
 import json
+import random
 import shutil
 
 import peft
+import pyarrow.parquet
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from support import shared
+from support import shared, write_ppjd
 from tokenizers import AddedToken
 from transformers import (
     AutoConfig,
@@ -26,8 +28,12 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
+from pj.config import Config
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
 from pj.messages import SYSTEM_MESSAGES
+from pj.prompt import Codec
+from pj.warmup import warm_up
+from pj.weights import StoredWeights
 
 FAMILIES = ["qwen3", "qwen2.5", "smolvlm"]
 REAL = [f"{family}-real" for family in FAMILIES]
@@ -138,13 +144,26 @@ def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
 
 
-def write_adapter(model, folder, **options):
+def write_adapter(model, folder, spread=0.03, **options):
     """A LoRA adapter made by peft, in which all that it trains has moved."""
     torch.manual_seed(1)
     settings = peft.LoraConfig(r=2, lora_alpha=6, **options)
     adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), settings)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
-            parameter.data += 0.03 * torch.randn_like(parameter)
+            parameter.data += spread * torch.randn_like(parameter)
     adapted.save_pretrained(folder)
     return folder
+
+
+def teach_the_format(source, target):
+    """So that the ranking reward varies within groups, as it would for a real model."""
+    rng = random.Random(0)
+    verdicts = ["</think>" + "".join(f"<answer>{n}</answer>" for n in rng.sample(range(1, 10), 3)) for _ in range(128)]
+    rows = pyarrow.parquet.read_table(write_ppjd(target.with_name("lessons")) / "train.parquet")
+    pyarrow.parquet.write_table(
+        rows.append_column("completion", [verdicts]), data := target.with_name("lessons.parquet")
+    )
+    config = Config(warmup_data=str(data), warmup_steps=80, warmup_batch_size=4, warmup_lr=5e-3)
+    warm_up(StoredWeights(source), target, Codec(source, {}), config)
+    return target

@@ -75,13 +75,14 @@ def write_ppjd(folder, rows=128):
 def shortened(model, data, out_dir):
     """The flags that bring a recipe within a CPU's reach: its model, data, lengths and step count."""
     places = [f"--model={model}", f"--train_data={data}", f"--val_data={data}", f"--out_dir={out_dir}"]
-    return [*places, "--max_prompt_tokens=256", "--max_response_tokens=6", "--max_steps=2"]
+    return [*places, "--max_prompt_tokens=256", "--max_response_tokens=26", "--max_steps=2"]
 
 
 def assert_whole_steps(run, rounding=1e-5):
     """Two steps of 64 prompts by 5 samples, in four updates each, with no case sampled twice."""
     steps, rollouts = read_lines(run / "metrics.jsonl"), read_lines(run / "rollouts.jsonl")
-    print([line.get("engine_gap") for line in steps])
+    print([{key: line[key] for key in ("engine_gap", "mixed_groups", "grad_norm", "seconds")} for line in steps[1:]])
+    assert all(line["mixed_groups"] > 0.5 and line["grad_norm"] > 0 for line in steps[1:])
     assert [line["step"] for line in steps] == [0, 1, 2] and all(0 < s["engine_gap"] < rounding for s in steps[1:])
     assert Counter(line["id"] for line in rollouts) == dict.fromkeys(range(128), 5)
     assert list(Counter((line["step"], line["update"]) for line in rollouts).values()) == [80] * 8

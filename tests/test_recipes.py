@@ -1,4 +1,4 @@
-"""The shipped recipes as users launch them: by hub names, on eight ranks, on several nodes."""
+"""The shipped recipes as users launch them: by hub names, on several nodes."""
 
 import json
 import socket
@@ -6,18 +6,10 @@ import subprocess
 import sys
 from collections import Counter
 
-import forked
 import pytest
 from small_models import write_adapter
 from stand_in_hub import serving
-from support import ROOT, assert_whole_steps, environment, launch, read_lines, shortened, write_ppjd
-
-
-@pytest.mark.slow
-def test_qwen3_4b_on_8_ranks_with_its_whole_batch(models, tmp_path):
-    flags = shortened(models("qwen3-real"), write_ppjd(tmp_path / "ppjd"), tmp_path / "run")
-    forked.run("train.py", "configs/qwen3_4b.py", *flags, "--engine=torch", ranks=8)
-    assert_whole_steps(tmp_path / "run")
+from support import ROOT, environment, launch, read_lines, write_ppjd
 
 
 def test_a_dry_run_plans_from_the_config_alone(models, tmp_path):
@@ -60,3 +52,25 @@ def test_two_nodes_fetch_each_file_once_each_and_the_weights_last(models, tmp_pa
     assert 0 < read_lines(tmp_path / "run/metrics.jsonl")[1]["engine_gap"] < 1e-5
     adapter = json.loads((tmp_path / "run/final/adapter/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == "Qwen/Qwen2.5-VL-32B-Instruct"
+
+
+@pytest.mark.slow
+def test_ranks_that_leave_right_after_a_collective_are_not_aborted():
+    """Without the pause in process_group, about one rank in seven was. Only an ordinary exit shows it."""
+    code = """
+import os, socket, sys, torch
+from pj import ranks
+sys.setswitchinterval(1)  # as if gloo's threads were starved
+for _ in range(20):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "4"}
+    for rank in range(4):
+        if not os.fork():
+            os.environ |= {"RANK": str(rank), "LOCAL_WORLD_SIZE": "4"}
+            with ranks.process_group():
+                kept_as_by_fsdp = torch.distributed.group.WORLD
+                ranks.barrier()
+            sys.exit()
+    assert [os.wait()[1] for _ in range(4)] == [0] * 4
+"""
+    launch("-c", code)

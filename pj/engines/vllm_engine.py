@@ -58,6 +58,7 @@ class VllmEngine:
         placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
         if not torch.cuda.is_available():
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
+            placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
         # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
         try:
             self.llm = LLM(

@@ -6,6 +6,7 @@ A script, because a process can start only one engine.
 import json
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -52,6 +53,10 @@ def scenario(folder, data):
 
     results["fresh"] = gap()
     results["samples"] = [[[s.tokens for s in group] for group in sample()] for _ in range(2)]
+    # More prompt tokens than one pass takes, with no prefix in common.
+    crowd = [codec.prompt(replace(cases[1], question="How many? " * 60 + str(i))) for i in range(40)]
+    crowd = [replace(p, tokens=[20 + i, *p.tokens], unexpanded=[20 + i, *p.unexpanded]) for i, p in enumerate(crowd)]
+    results["answered in a crowd"] = len(engine.generate(crowd, [[1]] * 40, Sampling(2, temperature=1.0)))
     results["stop_tokens"] = sorted(codec.stop_tokens)
     move()
     results["no sync"] = gap()
@@ -62,7 +67,11 @@ def scenario(folder, data):
     # On a CPU sleep discards nothing, so do that here: whatever the sync leaves out stays ruined.
     if not torch.cuda.is_available():
         llm.apply_model(lambda model: [parameter.data.fill_(torch.nan) for parameter in model.parameters()])
+    free = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else None
     engine.sleep()
+    if free is not None:
+        now_free, total = torch.cuda.mem_get_info()
+        results["share freed by sleep"] = (now_free - free) / total
     move()
     results["synced after sleep"] = gap_after_sync()
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_models import FAMILIES
+from forked import launch_ranks
+from small_models import FAMILIES, write_adapter
 from support import launch, read_lines, small_config, write_config
 
 ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any token, in bf16 and in fp32
@@ -13,11 +14,11 @@ ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, models, cases_file, tmp_path):
-    launch("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json")
+    launch_ranks("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json")
     results = json.loads((tmp_path / "results.json").read_text())
     for state in ("fresh", "synced", "synced, only the tower moved", "synced after sleep"):
         assert results[state] < ROUNDING, state
-    assert results["no sync"] > ROUNDING
+    assert results["no sync"] > ROUNDING and results["answered in a crowd"] == 40
     if not torch.cuda.is_available():  # bf16's rounding would hide these
         assert min(results["prefix cache kept"], results["image cache kept"]) > 10 * ROUNDING
 
@@ -35,13 +36,15 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
     config = small_config(models("qwen3-real"), cases_file, tmp_path / "run", **options)
     path, ranks = write_config(tmp_path / "config.py", config), min(2, torch.cuda.device_count() or 2)
     assert "engine: vllm" in launch("train.py", path, "--max_steps=3", ranks=ranks).stdout
-    launch("train.py", path)  # resumed, vLLM must get the checkpoint's weights in place of those that it loaded
+    launch_ranks("train.py", path)  # resumed, vLLM must get the checkpoint's weights in place of those that it loaded
     steps = read_lines(tmp_path / "run/metrics.jsonl")[1:]
     assert [line["step"] for line in steps] == [1, 2, 3, 4]
     assert all(0 < line["engine_gap"] < ROUNDING / 5 and line["kl"] > 1e-3 for line in steps)
     assert len({line["text"] for line in read_lines(tmp_path / "run/rollouts.jsonl")}) > 40  # of 48
 
-    judge = ["sample.py", "--ckpt", tmp_path / "run", "--data", cases_file, "--engine"]
+    # An adapter on top, which vLLM has to be sent, since it reads only the base from disk.
+    adapter = write_adapter(tmp_path / "run/final", tmp_path / "adapter", target_modules=["qkv", "up_proj"])
+    judge = ["sample.py", "--ckpt", adapter, "--data", cases_file, "--engine"]
     by_vllm, by_torch = (launch(*judge, engine).stdout.splitlines() for engine in ("vllm", "torch"))
     assert len(by_vllm) == 8 and (by_vllm == by_torch or torch.cuda.is_available())
 

@@ -3,22 +3,14 @@
 import signal
 from collections import Counter
 
-import forked
 import pytest
 import small_models
 import torch
-from support import assert_whole_steps, launch, read_lines, shortened, small_config, write_config, write_ppjd
+from forked import launch_ranks
+from support import assert_whole_steps, read_lines, shortened, small_config, write_config, write_ppjd
 
 GPUS = torch.cuda.device_count()
 ROUNDING = 0.06 if GPUS else 1e-5  # of the mean gap, in bf16 and in fp32
-
-
-def train(*arguments, ranks, status=0):
-    if not GPUS:
-        return forked.run("train.py", *arguments, ranks=ranks, status=status)
-    if ranks > GPUS:
-        pytest.skip(f"needs {ranks} GPUs")
-    return launch("train.py", *arguments, ranks=ranks, check=not status).stdout
 
 
 def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, tmp_path):
@@ -45,7 +37,7 @@ def _counted(self, requests, sampling, run=vllm_engine.VllmEngine._run, calls=[]
 
 vllm_engine.VllmEngine._run = _counted
 """)
-    output = train(path, ranks=4, status=128 + signal.SIGTERM)
+    output = launch_ranks("train.py", path, ranks=4, status=128 + signal.SIGTERM)
     assert "saved step 2" in output
     # Ranks 0 and 1 have two prompts each, and ranks 2 and 3 one: no engine samples the other's.
     assert output.count("rollout 1 has 12 requests") == output.count("rollout 1 has 6 requests") == 2
@@ -57,12 +49,15 @@ vllm_engine.VllmEngine._run = _counted
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks"), [("qwen3_4b", 8), ("qwen3_8b", 2), ("flex_7b", 2), ("flex_32b", 4)])
 def test_a_recipe_with_only_its_model_shrunk(name, ranks, tmp_path):
-    model, flags = tmp_path / "model", []
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128}
+    untaught, flags = tmp_path / "untaught", []
+    text = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128} if name == "flex_32b" else {}
+    tower = {"num_heads": 4, "hidden_size": 128} if text else {}  # an engine of four ranks needs four heads
     family = "qwen3-real" if name.startswith("qwen3") else "qwen2.5-real"
-    small_models.build(family, model, {"num_heads": 4, "hidden_size": 128}, tied=name == "qwen3_4b", **heads)
+    small_models.build(family, untaught, tower, tied=name == "qwen3_4b", **text)
+    model = small_models.teach_the_format(untaught, tmp_path / "model")
     if name == "flex_32b":
-        flags = [f"--base_adapter={small_models.write_adapter(model, tmp_path / 'start', target_modules='all-linear')}"]
+        start = small_models.write_adapter(model, tmp_path / "start", spread=0.003, target_modules="all-linear")
+        flags = [f"--base_adapter={start}"]
     flags += shortened(model, write_ppjd(tmp_path / "ppjd"), tmp_path / "run")
-    assert "engine: vllm" in train(f"configs/{name}.py", *flags, ranks=ranks)
+    assert "engine: vllm" in launch_ranks("train.py", f"configs/{name}.py", *flags, ranks=ranks)
     assert_whole_steps(tmp_path / "run", ROUNDING)
