@@ -44,14 +44,15 @@ class Dataset:
             return [case if case.messages else case.select([0, 1]) for case in cases]
         return cases
 
-    def fingerprint(self) -> str:
-        """Changes with the training rows or their order, but not if their folder moves."""
-        digest = hashlib.sha256()
-        for case in self.train:
-            images = [image.name if isinstance(image, Path) else len(image) for image in case.images]  # type: ignore[arg-type]
-            row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
-            digest.update(ascii(row).encode())
-        return digest.hexdigest()
+
+def fingerprint(cases: list[Case]) -> str:
+    """Changes with the rows or their order, but not if their folder moves."""
+    digest = hashlib.sha256()
+    for case in cases:
+        images = [image.name if isinstance(image, Path) else len(image) for image in case.images]  # type: ignore[arg-type]
+        row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
+        digest.update(ascii(row).encode())
+    return digest.hexdigest()
 
 
 def load_dataset(config: Config, codec: Codec) -> Dataset:

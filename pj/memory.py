@@ -54,6 +54,10 @@ class Architecture:
     patches_per_token: int
     tower_is_trained: bool
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.model.trained  # a weight and two moments, in fp32
+
 
 def architecture(folder: Path, config: Config) -> Architecture:
     return _architecture(folder, config.freeze_vision, config.lora_rank)

@@ -14,6 +14,7 @@ from pj import lora, ranks
 from pj.attention import DELEGATED, Attend, flash_attn
 from pj.families import family_of
 from pj.packing import Batch
+from pj.rounding import in_compute_precision
 from pj.weights import read_model_config
 
 HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocabulary
@@ -99,5 +100,5 @@ class Policy(nn.Module):
         module = self.model.get_submodule(owner)
         weight = getattr(module, kind).detach().to(ranks.compute_dtype()).full_tensor()
         if kind == "weight" and isinstance(module, lora.LoraLayer):
-            return lora.full_update(module).added_to(weight).to(weight.dtype)
+            return in_compute_precision(lora.full_update(module).added_to(weight), name)
         return weight

@@ -1,6 +1,7 @@
 """Will this run fit? Answered before any weights are fetched, with the settings to change if it won't."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ from pj.errors import UserError
 from pj.memory import GIB, Architecture, Machine, architecture, estimate
 from pj.weights import model_folder, read_model_config
 
-PAPERS_MACHINE = Machine(ranks=8, memory=80e9)
+PAPERS_MACHINE = Machine(ranks=8, memory=79 * GIB)  # what an 80 GB GPU has
 
 
 def plan_for_run(config: Config, folder: Path, engine: str) -> str:
@@ -75,7 +76,7 @@ def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ran
     ]
     if peak.excess(machine):
         lines.append(f"warning: this is unlikely to fit. {advice(folder, config, machine, widths)}")
-    return "\n".join([*lines, *_disk_warning(shape, config, machine)])
+    return "\n".join([*lines, *_disk_warning(shape, config, machine), *_shutdown_warning(shape)])
 
 
 def engine_widths(folder: Path, local_ranks: int) -> list[int]:
@@ -111,7 +112,7 @@ def advice(folder: Path, config: Config, machine: Machine, widths: list[int]) ->
             chosen = without
     flags = " ".join(f"--{key}={value}" for key, value in chosen.items())
     changes_result = chosen.keys() & {"lora_rank", "max_response_tokens"}
-    return f"It should with {flags}{', which changes the result; more GPUs would not' if changes_result else ''}"
+    return f"It should with {flags}{', which changes the result' if changes_result else ''}"
 
 
 def _remedies(config: Config, widths: list[int]) -> Iterator[dict[str, Any]]:
@@ -129,7 +130,7 @@ def _remedies(config: Config, widths: list[int]) -> Iterator[dict[str, Any]]:
 def _disk_warning(shape: Architecture, config: Config, machine: Machine) -> list[str]:
     """A new checkpoint is written before an old one is deleted."""
     has_best = config.val_data is not None
-    checkpoints = (config.keep_checkpoints + has_best + 1) * 12 * shape.model.trained
+    checkpoints = (config.keep_checkpoints + has_best + 1) * shape.checkpoint_bytes
     needed = checkpoints + (1 + has_best + bool(config.warmup_steps)) * machine.itemsize * shape.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
@@ -139,6 +140,18 @@ def _disk_warning(shape: Architecture, config: Config, machine: Machine) -> list
     return [
         f"warning: checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for "
         f"{_gib(used + free)}. Choose another out_dir, or lower keep_checkpoints"
+    ]
+
+
+def _shutdown_warning(shape: Architecture) -> list[str]:
+    launcher = Path(f"/proc/{os.getppid()}/cmdline")
+    if "TORCHELASTIC_RUN_ID" not in os.environ or shape.checkpoint_bytes < GIB or not launcher.exists():
+        return []
+    if "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ or re.search(b"--shutdown.timeout", launcher.read_bytes()):
+        return []
+    return [
+        "warning: torchrun kills its ranks 30 seconds after a SIGTERM or Ctrl-C, which may be too soon for this run "
+        "to save. Give torchrun --shutdown-timeout 1800"
     ]
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from pj import checkpoint, ranks
 from pj.config import Config
-from pj.dataset import Dataset
+from pj.dataset import Dataset, fingerprint
 from pj.errors import UserError
 from pj.export import export
 from pj.logs import METRICS, SKIPPED, Logs
@@ -50,8 +50,8 @@ class Run:
         self.progress: dict[str, Any] = checkpoint.read_progress(self.latest) if self.latest else {"unlogged": {}}
         self.step: int = self.progress.get("step", 0)
         self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # the step's metrics, until it is closed
-        self.best: dict[str, Any] = self.progress.get("best", {})  # step, reward, and on which val_data
-        if self.best and (self.best["val_data"] != config.val_data or not self._checkpoint(self.best["step"]).exists()):
+        self.best: dict[str, Any] = self.progress.get("best", {})  # its step and reward, and on which rows
+        if self.best and not self._checkpoint(self.best["step"]).exists():
             self.best = {}
 
         folders = (self.warmed_up, self.final, self.folder / "best")
@@ -65,9 +65,9 @@ class Run:
             raise UserError(f"{self.folder} holds a finished judge but no checkpoint to resume: choose another out_dir")
 
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
-        self.steps = data.steps
+        self.steps, self.validation_rows = data.steps, fingerprint(data.validation)
         self.inputs = {
-            "training rows": data.fingerprint(),
+            "training rows": fingerprint(data.train),
             "system messages": system_messages,
             "starting weights": weights.fingerprint(),
         }
@@ -80,9 +80,14 @@ class Run:
             raise UserError(f"{self.folder} is already at step {self.step}: raise max_steps or epochs to at least that")
         if self.latest:
             ranks.say(f"resuming after step {self.step} of {self.steps}")
+        if self.best and data.validation and self.best["rows"] != self.validation_rows:
+            ranks.say(
+                f"warning: the validation rows have changed, so from the next validation step {self.best['step']} "
+                "no longer counts as the best. Copy its checkpoint now if you want to keep it"
+            )
         if not ranks.is_main():
             return
-        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.progress.get("best", {}).get("step"))
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
         run_id = self.previous.get("run_id") or uuid.uuid4().hex[:12]
         stored = {"format": FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.folder / "config.json", stored)
@@ -127,8 +132,8 @@ class Run:
         self.unlogged = None
         if not self.step:
             return
-        if is_best := "val/reward" in metrics and (not self.best or metrics["val/reward"] > self.best["reward"]):
-            self.best = {"step": self.step, "reward": metrics["val/reward"], "val_data": self.config.val_data}
+        if is_best := "val/reward" in metrics and self._beats_the_best(metrics["val/reward"]):
+            self.best = {"step": self.step, "reward": metrics["val/reward"], "rows": self.validation_rows}
         if is_best or is_last or self.step % self.config.save_every == 0:
             self._save()
 
@@ -138,8 +143,11 @@ class Run:
         if self.best:
             checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
             export(self.policy, codec, start, self.folder / "best", self.config, self.best["step"])
-            ranks.say(f"step {self.best['step']}, which had the best val/reward, is in {self.folder / 'best'}")
+            ranks.say(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.folder / 'best'}")
         self.logs.close()
+
+    def _beats_the_best(self, reward: float) -> bool:
+        return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
 
     def _checkpoint(self, step: int) -> Path:
         return checkpoint.path_for(self.checkpoints, step)

@@ -91,8 +91,23 @@ def whole_folder(target: Path) -> Iterator[Path]:
             raise
         ranks.barrier()
         if ranks.is_main():
+            for path in [*partial.rglob("*"), partial]:
+                _flush(path)
             if target.exists():
                 target.rename(replaced)
             partial.rename(target)
+            _flush(target.parent)
             shutil.rmtree(replaced, ignore_errors=True)
         ranks.barrier()
+
+
+def _flush(path: Path) -> None:
+    """To the disk itself, so that a power cut can't take the new folder after the old one is deleted."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in DISK_FAULTS:  # some network file systems merely can't flush a folder
+            raise
+    finally:
+        os.close(descriptor)

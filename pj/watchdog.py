@@ -85,10 +85,11 @@ def watch() -> Iterator[None]:
 def _handle_signals() -> None:
     def on_signal(number: int, frame: object) -> None:
         _state.signal = _state.signal or number
+        # Pressed again, and not merely delivered twice. torchrun passes a second Ctrl-C on as SIGTERM.
+        if _state.first_ctrl_c and time.monotonic() - _state.first_ctrl_c > 1:
+            _state.deferred = False
         if number == signal.SIGINT:
             _state.first_ctrl_c = _state.first_ctrl_c or time.monotonic()
-            if time.monotonic() - _state.first_ctrl_c > 1:  # pressed again, not merely delivered twice
-                _state.deferred = False
 
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup

@@ -17,6 +17,7 @@ from pj.adapters import Adapter, is_adapter
 from pj.errors import UserError, first_line
 from pj.families import FAMILIES, name_in_memory
 from pj.files import local_or_hub
+from pj.rounding import in_compute_precision
 from pj.storage import read_stored
 
 INDEX = "model.safetensors.index.json"
@@ -74,8 +75,13 @@ class StoredWeights:
             weight = adapter.applied_to(weight, name, rows)
         return weight
 
+    def for_engine(self, name: str, shape: torch.Size) -> Tensor:
+        """Whole, and in the compute precision."""
+        weight, is_adapted = self.read(name, shape), any(name in adapter.updates for adapter in self.adapters)
+        return in_compute_precision(weight, name) if is_adapted else weight.to(ranks.compute_dtype())
+
     def read_all(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self.read(name, tensor.shape)) for name, tensor in self._by_name.items())
+        return ((name, self.for_engine(name, tensor.shape)) for name, tensor in self._by_name.items())
 
     def remembered(self) -> dict[str, Any]:
         """How the model was last trained to judge: an adapter's judge.json overrides its base's."""

@@ -148,7 +148,7 @@ def write_adapter(model, folder, spread=0.03, **options):
     """A LoRA adapter made by peft, in which all that it trains has moved."""
     torch.manual_seed(1)
     settings = peft.LoraConfig(r=2, lora_alpha=6, **options)
-    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), settings)
+    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32), settings)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += spread * torch.randn_like(parameter)

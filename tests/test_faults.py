@@ -131,7 +131,8 @@ def test_before_the_first_step_a_signal_stops_at_once(unbroken, tmp_path):
     forked.run("train.py", config_file(unbroken[1], tmp_path, *faults), ranks=2, status=128 + signal.SIGTERM)
 
 
-def test_a_second_ctrl_c_does_not_wait(unbroken, tmp_path):
+@pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM], ids=["directly", "as torchrun sends it"])
+def test_a_second_ctrl_c_does_not_wait(second, unbroken, tmp_path):
     fault = "_on_call(pj.grpo, 'policy_loss', 1, lambda: (print('stuck', flush=True), _hang()), rank=0)"
     with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault)) as ranks:
         ranks.until(lambda: "stuck" in ranks.output)
@@ -139,7 +140,7 @@ def test_a_second_ctrl_c_does_not_wait(unbroken, tmp_path):
         ranks.until(lambda: "Ctrl-C again" in ranks.output)
         time.sleep(1.1)
         assert ranks.is_alive()
-        os.kill(ranks.processes[0].pid, signal.SIGINT)
+        os.kill(ranks.processes[0].pid, second)
         assert ranks.wait() == [128 + signal.SIGINT]
 
 
@@ -224,7 +225,7 @@ def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, t
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
-def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch):
+def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
     rewards = iter([0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3, 0.0])  # from step 0, which has nothing to save
     monkeypatch.setattr(train, "validate", lambda *_: {"val/reward": next(rewards), "val/accuracy": 0})
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
@@ -235,9 +236,12 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     monkeypatch.undo()
     train.train(replace(config, out_dir=str(tmp_path / "two"), max_steps=2))
     assert plain.relative_error(stored_tensors(tmp_path / "run/best"), stored_tensors(tmp_path / "two/final")) == 0
-    train.train(replace(config, max_steps=7, val_data=str(cases_file), keep_checkpoints=1))  # other data, another scale
-    assert saved_steps(tmp_path / "run") == [7]
-    assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 7
+    train.train(replace(config, max_steps=7, keep_checkpoints=1, val_data=None))
+    assert saved_steps(tmp_path / "run") == [2, 7]
+    train.train(replace(config, max_steps=8, keep_checkpoints=1, val_data=str(cases_file)))  # other rows, another scale
+    assert "step 2 no longer counts as the best" in capsys.readouterr().out
+    assert saved_steps(tmp_path / "run") == [8]
+    assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
 
 
 def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):

@@ -230,3 +230,26 @@ def test_in_bf16_the_base_is_bit_identical_after_100_syncs(finished, monkeypatch
     assert all(map(torch.equal, before, (parameter.to_local() for parameter in policy.parameters())))
     assert plain.relative_error(dict(engine.model.named_parameters()), sent) == 0
     assert plain.relative_error(sent, dict(weights.read_all())) > 0.1
+
+
+@pytest.mark.parametrize("route", ["sync", "adapter on disk"])
+def test_an_update_far_below_bf16s_resolution_still_reaches_the_engine(route, models, tmp_path, monkeypatch):
+    """As the paper's is."""
+    plain.load(models("qwen2.5"), torch.bfloat16)[0].save_pretrained(model := tmp_path / "model")
+    adapter = write_adapter(model, tmp_path / "adapter", spread=3e-4, target_modules=PROJECTIONS)
+    base, adapted = merged(model), merged(model, adapter)
+    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
+    sent = dict(StoredWeights(model, [str(adapter)]).read_all())
+    if route == "sync":
+        policy = load_policy(StoredWeights(model), small_config(model, "d", "o", lora_rank=2, lora_alpha=6))
+        factors = load_file(adapter / "adapter_model.safetensors")
+        for name, parameter in policy.model.named_parameters():
+            if parameter.requires_grad:
+                parameter.detach().to_local().copy_(factors[f"base_model.model.{name.replace('.default', '')}"])
+        sent = dict(policy.full_weights())
+    names = [name for name in base if "language_model" in name]
+    wanted, got = (torch.cat([(after[n].float() - base[n]).flatten() for n in names]) for after in (adapted, sent))
+    nearest = torch.cat([(adapted[n].bfloat16().float() - base[n]).flatten() for n in names])
+    assert nearest @ wanted / (wanted @ wanted) < 0.7
+    assert got @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.05)
+    assert not got[wanted == 0].any()

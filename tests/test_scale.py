@@ -111,6 +111,14 @@ def test_the_estimate_is_near_the_measured_peak(changes, deep_model):
     assert 0.9 < result["estimate"] / result["peak"] < 1.35
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*REAL_CONFIGS, "flex_32b"])
+def test_the_estimate_is_near_a_traced_update_at_full_size(name, real_config):
+    result = results_in(launch("tests/traced.py", f"configs/{name}.py", real_config(name)).stdout)
+    print(f"{name}: traced {result['peak'] / GIB:.1f} GiB, estimated {result['estimate'] / GIB:.1f} GiB")
+    assert 0.9 < result["estimate"] / result["peak"] < 1.35
+
+
 def test_offloading_changes_nothing_in_the_result(models, cases_file, tmp_path):
     """On a CPU nothing moves, but the optimizer does step a weight at a time, and FSDP takes its offloading path."""
     config = small_config(models("qwen3"), cases_file, tmp_path / "plain", epochs=2, max_steps=3)
@@ -182,3 +190,12 @@ def test_too_small_a_disk_is_foreseen(real_config, monkeypatch, tmp_path):
     for free, warned in [(200e9, True), (240e9, False)]:  # four checkpoints of 53 GB, and two exports of 9
         monkeypatch.setattr(shutil, "disk_usage", lambda path, free=free: usage._replace(free=free))
         assert ("lower keep_checkpoints" in plan.plan_for_dry_run(config)) == warned
+
+
+def test_torchruns_short_patience_is_pointed_out(real_config, monkeypatch):
+    config = recipe("qwen3_4b", f"--model={real_config('qwen3_4b')}")
+    assert "--shutdown-timeout" not in plan.plan_for_dry_run(config)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    assert "--shutdown-timeout" in plan.plan_for_dry_run(config)
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
+    assert "--shutdown-timeout" not in plan.plan_for_dry_run(config)

@@ -85,7 +85,7 @@ class TorchEngine:
         if torch.cuda.is_available():
             cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
         self.cache_tokens = cache_bytes // (2 * torch.Size(self.cache_shape).numel() * itemsize)
-        self.sync((name, weights.read(name, empty.shape)) for name, empty in self.model.named_parameters())
+        self.sync((name, weights.for_engine(name, empty.shape)) for name, empty in self.model.named_parameters())
 
     def sleep(self) -> None:
         for parameter in self.model.parameters():

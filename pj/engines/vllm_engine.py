@@ -22,6 +22,8 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if torch.cuda.is_available() else "ERROR")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # see ONLY_NCCL
+os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
 if not torch.cuda.is_available():
     os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
@@ -31,6 +33,8 @@ if not torch.distributed.is_initialized():
 from vllm import LLM, SamplingParams
 
 STEPS_BETWEEN_STOPS = 8
+# vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
+ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
 
 
 class Request(NamedTuple):
@@ -66,7 +70,6 @@ class VllmEngine:
                 dtype=ranks.compute_dtype(),
                 distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
                 tensor_parallel_size=tensor_parallel,
-                disable_custom_all_reduce=True,  # its buffers are shared between processes, which sleep may not survive
                 distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
                 cpu_distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
                 max_model_len=min(max_length, codec.context_length),
@@ -78,6 +81,7 @@ class VllmEngine:
                 seed=0,
                 use_tqdm_on_load=False,
                 **placement,
+                **(ONLY_NCCL if tensor_parallel > 1 else {}),
             )
         except ValueError as error:  # its word for too little memory, or a setting that it can't meet
             raise UserError(
@@ -85,7 +89,7 @@ class VllmEngine:
                 "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
             ) from None
         if weights.adapters:
-            self.sync((name, weight.to(ranks.compute_dtype())) for name, weight in weights.read_all())
+            self.sync(weights.read_all())
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...

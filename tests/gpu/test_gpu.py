@@ -178,6 +178,18 @@ def test_the_memory_estimate_beside_the_peak_at_the_papers_lengths(changes, qwen
     assert 0.9 < result["estimate"] / result["peak"] < 1.35
 
 
+@pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_the_4b_architecture_with_vllm_on_every_gpu(tensor_parallel, qwen3_4b, cases_file, tmp_path):
+    """What the recipes run. LoRA keeps the checkpoint small, and lets it fit on a single GPU."""
+    if (gpus := torch.cuda.device_count()) % tensor_parallel:
+        pytest.skip("needs an even number of GPUs")
+    options = {"engine": "vllm", "tensor_parallel": tensor_parallel, "lora_rank": 32, "max_response_tokens": 200}
+    config = small_config(qwen3_4b, cases_file, tmp_path / "run", lr=1e-4, **options)
+    launch("train.py", write_config(tmp_path / "config.py", config), ranks=gpus)
+    assert all(0 < line["engine_gap"] < 0.1 for line in read_lines(tmp_path / "run/metrics.jsonl"))
+
+
 def test_steps_of_the_full_qwen3_4b_architecture(qwen3_4b, tmp_path, monkeypatch):
     noise(1024, 1024).save(tmp_path / "a.png")
     row = {"image": "a.png", "question": "Q", "responses": ["Check the image. " * 25] * 3, "ranking": "ABC"}
