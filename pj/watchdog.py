@@ -23,6 +23,7 @@ import torch.distributed as dist
 from pj import ranks
 from pj.errors import UserError
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.2
 MAX_SILENT_SECONDS = 600  # then a rank, or the launcher, is taken for dead
 
@@ -65,7 +66,6 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def watch() -> Iterator[None]:
-    _handle_signals()
     watchdog = _Watchdog()
     try:
         yield
@@ -82,21 +82,36 @@ def watch() -> Iterator[None]:
     watchdog.retire()
 
 
-def _handle_signals() -> None:
+def _catch_signals() -> int:
+    """A pipe that gets each signal's number at once. A handler would wait while the main thread is in a collective."""
+
     def on_signal(number: int, frame: object) -> None:
         _state.signal = _state.signal or number
-        # Pressed again, and not merely delivered twice. torchrun passes a second Ctrl-C on as SIGTERM.
-        if _state.first_ctrl_c and time.monotonic() - _state.first_ctrl_c > 1:
-            _state.deferred = False
-        if number == signal.SIGINT:
-            _state.first_ctrl_c = _state.first_ctrl_c or time.monotonic()
 
-    numbers = [signal.SIGTERM, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
-    # Processes that a reward function forks must still die when it terminates them.
-    os.register_at_fork(after_in_child=lambda: [signal.signal(*entry) for entry in previous.items()])
+    def undo() -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    reader, writer = os.pipe()
+    for end in (reader, writer):
+        os.set_blocking(end, False)
+    signal.set_wakeup_fd(writer)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    previous = {n: signal.signal(n, on_signal) for n in STOP_SIGNALS if not (n == signal.SIGHUP and under_nohup)}
+    os.register_at_fork(after_in_child=undo)  # processes that a reward function forks must still die when it says so
+    return reader
+
+
+def _read_signals(pipe: int) -> None:
+    with suppress(BlockingIOError):
+        for number in filter(STOP_SIGNALS.__contains__, os.read(pipe, 4096)):
+            _state.signal = _state.signal or number
+            # Pressed again, and not merely delivered twice. torchrun passes a second Ctrl-C on as SIGTERM.
+            if _state.first_ctrl_c and time.monotonic() - _state.first_ctrl_c > 1:
+                _state.deferred = False
+            if number == signal.SIGINT:
+                _state.first_ctrl_c = _state.first_ctrl_c or time.monotonic()
 
 
 class _Watchdog:
@@ -108,6 +123,7 @@ class _Watchdog:
         # A connection of its own, since NCCL's can be busy for long; keys of its own, since torchrun may restart us.
         self.store = dist.PrefixStore(ranks.gather([uuid.uuid4().hex])[0], dist.group.WORLD.get_group_store().clone())
         self.store.set_timeout(timedelta(seconds=MAX_SILENT_SECONDS))
+        self.signals = _catch_signals()
         self.retired, self.ending = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._keep_watch, daemon=True)
         self.thread.start()
@@ -146,6 +162,7 @@ class _Watchdog:
         beats, silent_polls, announced = 0, 0, False
         try:
             while not self.retired.wait(POLL_SECONDS):
+                _read_signals(self.signals)
                 if store.check(["ending"]):
                     self.end_all(*json.loads(store.get("ending")))
                 if _state.signal:

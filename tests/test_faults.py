@@ -126,9 +126,12 @@ def test_a_signal_cuts_short_another_ranks_endless_rollout(unbroken, tmp_path):
     assert "saved step 1" in forked.run("train.py", path, ranks=2, status=128 + signal.SIGTERM)
 
 
-def test_before_the_first_step_a_signal_stops_at_once(unbroken, tmp_path):
-    faults = ["_on_call(pj.run.Run, 'restore', 1, _hang, rank=0)", "_on_call(pj.run.Run, 'restore', 1, _terminate)"]
-    forked.run("train.py", config_file(unbroken[1], tmp_path, *faults), ranks=2, status=128 + signal.SIGTERM)
+def test_before_the_first_step_a_signal_stops_at_once_even_a_rank_that_waits_in_a_collective(unbroken, tmp_path):
+    fault = "_on_call(pj.run.Run, 'restore', 1, lambda: (time.sleep(1), print('stuck', flush=True), _hang()))"
+    with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault), ranks=2) as ranks:
+        ranks.until(lambda: "stuck" in ranks.output)
+        ranks.processes[0].terminate()
+        assert ranks.wait(60) == [128 + signal.SIGTERM] * 2
 
 
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM], ids=["directly", "as torchrun sends it"])

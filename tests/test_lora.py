@@ -236,6 +236,7 @@ def test_in_bf16_the_base_is_bit_identical_after_100_syncs(finished, monkeypatch
 def test_an_update_far_below_bf16s_resolution_still_reaches_the_engine(route, models, tmp_path, monkeypatch):
     """As the paper's is."""
     plain.load(models("qwen2.5"), torch.bfloat16)[0].save_pretrained(model := tmp_path / "model")
+    plain.load(models("qwen2.5"))[1].save_pretrained(model)
     adapter = write_adapter(model, tmp_path / "adapter", spread=3e-4, target_modules=PROJECTIONS)
     base, adapted = merged(model), merged(model, adapter)
     monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
