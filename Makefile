@@ -16,7 +16,7 @@ lint: setup
 
 # The tests compare in fp32, so they stay on the CPU even where there is a GPU.
 test: setup
-	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -n 2
+	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -n 2 --dist loadfile
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest tests/vllm_engine -n $$(.venv-vllm/bin/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')

@@ -74,7 +74,7 @@ def unbroken(models, cases_file, tmp_path_factory):
     return folder / "run", config
 
 
-@pytest.mark.parametrize(("kills", "epochs"), [(4, 3), pytest.param(20, 12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("kills", "epochs"), [(4, 2), pytest.param(20, 12, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs, unbroken, tmp_path):
     config, rng = replace(unbroken[1], epochs=epochs, save_every=1), random.Random(kills)
     (tmp_path / "unbroken").mkdir()

@@ -66,9 +66,17 @@ def test_the_update_equals_pefts_with_the_bare_model_as_reference(name, models, 
 def test_two_ranks_start_and_learn_as_one(models, cases_file, tmp_path):
     folder = models("qwen3")
     job = (str(folder), str(cases_file), ADAPTER, str(tmp_path / "result.pt"))
-    forked.run("tests/two_updates.py", json.dumps([job]), ranks=2)
+    forked.run(
+        "tests/two_updates.py",
+        json.dumps([job, (*job[:2], ADAPTER | {"bf16": True}, str(tmp_path / "bf16.pt"))]),
+        ranks=2,
+    )
     assert_equals_peft(result := torch.load(tmp_path / "result.pt"), folder, str(cases_file))
     assert plain.relative_error(result[1][0]["weights"], record(folder, cases_file, **ADAPTER)[1][0]["weights"]) == 0
+    # As on a GPU: frozen bf16 weights and trained fp32 ones are gathered together.
+    assert (
+        0 < plain.relative_error(torch.load(tmp_path / "bf16.pt")[1][0]["gradients"], result[1][0]["gradients"]) < 0.1
+    )
 
 
 @pytest.mark.parametrize(

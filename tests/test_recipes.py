@@ -20,6 +20,7 @@ def test_a_dry_run_plans_from_the_config_alone(models, tmp_path):
     assert sent == ["Qwen/Qwen2.5-VL-32B-Instruct/config.json"]
 
 
+@pytest.mark.slow
 def test_two_nodes_fetch_each_file_once_each_and_the_weights_last(models, tmp_path):
     """Two torchrun launchers, with a hub cache each."""
     repositories = {

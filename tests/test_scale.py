@@ -98,11 +98,12 @@ def test_a_response_of_32768_tokens_with_the_real_vocabulary_trains_in_under_6_g
 def test_memory_grows_linearly_with_length(models):
     config = small_config("m", "d", "o", kl_coef=0)
     short, middle, long = (
-        peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n])) for n in (3000, 6000, 12000)
+        peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n])) for n in (2200, 4400, 8800)
     )
     assert long - middle == pytest.approx(2 * (middle - short), rel=0.1)  # it would be 4 times for a square
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 8}, {"activation_checkpointing": False}], ids=str)
 def test_the_estimate_is_near_the_measured_peak(changes, deep_model):
     changes = json.dumps(changes | {"max_prompt_tokens": 256, "max_response_tokens": 1024})

@@ -60,8 +60,10 @@ def record(folder, data, **changes):
 
 
 if __name__ == "__main__":
+    usual_dtype = ranks.compute_dtype
     with ranks.process_group():
         for folder, data, changes, out in json.loads(sys.argv[1]):
+            ranks.compute_dtype = (lambda: torch.bfloat16) if changes.pop("bf16", False) else usual_dtype
             result = record(Path(folder), data, **changes)
             if ranks.is_main():
                 torch.save(result, out)

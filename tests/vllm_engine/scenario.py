@@ -23,11 +23,12 @@ from pj.sharding import load_policy
 from pj.weights import StoredWeights
 
 
-def scenario(folder, data):
+@torch.no_grad()
+def scenario(folder, data, lora_rank):
     codec, (cases, _) = Codec(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
     prompts = [codec.prompt(case) for case in cases[:3]]  # one image, none, two
     assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
-    policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused"), trainable=False)
+    policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank))
     engine = start_engine("vllm", StoredWeights(folder), codec, max_length=1024, max_images=2, memory=0.3)
     llm, results = engine.llm, {}
 
@@ -89,5 +90,6 @@ def scenario(folder, data):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    lora_rank = int(sys.argv[4]) if sys.argv[4:] else 0
     with ranks.process_group():
-        Path(sys.argv[3]).write_text(json.dumps(scenario(Path(sys.argv[1]), sys.argv[2])))
+        Path(sys.argv[3]).write_text(json.dumps(scenario(Path(sys.argv[1]), sys.argv[2], lora_rank)))

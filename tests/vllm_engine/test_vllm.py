@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 from forked import launch_ranks
-from small_models import FAMILIES, write_adapter
+from small_models import write_adapter
 from support import launch, read_lines, small_config, write_config
 
 ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any token, in bf16 and in fp32
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, models, cases_file, tmp_path):
-    launch_ranks("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json")
+@pytest.mark.parametrize(("name", "lora_rank"), [("qwen3", 0), ("qwen2.5", 4), ("smolvlm", 0)])
+def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, lora_rank, models, cases_file, tmp_path):
+    launch_ranks("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json", lora_rank)
     results = json.loads((tmp_path / "results.json").read_text())
     for state in ("fresh", "synced", "synced, only the tower moved", "synced after sleep"):
         assert results[state] < ROUNDING, state
@@ -44,8 +44,11 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
 
     # An adapter on top, which vLLM has to be sent, since it reads only the base from disk.
     adapter = write_adapter(tmp_path / "run/final", tmp_path / "adapter", target_modules=["qkv", "up_proj"])
-    judge = ["sample.py", "--ckpt", adapter, "--data", cases_file, "--engine"]
-    by_vllm, by_torch = (launch(*judge, engine).stdout.splitlines() for engine in ("vllm", "torch"))
+    for engine in ("vllm", "torch"):
+        launch_ranks(
+            "sample.py", "--ckpt", adapter, "--data", cases_file, "--engine", engine, "--out", tmp_path / engine
+        )
+    by_vllm, by_torch = read_lines(tmp_path / "vllm"), read_lines(tmp_path / "torch")
     assert len(by_vllm) == 8 and (by_vllm == by_torch or torch.cuda.is_available())
 
 
