@@ -47,12 +47,19 @@ vllm_engine.VllmEngine._run = _counted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "ranks"), [("qwen3_4b", 8), ("qwen3_8b", 2), ("flex_7b", 2), ("flex_32b", 4)])
-def test_a_recipe_with_only_its_model_shrunk(name, ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "family", "ranks"),
+    [
+        ("qwen3_4b", "qwen3-real", 8),
+        ("qwen3_8b", "qwen3-real", 2),
+        ("flex_7b", "qwen2.5-real", 2),
+        ("flex_32b", "qwen2.5", 4),  # with the real vocabulary, four CPU ranks spend minutes exchanging logits
+    ],
+)
+def test_a_recipe_with_only_its_model_shrunk(name, family, ranks, tmp_path):
     untaught, flags = tmp_path / "untaught", []
     text = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128} if name == "flex_32b" else {}
     tower = {"num_heads": 4, "hidden_size": 128} if text else {}  # an engine of four ranks needs four heads
-    family = "qwen3-real" if name.startswith("qwen3") else "qwen2.5-real"
     small_models.build(family, untaught, tower, tied=name == "qwen3_4b", **text)
     model = small_models.teach_the_format(untaught, tmp_path / "model")
     if name == "flex_32b":
