@@ -18,6 +18,7 @@ lint: setup
 test: setup
 	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -n 2 --dist loadfile
 
+# Two at a time on a CPU; on a GPU the engines would compete for its memory.
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest tests/vllm_engine -n $$(.venv-vllm/bin/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')
 

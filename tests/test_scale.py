@@ -89,9 +89,8 @@ def test_no_rank_holds_the_whole_model_to_load_sync_or_export_it(deep_model, tmp
 
 @pytest.mark.slow
 def test_a_response_of_32768_tokens_with_the_real_vocabulary_trains_in_under_6_gb(models):
-    outputs = (launch("tests/measured.py", "long_response", models("qwen3-real"), n) for n in (8192, 16384, 32768))
-    short, middle, long = (results_in(output.stdout)[0] for output in outputs)
-    print([f"{result['peak'] / 1e9:.2f} GB" for result in (short, middle, long)])
+    [long] = results_in(launch("tests/measured.py", "long_response", models("qwen3-real"), 32768).stdout)
+    print(f"the peak was {long['peak'] / 1e9:.2f} GB")
     assert long["peak"] < 6e9 and 0 < long["grad_norm"] < float("inf")
 
 
@@ -100,6 +99,7 @@ def test_memory_grows_linearly_with_length(models):
     short, middle, long = (
         peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n])) for n in (2200, 4400, 8800)
     )
+    print(short, middle, long)
     assert long - middle == pytest.approx(2 * (middle - short), rel=0.1)  # it would be 4 times for a square
 
 
