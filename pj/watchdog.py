@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -92,6 +93,7 @@ def _catch_signals() -> int:
         signal.set_wakeup_fd(-1)
         for number, handler in previous.items():
             signal.signal(number, handler)
+        release()
 
     reader, writer = os.pipe()
     for end in (reader, writer):
@@ -99,7 +101,11 @@ def _catch_signals() -> int:
     signal.set_wakeup_fd(writer)
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     previous = {n: signal.signal(n, on_signal) for n in STOP_SIGNALS if not (n == signal.SIGHUP and under_nohup)}
-    os.register_at_fork(after_in_child=undo)  # processes that a reward function forks must still die when it says so
+    # Processes that a reward function forks must still die when it says so, however soon, and not stop the run.
+    hold, release = (
+        partial(signal.pthread_sigmask, how, STOP_SIGNALS) for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+    )
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=undo)
     return reader
 
 

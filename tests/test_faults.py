@@ -163,7 +163,7 @@ def test_a_reward_function_can_end_the_processes_that_it_forks(unbroken, tmp_pat
 import multiprocessing
 def reward(completion, target):
     child = multiprocessing.get_context("fork").Process(target=_hang)
-    child.start(), time.sleep(0.02), child.terminate(), child.join()
+    child.start(), child.terminate(), child.join()
     return len(completion)
 """
     forked.run("train.py", config_file(unbroken[1], tmp_path, reward, max_steps=1, val_data=None))

@@ -99,7 +99,6 @@ def test_memory_grows_linearly_with_length(models):
     short, middle, long = (
         peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n])) for n in (2200, 4400, 8800)
     )
-    print(short, middle, long)
     assert long - middle == pytest.approx(2 * (middle - short), rel=0.1)  # it would be 4 times for a square
 
 
