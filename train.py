@@ -106,6 +106,7 @@ def learn(
     # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
     with torch.no_grad():
         before_the_step = {batch: policy(batch) for update in batches[1:] for batch in update}
+        # The KL term is taken against the reference: the policy as it was when the run began.
         at_the_start = {batch: reference(batch) for update in batches for batch in update} if reference else {}
 
     losses, kls, gaps, grad_norms = [], [], [], []

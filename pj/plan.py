@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from pj.config import Config
 from pj.engines import choose_engine
 from pj.errors import UserError
 from pj.memory import GIB, Architecture, Machine, architecture, estimate
+from pj.storage import free_bytes
 from pj.weights import model_folder, read_model_config
 
 PAPERS_MACHINE = Machine(ranks=8, memory=79 * GIB)  # what an 80 GB GPU has
@@ -55,9 +55,10 @@ def _host_memory() -> int:
 
 
 def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> str:
-    widths = engine_widths(folder, local_ranks) if engine == "vllm" else [1]
-    if engine != "vllm":
-        config = replace(config, tensor_parallel=1)
+    if engine == "vllm":
+        widths = engine_widths(folder, local_ranks)
+    else:  # the torch engine never spans ranks
+        widths, config = [1], replace(config, tensor_parallel=1)
     if config.tensor_parallel not in widths:
         raise UserError(
             f"tensor_parallel = {config.tensor_parallel} must divide both the ranks on a node ({local_ranks}) and the "
@@ -134,7 +135,7 @@ def _disk_warning(shape: Architecture, config: Config, machine: Machine) -> list
     needed = checkpoints + (1 + has_best + bool(config.warmup_steps)) * machine.itemsize * shape.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    free = free_bytes(folder)
     if needed <= used + free:
         return []
     return [

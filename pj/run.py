@@ -45,7 +45,8 @@ class Run:
         if config.wandb_project and find_spec("wandb") is None:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
         self.logs = Logs(self.folder)
-        self.checkpoints, self.warmed_up, self.final = (self.folder / n for n in ("checkpoints", "warmup", "final"))
+        self.checkpoints = self.folder / "checkpoints"
+        self.warmed_up, self.final, self.best_export = (self.folder / name for name in ("warmup", "final", "best"))
         self.latest = next(reversed(checkpoint.saved_in(self.checkpoints)), None)
         self.progress: dict[str, Any] = checkpoint.read_progress(self.latest) if self.latest else {"unlogged": {}}
         self.step: int = self.progress.get("step", 0)
@@ -54,7 +55,7 @@ class Run:
         if self.best and not self._checkpoint(self.best["step"]).exists():
             self.best = {}
 
-        folders = (self.warmed_up, self.final, self.folder / "best")
+        folders = (self.warmed_up, self.final, self.best_export)
         has_work = any(self.logs.sizes().values()) or self.latest or any(folder.exists() for folder in folders)
         if has_work and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
@@ -142,8 +143,8 @@ class Run:
         ranks.say(f"the judge is in {self.final}")
         if self.best:
             checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
-            export(self.policy, codec, start, self.folder / "best", self.config, self.best["step"])
-            ranks.say(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.folder / 'best'}")
+            export(self.policy, codec, start, self.best_export, self.config, self.best["step"])
+            ranks.say(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.best_export}")
         self.logs.close()
 
     def _beats_the_best(self, reward: float) -> bool:

@@ -17,8 +17,13 @@ from pj.errors import UserError, first_line
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
+def free_bytes(folder: Path) -> int:
+    """On the disk that holds this folder, or would."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
 def not_written(target: Path, error: BaseException) -> UserError:
-    free = shutil.disk_usage(next(folder for folder in target.absolute().parents if folder.exists())).free
+    free = free_bytes(target.parent)
     return UserError(
         f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
         "is full, make room and run the same command again: what was saved before is intact"
