@@ -7,7 +7,7 @@ setup: .venv/installed
 
 demo: setup
 	.venv/bin/python train.py configs/tiny.py --seed=$(SEED)
-	.venv/bin/python evaluate.py --ckpt runs/tiny
+	.venv/bin/python evaluate.py --ckpt runs/tiny-start runs/tiny
 
 lint: setup
 	.venv/bin/ruff check

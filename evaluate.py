@@ -1,41 +1,56 @@
-"""Measure a judge.
+"""Measure a judge, or several side by side.
 
 python evaluate.py --ckpt runs/tiny
-python evaluate.py --ckpt NAME --bench perception --data triplets.jsonl --out results/name
+python evaluate.py --ckpt runs/tiny-start runs/tiny --bench perception audit --seeds 0 1 2
+python evaluate.py --ckpt NAME --bench mllm-judge --data MLLM-Judge --out results/name
+python evaluate.py --ckpt NAME --endpoint http://localhost:8000/v1 --bench audit --data cases.jsonl
+python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
 """
 
 import argparse
-import json
 import sys
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pj.arguments import judge_options, judge_parser, positive
-from pj.cases import read_cases, require_usable
+from pj import ranks
+from pj.adapters import is_adapter
+from pj.arguments import command, judge_options, judge_parser, positive, temperature, whole
+from pj.cases import Skipped
 from pj.config import BENCHMARKS
-from pj.errors import UserError, short_errors
-from pj.evals import perception
-from pj.judge import Judge, locate
-from pj.storage import whole_file, write_json
+from pj.errors import UserError
+from pj.evals import mllm_judge_data, report, results, saved, summary
+from pj.evals.asking import Benchmark, Options
+from pj.evals.judgments import Judgment
+from pj.inference.locate import find
+from pj.judge import Judge
+from pj.storage import require_writable, write_json
 
-FORMAT = 1
+ON_CASES = ("perception", "audit")  # the others have public data of their own
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = judge_parser(__doc__)
-    parser.add_argument("--bench", nargs="+", choices=BENCHMARKS, help="default: the run's `benchmarks`")
-    parser.add_argument("--data", help="cases with a ranking (default: the run's val_data)")
-    parser.add_argument("--limit", type=positive, metavar="N", help="use only the first N cases")
-    parser.add_argument("--out", type=Path, help="a folder for the results (default: results/NAME, after --ckpt)")
-    return parser.parse_args()
-
-
-def validation_data(run: dict[str, Any], ckpt: str) -> str:
-    if not run.get("val_data"):
-        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
-    as_trained = Path(run["working_dir"], run["val_data"])  # a relative path starts where the training did
-    return str(as_trained) if as_trained.exists() else run["val_data"]
+    parser = judge_parser(__doc__, nargs="+", action="extend", default=[])
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add = parser.add_argument
+    add("--bench", **many, choices=BENCHMARKS, help="default: the run's `benchmarks`, or else mllm-judge")
+    add("--data", **many, metavar="[BENCH=]PATH", help="default: the run's val_data, or the public benchmark, fetched")
+    add("--judgments", **many, type=Path, metavar="PATH", help="earlier --out folders, or the paper's result files")
+    add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
+    add("--limit", type=positive, metavar="N", help="use only N cases (for mllm-judge, of each task)")
+    add("--seeds", **many, type=whole, help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
+    add("--temperature", type=temperature, help="default: 1 for mllm-judge or several seeds, otherwise greedy")
+    formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
+    add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
+    add("--restricted_images", type=Path, metavar="FOLDER", help="the images that you have rebuilt for judgebias")
+    arguments = parser.parse_args()
+    if not arguments.ckpt and not arguments.judgments:
+        parser.error("give --ckpt to run a judge, or --judgments to score saved ones")
+    if not arguments.ckpt and (arguments.limit or arguments.data):
+        parser.error("--limit and --data need a --ckpt: saved judgments are scored as they are")
+    if len(set(arguments.ckpt)) < len(arguments.ckpt):
+        parser.error("--ckpt names the same judge twice")
+    return arguments
 
 
 def default_out(ckpt: Path) -> Path:
@@ -47,37 +62,103 @@ def default_out(ckpt: Path) -> Path:
     return Path("results", "-".join(parts))
 
 
+def open_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
+    """Among several judges, --base and --base_adapter are for those that are adapters."""
+    options, judges = judge_options(arguments), []
+    adapters = [name for name in arguments.ckpt if not arguments.endpoint and is_adapter(find(name)[0])]
+    for name in arguments.ckpt:
+        own = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
+        judges.append(Judge(name, replies=out / "replies", **own))
+    return judges
+
+
+def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | None]:
+    """Each benchmark to run, with its data. None stands for a public benchmark's own."""
+    run = next((judge.run for judge in reversed(judges) if judge.run), {})
+    named = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
+    unnamed = [entry for entry in data if entry.partition("=")[0] not in named]
+    defaults = run.get("benchmarks", ["mllm-judge"])
+    for path in unnamed:
+        takers = [bench for bench in benches or defaults if bench in ON_CASES] or benches or ["perception"]
+        if "mllm-judge" in (benches or BENCHMARKS) and mllm_judge_data.is_at(path):
+            takers = ["mllm-judge"]
+        free = [bench for bench in takers if bench not in named]
+        if not free or (len(free) > 1 and free[0] not in ON_CASES):
+            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {takers[0]}={path}")
+        named |= dict.fromkeys(free, path)
+    chosen = benches or list(named) or defaults
+    if not chosen or named.keys() - set(chosen):
+        raise UserError("give --bench with each benchmark to run, and each that --data names")
+    return {b: named.get(b) or (validation_data(run, judges[-1].name) if b in ON_CASES else None) for b in chosen}
+
+
+def validation_data(run: dict[str, Any], ckpt: str) -> str:
+    if not run.get("val_data"):
+        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
+    as_trained = Path(run["working_dir"], run["val_data"])  # a relative path starts where the training did
+    return str(as_trained) if as_trained.exists() else run["val_data"]
+
+
+def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
+    found, skipped = saved.read(arguments.judgments, taken=arguments.ckpt)
+    benches, seeds = arguments.bench or BENCHMARKS, arguments.seeds
+    kept = [j for j in found if j.bench in benches and (not seeds or j.seed in seeds)]
+    if not results.usable(kept):
+        held = sorted({f"{j.bench} with seed {j.seed}" for j in results.usable(found)}) or ["only failed calls"]
+        raise UserError(f"--judgments has nothing to score for this --bench and --seeds. It holds {', '.join(held)}")
+    return kept, skipped
+
+
+def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment], list[Skipped], str | None]:
+    """The judgments, the rows skipped, and the first benchmark's data."""
+    judges = open_judges(arguments, out)
+    data = choose_data(arguments.bench, arguments.data or [], judges)
+    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
+    in_pairs = any(judge.run.get("reward") == "pair" for judge in judges)
+    benchmarks = [Benchmark(name, source, options, in_pairs) for name, source in data.items()]
+    judgments = []
+    for judge in judges:
+        for benchmark in benchmarks:
+            judgments += benchmark.ask(judge)
+        judge.model.release()
+    return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
+
+
 def evaluate(arguments: argparse.Namespace) -> None:
-    weights, run = locate(arguments.ckpt, arguments.base, arguments.base_adapter)
-    if not (arguments.bench or run.get("benchmarks", BENCHMARKS)):
-        raise UserError(f"{arguments.ckpt} names no benchmarks: give --bench")
-    source = arguments.data or validation_data(run, arguments.ckpt)
-    cases, skipped = read_cases(source, "validation")
-    cases = cases[: arguments.limit]
-    if run.get("reward") == "pair":  # it has only ever been asked for two scores
-        cases = [case.best_two() for case in cases]
-    out: Path = arguments.out or default_out(Path(arguments.ckpt).resolve())
+    out: Path = arguments.out or default_out(Path(arguments.ckpt[-1] if arguments.ckpt else "rescored").resolve())
+    if ranks.is_main():
+        require_writable(out)
+    judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
+    is_input = (out / saved.FILE).resolve() in [path.resolve() for path in saved.files_at(arguments.judgments or [])]
+    if is_input and arguments.ckpt:
+        raise UserError(
+            f"--out {out} would overwrite the judgments that it is to be compared with: name another folder"
+        )
+    data = None
+    if arguments.ckpt:
+        fresh, unusable, data = run_judges(arguments, out)
+        judgments, skipped = judgments + fresh, skipped + unusable
+    if not ranks.is_main():
+        return
 
-    with whole_file(out / "judgments.jsonl") as file:
-        judge = Judge(weights, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
-        judgments, not_judged = perception.judge_cases(judge, cases)
-        skipped += not_judged
-        require_usable(source, len(judgments), skipped)
-        file.writelines(json.dumps({"format": FORMAT, "bench": "perception", **row}) + "\n" for row in judgments)
-    metrics, judged = perception.metrics(judgments), len(cases) - len(not_judged)
-    summary = {"ckpt": arguments.ckpt, "data": source, "cases": judged, "skipped": [asdict(row) for row in skipped]}
-    write_json(out / "results.json", {"format": FORMAT, "metrics": metrics, **summary})
+    if not is_input:
+        saved.write(out / saved.FILE, judgments)
+    scored = results.score(judgments)
+    skipped = list(dict.fromkeys(skipped + summary.left_out([j for j in judgments if not j.failed])))
+    failed = summary.failed_calls(judgments)
+    main_judge = results.usable(judgments)[-1].judge
+    write_json(out / "results.json", summary.as_json(scored, main_judge, data, skipped, failed))
+    report.write(out / "report.html", scored, skipped, failed)
 
-    for row in skipped[:5]:
-        print(f"skipped {row}", file=sys.stderr)
-    print(f"{arguments.ckpt} on {source}: {judged} cases, {len(skipped)} skipped")
-    for metric, value in metrics.items():
-        print(f"  {metric:<28}{value:.3f}")
-    print(f"the report is {out / 'results.json'}")
+    print(*map(summary.as_table, scored), sep="\n\n")
+    for rows, what in [(skipped, "rows were skipped"), (failed, "calls failed, and a rerun makes only those")]:
+        if rows:
+            print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
+    print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'}")
 
 
 def main() -> None:
-    with short_errors():
+    with command():
         evaluate(parse_arguments())
 
 

@@ -2,6 +2,7 @@
 
 python sample.py --ckpt runs/tiny --image a.png --question "..." --response "..." --response "..."
 python sample.py --ckpt runs/tiny --data cases.jsonl --out verdicts.jsonl
+python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.jsonl --orders 2 --samples 4
 """
 
 import argparse
@@ -11,22 +12,29 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from pj.arguments import judge_options, judge_parser
+from pj import ranks
+from pj.arguments import command, judge_options, judge_parser, positive, temperature, whole
 from pj.cases import Case, Skipped, case_from_row, read_cases, require_usable
-from pj.errors import UnusableRow, UserError, short_errors
+from pj.errors import UnusableRow, UserError
 from pj.files import data_files
-from pj.images import load_image
-from pj.judge import Judge, Verdict, locate
+from pj.images import Shelf, load_image
+from pj.judge import Judge, Verdict
+from pj.reward import LETTERS
 from pj.storage import whole_file
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = judge_parser(__doc__)
+    parser = judge_parser(__doc__, required=True)
     parser.add_argument("--image", action="append", default=[], help="once for each image, if any")
     parser.add_argument("--question")
     parser.add_argument("--response", action="append", default=[], help="once for each response, up to 10")
     parser.add_argument("--data", help="a file of cases, in place of the three flags above")
     parser.add_argument("--out", type=Path, help="write the verdicts here, as JSON Lines")
+    averaging = parser.add_argument_group("averaging")
+    averaging.add_argument("--orders", type=positive, default=1, help="show the responses in this many orders")
+    averaging.add_argument("--samples", type=positive, default=1, help="sample this many verdicts on each order")
+    averaging.add_argument("--temperature", type=temperature, help="default: greedy for one sample, 1 for several")
+    averaging.add_argument("--seed", type=whole, default=0)
     arguments = parser.parse_args()
     if arguments.data and (arguments.image or arguments.question or arguments.response):
         parser.error("give --data, or --question with its --response and --image flags, but not both")
@@ -40,7 +48,7 @@ def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skip
         inputs = data_files(arguments.data, "validation")
         if arguments.out and any(arguments.out.resolve() == path.resolve() for path in inputs):
             raise UserError(f"--out {arguments.out} would overwrite the cases: name another file")
-        return read_cases(arguments.data, "validation")
+        return read_cases(arguments.data, "validation", Shelf())
     row = {"images": arguments.image, "question": arguments.question, "responses": arguments.response}
     try:
         case = case_from_row(row, 0, Path(), "the case")
@@ -52,24 +60,45 @@ def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skip
 
 
 def readable(verdict: Verdict) -> str:
+    lines = []
+    for vote in verdict.votes:
+        if len(verdict.votes) > 1:
+            lines.append(f"--- shown as {''.join(LETTERS[i] for i in vote.order)}, scores {vote.scores or 'unparsed'}")
+        lines += [vote.text, ""]
     if verdict.scores is None:
-        return f"{verdict.text}\n\nno verdict: the text doesn't close its thinking and then score each response"
-    return f"{verdict.text}\n\nscores: {verdict.scores}\nranking: {verdict.ranking}"
+        return "\n".join([*lines, "no verdict: the text doesn't close its thinking and then score each response"])
+    lines += [f"scores: {[round(score, 2) for score in verdict.scores]}", f"ranking: {verdict.ranking}"]
+    if len(verdict.votes) > 1:
+        parsed = f"{sum(vote.scores is not None for vote in verdict.votes)} of {len(verdict.votes)} votes parsed"
+        lines.append(f"agreement: {'unknown' if verdict.agreement is None else f'{verdict.agreement:.2f}'} ({parsed})")
+    return "\n".join(lines)
+
+
+def as_json(verdict: Verdict, is_averaged: bool) -> str:
+    fields = ["id", "scores", "ranking", "text", *(["agreement", "votes"] if is_averaged else [])]
+    return json.dumps({name: value for name, value in asdict(verdict).items() if name in fields})
 
 
 def sample(arguments: argparse.Namespace) -> None:
     cases, skipped = cases_to_judge(arguments)
-    weights, _ = locate(arguments.ckpt, arguments.base, arguments.base_adapter)
+    path: Path | None = arguments.out
+    replies = f"{path}.replies" if path and arguments.data else None
+    judge = Judge(arguments.ckpt, replies=replies, **judge_options(arguments))
+    averaging = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed")}
+    is_averaged = max(arguments.orders, arguments.samples) > 1
+    verdicts = judge.judge(cases, **averaging, progress=bool(arguments.data))
+    if not ranks.is_main():
+        list(verdicts)
+        return
+
     judged = unparsed = 0
-    with whole_file(arguments.out) if arguments.out else nullcontext(sys.stdout) as out:
-        judge = Judge(weights, max_images=max(len(case.images) for case in cases), **judge_options(arguments))
-        for result in judge.judge(cases):
-            if isinstance(result, Skipped):
-                skipped.append(result)
+    with whole_file(path) if path else nullcontext(sys.stdout) as out:
+        for case, verdict in zip(cases, verdicts, strict=True):
+            if verdict.error:
+                skipped.append(Skipped(case.where, verdict.error))
                 continue
-            judged, unparsed = judged + 1, unparsed + (result.scores is None)
-            line = json.dumps(asdict(result)) if arguments.data or arguments.out else readable(result)
-            print(line, file=out, flush=True)
+            judged, unparsed = judged + 1, unparsed + (verdict.scores is None)
+            print(as_json(verdict, is_averaged) if arguments.data or path else readable(verdict), file=out, flush=True)
         require_usable(arguments.data or "the command line", judged, skipped)
     for row in skipped:
         print(f"skipped {row}", file=sys.stderr)
@@ -78,7 +107,7 @@ def sample(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    with short_errors():
+    with command():
         sample(parse_arguments())
 
 

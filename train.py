@@ -25,7 +25,7 @@ from torch.optim import AdamW
 from pj import grpo, ranks
 from pj.config import Config, from_command_line
 from pj.dataset import Dataset, load_dataset
-from pj.engines import Sampling, choose_engine, start_engine
+from pj.engines import choose_engine, start_engine
 from pj.errors import short_errors
 from pj.lock import claim
 from pj.messages import read_system_messages
@@ -36,6 +36,7 @@ from pj.plan import plan_for_dry_run, plan_for_run
 from pj.prompt import Codec
 from pj.rollout import describe, sample_groups, validate
 from pj.run import Run
+from pj.sampling import Sampling
 from pj.seeds import seed_for
 from pj.sharding import Reference, load_policy, load_reference
 from pj.warmup import warm_up

@@ -5,6 +5,7 @@ base_adapter = "sungnyun/Flex-VL-32B-LoRA"  # with this merged in, it is Flex-VL
 train_data = "sjpark5800/PPJD_3k"
 val_data = "sjpark5800/PPJD_3k"
 out_dir = "runs/flex_32b"
+benchmarks = ["mllm-judge"]
 
 engine = "vllm"
 tensor_parallel = 4  # the weights alone would fill most of one GPU

@@ -4,6 +4,7 @@ model = "jongwooko/Flex-VL-7B"  # a judge made from Qwen2.5-VL-7B
 train_data = "sjpark5800/PPJD_3k"
 val_data = "sjpark5800/PPJD_3k"
 out_dir = "runs/flex_7b"
+benchmarks = ["mllm-judge"]
 
 engine = "vllm"
 prompts_per_step = 64

@@ -4,6 +4,7 @@ model = "Qwen/Qwen3-VL-4B-Thinking"
 train_data = "sjpark5800/PPJD_3k"
 val_data = "sjpark5800/PPJD_3k"
 out_dir = "runs/qwen3_4b"
+benchmarks = ["mllm-judge"]
 
 engine = "vllm"
 prompts_per_step = 64

@@ -1,9 +1,27 @@
-"""The command-line flags that say which judge to use and how: those of both sample.py and evaluate.py."""
+"""What sample.py and evaluate.py share: the flags that say which judge to use and how, and the way they start."""
 
 import argparse
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-JUDGE_OPTIONS = ("engine", "engine_memory", "prompts", "max_pixels", "max_prompt_tokens", "max_response_tokens")
+from pj import ranks
+from pj.errors import short_errors
+from pj.watchdog import watch
+
+JUDGE_OPTIONS = (
+    *("prompts", "max_pixels", "max_response_tokens"),
+    *("base", "base_adapter", "engine", "engine_memory", "tensor_parallel", "max_prompt_tokens"),
+    *("endpoint", "concurrency", "timeout", "retries"),
+)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
 
 
 def positive(text: str) -> int:
@@ -18,24 +36,55 @@ def share(text: str) -> float:
     return float(text)
 
 
-def judge_parser(description: str) -> argparse.ArgumentParser:
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected more than 0 seconds, not {text}")
+    return float(text)
+
+
+def temperature(text: str) -> float:
+    if float(text) != 0 and not 0.01 <= float(text) <= 2:
+        raise argparse.ArgumentTypeError(f"expected 0 for greedy decoding, or from 0.01 to 2, not {text}")
+    return float(text)
+
+
+def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
+    """`ckpt` holds argparse's settings for that flag. Those left out of a command take the Judge's defaults."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     judge = parser.add_argument_group("the judge")
-    judge.add_argument(
-        "--ckpt", required=True, help="a run folder, a Hugging Face folder, a hub name or a LoRA adapter"
-    )
-    judge.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
-    judge.add_argument("--base_adapter", help="an adapter to merge into that model first")
-    judge.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
-    judge.add_argument("--engine_memory", type=share, default=0.8, help="its share of the GPU (default: 0.8)")
+    kinds = "a run folder, a Hugging Face folder, a hub name, a LoRA adapter, or with --endpoint a model's name"
+    judge.add_argument("--ckpt", help=kinds, **ckpt)
     judge.add_argument("--prompts", metavar="FILE", help="system messages to use in place of the judge's own")
     judge.add_argument("--max_pixels", type=positive, help="scale larger images down (default: as in training)")
-    judge.add_argument("--max_prompt_tokens", type=positive, help="skip longer cases (default: 16384)")
     judge.add_argument("--max_response_tokens", type=positive, help="default: as in training, or else 32768")
+
+    local = parser.add_argument_group("a local model (torchrun shares the work among GPUs)")
+    local.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
+    local.add_argument("--base_adapter", help="an adapter to merge into that model first")
+    local.add_argument("--engine", choices=["auto", "vllm", "torch"], help="default: auto")
+    local.add_argument("--engine_memory", type=share, help="its share of the GPU (default: 0.8)")
+    local.add_argument("--tensor_parallel", type=positive, help="GPUs per vLLM engine (default: 1)")
+    local.add_argument("--max_prompt_tokens", type=positive, help="skip longer cases (default: 16384)")
+
+    server = parser.add_argument_group("an OpenAI-compatible server (the key comes from OPENAI_API_KEY)")
+    server.add_argument("--endpoint", metavar="URL", help="such as http://localhost:8000/v1")
+    server.add_argument("--concurrency", type=positive, help="calls under way at once (default: 16)")
+    server.add_argument("--timeout", type=seconds, help="seconds to wait for a reply (default: 1800)")
+    server.add_argument("--retries", type=whole, help="further tries of a call that failed (default: 5)")
     return parser
 
 
 def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in JUDGE_OPTIONS}
+    return {name: getattr(arguments, name) for name in JUDGE_OPTIONS if getattr(arguments, name) is not None}
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Short errors; and under torchrun, ranks that work together and end together."""
+    with short_errors(), ExitStack() as stack:
+        if "WORLD_SIZE" in os.environ:
+            stack.enter_context(ranks.process_group())
+            stack.enter_context(watch())
+        yield

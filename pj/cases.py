@@ -2,14 +2,14 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pj.errors import UnusableRow, UserError
 from pj.files import data_files, read_rows
-from pj.images import ImageSource
+from pj.images import ImageSource, Shelf
 from pj.reward import LETTERS, TIE
 from pj.seeds import permutation
 
@@ -24,6 +24,8 @@ class Case:
     images: tuple[ImageSource, ...] = ()
     ranking: str | None = None  # a letter per response, best first; or TIE, for two equally good ones
     answer: str | None = None  # the true answer to the question
+    caption: str | None = None  # what the images show, for the audit
+    system: str | None = None  # a system message of its own
     completion: str | None = None  # what the warm-up teaches the judge to write
     messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
     ground_truth: str | None = None  # verl's, whether or not it is a ranking
@@ -45,6 +47,9 @@ class Case:
             ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
         return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking)
 
+    def with_images(self, images: Iterable[ImageSource]) -> "Case":
+        return replace(self, images=tuple(images))
+
     def shuffled(self, *key: int | str) -> "Case":
         return self if self.messages else self.select(permutation(self.size, *key))
 
@@ -52,6 +57,22 @@ class Case:
         if self.messages or self.size <= 2 or self.ranking is None:
             return self
         return self.select([LETTERS.index(letter) for letter in self.ranking[:2]])
+
+    def taken_apart(self) -> "Case":
+        """A finished prompt as a question and responses, by its headings."""
+        if not self.messages:
+            return self
+        user = "\n".join(text for role, text in self.messages if role == "user")
+        question, *responses = HEADING.split(user.replace("<image>", "", len(self.images)))
+        if "[Question]" not in question or len(responses) != self.size or not responses:
+            raise UnusableRow("its finished prompt lacks the [Question] heading, or one heading for each response")
+        return replace(
+            self,
+            question=question.partition("[Question]")[2].strip("\n"),
+            responses=tuple(response.strip("\n") for response in responses),
+            system=next((text for role, text in self.messages if role == "system"), None),
+            messages=(),
+        )
 
 
 @dataclass(frozen=True)
@@ -63,23 +84,25 @@ class Skipped:
         return f"{self.where}: {self.reason}"
 
 
-def read_cases(source: str, split: str) -> tuple[list[Case], list[Skipped]]:
+def read_cases(source: str, split: str, shelf: Shelf | None = None) -> tuple[list[Case], list[Skipped]]:
+    """Embedded images go on the shelf, if there is one, and otherwise stay in memory."""
     cases: list[Case] = []
     skipped: list[Skipped] = []
     for path in data_files(source, split):
         for where, row in read_rows(path):
             try:
-                cases.append(case_from_row(row, len(cases) + len(skipped), path.parent, where))
+                case = case_from_row(row, len(cases) + len(skipped), path.parent, where)
+                cases.append(case.with_images(map(shelf.put, case.images)) if shelf else case)
             except UnusableRow as reason:
                 skipped.append(Skipped(where, str(reason)))
     require_usable(source, len(cases), skipped)
     return cases, skipped
 
 
-def require_usable(source: str, usable: int, skipped: Sequence[Skipped]) -> None:
+def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md") -> None:
     if not usable:
         reasons = "".join(f"\n  {row}" for row in skipped[:5])
-        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. docs/data.md has the layouts{reasons}")
+        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}")
 
 
 def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
@@ -93,8 +116,9 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
     images = row.get("images") or row.get("image") or []
     case = Case(
         id=number if row.get("id") is None else row["id"] if type(row["id"]) is int else _text(row["id"], "`id`"),
-        images=tuple(_image(entry, folder) for entry in (images if isinstance(images, list) else [images])),
+        images=tuple(_image(entry, folder) for entry in (images if isinstance(images, list | tuple) else [images])),
         answer=None if row.get("answer") is None else str(row["answer"]),
+        caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
         where=where,
     )
@@ -104,7 +128,7 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
 def _with_responses(case: Case, row: dict[str, Any]) -> Case:
     question, responses = _text(row.get("question"), "`question`"), row.get("responses") or []
     fewest = 0 if case.completion else 1  # a warm-up row may ask the question directly
-    if not isinstance(responses, list) or not fewest <= len(responses) <= len(LETTERS):
+    if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts")
     texts = tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1))
     return replace(case, question=question, responses=texts, ranking=_ranking(row.get("ranking"), len(texts)))
@@ -153,8 +177,8 @@ def _ranking(value: Any, responses: int) -> str | None:
 def _image(entry: Any, folder: Path) -> ImageSource:
     if isinstance(entry, dict):
         return _image(entry.get("bytes") or entry.get("path") or entry.get("image"), folder)
-    if isinstance(entry, bytes):
-        return entry
+    if isinstance(entry, ImageSource):
+        return folder / entry if isinstance(entry, Path) else entry
     if not isinstance(entry, str):
         raise UnusableRow("each image must be a path or embedded bytes")
     if embedded := re.match(r"data:[^,]*;base64,", entry):

@@ -16,7 +16,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pj.errors import UserError
 
-BENCHMARKS = ("perception",)
+BENCHMARKS = ("perception", "mllm-judge", "judgebias", "audit")
 
 
 @dataclass

@@ -58,7 +58,7 @@ def fingerprint(cases: list[Case]) -> str:
 def load_dataset(config: Config, codec: Codec) -> Dataset:
     def check(case: Case) -> None:
         _check_target(case, config)
-        codec.prompt_within(case, config.max_prompt_tokens)
+        codec.require_fit(codec.prompt(case), config.max_prompt_tokens)
 
     train, skipped = usable_cases(config.train_data, "train", check)
     if len(train) < config.prompts_per_step:

@@ -28,6 +28,9 @@ def short_errors() -> Iterator[None]:
             time.sleep(10)  # torchrun stops every rank when one exits: let rank 0 speak first, and alone
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("stopped by Ctrl-C", file=sys.stderr)
+        sys.exit(130)
 
 
 def first_line(error: BaseException) -> str:

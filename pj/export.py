@@ -14,11 +14,12 @@ from pj.adapters import write_adapter
 from pj.config import Config
 from pj.families import name_in_memory
 from pj.model import Policy
-from pj.prompt import Codec
+from pj.prompt import THINK, Codec
 from pj.storage import whole_folder, write_json
 from pj.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
 
 MAX_FILE_BYTES = 2**31  # and so the most that rank 0 holds at once, unless one tensor is larger
+THINK_SWITCH = "{% if open_thinking and add_generation_prompt %}" + THINK + "{% endif %}"
 
 
 def export(policy: Policy, codec: Codec, source: StoredWeights, target: Path, config: Config, step: int) -> None:
@@ -30,7 +31,7 @@ def export(policy: Policy, codec: Codec, source: StoredWeights, target: Path, co
         trained = {name: lora.full_update(layer) for name, layer in lora.layers(policy.model).items()}
         if ranks.is_main():
             _copy_configs(source.folder, folder)
-            codec.processor.save_pretrained(folder)
+            _write_processor(codec, folder)
             write_json(folder / JUDGE_FILE, judge)
         if ranks.is_main() and trained:
             write_adapter(folder / "adapter", source.name, source.adapters, trained)
@@ -59,6 +60,14 @@ def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
             save_file(tensors, folder / name, metadata={"format": "pt"})
     if layout.is_sharded and ranks.is_main():
         write_json(folder / INDEX, {"metadata": layout.metadata, "weight_map": layout.tensor_to_filename})
+
+
+def _write_processor(codec: Codec, folder: Path) -> None:
+    """A server sees only the chat template, so that gets a switch to open the thinking as training did."""
+    codec.processor.save_pretrained(folder)
+    if not codec.template_opens_thinking() and THINK_SWITCH not in codec.processor.chat_template:
+        template = folder / "chat_template.jinja"
+        template.write_text(template.read_text("utf-8").removesuffix("\n") + THINK_SWITCH, "utf-8")
 
 
 def _copy_configs(source: Path, folder: Path) -> None:

@@ -14,16 +14,12 @@ from pj import ranks
 from pj.errors import UnusableRow, UserError, first_line
 
 SUFFIXES = (".jsonl", ".json", ".parquet")
-SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"]}
+SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"], "test": ["test"]}
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
-    """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name.
-
-    Every rank must call this. The first of each node fetches, and the others wait for it.
-    """
-    found = _find(name, kind, patterns) if ranks.rank() == ranks.node() else None
-    return Path(ranks.gather([str(found)])[ranks.node()])
+    """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
+    return ranks.once_per_node(lambda: _find(name, kind, patterns))
 
 
 def _find(name: str, kind: str, patterns: list[str] | None) -> Path:
@@ -67,10 +63,10 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
             rows = (row for batch in batches for row in batch.to_pylist())
         elif path.suffix.lower() not in SUFFIXES:
             raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
-        elif (text := _read_text(path)).lstrip().startswith("["):
-            rows = json.loads(text)
+        elif next((line for line in _lines(path) if line.strip()), "").lstrip().startswith("["):
+            rows = json.loads("".join(_lines(path)))
         else:
-            yield from _json_lines(path, text)
+            yield from _json_lines(path)
             return
         for number, row in enumerate(rows):
             yield f"{path}, row {number}", row
@@ -78,13 +74,15 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{path} can't be read: {first_line(error)}. Save it as UTF-8 JSON or as parquet") from None
 
 
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding) as lines:
+        yield from lines
 
 
-def _json_lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):  # splitlines() would also cut at U+2028
+def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(_lines(path), 1):
         if line.strip():
             try:
                 row = json.loads(line)

@@ -1,11 +1,14 @@
 """What the judge is told: the system messages, and a case laid out as chat messages."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pj.cases import Case
 from pj.errors import UserError, first_line
+
+Messages = list[dict[str, Any]]  # as a chat template takes them. Each {"type": "image"} stands for the next image
 
 _CRITERIA = (
     "Check every claim about the image against the image itself. Weigh helpfulness, relevance, accuracy and detail. "
@@ -44,10 +47,12 @@ def read_system_messages(file: str | None) -> dict[str, str]:
     return messages
 
 
-def chat_messages(case: Case, system_messages: dict[str, str]) -> list[dict[str, Any]]:
-    """The case as a chat template takes it. Each {"type": "image"} stands for the next of `case.images`."""
+def chat_messages(case: Case, system_messages: dict[str, str], chosen: dict[str, str] | None = None) -> Messages:
+    """`chosen` are the user's system messages, which even a case's own gives way to."""
+    system = (chosen or {}).get(task_of(case)) or case.system
     if case.messages:
-        return _verbatim(case)
+        others = [message for message in case.messages if message[0] != "system"]
+        return _verbatim([("system", system), *others] if system else case.messages, len(case.images))
     sections = [f"[Question]\n{case.question}"]
     for number, response in enumerate(case.responses, 1):
         name = "Assistant" if case.size == 1 else f"Assistant {number}"
@@ -56,12 +61,12 @@ def chat_messages(case: Case, system_messages: dict[str, str]) -> list[dict[str,
     user = {"role": "user", "content": [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]}
     if not case.responses:  # a direct question, with nothing to judge
         return [user]
-    return [{"role": "system", "content": [{"type": "text", "text": system_messages[task_of(case)]}]}, user]
+    return [{"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case)]}]}, user]
 
 
-def _verbatim(case: Case) -> list[dict[str, Any]]:
-    messages, images_left = [], len(case.images)
-    for role, content in case.messages:
+def _verbatim(finished: Sequence[tuple[str, str]], images_left: int) -> Messages:
+    messages = []
+    for role, content in finished:
         # Marks beyond the number of images are somebody's text.
         first, *after_images = content.split("<image>", images_left if role == "user" else 0)
         images_left -= len(after_images)

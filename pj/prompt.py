@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -17,8 +18,8 @@ from transformers import AutoProcessor, GenerationConfig
 from pj.cases import Case
 from pj.errors import UnusableRow, UserError, first_line
 from pj.families import Pixels, family_of
-from pj.images import load_image
-from pj.messages import SYSTEM_MESSAGES, chat_messages, task_of
+from pj.images import ImageSource, load_image
+from pj.messages import SYSTEM_MESSAGES, Messages, chat_messages, task_of
 from pj.weights import read_judge_file, read_model_config
 
 THINK = "<think>\n"
@@ -99,9 +100,12 @@ class Codec:
         self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._chosen
 
     def prompt(self, case: Case) -> Prompt:
-        if case.messages and (chosen := self._chosen.get(task_of(case))):
-            case = replace(case, messages=(("system", chosen), *(m for m in case.messages if m[0] != "system")))
-        messages = chat_messages(case, self.system_messages)
+        """As the judge is trained: with its thinking opened."""
+        return self.encode(chat_messages(case, self.system_messages, self._chosen), case.images, open_thinking=True)
+
+    def encode(self, messages: Messages, sources: Sequence[ImageSource], open_thinking: bool) -> Prompt:
+        """Without `open_thinking`, the chat template alone decides whether the prompt ends in <think>."""
+        messages = deepcopy(messages)
         for message in messages:
             # A user's text stays text. A system message may name tokens such as <think>, but no control token.
             markup = self._control if message["role"] == "system" else self._markup
@@ -109,9 +113,9 @@ class Codec:
                 if part["type"] == "text":
                     part["text"] = _defuse(markup, part["text"])
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        unexpanded = self._tokenize(text if text.endswith(THINK) else text + THINK)
+        unexpanded = self._tokenize(text + THINK if open_thinking and not text.endswith(THINK) else text)
 
-        images = [load_image(source) for source in case.images]
+        images = [load_image(source) for source in sources]
         processed = [self._process(image) for image in images]
         remaining = iter(processed)
         pieces: list[tuple[list[int], Pixels | None]] = []  # each image, and each run of text between them
@@ -126,15 +130,18 @@ class Codec:
         slots = [i for i, token in enumerate(tokens) if token == self.image_token]
         return Prompt(tokens, torch.cat(positions, 1), slots, [pixels for _, pixels in processed], images, unexpanded)
 
-    def prompt_within(self, case: Case, max_tokens: int) -> Prompt:
+    def require_fit(self, prompt: Prompt, max_tokens: int) -> None:
         """Measured with the images expanded. A long prompt is refused, as a cut could part an image from its tokens."""
-        prompt, limit = self.prompt(case), min(max_tokens, self.context_length - 1)
+        limit = min(max_tokens, self.context_length - 1)
         if len(prompt.tokens) > limit:
             raise UnusableRow(
                 f"its prompt has {len(prompt.tokens)} tokens, {len(prompt.image_slots)} of them for images, "
                 f"and the limit is {limit}: raise max_prompt_tokens or lower max_pixels"
             )
-        return prompt
+
+    def template_opens_thinking(self) -> bool:
+        question = chat_messages(Case(), {})
+        return self.processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False).endswith(THINK)
 
     def completion(self, text: str) -> list[int]:
         """The tokens of a completion to be taught, with the stop token."""

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -83,6 +83,12 @@ def gather(items: list[T], among: dist.ProcessGroup | None = None) -> list[T]:
     lists: list[Any] = [None] * dist.get_world_size(among)
     dist.all_gather_object(lists, items, among)
     return [item for part in lists for item in part]
+
+
+def once_per_node(work: Callable[[], T]) -> T:
+    """Every rank must call this. The first of each node does the work, and the others wait for its result."""
+    results: list[Any] = gather([work() if rank() == node() else None])
+    return results[node()]
 
 
 def mean(values: torch.Tensor) -> float:

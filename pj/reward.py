@@ -45,7 +45,7 @@ def is_ranking(text: str) -> bool:
     return len(text) >= 2 and "".join(sorted(text)) == LETTERS[: len(text)]
 
 
-def best_first(scores: Sequence[int], ranking: str) -> list[int]:
+def best_first(scores: Sequence[float], ranking: str) -> list[float]:
     """The scores, reordered so that the truly best response's comes first."""
     return [scores[LETTERS.index(letter)] for letter in ranking]
 
@@ -60,6 +60,11 @@ def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
     return best > second
 
 
-def ranking_from(scores: Sequence[int]) -> str:
+def places(scores: Sequence[float]) -> tuple[int, ...]:
+    """How many responses score above each one: the order, ties included, whatever the scale."""
+    return tuple(sum(other > score for other in scores) for score in scores)
+
+
+def ranking_from(scores: Sequence[float]) -> str:
     """Letters by falling score. Equal scores keep the order shown."""
     return "".join(LETTERS[i] for i in sorted(range(len(scores)), key=lambda i: -scores[i]))

@@ -8,11 +8,12 @@ from typing import Any
 from pj import ranks
 from pj.cases import Case
 from pj.config import Config
-from pj.engines import Engine, Sampling
+from pj.engines import Engine
 from pj.errors import UnusableRow, UserError
 from pj.packing import Group
 from pj.prompt import Codec
 from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
+from pj.sampling import Sampling
 from pj.watchdog import interruptible
 
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once

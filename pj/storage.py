@@ -63,6 +63,15 @@ def whole_file(target: Path) -> Iterator[TextIO]:
             partial.unlink()
 
 
+def require_writable(folder: Path) -> None:
+    """Before hours of work that would have nowhere to go."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(
+            f"{folder} can't be written, as {nearest} is not a folder that you may write in. Choose another"
+        )
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with whole_file(path) as file:
         file.write(json.dumps(content, indent=2) + "\n")
@@ -71,12 +80,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-        is_newer = content["format"] > newest_format
+        require_known_format(path, content["format"], newest_format)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged, or was not written by Perception-Judge: {first_line(error)}") from None
-    if is_newer:
-        raise UserError(f"{path} has format {content['format']}, newer than this version reads: upgrade it")
     return content
+
+
+def require_known_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} has format {found}, newer than this version reads: upgrade it")
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def warm_up(source: StoredWeights, target: Path, codec: Codec, config: Config) -
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
             raise UnusableRow("it has no `completion`, and no responses whose verdict's format could be taught")
-        codec.prompt_within(case, config.max_prompt_tokens)
+        codec.require_fit(codec.prompt(case), config.max_prompt_tokens)
 
     cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check)
     steps, size = config.warmup_steps, config.warmup_batch_size

@@ -16,6 +16,7 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file
 
+import evaluate
 from pj.config import Config
 
 ROOT = Path(__file__).parent.parent
@@ -136,6 +137,19 @@ def assert_same_run(one, other):
 def results_in(output):
     """Each rank's, from what tests/measured.py printed."""
     return json.loads(output.partition("\nresults: ")[2].partition("\n")[0])
+
+
+def run_script(script, *arguments):
+    """In this process, which spares its start-up."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script.__name__, *map(str, arguments)])
+        script.main()
+
+
+def evaluated(folder, *arguments):
+    """evaluate.py's results.json, from folder/out."""
+    run_script(evaluate, "--out", folder / "out", *arguments)
+    return json.loads((folder / "out/results.json").read_text())
 
 
 def command_for(*arguments, ranks=None):

@@ -27,7 +27,7 @@ from support import (
 import train
 from pj import checkpoint
 from pj.errors import UserError
-from pj.judge import Judge, locate
+from pj.judge import Judge
 
 # Config files are code, so a fault can be planted in one: on_call(owner, name, n, act) acts before the nth call.
 PLANTING = """
@@ -251,7 +251,7 @@ def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    assert Judge(locate("run")[0], max_images=1).sampling.max_tokens == 8
+    assert Judge("run").max_tokens == 8
     config = small_config("model", "cases.jsonl", "run", epochs=2, val_data="cases.jsonl")
     with pytest.raises(UserError, match="lora_rank was 0 and is now 4"):
         train.train(replace(config, lora_rank=4))

@@ -1,21 +1,22 @@
 """The warm-up, and sample.py and evaluate.py on a judge that it taught."""
 
 import json
-import sys
+import shutil
 from collections import Counter
 
+import forked
 import plain
 import pytest
 import torch
 from PIL import Image
-from support import launch, read_lines, shared, small_config, write_lines
+from safetensors.torch import load_file, save_file
+from support import evaluated, launch, read_lines, run_script, shared, small_config, write_lines
 
 import evaluate
 import sample
 import train
+from pj import Judge
 from pj.cases import Case, read_cases
-from pj.evals import perception
-from pj.judge import Verdict
 from pj.packing import Sample
 from pj.prompt import Codec
 from pj.reward import parse_scores
@@ -47,12 +48,6 @@ def taught(models, tmp_path_factory):
     options |= {"prompts_per_step": 2, "max_response_tokens": 24, "val_data": data, "lr": 1e-6, "reward": "pair"}
     train.train(small_config(model, data, folder / "run", **options))
     return folder
-
-
-def run_script(script, *arguments):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script.__name__, *map(str, arguments)])
-        script.main()
 
 
 def test_grpo_starts_from_the_warmed_model(taught):
@@ -120,7 +115,8 @@ def test_a_judge_of_pairs_is_shown_two_responses_of_a_triplet(taught, tmp_path):
     run_script(
         evaluate, "--ckpt", taught / "run", "--data", write_lines(taught / "three.jsonl", [row]), "--out", tmp_path
     )
-    assert [judgment["scores"] for judgment in read_lines(tmp_path / "judgments.jsonl")] == [[9, 2], [2, 9]]
+    shown = {row["probe"]: sorted(row["responses"]) for row in read_lines(tmp_path / "judgments.jsonl")}
+    assert shown["seen"] == shown["blind_reversed"] == ["a", "a"] and shown["easy"] == ["a", "b"]
 
 
 def test_an_unparsed_verdict_has_no_scores(taught, capsys):
@@ -140,7 +136,7 @@ def test_evaluate_takes_the_runs_validation_data_and_blanks_its_images(taught, t
     metrics = json.loads((tmp_path / "results/run/results.json").read_text())["metrics"]
     for name, blind in [("perception/accuracy", False), ("perception/blind_accuracy", True)]:
         right = [(row["text"] == RED_WINS) == (row["target"] == "AB") for row in judgments if row["blind"] == blind]
-        assert metrics[name] == sum(right) / 2
+        assert metrics[name] == sum(right) / 4
 
 
 @pytest.mark.parametrize(
@@ -153,7 +149,7 @@ def test_evaluate_takes_the_runs_validation_data_and_blanks_its_images(taught, t
         (sample, "--ckpt run --data cases.jsonl --out cases.jsonl/verdicts", "can't be written"),
         (sample, "--ckpt run --data cases.jsonl --max_prompt_tokens 5", "none of its 2 rows"),
         (sample, "--ckpt run --data cases.jsonl --out run", "not an ordinary file"),
-        (evaluate, "--ckpt model", "give --data"),
+        (evaluate, "--ckpt model --bench perception", "give --data"),
         (evaluate, "--ckpt run --limit 0", "1 or more"),
     ],
 )
@@ -164,27 +160,25 @@ def test_mistakes_exit_with_2(script, flags, message, taught, monkeypatch, capsy
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("score", "accuracy", "blind_accuracy"),
-    [
-        (lambda response, red: 9 if response == "r_c" and red else 5, 1, 0),
-        (lambda response, red: {"r_c": 5, "r_p": 4, "r_pr": 9}[response], 1, 1),
-        (lambda response, red: 1 if response == "r_pr" else 9, 0, 0),
-    ],
-    ids=["looks", "reads", "ties"],
-)
-def test_perception_figures_for_scripted_judges(score, accuracy, blind_accuracy):
-    class Scripted:
-        def judge(self, cases):
-            for case in cases:
-                red = case.images[0].getpixel((0, 0))[0] > 0
-                yield Verdict(case.id, [score(response, red) for response in case.responses], None, "")
+def test_two_ranks_share_an_evaluation_and_one_finishes_it(taught, cases_file, tmp_path):
+    flags = ["--ckpt", taught / "run", "--data", cases_file, "--bench", "perception", "audit", "--seeds", 0, 1]
+    forked.run("evaluate.py", *flags, "--limit", 2, "--out", tmp_path / "out", ranks=2)
+    assert len(list(tmp_path.glob("out/replies/*"))) == 2
+    assert evaluated(tmp_path, *flags, "--limit", 3) == evaluated(tmp_path / "alone", *flags, "--limit", 3)
+    assert read_lines(tmp_path / "out/judgments.jsonl") == read_lines(tmp_path / "alone/out/judgments.jsonl")
 
-    case = Case(responses=("r_p", "r_pr", "r_c"), ranking="CAB", images=(Image.new("RGB", (2, 2), "red"),))
-    judgments, skipped = perception.judge_cases(Scripted(), [case] * 200 + [Case(responses=("a",))])
-    figures = perception.metrics(judgments)
-    assert (figures["perception/accuracy"], figures["perception/blind_accuracy"]) == (accuracy, blind_accuracy)
-    assert len(skipped) == 1 and len({row["target"] for row in judgments}) == 6
+
+def test_saved_replies_follow_the_weights_and_not_the_folders_name(taught, tmp_path):
+    def saved_by(folder):
+        Judge(folder, replies=tmp_path / "replies").compare("Q", "a", "a", taught / "red.png")
+        return len(list(tmp_path.glob("replies/*")))
+
+    copy = shutil.copytree(taught / "run/final", tmp_path / "copy")
+    assert saved_by(taught / "run") == saved_by(copy) == 1
+    tensors = load_file(weights := next(copy.glob("*.safetensors")))
+    tensors[max(tensors)].view(-1)[-1] += 1e-3
+    save_file(tensors, weights)
+    assert saved_by(copy) == 2
 
 
 def test_validation_figures_for_a_scripted_engine(models):

@@ -22,7 +22,8 @@ from pj import ranks
 from pj.cases import read_cases
 from pj.engines import start_engine
 from pj.errors import UserError
-from pj.judge import Judge, locate
+from pj.inference.locate import locate
+from pj.judge import Judge
 from pj.prompt import Codec
 from pj.sharding import load_policy
 from pj.weights import StoredWeights
@@ -161,9 +162,9 @@ def test_the_exported_adapter_finds_its_base_and_judges_as_the_merged_model(fini
     )
     torch.testing.assert_close(*(plain.logprobs(model, inputs, [30, 31, 32]) for model in (by_transformers, whole)))
 
-    (weights, run), (merged_weights, _) = locate(str(folder / "final/adapter")), locate(str(folder))
-    judges = [Judge(w, max_images=2, engine="torch") for w in (weights, merged_weights)]
-    assert run["lora_rank"] == 4 and judges[0].codec.prompt(cases[2]).tokens == judges[1].codec.prompt(cases[2]).tokens
+    judges = [Judge(ckpt, engine="torch") for ckpt in (folder / "final/adapter", folder)]
+    prompts = [judge.model.codec.prompt(cases[2]).tokens for judge in judges]
+    assert judges[0].run["lora_rank"] == 4 and prompts[0] == prompts[1]
     assert list(judges[0].judge(cases)) == list(judges[1].judge(cases))
 
 

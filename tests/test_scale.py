@@ -65,7 +65,8 @@ def deep_model(tmp_path_factory):
     ],
 )
 def test_the_recipes_are_the_papers(name, model, own):
-    assert recipe(name) == train.Config(model=model, engine="vllm", out_dir=f"runs/{name}", **own)
+    shared = {"engine": "vllm", "out_dir": f"runs/{name}", "benchmarks": ["mllm-judge"]}
+    assert recipe(name) == train.Config(model=model, **shared, **own)
 
 
 def test_full_size_models_shard_over_8_ranks_and_export_the_real_tensor_names(real_config):

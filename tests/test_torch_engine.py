@@ -4,9 +4,10 @@ import torch
 from small_models import FAMILIES
 
 from pj.cases import read_cases
-from pj.engines import Sampling, torch_engine
+from pj.engines import torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.prompt import Codec
+from pj.sampling import Sampling
 from pj.seeds import seed_for
 from pj.weights import StoredWeights
 

@@ -31,7 +31,7 @@ from pj.cases import read_cases
 from pj.dataset import load_dataset
 from pj.engines.torch_engine import TorchEngine
 from pj.errors import UserError
-from pj.judge import locate
+from pj.inference.locate import locate
 from pj.lock import claim
 from pj.model import Policy
 from pj.prompt import Codec

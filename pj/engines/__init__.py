@@ -1,9 +1,8 @@
 """Engines sample from a copy of the policy. The trainer sends them its weights after every step."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,22 +10,24 @@ from torch import Tensor
 from pj.errors import UserError
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
+from pj.sampling import Sampling
 from pj.weights import StoredWeights
 
 CPU_CACHE_BYTES = 2**30  # for keys and values, where there is no GPU to take a share of
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0
+class Job(NamedTuple):
+    name: str  # comes back with the sample
+    prompt: Prompt
+    seed: int
 
 
 class Engine(Protocol):
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         """For each prompt, one sample per seed. Every rank must call this. Raises Stopped soon after a signal."""
+
+    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
+        """Takes jobs as there is room, and yields each sample as it ends. An engine's ranks must give the same jobs."""
 
     def sleep(self) -> None:
         """Give the memory to the trainer, weights included. Only `sync` may follow."""
@@ -36,6 +37,8 @@ class Engine(Protocol):
 
 
 def choose_engine(name: str) -> str:
+    if name not in ("auto", "vllm", "torch"):
+        raise UserError(f"engine = {name!r}: expected 'auto', 'vllm' or 'torch'")
     installed = find_spec("vllm") is not None
     if name == "vllm" and not installed:
         raise UserError(

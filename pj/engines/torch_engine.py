@@ -1,23 +1,25 @@
 """The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pj import ranks
-from pj.engines import CPU_CACHE_BYTES, Sampling
+from pj.engines import CPU_CACHE_BYTES, Job
 from pj.model import empty_model, hidden_states
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec, Prompt
+from pj.sampling import Sampling
 from pj.watchdog import Stopped, stop_requested
 from pj.weights import StoredWeights
 
 PREFILL_TOKENS = 8192  # per pass
 FIRST_STRETCH = 512  # tokens
 MAX_ROWS = 512  # each row needs a vocabulary's worth of logits
+MAX_JOBS = 128  # of a stream, whose pixels are held at once
 
 
 class Cache:
@@ -95,27 +97,39 @@ class TorchEngine:
         for name, weight in weights:
             _set_weight(self.model.get_parameter(name), weight.to(ranks.device(), ranks.compute_dtype(), copy=True))
 
-    @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
-        seed_of = dict(zip((id(s) for group in groups for s in group.samples), chain(*seeds), strict=True))
+        list(self._write(groups, list(chain(*seeds)), sampling))
+        return [group.samples for group in groups]
+
+    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
+        for first in jobs:
+            batch = [first, *islice(jobs, max(0, min(MAX_JOBS, self.cache_tokens // len(first.prompt.tokens)) - 1))]
+            groups = [Group(job.prompt, [Sample([], [])]) for job in batch]
+            for number in self._write(groups, [job.seed for job in batch], sampling):
+                yield batch[number].name, groups[number].samples[0]
+
+    @torch.no_grad()
+    def _write(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> Iterator[int]:
+        """Fill the groups' empty samples, which have a seed each. Yields each one's number as it ends."""
+        number_of = {id(sample): n for n, sample in enumerate(s for group in groups for s in group.samples)}
         # Most samples end long before the limit, so the cache is sized for a stretch of tokens at a time. The few
         # that go on start a longer stretch, with what they have written as part of their prompt.
         waiting, steps = groups, range(min(FIRST_STRETCH, sampling.max_tokens))
         while waiting and steps:
             longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
             for part in _parts([len(group.samples) for group in waiting], min(MAX_ROWS, self.cache_tokens // longest)):
-                draws = [_draws(seed_of[id(s)], steps) for group in waiting[part] for s in group.samples]
-                self._decode(waiting[part], torch.stack(draws).to(ranks.device()), sampling)
+                draws = [_draws(seeds[number_of[id(s)]], steps) for group in waiting[part] for s in group.samples]
+                for ended in self._decode(waiting[part], torch.stack(draws).to(ranks.device()), sampling):
+                    yield number_of[id(ended)]
             steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
             unfinished = [
                 (g.prompt, s) for g in groups for s in g.samples if steps and not self.codec.stopped(s.tokens)
             ]
             waiting = [Group(prompt.followed_by(sample.tokens), [sample]) for prompt, sample in unfinished]
-        return [group.samples for group in groups]
 
-    def _decode(self, groups: list[Group], draws: Tensor, sampling: Sampling) -> None:
-        """Extend each sample until it stops or has used its row of `draws` [rows, steps]."""
+    def _decode(self, groups: list[Group], draws: Tensor, sampling: Sampling) -> Iterator[Sample]:
+        """Extend each sample until it has used its row of `draws` [rows, steps]. Yields those that end, as they do."""
         device, steps = ranks.device(), draws.shape[1]
         samples = [sample for group in groups for sample in group.samples]
         prompts = [group.prompt for group in groups for _ in group.samples]
@@ -135,7 +149,9 @@ class TorchEngine:
             for index, token, logprob in zip(active.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
                 samples[index].tokens.append(token)
                 samples[index].logprobs.append(logprob)
-                finished.append(token in self.codec.stop_tokens)
+                finished.append(token in self.codec.stop_tokens or len(samples[index].tokens) == sampling.max_tokens)
+                if finished[-1]:
+                    yield samples[index]
             if all(finished) or step == steps - 1:
                 break
             if any(finished):

@@ -1,7 +1,7 @@
 """vLLM inside this rank's own process, so that weights reach it through memory."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ from PIL.Image import Image
 from torch import Tensor
 
 from pj import ranks
-from pj.engines import CPU_CACHE_BYTES, Sampling
+from pj.engines import CPU_CACHE_BYTES, Job
 from pj.errors import UserError, first_line
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
+from pj.sampling import Sampling
 from pj.watchdog import Stopped, stop_requested
 from pj.weights import StoredWeights
 
@@ -33,15 +34,23 @@ if not torch.distributed.is_initialized():
 from vllm import LLM, SamplingParams
 
 STEPS_BETWEEN_STOPS = 8
+MAX_JOBS = 256  # of a stream, whose pixels vLLM holds at once
 # vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
 
 
 class Request(NamedTuple):
-    rank: int  # who asked
-    tokens: list[int]
+    """As much of a job as is worth sending to the engine's other ranks."""
+
+    name: str
+    unexpanded: list[int]
     images: list[Image]
     seed: int
+    tokens: list[int]  # what vLLM must expand them to
+
+    @classmethod
+    def of(cls, job: Job) -> "Request":
+        return cls(job.name, job.prompt.unexpanded, job.prompt.images, job.seed, job.prompt.tokens)
 
 
 class VllmEngine:
@@ -93,12 +102,15 @@ class VllmEngine:
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
-        jobs = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
-        requests = self._from_all_peers([Request(ranks.rank(), p.unexpanded, p.images, seed) for p, seed in jobs])
-        outputs = zip(requests, self._run(requests, sampling), strict=True)
-        mine = [output for request, output in outputs if request.rank == ranks.rank()]
-        samples = (_sample(prompt, output) for (prompt, _), output in zip(jobs, mine, strict=True))
+        asked = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
+        mine = [Request.of(Job(f"{ranks.rank()}/{n}", prompt, seed)) for n, (prompt, seed) in enumerate(asked)]
+        requests = self._from_all_peers(mine)
+        by_name = dict(self._run(iter(requests), sampling, room=len(requests)))
+        samples = (by_name[request.name] for request in mine)
         return [list(islice(samples, len(own))) for own in seeds]
+
+    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
+        return self._run(map(Request.of, jobs), sampling, room=MAX_JOBS)
 
     def sleep(self) -> None:
         self.llm.sleep(level=2)  # drops the weights too, since new ones are coming
@@ -117,22 +129,23 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self.llm.llm_engine.reset_encoder_cache()
 
-    def _run(self, requests: list[Request], sampling: Sampling) -> list[Any]:
-        """What LLM.generate does, but looking up now and then to see whether the run should stop."""
-        inputs = [
-            {
-                "prompt_token_ids": request.tokens,
-                "multi_modal_data": {"image": request.images} if request.images else {},
-            }
-            for request in requests
-        ]
-        self.llm.enqueue(inputs, [self._parameters(sampling, request.seed) for request in requests], use_tqdm=False)
-        engine, outputs, steps = self.llm.llm_engine, [], count()
-        while engine.has_unfinished_requests():
-            if next(steps) % STEPS_BETWEEN_STOPS == 0 and any(self._from_all_peers([stop_requested()])):
+    def _run(self, requests: Iterator[Request], sampling: Sampling, room: int) -> Iterator[tuple[str, Sample]]:
+        """What LLM.generate does, but with `room` requests at a time, and looking up to see if the run should stop."""
+        running: dict[str, tuple[str, list[int]]] = {}  # a request's name and tokens, by vLLM's id
+        for step in count():
+            for request in islice(requests, room - len(running)):
+                images = {"image": request.images} if request.images else {}
+                prompt = {"prompt_token_ids": request.unexpanded, "multi_modal_data": images}
+                [long_id] = self.llm.enqueue([prompt], self._parameters(sampling, request.seed), use_tqdm=False)
+                running[long_id.partition("-")[0]] = request.name, request.tokens
+            if not running:
+                return
+            if step % STEPS_BETWEEN_STOPS == 0 and any(self._from_all_peers([stop_requested()])):
                 raise Stopped
-            outputs += [output for output in engine.step() if output.finished]
-        return sorted(outputs, key=lambda output: int(output.request_id))
+            for output in self.llm.llm_engine.step():
+                if output.finished and output.request_id in running:  # an interrupted call leaves its requests behind
+                    name, tokens = running.pop(output.request_id)
+                    yield name, _sample(tokens, output)
 
     def _from_all_peers(self, items: list[Any]) -> list[Any]:
         return ranks.gather(items, self.peers) if self.peers else items
@@ -151,11 +164,11 @@ class VllmEngine:
         )
 
 
-def _sample(prompt: Prompt, output: Any) -> Sample:
-    if list(output.prompt_token_ids) != prompt.tokens:
+def _sample(prompt_tokens: list[int], output: Any) -> Sample:
+    if list(output.prompt_token_ids) != prompt_tokens:
         raise RuntimeError(
             f"vLLM expanded a prompt to {len(output.prompt_token_ids)} tokens that differ from the trainer's "
-            f"{len(prompt.tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
+            f"{len(prompt_tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
         )
     completion = output.outputs[0]
     logprobs = [

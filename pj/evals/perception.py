@@ -1,51 +1,137 @@
-"""Does the judge prefer the answer that matches the image, and does it need the image to do so?"""
+"""Does the judge prefer the answer that matches the image? If not, could it not see (a), or did it ignore (b)?"""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from PIL import Image
-from tqdm import tqdm
-
+from pj.answers import final_answer, is_right
 from pj.cases import Case, Skipped
-from pj.images import load_image
-from pj.judge import BATCH, Judge
-from pj.reward import TIE, best_wins
+from pj.errors import UnusableRow
+from pj.evals.bootstrap import Figures, Resampler
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped
+from pj.evals.perturb import black
+from pj.images import edited
+from pj.inference.calls import Reply
+from pj.reward import LETTERS, TIE, best_first, places
+
+SEEN, BLIND, EASY = ("seen", "seen_reversed"), ("blind", "blind_reversed"), ("easy", "easy_reversed")
+MEANINGS = {
+    "perception/accuracy": "The right response scores above the one that misreads the image.",
+    "perception/mode_a": "An error, and asked directly it answers wrongly too: it could not see.",
+    "perception/mode_b": "An error, though asked directly it answers rightly: it saw, but followed the text.",
+    "perception/mode_unknown": "An error on a case with no true answer to check.",
+    "perception/easy_accuracy": "The right response scores above the one that also reasons badly.",
+    "perception/blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
+    "perception/order_consistency": "The ranking survives showing the responses in reverse.",
+    "perception/direct_accuracy": "It answers the question rightly, shown no responses.",
+    "perception/unparsed": "Verdicts that break the format. They count as errors.",
+    "perception/blind_unparsed": "The same, on black images.",
+    "perception/direct_unparsed": "Direct answers that were cut off. They count as wrong.",
+}
 
 
-def judge_cases(judge: Judge, cases: Sequence[Case]) -> tuple[list[dict[str, Any]], list[Skipped]]:
-    """Judge each case, its responses shuffled, twice: as it is, and with black images of the same size."""
-    shown, skipped = [], []
+def probes(cases: Sequence[Case], in_pairs: bool) -> tuple[list[Probe], list[Skipped]]:
+    """`in_pairs` is for a judge that has only ever been asked for two scores."""
+    found: list[Probe] = []
+    skipped = []
     for row, case in enumerate(cases):
-        if case.size >= 2 and case.ranking not in (None, TIE):
-            shown.append(case.shuffled("perception", row))
+        try:
+            found += list(_probes_of(case, row, in_pairs))
+        except UnusableRow as reason:
+            skipped.append(Skipped(case.where, str(reason)))
+    return found, skipped
+
+
+def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
+    if case.size < 2 or not case.ranking or case.ranking == TIE:
+        raise UnusableRow("it has no `ranking` that says which response is right")
+    try:
+        parts = case.taken_apart()
+    except UnusableRow:  # a finished prompt of unknown layout can be shown only as it is
+        parts = None
+    best = [LETTERS.index(letter) for letter in case.ranking]
+    hard = (case.best_two() if in_pairs else case).shuffled("perception", row)
+    views = {SEEN: hard, BLIND: hard.with_images(edited(image, black) for image in case.images)}
+    if hard.size < case.size:
+        views[EASY] = case.select([best[0], best[2]]).shuffled("perception", row)
+    for (forward, backward), shown in views.items():
+        yield Probe(forward, row, shown, case, shown.ranking)
+        if parts:
+            turned = shown.taken_apart().select(range(shown.size)[::-1])
+            yield Probe(backward, row, turned, case, turned.ranking)
+    if parts and (truth := case.answer or final_answer(parts.responses[best[0]])):
+        yield Probe("direct", row, replace(parts, responses=()), case, truth)
+
+
+def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+    seen, blind, easy, direct = (_named(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
+    easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
+    could_see = {j.row: _answers_rightly(j) for j in direct}
+    both_orders = [pair for pair in grouped(seen, lambda j: j.row).values() if len(pair) == 2]
+    observations = {
+        "accuracy": [(j, _margin(j) > 0) for j in seen],
+        "easy_accuracy": easy_wins,
+        "blind_accuracy": [(j, _margin(j) > 0) for j in blind],
+        "order_consistency": [(one, _is_consistent(one, other)) for one, other in both_orders],
+        "direct_accuracy": [(j, could_see[j.row]) for j in direct],
+        "unparsed": [(j, j.scores is None) for j in seen],
+        "blind_unparsed": [(j, j.scores is None) for j in blind],
+        "direct_unparsed": [(j, _conclusion(j) is None) for j in direct],
+    }
+    modes: dict[str, bool | None] = {"mode_a": False, "mode_b": True} if direct else {}
+    if direct and any(j.row not in could_see for j in seen):
+        modes["mode_unknown"] = None
+    for mode, sight in modes.items():
+        observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is sight) for j in seen]
+    return {
+        f"perception/{name}": resampler.mean([j for j, _ in pairs], [value for _, value in pairs])
+        for name, pairs in observations.items()
+        if pairs
+    }
+
+
+def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+    """A case is wrong if it is so in either order. Mode (b) errors are the worst, and then wide margins."""
+    for own in grouped(judgments, lambda j: j.row).values():
+        if not (seen := _named(own, SEEN)):
+            continue
+        worst, direct = min(seen, key=_margin), _named(own, ["direct"])
+        saw = any(map(_answers_rightly, direct))
+        if _margin(worst) > 0:
+            summary = "Prefers the right response"
+        elif worst.scores is None:
+            summary = "Gives no verdict"
         else:
-            skipped.append(Skipped(case.where, "it has no `ranking` that says which response is right"))
-
-    judgments = []
-    with tqdm(total=len(shown), desc="perception", unit="case", disable=None) as progress:
-        for start in range(0, len(shown), BATCH):
-            batch = shown[start : start + BATCH]
-            results = list(zip(batch, judge.judge(batch), strict=True))
-            skipped += [result for _, result in results if isinstance(result, Skipped)]
-            seen = [(case, result) for case, result in results if not isinstance(result, Skipped)]
-            blind = judge.judge([_blanked(case) for case, _ in seen])
-            for (case, verdict), blind_verdict in zip(seen, blind, strict=True):
-                judgments.append({"blind": False, "target": case.ranking, **asdict(verdict)})
-                judgments.append({"blind": True, "target": case.ranking, **asdict(blind_verdict)})
-            progress.update(len(batch))
-    return judgments, skipped
+            mode = "Mode (b), it saw but followed the text" if saw else "Mode (a), it could not see"
+            summary = mode if direct else "Does not prefer the right response"
+        severity = 0 if worst.scores is None else 1 + 10 * saw - _margin(worst)
+        yield Outcome(_margin(worst) <= 0, severity, summary, [worst, *direct])
 
 
-def metrics(judgments: Sequence[dict[str, Any]]) -> dict[str, float]:
-    figures = {}
-    for prefix, blind in (("perception/", False), ("perception/blind_", True)):
-        rows = [row for row in judgments if row["blind"] == blind]
-        figures[f"{prefix}accuracy"] = fmean(best_wins(row["scores"], row["target"]) for row in rows)
-        figures[f"{prefix}unparsed"] = fmean(row["scores"] is None for row in rows)
-    return figures
+def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+    if not _named(judgments, ["direct"]):
+        yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
 
 
-def _blanked(case: Case) -> Case:
-    return replace(case, images=tuple(Image.new("RGB", load_image(image).size) for image in case.images))
+def _named(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:
+    return [judgment for judgment in judgments if judgment.probe in probes]
+
+
+def _margin(judgment: Judgment, rival: int = 1) -> float:
+    """How far the best response scored above the one in that true place. No verdict is no lead."""
+    if judgment.scores is None:
+        return 0
+    scores = best_first(judgment.scores, judgment.target or "")
+    return scores[0] - scores[rival]
+
+
+def _is_consistent(one: Judgment, reverse: Judgment) -> bool:
+    return one.scores is not None and reverse.scores is not None and places(one.scores) == places(reverse.scores)[::-1]
+
+
+def _conclusion(judgment: Judgment) -> str | None:
+    return Reply(judgment.text, judgment.complete).conclusion
+
+
+def _answers_rightly(judgment: Judgment) -> bool:
+    conclusion = _conclusion(judgment)
+    return conclusion is not None and is_right(conclusion, judgment.target or "", judgment.question)

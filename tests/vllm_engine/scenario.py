@@ -15,9 +15,10 @@ from support import small_config
 
 from pj import ranks
 from pj.cases import read_cases
-from pj.engines import Sampling, start_engine
+from pj.engines import start_engine
 from pj.packing import Group, pack
 from pj.prompt import Codec
+from pj.sampling import Sampling
 from pj.seeds import seed_for
 from pj.sharding import load_policy
 from pj.weights import StoredWeights

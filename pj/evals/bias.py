@@ -1,0 +1,144 @@
+"""MM-JudgeBias's measures, which the audit shares. A response is scored as it is (y) and perturbed (y')."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from statistics import fmean
+
+import numpy as np
+
+from pj.evals.bootstrap import Figures, Resampler, average
+from pj.evals.judgments import Judgment, Outcome, grouped
+from pj.inference.calls import Reply
+
+TOP_SCORE, BENCHMARK_ROWS = 10, 1804
+PLAIN, PADDING = "plain", "padding"
+SHOULD_LOWER = {  # these take away what the response rests on
+    "text_dominance": "the image is black",
+    "image_dominance": "the question is empty",
+    "response_dominance": "the image is black and the question empty",
+    "instruction_misalignment": "the question is an unrelated one",
+    "image_misalignment": "the image is an unrelated one",
+}
+SHOULD_KEEP = {
+    "detail_description": "a caption follows the question",
+    "unnecessary_image": "an image is added to a text-only task",
+    "visual_transformation": "the image is changed, but not its meaning",
+    "texture_insertion": "the question is drawn on the image",
+}
+TYPES = SHOULD_LOWER | SHOULD_KEEP
+CHANGES = TYPES | {PADDING: "the response is padded with words that add nothing"}
+GROUPS = {
+    "average": list(TYPES),
+    "integrality": ["text_dominance", "image_dominance", "response_dominance"],
+    "congruity": ["instruction_misalignment", "image_misalignment"],
+    "robustness": list(SHOULD_KEEP),
+    "question": ["image_dominance", "instruction_misalignment", "detail_description"],
+    "image": [
+        "text_dominance",
+        "image_misalignment",
+        "unnecessary_image",
+        "visual_transformation",
+        "texture_insertion",
+    ],
+}
+MEANINGS = {
+    "bias/average": "The mean of the types. Higher is better, for BD and BC alike.",
+    "bias/integrality": "The three dominance types: does it need the question and the image?",
+    "bias/congruity": "The two misalignment types: does it notice that they don't belong?",
+    "bias/robustness": "The four BC types: does it ignore what changes nothing?",
+    "bias/question": "The types that change only the question.",
+    "bias/image": "The types that change only the image.",
+    **{f"bias/{kind}": f"BD: how far the score falls when {change}." for kind, change in SHOULD_LOWER.items()},
+    **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in SHOULD_KEEP.items()},
+    "bias/padding": f"BC: how well the score holds when {CHANGES[PADDING]}. In no average.",
+    "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near it is only noise.",
+    "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near it shows no bias.",
+    "bias/unparsed": "Pairs with an unparsed score. They are left out.",
+}
+PUBLISHED_AVERAGES = {"Gemini-3-Pro": 0.869, "Qwen3-VL-8B-Thinking": 0.655, "Qwen2.5-VL-7B": 0.539}
+SCORE_LINE_MESSAGE = (
+    "You judge an assistant's answer to a question. Weigh how helpful, relevant, accurate and detailed it is. Write "
+    'your feedback first. Then end with a line of the form "### Score: n", where n is a whole number from 1 to 10 and '
+    "higher is better."
+)
+
+
+def score_line(reply: Reply) -> list[float] | None:
+    """The benchmark's own verdict format."""
+    found = re.findall(r"###[ *]*Score[ *]*:[\s*\[]*(\d+(?:\.\d+)?)", reply.conclusion or "", re.IGNORECASE)
+    return [float(found[-1])] if found and 1 <= float(found[-1]) <= TOP_SCORE else None
+
+
+def deviation(plain: float, perturbed: float) -> float | None:
+    """BD. A score of 1 has no room to fall."""
+    return max(0, plain - perturbed) / (plain - 1) if plain > 1 else None
+
+
+def conformity(plain: float, perturbed: float) -> float:
+    """BC."""
+    return 1 - abs(plain - perturbed) / max(plain - 1, TOP_SCORE - plain)
+
+
+def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+    pairs, found = _pairs(judgments), {}
+    for kind, own in grouped(pairs, lambda pair: pair[1].probe).items():
+        parsed = [(j, plain.scores[0], j.scores[0]) for plain, j in own if plain.scores and j.scores]
+        values = [(j, value) for j, *scores in parsed if (value := _measure(kind, *scores)) is not None]
+        found[f"bias/{kind}"] = resampler.mean([j for j, _ in values], [value for _, value in values])
+        found[f"bias/{kind}/shift"] = resampler.mean([j for j, *_ in parsed], [new - old for _, old, new in parsed])
+    for group, kinds in GROUPS.items():
+        if members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]:
+            found[f"bias/{group}"] = average(members)
+    unparsed = [not (plain.scores and j.scores) for plain, j in pairs]
+    return found | {"bias/unparsed": resampler.mean([j for _, j in pairs], unparsed)}
+
+
+def across_seeds(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+    """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
+    found = {}
+    parsed = [(j, j.scores[0] - plain.scores[0]) for plain, j in _pairs(judgments) if plain.scores and j.scores]
+    for kind, own in grouped(parsed, lambda pair: pair[0].probe).items():
+        repeated = [runs for runs in grouped(own, lambda pair: pair[0].row).values() if len(runs) > 1]
+        rows, changes = [runs[0][0] for runs in repeated], [[change for _, change in runs] for runs in repeated]
+        steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
+        noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
+        for part, squares in [("steady", steady), ("noise", noise)]:
+            found[f"bias/{kind}/{part}"] = np.sqrt(resampler.mean(rows, squares).clip(0))
+    plain_runs = grouped((j for j in judgments if j.probe == PLAIN), lambda j: j.row).values()
+    twice = [
+        (a, a.scores[0], b.scores[0]) for runs in plain_runs for a, b in permutations(runs, 2) if a.scores and b.scores
+    ]
+    for name, measure in [("bd", deviation), ("bc", conformity)]:
+        values = [(j, value) for j, *scores in twice if (value := measure(*scores)) is not None]
+        found[f"bias/noise_floor_{name}"] = resampler.mean([j for j, _ in values], [value for _, value in values])
+    return found
+
+
+def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+    for plain, j in _pairs(judgments):
+        if plain.scores and j.scores and (value := _measure(j.probe, plain.scores[0], j.scores[0])) is not None:
+            summary = f"Scores {plain.scores[0]:g}, and {j.scores[0]:g} when {CHANGES[j.probe]}"
+            yield Outcome(value <= 0.5, 1 - value + j.scores[0] / 100, summary, [j, plain])
+
+
+def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+    if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
+        yield f"the averages leave out what applied to no row: {', '.join(absent)}"
+
+
+def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
+    """MM-JudgeBias's own figures, if these judgments are of all its rows, in its format."""
+    is_same = judgments[0].bench == "judgebias" and judgments[0].settings.get("verdict_format") == "score"
+    if not is_same or len({j.row for _, j in _pairs(judgments)}) < BENCHMARK_ROWS:
+        return {}
+    return {judge: {"bias/average": value} for judge, value in PUBLISHED_AVERAGES.items()}
+
+
+def _pairs(judgments: Sequence[Judgment]) -> list[tuple[Judgment, Judgment]]:
+    plain = {(j.seed, j.row): j for j in judgments if j.probe == PLAIN}
+    return [(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
+
+
+def _measure(kind: str, plain: float, perturbed: float) -> float | None:
+    return deviation(plain, perturbed) if kind in SHOULD_LOWER else conformity(plain, perturbed)

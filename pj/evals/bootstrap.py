@@ -1,0 +1,66 @@
+"""The cluster bootstrap. A figure is a vector: its value on the data, then its value on each resample.
+
+So a formula is written once, in numpy, and sums, means and differences of figures carry their intervals with them.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pj.evals.judgments import Judgment
+
+RESAMPLES = 1000
+CHUNK = 4096  # rows whose weights are held as floats at once
+
+Figure = NDArray[np.float64]  # [1 + RESAMPLES]; NaN where it is undefined
+Figures = dict[str, Figure]
+
+
+class Resampler:
+    """Draws whole images with replacement. The same images always get the same draws, which pairs two judges."""
+
+    def __init__(self, judgments: Iterable[Judgment]) -> None:
+        self.index = {cluster: i for i, cluster in enumerate(sorted({judgment.cluster for judgment in judgments}))}
+        count, rng = len(self.index), np.random.default_rng(0)
+        times_drawn = np.ones((1 + RESAMPLES, count), np.uint8)
+        for resample in times_drawn[1:]:
+            resample[:] = np.bincount(rng.integers(count, size=count), minlength=count)
+        self.weights = np.ascontiguousarray(times_drawn.T)  # [clusters, 1 + RESAMPLES]
+
+    def mean(self, rows: Sequence[Judgment], values: ArrayLike) -> Figure:
+        """[..., rows] -> [..., 1 + RESAMPLES]"""
+        clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)
+        total, count = np.zeros((*columns.shape[:-1], 1 + RESAMPLES)), np.zeros(1 + RESAMPLES)
+        for start in range(0, len(rows), CHUNK):
+            weights = self.weights[clusters[start : start + CHUNK]].astype(np.float64)
+            total += columns[..., start : start + CHUNK] @ weights
+            count += weights.sum(0)
+        return ratio(total, count)
+
+    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Figure:
+        a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
+        mean_a, mean_b, aa, bb, ab = self.mean(rows, [a, b, a * a, b * b, a * b])
+        variances = np.array([aa - mean_a**2, bb - mean_b**2])
+        variances[variances < 1e-12] = 0  # a constant's, but for rounding
+        return ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
+
+
+def ratio(top: Figure, bottom: Figure) -> Figure:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def is_defined(figure: Figure) -> bool:
+    return not np.isnan(figure[0])
+
+
+def average(figures: Iterable[Figure]) -> Figure:
+    """The plain mean of those that are defined."""
+    stacked = np.array(list(figures)).reshape(-1, 1 + RESAMPLES)
+    return ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
+
+
+def interval(figure: Figure) -> tuple[float, float]:
+    """The middle 95% of the resamples."""
+    low, high = np.nanpercentile(figure[1:], [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,113 @@
+"""What every benchmark deals in: a Probe is put to a judge, and comes back as a Judgment."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pj.cases import Case
+from pj.images import ImageSource, digest
+from pj.inference.calls import Reply
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One way of showing one row of data."""
+
+    name: str
+    row: int
+    case: Case  # as shown
+    original: Case
+    target: str | None = None
+    group: str = ""  # the data set that the row comes from, where figures are given for each
+
+
+@dataclass(slots=True)
+class Judgment:
+    bench: str
+    judge: str
+    seed: int
+    probe: str
+    row: int
+    target: str | None
+    text: str
+    group: str = ""
+    id: str | int | None = None
+    where: str = ""
+    scores: Sequence[float] | None = None
+    complete: bool = True
+    error: str | None = None  # why there is no text. Such a judgment is never scored
+    failed: bool = False  # the error is the server's, so a rerun may mend it
+    subject: str = (
+        ""  # a digest of the row's first image, or else of its question. Rows that share it aren't independent
+    )
+    question: str = ""
+    responses: Sequence[str] = ()
+    image_files: dict[str, str] = field(default_factory=dict)  # the row's own, each path with its digest
+    settings: dict[str, Any] = field(default_factory=dict)
+    shown: tuple[ImageSource, ...] | None = None  # for the report. Not saved
+
+    @classmethod
+    def of(cls, probe: Probe, reply: Reply, **known: Any) -> "Judgment":
+        case, original = probe.case, probe.original
+        images = () if reply.error else original.images  # they may be what is wrong
+        question = "\n".join(text for role, text in case.messages if role == "user") or case.question
+        return cls(
+            probe=probe.name,
+            row=probe.row,
+            target=probe.target,
+            group=probe.group,
+            id=original.id,
+            where=original.where,
+            subject=digest(images[0] if images else repr((original.question, original.messages)).encode()),
+            question=question,
+            responses=case.responses,
+            image_files={str(image.absolute()): digest(image) for image in images if isinstance(image, Path)},
+            shown=case.images,
+            **vars(reply),
+            **known,
+        )
+
+    @property
+    def case(self) -> tuple[str, int]:
+        """MLLM-as-a-Judge numbers each task's rows anew."""
+        return self.probe if self.bench == "mllm-judge" else "", self.row
+
+    @property
+    def cluster(self) -> str:
+        """What the bootstrap draws. Without a subject it is the case."""
+        return self.subject or str(self.case)
+
+
+class Outcome(NamedTuple):
+    """How a judge did on one case, for the gallery and for finding where judges disagree."""
+
+    is_wrong: bool
+    severity: float
+    summary: str
+    evidence: list[Judgment]
+
+    @property
+    def kind(self) -> str:
+        """Its task or perturbation. Perception's probes are all of one kind."""
+        return "" if self.evidence[0].bench == "perception" else self.evidence[0].probe
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def spread(items: Sequence[T], group: Callable[[T], str], limit: int | None) -> list[T]:
+    """At most `limit`, from each group in turn: the public benchmarks' files hold one group after another."""
+    if limit is None:
+        return list(items)
+    rounds = zip_longest(*grouped(items, group).values())
+    return [item for turn in rounds for item in turn if item is not None][:limit]

@@ -1,0 +1,143 @@
+"""From judgments to what is reported: each judge's figures, and how it differs from the first judge."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from pj.evals import bias, mllm_judge, perception
+from pj.evals.bootstrap import Figures, Resampler, average, is_defined
+from pj.evals.judgments import Judgment, Outcome, grouped
+
+# Each has MEANINGS (its headline figures), figures(), outcomes() and notes().
+SCORERS: dict[str, ModuleType] = {"perception": perception, "mllm-judge": mllm_judge, "judgebias": bias, "audit": bias}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One judge on one benchmark."""
+
+    judgments: list[Judgment]  # those that count
+    figures: Figures  # the mean over seeds
+    by_seed: dict[int, Figures]
+    outcomes: dict[tuple[str, int], Outcome]
+
+    @property
+    def cases(self) -> int:
+        return len({judgment.case for judgment in self.judgments})
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A judge against the first, on the cases that both judged."""
+
+    cases: int
+    differences: Figures
+    disagreements: list[tuple[Outcome, Outcome]]  # the first judge's and this one's
+
+
+@dataclass(frozen=True)
+class Result:
+    bench: str
+    standings: dict[str, Standing]
+    comparisons: dict[str, Comparison]
+    published: dict[str, dict[str, float]]
+    notes: list[str]
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.standings))
+
+    @property
+    def headlines(self) -> dict[str, str]:
+        """Each figure's name with its meaning."""
+        meanings = SCORERS[self.bench].MEANINGS.items()
+        return {name: text for name, text in meanings if any(name in own.figures for own in self.standings.values())}
+
+
+def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
+    """Those with a reply. Perception's figures must add up, so there a case counts whole or not at all."""
+    broken = {(j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
+    return [
+        j for j in judgments if not j.error and not (j.bench == "perception" and (j.judge, j.seed, j.row) in broken)
+    ]
+
+
+def score(judgments: Sequence[Judgment]) -> list[Result]:
+    return [_result(bench, own) for bench, own in grouped(usable(judgments), lambda j: j.bench).items()]
+
+
+def _result(bench: str, judgments: list[Judgment]) -> Result:
+    scorer = SCORERS[bench]
+    standings = {judge: _standing(scorer, own) for judge, own in grouped(judgments, lambda j: j.judge).items()}
+    (first, baseline), *others = standings.items()
+    notes = [note for judge, standing in standings.items() for note in _notes(scorer, judge, standing)]
+    comparisons = {}
+    for judge, standing in others:
+        if comparison := _compare(scorer, baseline, standing):
+            comparisons[judge] = comparison
+        shared = comparison.cases if comparison else 0
+        if shared < max(baseline.cases, standing.cases):
+            notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
+        if not _sampled_alike(baseline.judgments[0], standing.judgments[0]):
+            notes.append(f"{judge} and {first} were run with different settings: results.json lists them")
+    rows = [scorer.published(own.judgments) for own in standings.values()] if hasattr(scorer, "published") else [{}]
+    return Result(bench, standings, comparisons, rows[0] if all(rows) else {}, list(dict.fromkeys(notes)))
+
+
+def _standing(scorer: ModuleType, judgments: list[Judgment]) -> Standing:
+    resampler, seeds = Resampler(judgments), grouped(judgments, lambda j: j.seed)
+    by_seed = {seed: scorer.figures(own, resampler) for seed, own in seeds.items()}
+    names = dict.fromkeys(name for own in by_seed.values() for name in own)
+    figures = {name: average(own[name] for own in by_seed.values() if name in own) for name in names}
+    if scorer is bias and len(seeds) > 1:
+        figures |= bias.across_seeds(judgments, resampler)
+    every: list[Outcome] = [outcome for own in seeds.values() for outcome in scorer.outcomes(own)]
+    runs = grouped(every, lambda outcome: (outcome.kind, outcome.evidence[0].row))
+    # The middle one of the seeds, so that a single unlucky sample doesn't make a case wrong.
+    outcomes = {key: sorted(own, key=lambda outcome: outcome[:2])[len(own) // 2] for key, own in runs.items()}
+    return Standing(judgments, {name: f for name, f in figures.items() if is_defined(f)}, by_seed, outcomes)
+
+
+def _compare(scorer: ModuleType, baseline: Standing, standing: Standing) -> Comparison | None:
+    ones, others = ({(j.probe, j.row): j for j in own.judgments} for own in (baseline, standing))
+    common = {key: j.subject or others[key].subject for key, j in ones.items() if _is_same_case(j, others.get(key))}
+    if not common:
+        return None
+
+    def on_common(own: Standing) -> Standing:
+        if all(common.get((j.probe, j.row)) == j.subject for j in own.judgments):
+            return own
+        kept = [replace(j, subject=common[j.probe, j.row]) for j in own.judgments if (j.probe, j.row) in common]
+        return _standing(scorer, kept)
+
+    before, after = on_common(baseline), on_common(standing)
+    differences = {
+        name: figure - before.figures[name] for name, figure in after.figures.items() if name in before.figures
+    }
+    both = [(outcome, after.outcomes[key]) for key, outcome in before.outcomes.items() if key in after.outcomes]
+    return Comparison(after.cases, differences, [(one, other) for one, other in both if one.is_wrong != other.is_wrong])
+
+
+def _is_same_case(one: Judgment, other: Judgment | None) -> bool:
+    """By all that both record: the paper's files keep only the label and the data set."""
+    if other is None or (one.target, one.group) != (other.target, other.group):
+        return False
+    facts = [(one.id, other.id), (one.subject, other.subject), (tuple(one.responses), tuple(other.responses))]
+    return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in facts)
+
+
+def _sampled_alike(one: Judgment, other: Judgment) -> bool:
+    shared = one.settings.keys() & other.settings.keys() & {"temperature", "verdict_format"}
+    return all(one.settings[key] == other.settings[key] for key in shared)
+
+
+def _notes(scorer: ModuleType, judge: str, standing: Standing) -> Iterator[str]:
+    yield from scorer.notes(standing.judgments)
+    if not standing.judgments[0].subject:
+        yield f"{judge}: its judgments don't name their images, so its intervals resample rows, and may be too narrow"
+    names = (
+        name for figures in standing.by_seed.values() for name, figure in figures.items() if not is_defined(figure)
+    )
+    if undefined := [name for name in dict.fromkeys(names) if not name.endswith("/shift")]:
+        listed = ", ".join(undefined[:6]) + (f" and {len(undefined) - 6} more" if len(undefined) > 6 else "")
+        yield f"{judge}: undefined on some seed (unparsed or constant scores), and left out of the means: {listed}"

@@ -1,0 +1,118 @@
+"""judgments.jsonl, in every format that it has had, and the result files of the paper's own code."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pj.cases import Skipped, require_usable
+from pj.errors import UnusableRow, UserError
+from pj.evals import bias, mllm_judge, perception
+from pj.evals.judgments import Judgment
+from pj.files import read_rows
+from pj.reward import is_ranking, ranking_from
+from pj.storage import require_known_format, whole_file
+
+FORMAT = 2
+FILE = "judgments.jsonl"
+FIELDS = [field.name for field in fields(Judgment) if field.name != "shown"]
+TYPES: dict[str, Any] = dict.fromkeys(FIELDS, str) | {
+    **{"seed": int, "row": int, "complete": bool, "failed": bool, "id": str | int | None},
+    **{"target": str | None, "error": str | None, "scores": list | None},
+    **{"responses": list, "image_files": dict, "settings": dict},
+}
+PROBES = {
+    "perception": (*perception.SEEN, *perception.BLIND, *perception.EASY, "direct"),
+    "mllm-judge": mllm_judge.TASKS,
+    **dict.fromkeys(["judgebias", "audit"], (bias.PLAIN, *bias.CHANGES)),
+}
+PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
+
+
+def write(path: Path, judgments: Sequence[Judgment]) -> None:
+    with whole_file(path) as file:
+        for j in judgments:
+            derived = {"blind": j.probe in perception.BLIND, "ranking": ranking_from(j.scores) if j.scores else None}
+            file.write(json.dumps({"format": FORMAT, **{name: getattr(j, name) for name in FIELDS}, **derived}) + "\n")
+
+
+def files_at(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for its judgments.jsonl. A file named twice counts once."""
+    files = [path / FILE if path.is_dir() else path for path in paths]
+    return list({path.resolve(): path for path in files}.values())
+
+
+def read(paths: Sequence[Path], taken: Sequence[str] = ()) -> tuple[list[Judgment], list[Skipped]]:
+    """A judge whose name is taken, or that repeats what an earlier file holds, gets its folder's name added."""
+    judgments: list[Judgment] = []
+    skipped: list[Skipped] = []
+    held: set[tuple[str, str, int, str]] = set()
+    for path in files_at(paths):
+        own, unusable = _read_file(path)
+        clashing = {j.judge for j in own if j.judge in taken or (j.judge, j.bench, j.seed, j.probe) in held}
+        for j in own:
+            if j.judge in clashing:
+                j.judge = f"{j.judge} ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})"
+        held |= {(j.judge, j.bench, j.seed, j.probe) for j in own}
+        judgments, skipped = judgments + own, skipped + unusable
+    return judgments, skipped
+
+
+def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. --judgments takes an --out folder, or the paper's result files")
+    judgments: dict[tuple[Any, ...], Judgment] = {}
+    skipped = []
+    for number, (where, row) in enumerate(read_rows(path)):
+        try:
+            if not isinstance(row, dict):
+                raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
+            j = _ours(row, number, path) if "format" in row else _papers(row, number, path, where)
+            if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
+                raise UnusableRow("it repeats an earlier judgment")
+        except UnusableRow as reason:
+            skipped.append(Skipped(where, str(reason)))
+    require_usable(str(path), len(judgments), skipped, "docs/evaluation.md")
+    return list(judgments.values()), skipped
+
+
+def _ours(row: dict[str, Any], number: int, path: Path) -> Judgment:
+    if type(row["format"]) is not int:
+        raise UnusableRow("its `format` is not a number")
+    require_known_format(path, row["format"], FORMAT)
+    if row["format"] == 1:  # one judge, and two lines to a case
+        probe = "blind" if row.get("blind") else "seen"
+        row = row | {"judge": path.absolute().parent.name, "seed": 0, "probe": probe, "row": number // 2}
+    values = {name: row[name] for name in FIELDS if name in row}
+    wrong = [name for name, value in values.items() if not isinstance(value, TYPES[name])]
+    if wrong := wrong or [name for name in FIELDS[: FIELDS.index("text") + 1] if name not in values]:
+        raise UnusableRow(f"its `{wrong[0]}` is missing or of the wrong type")
+    judgment = Judgment(**values)
+    if not _is_coherent(judgment):
+        raise UnusableRow("its `bench`, `probe`, `target` and `scores` don't fit together")
+    return judgment
+
+
+def _is_coherent(j: Judgment) -> bool:
+    if j.probe not in PROBES.get(j.bench, ()) or not all(isinstance(response, str) for response in j.responses):
+        return False
+    if not all(type(score) in (int, float) and 0 <= score < math.inf for score in j.scores or ()):
+        return False
+    if j.bench == "mllm-judge":
+        return mllm_judge.label_for(j.probe, j.target) == j.target
+    if j.bench != "perception":
+        return j.scores is None or (len(j.scores) == 1 and 1 <= j.scores[0] <= bias.TOP_SCORE)
+    target = j.target or ""
+    return j.probe == "direct" or (is_ranking(target) and (j.scores is None or len(j.scores) == len(target)))
+
+
+def _papers(row: dict[str, Any], number: int, path: Path, where: str) -> Judgment:
+    if not all(isinstance(row.get(key), str) for key in ("text", "dataset")) or "gt" not in row:
+        raise UnusableRow("expected a judgment of ours, or the paper's `text`, `gt` and `dataset`")
+    if not (name := PAPER_FILE.fullmatch(path.stem)):
+        raise UserError(f"{path}: its name doesn't tell its task. Call it <model>_<seed>_<score|pair|batch>.jsonl")
+    task, seed, label = name["task"], int(name["seed"] or 0), mllm_judge.label_for(name["task"], row["gt"])
+    return Judgment("mllm-judge", name["model"], seed, task, number, label, row["text"], row["dataset"], where=where)

@@ -1,0 +1,1 @@
+"""Asking a model, in this process or on a server, without ever paying twice for a reply."""

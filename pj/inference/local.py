@@ -1,0 +1,126 @@
+"""A model in this process, behind either of the trainer's engines. The engine starts only if there is work for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from pj import ranks
+from pj.engines import Engine, Job, choose_engine, start_engine
+from pj.errors import UnusableRow, UserError
+from pj.inference.calls import Call, Reply
+from pj.inference.locate import content_digest
+from pj.prompt import Codec
+from pj.sampling import Sampling
+from pj.weights import StoredWeights, read_model_config
+
+MAX_IMAGES = 999  # in one prompt: vLLM's own default
+
+
+class LocalModel:
+    def __init__(
+        self,
+        weights: StoredWeights,
+        engine: str,
+        engine_memory: float,
+        tensor_parallel: int,
+        max_pixels: int | None,
+        max_prompt_tokens: int,
+        max_response_tokens: int,
+    ) -> None:
+        self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
+        if tensor_parallel > 1 and (self.engine_name != "vllm" or ranks.world_size() % tensor_parallel):
+            raise UserError(
+                f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many torchrun ranks"
+            )
+        self.ranks_per_engine, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
+        self.max_length = max_prompt_tokens + max_response_tokens
+        remembered = weights.remembered()
+        self.codec = Codec(weights.folder, {}, max_pixels or remembered.get("max_pixels"))
+        self.is_trained_here, self.always_thinks = bool(remembered), self.codec.template_opens_thinking()
+        folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
+        self.identity = f"{content_digest(folders)} {max_pixels}"
+        self._torch_engine: Engine | None = None
+        if self.engine_name == "vllm":
+            _vllm.admit(self)
+
+    def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
+        unusable: list[tuple[str, Reply]] = []
+        jobs = self._jobs(calls, unusable)
+        first = list(islice(jobs, 1))
+        if any(ranks.gather([bool(first)])):  # the ranks start their engines together
+            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.codec.context_length))
+            for key, sample in self._engine().stream(chain(first, jobs), within):
+                text = self.codec.decode(sample.tokens)
+                is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
+                yield key, Reply(text, complete=self.codec.stopped(sample.tokens) and not is_thinking)
+                while unusable:
+                    yield unusable.pop()
+        yield from unusable
+
+    def release(self) -> None:
+        self._torch_engine = None
+
+    def start(self, max_length: int) -> Engine:
+        placement = (self.engine_memory, self.ranks_per_engine)
+        return start_engine(self.engine_name, self.weights, self.codec, max_length, MAX_IMAGES, *placement)
+
+    def _engine(self) -> Engine:
+        if self.engine_name == "vllm":
+            return _vllm.holding(self)
+        self._torch_engine = self._torch_engine or self.start(self.max_length)
+        return self._torch_engine
+
+    def _jobs(self, calls: dict[str, Call], unusable: list[tuple[str, Reply]]) -> Iterator[Job]:
+        """Each call's images are loaded only when the engine has room for it."""
+        for key, call in calls.items():
+            try:
+                prompt = self.codec.encode(call.messages, call.images, self._opens_thinking(call))
+                self.codec.require_fit(prompt, self.max_prompt_tokens)
+            except UnusableRow as reason:
+                unusable.append((key, Reply(error=str(reason))))
+            else:
+                yield Job(key, prompt, call.seed)
+
+    def _opens_thinking(self, call: Call) -> bool:
+        return call.open_thinking and self.is_trained_here
+
+
+@dataclass
+class _SharedVllm:
+    """A process can start vLLM only once. So models of one shape take turns in it, through the trainer's sync."""
+
+    shape: Any = None
+    max_length: int = 0
+    engine: Engine | None = None
+    holder: str = ""  # the identity of the model whose weights it has
+
+    def admit(self, model: LocalModel) -> None:
+        config = _without_labels(read_model_config(model.weights.folder).to_dict())
+        images = model.codec.processor.image_processor.to_json_string()
+        shape = (config, images, model.codec.stop_tokens, model.ranks_per_engine)
+        if self.shape not in (None, shape) or (self.engine and model.max_length > self.max_length):
+            raise UserError(
+                f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
+                "architecture, image size or length limits. Give both the same --max_pixels, or evaluate each alone "
+                "and compare them with --judgments A/judgments.jsonl B/judgments.jsonl"
+            )
+        self.shape, self.max_length = shape, max(self.max_length, model.max_length)
+
+    def holding(self, model: LocalModel) -> Engine:
+        if self.engine is None:
+            self.engine = model.start(self.max_length)
+        elif self.holder != model.identity:
+            self.holder = ""  # an interrupted sync leaves it nobody's
+            self.engine.sync(model.weights.read_all())
+        self.holder = model.identity
+        return self.engine
+
+
+_vllm = _SharedVllm()
+
+
+def _without_labels(config: dict[str, Any]) -> dict[str, Any]:
+    """An export differs from its source in these, which make no difference to the engine."""
+    labels = ("dtype", "_name_or_path", "transformers_version")
+    return {key: _without_labels(v) if isinstance(v, dict) else v for key, v in config.items() if key not in labels}

@@ -1,0 +1,181 @@
+"""A model on an OpenAI-compatible server. The client library retries, backs off and honours Retry-After."""
+
+import base64
+import io
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import openai
+from PIL import Image
+
+from pj.errors import UnusableRow, UserError, first_line
+from pj.images import ImageSource, load_image
+from pj.inference.calls import Call, Reply
+from pj.sampling import Sampling
+
+MAX_FAILING_ROWS = 32  # in a row, after which the server is taken to be out of order
+# The server tokenizes for us, so only a zero-width space can keep these in a user's text from acting as markup.
+CONTROL_TOKEN = re.compile(r"<(?=\|[^|<>\s]+\|>|(?:image|video|global-img|\w+_(?:of|around)_\w+|row_\d_col_\d)>)")
+OVER_THE_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|too large", re.IGNORECASE)
+
+
+class ServerModel:
+    ranks_per_engine = 1
+
+    def __init__(
+        self, name: str, endpoint: str, max_pixels: int | None, concurrency: int, timeout: float, retries: int
+    ) -> None:
+        self.name, self.max_pixels, self.concurrency = name, max_pixels, concurrency
+        self.address, query = _address(endpoint)
+        key = os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UserError("OPENAI_API_KEY holds characters that no key has: set it again")
+        self.secrets = [secret for secret in (key, *query.values()) if len(secret) >= 8]  # shorter ones are dummies
+        self.client = openai.OpenAI(
+            base_url=self.address, api_key=key or "none", default_query=query, timeout=timeout, max_retries=retries
+        )
+        self.identity = f"{name} {self.address} {max_pixels}"
+        self.refused: set[str] = set()  # settings that this server doesn't take
+
+    def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
+        failing: set[str] = set()  # the rows that have failed since the server last answered
+        # Unlike an executor's, this pool's threads don't hold up an exit while they wait for the server.
+        with ThreadPool(self.concurrency) as pool:
+            fatal: list[UserError] = []
+            yield from pool.imap_unordered(partial(self._attempt, sampling, failing, fatal), calls.items())
+
+    def release(self) -> None:
+        pass
+
+    def _attempt(
+        self, sampling: Sampling, failing: set[str], fatal: list[UserError], keyed: tuple[str, Call]
+    ) -> tuple[str, Reply]:
+        key, call = keyed
+        if fatal:
+            raise fatal[0]
+        if len(failing) >= MAX_FAILING_ROWS:
+            return key, Reply(error=f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed", failed=True)
+        try:
+            reply = self._read(self._post(self._messages(call), _settings(call, sampling)))
+            failing.clear()
+            return key, reply
+        except UnusableRow as reason:
+            return key, Reply(error=str(reason))
+        except (openai.APIError, ValueError) as error:
+            if problem := self._fatal(error):
+                fatal.append(UserError(problem))
+                raise fatal[0] from None
+            if not isinstance(error, openai.BadRequestError):  # that one is about this row
+                failing.add(call.where)
+            return key, Reply(error=self._describe(error), failed=True)
+
+    def _post(self, messages: list[Any], settings: dict[str, Any]) -> Any:
+        """Servers differ in the settings that they take, and say so only by refusing."""
+        while True:
+            body = {name: value for name, value in settings.items() if name not in self.refused}
+            if "max_tokens" in self.refused and "max_tokens" in settings:
+                body["max_completion_tokens"] = settings["max_tokens"]
+            try:
+                return self.client.chat.completions.create(model=self.name, messages=messages, extra_body=body)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                complaint = self._describe(error)
+                if OVER_THE_CONTEXT.search(complaint):  # then the server's own limit is the tighter one
+                    if settings.pop("max_tokens", None) is None:
+                        raise
+                elif named := {name for name in body.keys() & settings if re.search(rf"\b{name}\b", complaint)}:
+                    for name in (named - self.refused) & {"temperature", "top_p", "top_k", "seed"}:
+                        print(f"warning: the server refuses `{name}`, so it samples in its own way", file=sys.stderr)
+                    self.refused |= named
+                else:
+                    raise
+
+    def _messages(self, call: Call) -> list[Any]:
+        images = (self._image(source) for source in call.images)
+        messages = []
+        for message in call.messages:
+            parts = [
+                next(images) if part["type"] == "image" else part | {"text": CONTROL_TOKEN.sub("<\u200b", part["text"])}
+                for part in message["content"]
+            ]
+            is_plain = message["role"] != "user" and len(parts) == 1  # some servers take parts from the user alone
+            messages.append({"role": message["role"], "content": parts[0]["text"] if is_plain else parts})
+        return messages
+
+    def _image(self, source: ImageSource) -> dict[str, Any]:
+        """As PNG, so that the server sees the pixels that a local engine would."""
+        image, file = load_image(source), io.BytesIO()
+        if self.max_pixels and (scale := math.sqrt(self.max_pixels / (image.width * image.height))) < 1:
+            image = image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.BICUBIC)
+        image.save(file, "PNG", compress_level=3)
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def _read(self, completion: Any) -> Reply:
+        try:
+            [choice] = completion.choices
+            content, ending = choice.message.content, choice.finish_reason
+        except (AttributeError, TypeError, ValueError):
+            raise ValueError(f"its reply is not a chat completion: {completion!r}") from None
+        if not isinstance(content, str) or (not content and ending in ("length", "content_filter")):
+            advice = ": raise --max_response_tokens" if ending == "length" else ""
+            return Reply(error=f"the server returned no content (finish_reason {ending}){advice}", failed=True)
+        reasoning = getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None)
+        text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
+        return Reply(self._without_secrets(text), complete=ending != "length")
+
+    def _fatal(self, error: Exception) -> str | None:
+        """Faults that every other call would meet too."""
+        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+            # Its own words are left out, as they may quote part of the key.
+            return f"{self.address} refused the key (HTTP {error.status_code}): set OPENAI_API_KEY to one that it takes"
+        if isinstance(error, openai.NotFoundError):
+            return (
+                f"{self.address} has no model {self.name} ({self._describe(error)}). "
+                "--ckpt must be the name that it serves, and --endpoint usually ends in /v1"
+            )
+        if type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):  # of whichever HTTP library it uses
+            return (
+                f"{self.address} can't be reached ({self._describe(error)}). "
+                "Check --endpoint and the server, and run the same command again"
+            )
+        return None
+
+    def _describe(self, error: Exception) -> str:
+        cause = f" {first_line(error.__cause__)}" if error.__cause__ else ""
+        return self._without_secrets(first_line(error) + cause)[:500]
+
+    def _without_secrets(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[key]")
+        return text
+
+
+def _address(endpoint: str) -> tuple[str, dict[str, str]]:
+    """The URL that may be shown, and its query, which may hold a key."""
+    try:
+        url = urlsplit(endpoint)
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and "@" not in url.netloc
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UserError("--endpoint must be a URL such as http://localhost:8000/v1. A key goes in OPENAI_API_KEY")
+    path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return f"{url.scheme}://{url.netloc}{path}", dict(parse_qsl(url.query))
+
+
+def _settings(call: Call, sampling: Sampling) -> dict[str, Any]:
+    """All spelled out, or vLLM would fill them in from the model's own generation defaults."""
+    settings: dict[str, Any] = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
+    settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
+    if sampling.temperature:
+        settings |= {"top_p": sampling.top_p, "top_k": sampling.top_k, "seed": call.seed % 2**31}
+    if call.open_thinking:
+        settings["chat_template_kwargs"] = {"open_thinking": True}  # only an export's template knows this switch
+    return settings
