@@ -1,0 +1,84 @@
+"""evaluate.py must give the same verdicts through the torch engine, vLLM in its own ranks, and `vllm serve`."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+from forked import launch_ranks
+from small_models import write_adapter
+from support import environment, evaluated, launch, read_lines, shared, small_config
+
+import train
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="in bf16, greedy verdicts differ between engines")
+
+
+@contextmanager
+def vllm_serve(model, log):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 4096 --kv-cache-memory-bytes {2**30}"
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags.split()]
+    command += ["--enforce-eager", "--no-enable-chunked-prefill"]
+    variables = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"HUMMING_DISABLE_PARALLEL_BUILD": "1", "VLLM_NO_USAGE_STATS": "1"}
+    with log.open("w") as file:
+        server = subprocess.Popen(command, env=environment(**variables), stdout=file, stderr=file, process_group=0)
+    try:
+        deadline = time.monotonic() + 600
+        while "startup complete" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def texts(folder):
+    rows = read_lines(folder / "out/judgments.jsonl")
+    return {(row["judge"], row["bench"], row["probe"], row["row"]): row["text"] for row in rows if not row["error"]}
+
+
+def test_two_judges_take_turns_in_one_tensor_parallel_engine(models, cases_file, tmp_path):
+    model = models("qwen2.5")
+    adapter = write_adapter(model, tmp_path / "adapter", target_modules="all-linear")
+    flags = ["--ckpt", model, adapter, "--data", cases_file, "--limit", 3, "--max_response_tokens", 6]
+    flags += ["--max_prompt_tokens", 1024, "--max_pixels", 80 * 80]
+    launch_ranks("evaluate.py", *flags, "--engine", "vllm", "--tensor_parallel", 2, "--out", tmp_path / "out", ranks=2)
+    evaluated(tmp_path / "torch", *flags, "--engine", "torch")
+    found = texts(tmp_path)
+    assert found == texts(tmp_path / "torch") and len(found) >= 24
+    assert len({found[str(judge), "perception", "seen", 0] for judge in (model, adapter)}) == 2
+
+
+def test_a_served_export_judges_as_it_does_locally(models, cases_file, tmp_path):
+    """Its template doesn't open the thinking unless asked, and its images are scaled down."""
+    train.train(small_config(models("qwen2.5-real"), cases_file, tmp_path / "run", max_steps=1, max_pixels=80 * 80))
+    flags = ["--ckpt", tmp_path / "run/final", "--data", cases_file, "--bench", "perception", "audit", "--limit", 3]
+    evaluated(tmp_path / "local", *flags, "--engine", "torch")
+    with vllm_serve(tmp_path / "run/final", tmp_path / "log") as endpoint:
+        evaluated(tmp_path / "served", *flags, "--endpoint", endpoint)
+    local = texts(tmp_path / "local")
+    assert local == texts(tmp_path / "served") and len(set(local.values())) > 10
+
+
+@pytest.mark.slow
+def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
+    launch("data/mathvision.py", "--source", shared("mathvision/graded.jsonl"), "--out", tmp_path)
+    flags = [f"--train_data={tmp_path}", "--val_data=None", f"--out_dir={tmp_path / 'run'}", "--max_steps=1"]
+    launch("train.py", "configs/smolvlm.py", *flags, "--engine=torch", env={"OMP_NUM_THREADS": "2"})
+    judge = tmp_path / "run/warmup"
+    flags = ["--ckpt", judge, "--data", tmp_path, "--bench", "audit", "--limit", 12]
+    results = [evaluated(tmp_path / "local", *flags, "--engine", "torch")]
+    with vllm_serve(judge, tmp_path / "log") as endpoint:
+        results.append(evaluated(tmp_path / "served", *flags, "--endpoint", endpoint))
+    local, served = texts(tmp_path / "local"), texts(tmp_path / "served")
+    print(f"{sum(served.get(key) == text for key, text in local.items())} of {len(local)} verdicts are the same")
+    assert local == served and results[0]["metrics"] == results[1]["metrics"] and "bias/average" in results[0]["metrics"]
