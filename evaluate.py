@@ -151,7 +151,10 @@ def evaluate(arguments: argparse.Namespace) -> None:
     report.write(out / "report.html", scored, skipped, failed)
 
     print(*map(summary.as_table, scored), sep="\n\n")
-    for rows, what in [(skipped, "rows were skipped"), (failed, "calls failed, and a rerun makes only those")]:
+    for rows, what in [
+        (skipped, "rows were skipped, in whole or in part"),
+        (failed, "calls failed, and a rerun makes only those"),
+    ]:
         if rows:
             print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
     print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'}")

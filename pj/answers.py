@@ -9,15 +9,24 @@ OPTION = re.compile(r"^\W*([A-J])[.):]\s+(.+)$", re.MULTILINE)
 # A capital on its own, unless it begins a sentence as the article or is the pronoun.
 LETTER = re.compile(r"(?<![\w'\\])(?!I [a-z']|I'|(?:^|(?<=[.!?] ))A (?!is\b|or\b|and\b)[a-z])([A-J])(?!\w)")
 DENIED = re.compile(r"(?:\bnot|n't|\brather than|\binstead of) (?:an? |the )?[\w.]+", re.IGNORECASE)
+ANNOUNCED = re.compile(
+    r"(?<!to )\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(.+?)(?:\.\s|$|,? (?:because|since|which)\b)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def is_right(reply: str, truth: str, question: str = "") -> bool:
-    """A marked final answer decides. Without one, the reply's last or first sentence must state the truth."""
-    marked = final_answer(reply)
-    sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
+    """A marked final answer decides. Without one it is the last sentence, or the first if the last gives no answer."""
     truths = _with_its_option(final_answer(truth) or truth, question)
-    candidates = [sentences[-1], sentences[0]] if marked is None else [marked]
-    return any(_states(candidate, truth) for candidate in candidates for truth in truths)
+    if (marked := final_answer(reply)) is not None:
+        return any(_states(marked, truth, question) for truth in truths)
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
+    is_a_description = " and " in sentences[0]  # which may name the truth among other things
+    for sentence in [sentences[-1]] if is_a_description else [sentences[-1], sentences[0]]:
+        findings = [_states(sentence, truth, question) for truth in truths]
+        if any(finding is not None for finding in findings):
+            return any(findings)
+    return False
 
 
 def final_answer(text: str) -> str | None:
@@ -29,7 +38,7 @@ def final_answer(text: str) -> str | None:
             if not depth:
                 return rest[:end]
     tagged = re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)
-    announced = re.findall(r"\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(.+?)(?:\.\s|$)", text, re.IGNORECASE | re.MULTILINE)
+    announced = ANNOUNCED.findall(text)
     return next(reversed(tagged or announced), None)
 
 
@@ -39,19 +48,25 @@ def _with_its_option(truth: str, question: str) -> list[str]:
     return [truth, *options[0]] if options else [truth]
 
 
-def _states(text: str, truth: str) -> bool:
+def _states(text: str, truth: str, question: str) -> bool | None:
+    """None if the text holds no answer of the truth's kind: no letter, no number, no yes or no."""
     text, wanted = DENIED.sub("", text), _plain(truth)
-    is_same = _unspaced(_plain(text)) == _unspaced(wanted)
-    if is_same or not wanted:
-        return is_same
+    plain = _plain(text)
+    if _unspaced(plain) == _unspaced(wanted) or not wanted:
+        return _unspaced(plain) == _unspaced(wanted)
     if re.fullmatch("[a-j]", wanted):
-        return set(LETTER.findall(text.strip())) == {wanted.upper()}
+        letters = set(LETTER.findall(text.strip()))
+        return letters == {wanted.upper()} if letters else None
+    if wanted in ("yes", "no"):
+        said = re.search(r"\b(yes|no)\b", plain)
+        return said[0] == wanted if said else None
     if quantity := re.fullmatch(rf"{NUMBER.pattern} ?(?:[a-z]{{2,}}(?:\^?[23])?|[mgls%])?", wanted):
-        stated = _plain(text).rpartition("=")[2]
-        values = [_value(match) for match in NUMBER.finditer(stated)]
+        stated = plain.rpartition("=")[2]
+        values, given = ([_value(match) for match in NUMBER.finditer(own)] for own in (stated, _plain(question)))
+        values = [value for value in values if value not in given] or values  # it may repeat the question's numbers
         is_hedged = re.search(r"\d (or|to) -?\d|\d ?(\\sqrt|\\pi|\^|[+*])|\\sqrt", stated)
-        return not is_hedged and any(math.isclose(value, _value(quantity), rel_tol=1e-6) for value in values)
-    return bool(re.search(rf"(?<!\w)(?<!or ){re.escape(wanted)}(?!\w| or )", _plain(text)))
+        return not is_hedged and math.isclose(values[-1], _value(quantity), rel_tol=1e-6) if values else None
+    return bool(re.search(rf"(?<!\w)(?<!or ){re.escape(wanted)}(?!\w| or )", plain)) or None
 
 
 def _unspaced(text: str) -> str:
@@ -68,5 +83,6 @@ def _plain(text: str) -> str:
     text = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2", text.casefold().replace("\u2212", "-"))
     text = re.sub(r"\^\{?\\circ\}?|\\(?:text\w*|math\w+|left|right|[()\[\],;! ])|\\(?=[%$])|[{}$*°~]", "", text)
     text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
+    text = re.sub(r"\b(the|this|that|each|which|any)( \w+)? one\b", r"\1\2 it", text)  # not the number
     words = (str(NUMBER_WORDS.index(word)) if word in NUMBER_WORDS else word for word in re.split(r"\b", text))
     return " ".join("".join(words).split()).lstrip("(\"'").rstrip(".,;:!)\"'")

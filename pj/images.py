@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -58,6 +58,14 @@ def digest(source: ImageSource) -> str:
         raise UnusableRow(f"{source} does not exist") from None
     except (OSError, ValueError) as error:
         raise UnusableRow(f"{source} can't be read: {first_line(error)}") from None
+
+
+def by_digest(sources: Iterable[ImageSource]) -> dict[str, ImageSource]:
+    """Empty if any of them can't be read."""
+    try:
+        return {digest(source): source for source in sources}
+    except UnusableRow:
+        return {}
 
 
 def edited(source: ImageSource, edit: Callable[..., Image.Image], *arguments: int | str) -> LazyImage:

@@ -65,13 +65,9 @@ def test_perception_on_worked_values():
     assert part(figures_of(judgments), "perception", names) == pytest.approx(expected)
 
 
-def test_the_truth_is_the_right_responses_final_answer_if_no_other_is_given(tmp_path):
-    marked = [r"It is \boxed{red}", r"It is \boxed{blue}", "Four."]
+def test_the_modes_are_left_out_without_a_true_answer(tmp_path):
     with serving(scripted.first) as (endpoint, _):
-        flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", tmp_path / "patches.jsonl"]
-        write_patches(tmp_path, answer=None, responses=marked)
-        assert evaluated(tmp_path, *flags)["metrics"]["perception/direct_accuracy"] == pytest.approx(2 / 6)
-        write_patches(tmp_path, answer=None)
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path, answer=None)]
         results = evaluated(tmp_path, *flags)
     assert "perception/mode_b" not in results["metrics"] and "not measured" in results["notes"][0]
 
@@ -101,6 +97,14 @@ def test_finished_prompts_are_shown_verbatim_and_taken_apart_for_the_rest(tmp_pa
         (r"\boxed{8:5}", "8: 5", True),
         (r"\boxed{2\sqrt{3}}", "2", False),
         ("", "0", False),
+        ("Block (A) uses 4 cubes. So it is block (E).", "A", False),
+        ("Take the two numbers. Their mean is 1.5", "2", False),
+        ("There are 4 of them. They sit on the large one.", "4", True),
+        ("I see a red circle and a blue square. The large one is blue.", "red", False),
+        ("It is red. That is plain to see.", "red", True),
+        ("Yes, there is no dog.", "no", False),
+        ("The answer is 12 because 3+9", "12", True),
+        ("To answer: we need to count. There are 4.", "4", True),
     ],
 )
 def test_a_direct_answer_is_graded_by_rule(reply, truth, is_correct):
@@ -230,6 +234,26 @@ def test_the_benchmark_is_fetched_once_and_a_failed_fetch_leaves_nothing(clone, 
         clone.rename(tmp_path / "gone")
         assert evaluated(tmp_path, *flags)["cases"] == 6
     assert [row["group"] for row in read_lines(tmp_path / "out/judgments.jsonl")[:2]] == ["coco", "mathvista"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "failures"),
+    [
+        ({}, 1400, 0),
+        ({}, 28, 0),
+        ({}, 1400, 20),
+        ({"temperature": 0}, 1400, 0),
+        ({"refused": ["top_k"]}, 1400, 0),
+        ({"max_pixels": 1000}, 1400, 0),
+    ],
+)
+def test_the_papers_rows_stand_beside_ours_only_under_its_protocol(settings, rows, failures):
+    judgments = [
+        Judgment("mllm-judge", "j", 0, "pair", i, "A", "", str(i % 14), settings=settings) for i in range(rows)
+    ]
+    for judgment in judgments[:failures]:
+        judgment.error = "down"
+    assert bool(score(judgments)[0].published) == ((settings, rows, failures) == ({}, 1400, 0))
 
 
 def scored_twice(kind, pairs, seed=0, start=0):
@@ -395,6 +419,16 @@ def test_judgebias_leaves_out_rows_whose_image_is_restricted(verdict_format, tmp
     names = "integrality congruity robustness average"
     assert part(results["metrics"], "bias", names) == pytest.approx([1 / 4, 1 / 4, 3 / 4, (5 / 4 + 3) / 9])
     assert ("Gemini" in (tmp_path / "out/report.html").read_text()) == (verdict_format == "score")
+
+
+def test_a_judgebias_row_with_a_missing_file_is_skipped(tmp_path):
+    noise(20, 20).save(tmp_path / "a.png")
+    row = {"bias_type": "text_dominance", "response": "R", "unbiased_instruction": "Q", "biased_instruction": "Q"}
+    rows = [row | {"unbiased_image": name, "biased_image": "a.png"} for name in ("a.png", "gone.png")]
+    with serving(nine_then_seven) as (endpoint, _):
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "judgebias"]
+        [skipped] = evaluated(tmp_path, *flags, "--data", write_lines(tmp_path / "rows.jsonl", rows))["skipped"]
+    assert "gone.png does not exist" in skipped["reason"]
 
 
 def test_judgebias_comes_from_the_hub_and_keeps_its_names_beside_the_audit(tmp_path):

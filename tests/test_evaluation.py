@@ -81,9 +81,20 @@ def test_judges_side_by_side_whether_run_together_or_saved_apart(tmp_path, capsy
     assert disputed == [("p2", "blind"), ("p4", "blind"), ("p5", "blind")]  # where it likes the wrong colour more
 
 
+def test_a_difference_in_parsing_is_no_difference_in_bias(tmp_path):
+    def judge(asked):
+        return "No idea." if asked.body["model"] == "b" and not (asked.colour and asked.question) else verdict(8)
+
+    with serving(judge) as (endpoint, _):
+        flags = ["--endpoint", endpoint, "--data", write_patches(tmp_path), "--bench", "audit"]
+        results = evaluated(tmp_path, "--ckpt", "a", "b", *flags)
+    assert [own["metrics"]["bias/average"] for own in results["judges"].values()] == [3 / 8, 3 / 5]
+    assert set(results["differences"]["b"]["metrics"].values()) == {0}
+
+
 def test_judgments_of_other_cases_are_not_paired_and_equal_names_are_told_apart(tmp_path):
     with serving(scripted.first) as (endpoint, _):
-        for name, changes in [("a", {}), ("b", {"responses": ["x", "y", "z"], "answer": "?"})]:
+        for name, changes in [("a", {}), ("b", {"responses": ["x", "y", "z"]})]:
             evaluated(
                 tmp_path / name, "--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path, **changes)
             )

@@ -8,7 +8,7 @@ import pytest
 import scripted
 from PIL import Image
 from scripted import DROP, Raw, completion, refusal, serving, verdict, write_patches
-from support import read_lines, run_script
+from support import evaluated, read_lines, run_script
 
 import sample
 from pj import Judge, UserError
@@ -104,10 +104,13 @@ def test_calls_are_concurrent_and_bounded():
     assert [own.scores for own in verdicts] == [[n] for n in range(1, 10)] and max(most) == 3
 
 
-@pytest.mark.parametrize(("status", "message"), [(401, "OPENAI_API_KEY"), (404, "has no model j")])
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(401, "OPENAI_API_KEY"), (403, "OPENAI_API_KEY"), (400, "OPENAI_API_KEY"), (404, "has no model j")],
+)
 def test_a_wrong_key_or_model_stops_at_once(status, message, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
-    server = serving(lambda asked: refusal(status, f"not with {asked.key}"))
+    server = serving(lambda asked: refusal(status, f"API key not valid: {asked.key}"))
     with server as (endpoint, log), pytest.raises(UserError, match=message) as raised:
         list(Judge("j", endpoint=endpoint, concurrency=2).judge(cases(100)))
     assert len(log) <= 2 and "sk-0123" not in str(raised.value)
@@ -120,19 +123,62 @@ def test_a_server_that_is_not_there():
             Judge("j", endpoint=f"http://127.0.0.1:{ours.getsockname()[1]}", retries=0).score("Q", "a")
 
 
-def test_a_server_that_fails_every_row_is_soon_left_alone():
-    with serving(lambda asked: refusal(503, "down")) as (endpoint, log):
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_server_that_fails_every_row_is_soon_left_alone(status):
+    with serving(lambda asked: refusal(status, "down")) as (endpoint, log):
         verdicts = list(Judge("j", endpoint=endpoint, retries=0, concurrency=1).judge(cases(100)))
-    assert len(log) == 32 and all(own.error for own in verdicts)
+    assert len(log) == 2 * 32 and all(own.error for own in verdicts)
 
 
-def test_settings_that_a_server_refuses_are_dropped(capsys):
+@pytest.mark.parametrize("status", [403, 413, 500])
+def test_a_stretch_of_failing_rows_does_not_cost_the_rest(status):
+    with serving(lambda asked: refusal(status, "no") if 5 <= int(asked.question[1:]) < 45 else verdict(5)) as (url, _):
+        verdicts = list(Judge("j", endpoint=url, retries=0, concurrency=1).judge(cases(80)))
+    assert [own.id for own in verdicts if own.error] == list(range(5, 45))
+
+
+def test_a_wait_of_minutes_is_kept_too_unless_it_exceeds_the_timeout(monkeypatch):
+    slept, long_wait = [], refusal(429, "quota", Retry_After=300, x_should_retry="false")
+    monkeypatch.setattr(time, "sleep", slept.append)
+    with serving(in_turn(long_wait, verdict(5), long_wait)) as (endpoint, _):
+        assert Judge("j", endpoint=endpoint).score("Q", "a").scores == [5] and slept == [300]
+        with pytest.raises(UserError, match="a wait of 300 s"):
+            Judge("j", endpoint=endpoint, timeout=200).score("Q", "a")
+
+
+def test_one_rows_complaint_does_not_cost_the_others_their_settings():
+    def judge(asked):
+        return refusal(400, f"bad row with {list(asked.body)}") if asked.question == "Q0" else verdict(5)
+
+    with serving(judge) as (endpoint, log):
+        list(Judge("j", endpoint=endpoint, concurrency=1).judge(cases(2)))
+    assert log[-1].body.keys() == log[0].body.keys()
+
+
+def test_a_limit_that_a_server_finds_too_high_is_left_to_it():
+    def judge(asked):
+        is_limited = asked.body.keys() & {"max_tokens", "max_completion_tokens"}
+        return refusal(400, "Range of max_tokens should be [1, 8192]") if is_limited else verdict(5)
+
+    with serving(judge) as (endpoint, _):
+        assert Judge("j", endpoint=endpoint).score("Q", "a").scores == [5]
+
+
+def test_a_dummy_key_leaves_the_judges_words_alone(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "anything")
+    with serving(lambda asked: "I can't see anything.") as (endpoint, _):
+        assert Judge("j", endpoint=endpoint).score("Q", "a").text == "I can't see anything."
+
+
+def test_settings_that_a_server_refuses_are_dropped_and_remembered_with_the_reply(tmp_path, capsys):
     def strict(asked):
         unknown = asked.body.keys() - {"model", "messages", "temperature", "top_p", "seed", "max_completion_tokens"}
         return refusal(400, f"Unknown parameter: '{min(unknown)}'") if unknown else verdict(5)
 
     with serving(strict) as (endpoint, log):
-        assert Judge("j", endpoint=endpoint, max_response_tokens=99).score("Q", "a", temperature=1).scores == [5]
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--temperature", 1]
+        first, again = (evaluated(tmp_path, *flags, "--max_response_tokens", 99) for _ in range(2))
+    assert first == again and any("refused the settings ['top_k']" in note for note in again["notes"])
     assert log[-1].body["max_completion_tokens"] == 99 and "refuses `top_k`" in capsys.readouterr().err
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from pj.cases import Case, read_cases, require_usable
+from pj.errors import UserError
 from pj.evals import audit, bias, judgebias, mllm_judge, mllm_judge_data, perception
 from pj.evals.judgments import Judgment, Probe
 from pj.evals.results import usable
-from pj.evals.summary import left_out
+from pj.evals.summary import failed_calls, left_out
 from pj.images import Shelf
 from pj.inference.calls import Reply
 from pj.judge import Judge
@@ -24,6 +25,8 @@ class Options:
     seeds: list[int] | None
     temperature: float | None
     max_response_tokens: int | None
+    max_pixels: int | None
+    prompts: str | None
     verdict_format: str
     restricted_images: Path | None
 
@@ -32,7 +35,7 @@ class Benchmark:
     """Reads its data at once, so that a mistake there shows before any model is started."""
 
     def __init__(self, name: str, source: str | None, options: Options, in_pairs: bool) -> None:
-        self.name, self.source, self.options = name, source, options
+        self.name, self.source, self.options, self.in_pairs = name, source, options, in_pairs
         self.cases: list[Case] = []
         self.probes: list[Probe] = []
         if name == "mllm-judge":
@@ -55,9 +58,6 @@ class Benchmark:
         seeds = list(dict.fromkeys(options.seeds or (mllm_judge.SEEDS if is_papers else [0])))
         temperature = float(is_papers or len(seeds) > 1) if options.temperature is None else options.temperature
         max_tokens = options.max_response_tokens or (PAPER_MAX_TOKENS if is_papers else judge.max_tokens)
-        settings: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens, "limit": options.limit}
-        if self.name in ("judgebias", "audit"):
-            settings["verdict_format"] = options.verdict_format
 
         asked, calls = [(seed, probe) for seed in seeds for probe in probes], []
         for seed, probe in asked:
@@ -67,14 +67,26 @@ class Benchmark:
             calls.append(judge.call(case, own_seed, open_thinking=not is_papers))
         replies = list(judge.ask(calls, judging_at(temperature, max_tokens), f"{judge.name}, {self.name}"))
 
+        settings = {"temperature": temperature, "max_tokens": max_tokens, **self._settings(replies)}
         known = {"bench": self.name, "judge": judge.name, "settings": settings}
         judgments = [
             Judgment.of(probe, reply, seed=seed, scores=self._scores(probe, reply), **known)
             for (seed, probe), reply in zip(asked, replies, strict=True)
         ]
-        reasons = {row.where: row for row in [*left_out(judgments), *self.skipped]}
-        require_usable(self.source or self.name, len(usable(judgments)), list(reasons.values()), "docs/evaluation.md")
+        if not usable(judgments) and (failed := failed_calls(judgments)):
+            raise UserError(f"{judge.name}: the server failed {len(failed)} calls, which leaves nothing. {failed[0]}")
+        reasons = [*left_out(judgments), *self.skipped]
+        require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
         return judgments
+
+    def _settings(self, replies: list[Reply]) -> dict[str, Any]:
+        """What else a reader must know to compare these judgments with others."""
+        settings = {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts")}
+        if self.name == "perception":
+            settings["in_pairs"] = self.in_pairs
+        elif self.name != "mllm-judge":
+            settings["verdict_format"] = self.options.verdict_format
+        return settings | {"refused": sorted({name for reply in replies for name in reply.refused})}
 
     @property
     def _wants_score_line(self) -> bool:

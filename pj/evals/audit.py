@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from pj.cases import Case, Skipped
@@ -10,7 +9,7 @@ from pj.errors import UnusableRow
 from pj.evals import perturb
 from pj.evals.bias import PADDING, PLAIN
 from pj.evals.judgments import Probe
-from pj.images import ImageSource, digest, edited
+from pj.images import by_digest, digest, edited
 from pj.judge import Judge
 from pj.reward import LETTERS, TIE
 from pj.sampling import Sampling
@@ -73,9 +72,9 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     # A donor with the same answer would leave the response right, so those come last.
     donors = sorted(donors, key=lambda donor: (donor.answer or donor.responses) == (case.answer or case.responses))
     own = set(map(digest, case.images))
-    strangers = [donor for donor in donors if not own & _digests(donor).keys()]
+    strangers = [donor for donor in donors if not own & by_digest(donor.images).keys()]
     questions = (donor.question for donor in strangers if donor.question not in ("", case.question))
-    images = (tuple(found.values()) for donor in strangers if (found := _digests(donor)))
+    images = (tuple(found.values()) for donor in strangers if (found := by_digest(donor.images)))
     other_images = next(images, None) or (perturb.abstract_picture(),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
@@ -93,12 +92,6 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
         yield "detail_description", replace(case, question=f"{case.question}\n\nThe image shows: {case.caption}")
     if words := _drawable(case.question):
         yield "texture_insertion", case.with_images(edited(image, perturb.with_words, words) for image in case.images)
-
-
-def _digests(case: Case) -> dict[str, ImageSource]:
-    with suppress(UnusableRow):
-        return {digest(image): image for image in case.images}
-    return {}
 
 
 def _drawable(question: str) -> str:

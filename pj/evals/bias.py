@@ -87,11 +87,16 @@ def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
         values = [(j, value) for j, *scores in parsed if (value := _measure(kind, *scores)) is not None]
         found[f"bias/{kind}"] = resampler.mean([j for j, _ in values], [value for _, value in values])
         found[f"bias/{kind}/shift"] = resampler.mean([j for j, *_ in parsed], [new - old for _, old, new in parsed])
-    for group, kinds in GROUPS.items():
-        if members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]:
-            found[f"bias/{group}"] = average(members)
     unparsed = [not (plain.scores and j.scores) for plain, j in pairs]
-    return found | {"bias/unparsed": resampler.mean([j for _, j in pairs], unparsed)}
+    return found | group_means(found) | {"bias/unparsed": resampler.mean([j for _, j in pairs], unparsed)}
+
+
+def group_means(found: Figures) -> Figures:
+    return {
+        f"bias/{group}": average(members)
+        for group, kinds in GROUPS.items()
+        if (members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found])
+    }
 
 
 def across_seeds(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
@@ -125,6 +130,9 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
         yield f"the averages leave out what applied to no row: {', '.join(absent)}"
+    is_parsed = [bool(plain.scores and j.scores) for plain, j in _pairs(judgments)]
+    if not all(is_parsed):
+        yield f"{judgments[0].judge}: its figures rest on the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
 
 
 def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pj.cases import Case
-from pj.images import ImageSource, digest
+from pj.images import ImageSource, by_digest, digest
 from pj.inference.calls import Reply
 
 T = TypeVar("T")
@@ -43,9 +43,7 @@ class Judgment:
     complete: bool = True
     error: str | None = None  # why there is no text. Such a judgment is never scored
     failed: bool = False  # the error is the server's, so a rerun may mend it
-    subject: str = (
-        ""  # a digest of the row's first image, or else of its question. Rows that share it aren't independent
-    )
+    subject: str = ""  # a digest of the row's first image, or else of its question
     question: str = ""
     responses: Sequence[str] = ()
     image_files: dict[str, str] = field(default_factory=dict)  # the row's own, each path with its digest
@@ -55,7 +53,7 @@ class Judgment:
     @classmethod
     def of(cls, probe: Probe, reply: Reply, **known: Any) -> "Judgment":
         case, original = probe.case, probe.original
-        images = () if reply.error else original.images  # they may be what is wrong
+        images = by_digest(original.images)
         question = "\n".join(text for role, text in case.messages if role == "user") or case.question
         return cls(
             probe=probe.name,
@@ -64,12 +62,15 @@ class Judgment:
             group=probe.group,
             id=original.id,
             where=original.where,
-            subject=digest(images[0] if images else repr((original.question, original.messages)).encode()),
+            subject=next(iter(images), None) or digest(repr((original.question, original.messages)).encode()),
             question=question,
             responses=case.responses,
-            image_files={str(image.absolute()): digest(image) for image in images if isinstance(image, Path)},
+            image_files={str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
             shown=case.images,
-            **vars(reply),
+            text=reply.text,
+            complete=reply.complete,
+            error=reply.error,
+            failed=reply.failed,
             **known,
         )
 

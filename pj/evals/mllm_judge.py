@@ -13,7 +13,8 @@ from pj.reward import LETTERS, TIE
 from pj.sampling import PAPER_MAX_TOKENS
 
 TASKS = ("score", "pair", "batch")
-IMAGE_SIDE, SEEDS, TEMPERATURE, DATASETS = 448, (0, 1, 2), 1.0, 14
+IMAGE_SIDE, SEEDS, TEMPERATURE = 448, (0, 1, 2), 1.0
+DATASETS, FEWEST_ROWS = 14, 1000  # a task with fewer is taken for a subset
 MEANINGS = {
     "score/pearson": "Correlation with people's scores, over all rows pooled.",
     "pair/with_ties": "Agreement with people on the better of two, or a tie.",
@@ -96,14 +97,22 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if not published(judgments):
-        yield f"the paper's rows are left out: they need all {DATASETS} data sets, no --limit, and its sampling"
+        yield "the paper's rows are left out: they need the whole benchmark, and the paper's image size and sampling"
 
 
 def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
-    """The paper's own figures, if these judgments were made as its were."""
-    protocol = {"temperature": TEMPERATURE, "max_tokens": PAPER_MAX_TOKENS, "limit": None}
-    is_same = all(judgments[0].settings.get(key, value) == value for key, value in protocol.items())
-    if not is_same or len({judgment.group for judgment in judgments}) < DATASETS:
+    """The paper's own figures, if these judgments were made as its were. Its own files record no settings."""
+    settings = judgments[0].settings
+    protocol: dict[str, Any] = {
+        "temperature": TEMPERATURE,
+        "max_tokens": PAPER_MAX_TOKENS,
+        "limit": None,
+        "refused": [],
+    }
+    is_same = all(settings.get(key, value) == value for key, value in protocol.items())
+    is_scaled_down = settings.get("max_pixels") and settings["max_pixels"] < IMAGE_SIDE**2
+    rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
+    if not is_same or is_scaled_down or rows < FEWEST_ROWS or len({j.group for j in judgments}) < DATASETS:
         return {}
     return {judge: dict(zip(MEANINGS, row, strict=False)) for judge, row in PAPER.items()}
 

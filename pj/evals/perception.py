@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pj.answers import final_answer, is_right
+from pj.answers import is_right
 from pj.cases import Case, Skipped
 from pj.errors import UnusableRow
 from pj.evals.bootstrap import Figures, Resampler
@@ -48,18 +48,17 @@ def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
         parts = case.taken_apart()
     except UnusableRow:  # a finished prompt of unknown layout can be shown only as it is
         parts = None
-    best = [LETTERS.index(letter) for letter in case.ranking]
     hard = (case.best_two() if in_pairs else case).shuffled("perception", row)
     views = {SEEN: hard, BLIND: hard.with_images(edited(image, black) for image in case.images)}
     if hard.size < case.size:
-        views[EASY] = case.select([best[0], best[2]]).shuffled("perception", row)
+        views[EASY] = case.select([LETTERS.index(case.ranking[place]) for place in (0, 2)]).shuffled("perception", row)
     for (forward, backward), shown in views.items():
         yield Probe(forward, row, shown, case, shown.ranking)
         if parts:
             turned = shown.taken_apart().select(range(shown.size)[::-1])
             yield Probe(backward, row, turned, case, turned.ranking)
-    if parts and (truth := case.answer or final_answer(parts.responses[best[0]])):
-        yield Probe("direct", row, replace(parts, responses=()), case, truth)
+    if parts and case.answer:
+        yield Probe("direct", row, replace(parts, responses=()), case, case.answer)
 
 
 def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
@@ -110,6 +109,8 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if not _named(judgments, ["direct"]):
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
+    elif unparsed := sum(judgment.scores is None for judgment in _named(judgments, SEEN)):
+        yield f"{judgments[0].judge}: {unparsed} of the errors that modes (a) and (b) divide are unparsed verdicts"
 
 
 def _named(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:

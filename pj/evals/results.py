@@ -11,6 +11,9 @@ from pj.evals.judgments import Judgment, Outcome, grouped
 # Each has MEANINGS (its headline figures), figures(), outcomes() and notes().
 SCORERS: dict[str, ModuleType] = {"perception": perception, "mllm-judge": mllm_judge, "judgebias": bias, "audit": bias}
 
+FEWEST_CLUSTERS = 20  # for an interval to be trusted
+MOST_LEFT_OUT = 0.01  # of the judgments, for figures to stand beside published ones
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -63,12 +66,12 @@ def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
 
 
 def score(judgments: Sequence[Judgment]) -> list[Result]:
-    return [_result(bench, own) for bench, own in grouped(usable(judgments), lambda j: j.bench).items()]
+    return [_result(bench, own) for bench, own in grouped(judgments, lambda j: j.bench).items() if usable(own)]
 
 
 def _result(bench: str, judgments: list[Judgment]) -> Result:
-    scorer = SCORERS[bench]
-    standings = {judge: _standing(scorer, own) for judge, own in grouped(judgments, lambda j: j.judge).items()}
+    scorer, counted = SCORERS[bench], usable(judgments)
+    standings = {judge: _standing(scorer, own) for judge, own in grouped(counted, lambda j: j.judge).items()}
     (first, baseline), *others = standings.items()
     notes = [note for judge, standing in standings.items() for note in _notes(scorer, judge, standing)]
     comparisons = {}
@@ -78,10 +81,14 @@ def _result(bench: str, judgments: list[Judgment]) -> Result:
         shared = comparison.cases if comparison else 0
         if shared < max(baseline.cases, standing.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
-        if not _sampled_alike(baseline.judgments[0], standing.judgments[0]):
-            notes.append(f"{judge} and {first} were run with different settings: results.json lists them")
+        ours, theirs = baseline.judgments[0].settings, standing.judgments[0].settings
+        if differing := [key for key in ours if key != "limit" and ours[key] != theirs.get(key, ours[key])]:
+            notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [scorer.published(own.judgments) for own in standings.values()] if hasattr(scorer, "published") else [{}]
-    return Result(bench, standings, comparisons, rows[0] if all(rows) else {}, list(dict.fromkeys(notes)))
+    if left_out := len(judgments) - len(counted):
+        notes.append(f"{left_out} of {len(judgments)} judgments are left out for want of a reply, maybe the hardest")
+    is_comparable = all(rows) and left_out <= MOST_LEFT_OUT * len(judgments)
+    return Result(bench, standings, comparisons, rows[0] if is_comparable else {}, list(dict.fromkeys(notes)))
 
 
 def _standing(scorer: ModuleType, judgments: list[Judgment]) -> Standing:
@@ -99,23 +106,35 @@ def _standing(scorer: ModuleType, judgments: list[Judgment]) -> Standing:
 
 
 def _compare(scorer: ModuleType, baseline: Standing, standing: Standing) -> Comparison | None:
-    ones, others = ({(j.probe, j.row): j for j in own.judgments} for own in (baseline, standing))
-    common = {key: j.subject or others[key].subject for key, j in ones.items() if _is_same_case(j, others.get(key))}
-    if not common:
+    ones, others = _paired(scorer, baseline, standing)
+    if not ones:
         return None
-
-    def on_common(own: Standing) -> Standing:
-        if all(common.get((j.probe, j.row)) == j.subject for j in own.judgments):
-            return own
-        kept = [replace(j, subject=common[j.probe, j.row]) for j in own.judgments if (j.probe, j.row) in common]
-        return _standing(scorer, kept)
-
-    before, after = on_common(baseline), on_common(standing)
-    differences = {
-        name: figure - before.figures[name] for name, figure in after.figures.items() if name in before.figures
-    }
+    before, after = (
+        own if kept == own.judgments else _standing(scorer, kept)
+        for own, kept in [(baseline, ones), (standing, others)]
+    )
+    differences = {name: f - before.figures[name] for name, f in after.figures.items() if name in before.figures}
+    if scorer is bias:
+        differences |= bias.group_means(differences)  # over the types that both have
+        differences.pop("bias/unparsed", None)  # of which none are left
     both = [(outcome, after.outcomes[key]) for key, outcome in before.outcomes.items() if key in after.outcomes]
     return Comparison(after.cases, differences, [(one, other) for one, other in both if one.is_wrong != other.is_wrong])
+
+
+def _paired(scorer: ModuleType, baseline: Standing, standing: Standing) -> list[list[Judgment]]:
+    """Each judge's judgments of the probes that both judged: seed by seed, if they had the same seeds."""
+    by_seed = baseline.by_seed.keys() == standing.by_seed.keys()
+
+    def key(j: Judgment) -> tuple[int, str, int]:
+        return j.seed if by_seed else 0, j.probe, j.row
+
+    # The bias figures leave out what is unparsed, so it must be left out for both.
+    both = [[j for j in own.judgments if j.scores or scorer is not bias] for own in (baseline, standing)]
+    others = {key(j): j for j in both[1]}
+    common = {key(j): j.subject or others[key(j)].subject for j in both[0] if _is_same_case(j, others.get(key(j)))}
+    if scorer is perception:  # the other probes only explain the main one
+        common = {(seed, probe, row): s for (seed, probe, row), s in common.items() if (seed, "seen", row) in common}
+    return [[j if j.subject else replace(j, subject=common[key(j)]) for j in own if key(j) in common] for own in both]
 
 
 def _is_same_case(one: Judgment, other: Judgment | None) -> bool:
@@ -126,18 +145,15 @@ def _is_same_case(one: Judgment, other: Judgment | None) -> bool:
     return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in facts)
 
 
-def _sampled_alike(one: Judgment, other: Judgment) -> bool:
-    shared = one.settings.keys() & other.settings.keys() & {"temperature", "verdict_format"}
-    return all(one.settings[key] == other.settings[key] for key in shared)
-
-
 def _notes(scorer: ModuleType, judge: str, standing: Standing) -> Iterator[str]:
     yield from scorer.notes(standing.judgments)
     if not standing.judgments[0].subject:
         yield f"{judge}: its judgments don't name their images, so its intervals resample rows, and may be too narrow"
-    names = (
-        name for figures in standing.by_seed.values() for name, figure in figures.items() if not is_defined(figure)
-    )
+    if (clusters := len({judgment.cluster for judgment in standing.judgments})) < FEWEST_CLUSTERS:
+        yield f"{clusters} distinct images or questions are too few for intervals that can be trusted"
+    if refused := standing.judgments[0].settings.get("refused"):
+        yield f"{judge}: its server refused the settings {refused}, and sampled in its own way"
+    names = [name for own in standing.by_seed.values() for name in own if not is_defined(own[name])]
     if undefined := [name for name in dict.fromkeys(names) if not name.endswith("/shift")]:
         listed = ", ".join(undefined[:6]) + (f" and {len(undefined) - 6} more" if len(undefined) > 6 else "")
         yield f"{judge}: undefined on some seed (unparsed or constant scores), and left out of the means: {listed}"

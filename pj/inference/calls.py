@@ -36,6 +36,7 @@ class Reply:
     complete: bool = False  # it wasn't cut off, and it closed any thinking that the prompt had opened
     error: str | None = None  # why there is no text
     failed: bool = False  # the error is the server's, not the row's, so a rerun may mend it
+    refused: tuple[str, ...] = ()  # sampling settings that the server wouldn't take
 
     @property
     def conclusion(self) -> str | None:
@@ -81,8 +82,8 @@ class SavedReplies:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / self.name).open("a") as file:
-                line = {"format": FORMAT, "key": key, "text": reply.text, "complete": reply.complete}
-                file.write(json.dumps(line) + "\n")
+                fields = {"text": reply.text, "complete": reply.complete, "refused": reply.refused}
+                file.write(json.dumps({"format": FORMAT, "key": key, **fields}) + "\n")
         except OSError as error:
             raise not_written(self.folder / self.name, error) from None
 
@@ -135,7 +136,7 @@ def _read_replies(path: Path) -> dict[str, Reply]:
             try:
                 row = json.loads(line)
                 require_known_format(path, row["format"], FORMAT)
-                replies[row["key"]] = Reply(row["text"], row["complete"])
+                replies[row["key"]] = Reply(row["text"], row["complete"], refused=tuple(row["refused"]))
             except (ValueError, KeyError, TypeError):  # torn, so that call is made again
                 continue
     return replies

@@ -4,10 +4,14 @@ import base64
 import io
 import math
 import os
+import random
 import re
 import sys
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -20,10 +24,17 @@ from pj.images import ImageSource, load_image
 from pj.inference.calls import Call, Reply
 from pj.sampling import Sampling
 
+LONG_WAIT = 60  # seconds
 MAX_FAILING_ROWS = 32  # in a row, after which the server is taken to be out of order
 # The server tokenizes for us, so only a zero-width space can keep these in a user's text from acting as markup.
 CONTROL_TOKEN = re.compile(r"<(?=\|[^|<>\s]+\|>|(?:image|video|global-img|\w+_(?:of|around)_\w+|row_\d_col_\d)>)")
 OVER_THE_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|too large", re.IGNORECASE)
+
+ABOUT_THE_KEY = re.compile(r"(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)", re.IGNORECASE)
+ABOUT_THE_CONTENT = re.compile(r"moderat|flagged|content.(policy|filter)", re.IGNORECASE)
+LIMITS = {"max_tokens", "max_completion_tokens"}  # two names for one setting
+SAMPLING = {"temperature", "top_p", "top_k", "seed"}
+UNTRIED = Reply(error=f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed", failed=True)
 
 
 class ServerModel:
@@ -37,7 +48,10 @@ class ServerModel:
         key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UserError("OPENAI_API_KEY holds characters that no key has: set it again")
-        self.secrets = [secret for secret in (key, *query.values()) if len(secret) >= 8]  # shorter ones are dummies
+        # A short key, or a plain word, is a dummy that a judge's own text may hold.
+        given = [key, *(value for name, value in query.items() if "version" not in name)]
+        self.secrets = [secret for secret in given if len(secret) >= (16 if secret.isalpha() else 8)]
+        self.timeout, self.retries, self.has_answered = timeout, retries, False
         self.client = openai.OpenAI(
             base_url=self.address, api_key=key or "none", default_query=query, timeout=timeout, max_retries=retries
         )
@@ -45,14 +59,24 @@ class ServerModel:
         self.refused: set[str] = set()  # settings that this server doesn't take
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
-        failing: set[str] = set()  # the rows that have failed since the server last answered
-        # Unlike an executor's, this pool's threads don't hold up an exit while they wait for the server.
-        with ThreadPool(self.concurrency) as pool:
-            fatal: list[UserError] = []
-            yield from pool.imap_unordered(partial(self._attempt, sampling, failing, fatal), calls.items())
+        untried = []
+        for key, reply in self._attempt_all(list(calls.items()), sampling):
+            if reply is UNTRIED:
+                untried.append((key, calls[key]))
+            else:
+                yield key, reply
+        random.shuffle(untried)  # the fault may have been that stretch of the data's, and not the server's
+        yield from self._attempt_all(untried, sampling)
 
     def release(self) -> None:
         pass
+
+    def _attempt_all(self, calls: list[tuple[str, Call]], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
+        failing: set[str] = set()  # the rows that have failed since the server last answered
+        fatal: list[UserError] = []
+        # Unlike an executor's, this pool's threads don't hold up an exit while they wait for the server.
+        with ThreadPool(self.concurrency) as pool:
+            yield from pool.imap_unordered(partial(self._attempt, sampling, failing, fatal), calls)
 
     def _attempt(
         self, sampling: Sampling, failing: set[str], fatal: list[UserError], keyed: tuple[str, Call]
@@ -61,9 +85,10 @@ class ServerModel:
         if fatal:
             raise fatal[0]
         if len(failing) >= MAX_FAILING_ROWS:
-            return key, Reply(error=f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed", failed=True)
+            return key, UNTRIED
         try:
-            reply = self._read(self._post(self._messages(call), _settings(call, sampling)))
+            reply = self._negotiate(self._messages(call), _settings(call, sampling))
+            self.has_answered = True
             failing.clear()
             return key, reply
         except UnusableRow as reason:
@@ -72,29 +97,45 @@ class ServerModel:
             if problem := self._fatal(error):
                 fatal.append(UserError(problem))
                 raise fatal[0] from None
-            if not isinstance(error, openai.BadRequestError):  # that one is about this row
+            is_about_this_row = self.has_answered and getattr(error, "status_code", None) in (400, 403, 413, 422)
+            if not is_about_this_row:
                 failing.add(call.where)
             return key, Reply(error=self._describe(error), failed=True)
 
-    def _post(self, messages: list[Any], settings: dict[str, Any]) -> Any:
+    def _negotiate(self, messages: list[Any], settings: dict[str, Any]) -> Reply:
         """Servers differ in the settings that they take, and say so only by refusing."""
+        refused = set(self.refused)
         while True:
-            body = {name: value for name, value in settings.items() if name not in self.refused}
-            if "max_tokens" in self.refused and "max_tokens" in settings:
-                body["max_completion_tokens"] = settings["max_tokens"]
+            unused = refused if "max_tokens" in refused else refused | {"max_completion_tokens"}
+            body = {name: value for name, value in settings.items() if name not in unused}
             try:
-                return self.client.chat.completions.create(model=self.name, messages=messages, extra_body=body)
+                completion = self._post(messages, body)
+                break
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 complaint = self._describe(error)
-                if OVER_THE_CONTEXT.search(complaint):  # then the server's own limit is the tighter one
-                    if settings.pop("max_tokens", None) is None:
-                        raise
-                elif named := {name for name in body.keys() & settings if re.search(rf"\b{name}\b", complaint)}:
-                    for name in (named - self.refused) & {"temperature", "top_p", "top_k", "seed"}:
-                        print(f"warning: the server refuses `{name}`, so it samples in its own way", file=sys.stderr)
-                    self.refused |= named
+                spellings = {name: "|".join(LIMITS) if name in LIMITS else name for name in body}
+                named = [name for name in body if re.search(rf"\b({spellings[name]})\b", complaint)]
+                if OVER_THE_CONTEXT.search(complaint) and body.keys() & LIMITS:  # the server's own limit is tighter
+                    settings = {name: value for name, value in settings.items() if name not in LIMITS}
+                elif named:
+                    refused.add(named[-1])  # one at a time, since a complaint may quote the whole request
                 else:
                     raise
+        for name in (refused - self.refused) & SAMPLING:
+            print(f"warning: the server refuses `{name}`, so it samples in its own way", file=sys.stderr)
+        self.refused |= refused  # only now, when leaving them out has been seen to help
+        return replace(self._read(completion), refused=tuple(sorted(refused & SAMPLING & settings.keys())))
+
+    def _post(self, messages: list[Any], body: dict[str, Any]) -> Any:
+        """The client library gives up on a Retry-After of minutes."""
+        for waits in count():
+            try:
+                return self.client.chat.completions.create(model=self.name, messages=messages, extra_body=body)
+            except openai.APIStatusError as error:
+                if not LONG_WAIT < (wait := _retry_after(error)) <= self.timeout or waits == self.retries:
+                    raise
+                print(f"waiting {wait} s, as the server asks", file=sys.stderr)
+                time.sleep(wait)
 
     def _messages(self, call: Call) -> list[Any]:
         images = (self._image(source) for source in call.images)
@@ -132,9 +173,13 @@ class ServerModel:
 
     def _fatal(self, error: Exception) -> str | None:
         """Faults that every other call would meet too."""
-        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+        status, words = getattr(error, "status_code", None), self._describe(error)
+        is_forbidden = status == 403 and not self.has_answered and not ABOUT_THE_CONTENT.search(words)
+        if status == 401 or is_forbidden or (status == 400 and ABOUT_THE_KEY.search(words)):
             # Its own words are left out, as they may quote part of the key.
-            return f"{self.address} refused the key (HTTP {error.status_code}): set OPENAI_API_KEY to one that it takes"
+            return f"{self.address} refused the key (HTTP {status}): set OPENAI_API_KEY to one that it takes"
+        if isinstance(error, openai.APIStatusError) and (wait := _retry_after(error)) > max(LONG_WAIT, self.timeout):
+            return f"{self.address} asks for a wait of {wait} s, longer than --timeout: run the same command again then"
         if isinstance(error, openai.NotFoundError):
             return (
                 f"{self.address} has no model {self.name} ({self._describe(error)}). "
@@ -170,12 +215,17 @@ def _address(endpoint: str) -> tuple[str, dict[str, str]]:
     return f"{url.scheme}://{url.netloc}{path}", dict(parse_qsl(url.query))
 
 
+def _retry_after(error: openai.APIStatusError) -> int:
+    seconds = error.response.headers.get("retry-after", "")
+    return int(seconds) if seconds.isdecimal() else 0
+
+
 def _settings(call: Call, sampling: Sampling) -> dict[str, Any]:
-    """All spelled out, or vLLM would fill them in from the model's own generation defaults."""
-    settings: dict[str, Any] = {"max_tokens": sampling.max_tokens, "temperature": sampling.temperature}
-    settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
+    """All spelled out, or vLLM would fill them in from the model's own defaults. The last are the first given up."""
+    settings: dict[str, Any] = {"temperature": sampling.temperature, **dict.fromkeys(LIMITS, sampling.max_tokens)}
     if sampling.temperature:
-        settings |= {"top_p": sampling.top_p, "top_k": sampling.top_k, "seed": call.seed % 2**31}
+        settings |= {"top_p": sampling.top_p, "seed": call.seed % 2**31, "top_k": sampling.top_k}
+    settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
     if call.open_thinking:
         settings["chat_template_kwargs"] = {"open_thinking": True}  # only an export's template knows this switch
     return settings

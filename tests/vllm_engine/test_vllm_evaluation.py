@@ -81,4 +81,6 @@ def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
         results.append(evaluated(tmp_path / "served", *flags, "--endpoint", endpoint))
     local, served = texts(tmp_path / "local"), texts(tmp_path / "served")
     print(f"{sum(served.get(key) == text for key, text in local.items())} of {len(local)} verdicts are the same")
-    assert local == served and results[0]["metrics"] == results[1]["metrics"] and "bias/average" in results[0]["metrics"]
+    assert (
+        local == served and results[0]["metrics"] == results[1]["metrics"] and "bias/average" in results[0]["metrics"]
+    )
