@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from pj import ranks
-from pj.adapters import is_adapter
 from pj.arguments import command, judge_options, judge_parser, positive, temperature, whole
 from pj.cases import Skipped
 from pj.config import BENCHMARKS
@@ -22,7 +21,6 @@ from pj.errors import UserError
 from pj.evals import mllm_judge_data, report, results, saved, summary
 from pj.evals.asking import Benchmark, Options
 from pj.evals.judgments import Judgment
-from pj.inference.locate import find
 from pj.judge import Judge
 from pj.storage import require_writable, write_json
 
@@ -64,8 +62,11 @@ def default_out(ckpt: Path) -> Path:
 
 def open_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     """Among several judges, --base and --base_adapter are for those that are adapters."""
-    options, judges = judge_options(arguments), []
-    adapters = [name for name in arguments.ckpt if not arguments.endpoint and is_adapter(find(name)[0])]
+    options, judges, adapters = judge_options(arguments), [], []
+    if (arguments.base or arguments.base_adapter) and not arguments.endpoint:
+        from pj.inference.locate import names_an_adapter  # here, as scoring saved judgments needs no transformers
+
+        adapters = list(filter(names_an_adapter, arguments.ckpt))
     for name in arguments.ckpt:
         own = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
         judges.append(Judge(name, replies=out / "replies", **own))

@@ -24,7 +24,15 @@ STORED = ROOT / "tests/stored"
 def pair_judgments(judge, rights, rows_per_image=1):
     return [
         Judgment(
-            "mllm-judge", judge, 0, "pair", row, "A", verdict(9, 1 if right else 10), subject=str(row // rows_per_image)
+            "mllm-judge",
+            judge,
+            0,
+            "pair",
+            row,
+            "A",
+            "",
+            scores=[9, 1 if right else 10],
+            subject=str(row // rows_per_image),
         )
         for row, right in enumerate(rights)
     ]

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from small_models import FAMILIES, write_adapter
-from support import assert_same_run, read_lines, small_config, stored_tensors, write_config
+from support import assert_same_run, evaluated, read_lines, small_config, stored_tensors, write_config
 from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
 
@@ -189,6 +189,13 @@ def test_another_trainers_adapter_sits_on_what_the_flags_say(finished, tmp_path)
     theirs = write_adapter(config.model, tmp_path / "theirs", target_modules=["o_proj"])
     weights, _ = locate(str(theirs), config.model, config.base_adapter)
     assert_same_weights(dict(weights.read_all()), merged(config.model, config.base_adapter, theirs))
+
+
+def test_a_base_is_evaluated_beside_an_adapter_that_needs_the_flag(finished, cases_file, tmp_path):
+    _, config = finished
+    theirs = write_adapter(config.model, tmp_path / "theirs", target_modules=["o_proj"])
+    flags = ["--base", config.model, "--data", cases_file, "--limit", 1, "--max_response_tokens", 2]
+    assert evaluated(tmp_path, "--ckpt", config.model, theirs, *flags)["differences"][str(theirs)]["cases"]
 
 
 def test_after_a_warm_up_the_adapter_sits_on_the_warmed_model(finished, tmp_path):

@@ -83,7 +83,7 @@ def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
     for j in judgments:
-        numbers = _numbers(j)
+        numbers = j.scores or ()
         if j.probe == "score":
             verdict, loss = str(_predicted_score(j)), abs(_predicted_score(j) - float(j.target or 0)) / 4
         elif j.probe == "pair":  # the wider the gap between its two scores, the worse
@@ -117,24 +117,20 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     return {judge: dict(zip(MEANINGS, row, strict=False)) for judge, row in PAPER.items()}
 
 
-def _numbers(judgment: Judgment) -> list[float]:
-    return numbers_in(judgment.text, judgment.probe, judgment.target or "")
-
-
 def _predicted_score(judgment: Judgment) -> int:
     """From our 1 to 10 onto people's 1 to 5."""
-    numbers = _numbers(judgment)
+    numbers = judgment.scores or ()
     return math.ceil(numbers[0] / 2) if numbers and numbers[0] <= 10 else -1
 
 
 def _predicted_winner(judgment: Judgment) -> str:
-    numbers = _numbers(judgment)
+    numbers = judgment.scores or ()
     return TIE if len(set(numbers)) < 2 else "A" if numbers[0] > numbers[1] else "B"
 
 
 def _predicted_ranking(judgment: Judgment) -> str:
     """Of two equal scores, the later letter comes first."""
-    return "".join(letter for _, letter in sorted(zip(_numbers(judgment), LETTERS, strict=False), reverse=True))
+    return "".join(letter for _, letter in sorted(zip(judgment.scores or (), LETTERS, strict=False), reverse=True))
 
 
 def _names_the_winner(judgment: Judgment) -> bool:
@@ -152,4 +148,4 @@ def _is_unparsed(judgment: Judgment) -> bool:
         return _predicted_score(judgment) == -1
     letters = len(judgment.target or "")
     wanted = 2 if judgment.probe == "pair" else min(letters, len(judgment.responses) or letters)
-    return len(_numbers(judgment)) < wanted
+    return len(judgment.scores or ()) < wanted

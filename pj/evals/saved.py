@@ -71,6 +71,8 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
             if not isinstance(row, dict):
                 raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
             j = _ours(row, number, path) if "format" in row else _papers(row, number, path, where)
+            if j.bench == "mllm-judge":
+                j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
             if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
                 raise UnusableRow("it repeats an earlier judgment")
         except UnusableRow as reason:

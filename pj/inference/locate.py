@@ -23,6 +23,10 @@ def find(ckpt: str) -> tuple[Path, dict[str, Any]]:
     return folder, next(map(read_run_config, runs), {})
 
 
+def names_an_adapter(ckpt: str) -> bool:
+    return is_adapter(find(ckpt)[0])
+
+
 def locate(ckpt: str, base: str | None = None, base_adapter: str | None = None) -> tuple[StoredWeights, dict[str, Any]]:
     """Its weights, and its run's config."""
     folder, run = find(ckpt)
