@@ -42,7 +42,7 @@ def label_for(task: str, value: Any) -> str:
     if not re.fullmatch({"score": r"\d(\.\d+)?", "pair": "[ABC]", "batch": "[A-Z]{3,10}"}[task], label):
         expected = {"score": "a score", "pair": "A, B or C", "batch": "a ranking of three or more letters"}[task]
         raise UnusableRow(f"its label is {value!r}, and the {task} task needs {expected}")
-    return label
+    return f"{float(label):g}" if task == "score" else label
 
 
 def numbers_in(text: str, task: str, label: str) -> list[float]:
