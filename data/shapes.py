@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pj.demo.shapes import FILES, write_shapes
+from pj.demo.shapes import FILES, Variant, write_shapes
 from pj.errors import UserError, first_line, short_errors
 
 
@@ -11,12 +11,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("data/shapes"), help="a new or empty folder")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hard", action="store_true", help="ask for counts and positions as well as colours")
+    parser.add_argument("--shortcut", action="store_true", help="plant a word that gives r_c away")
+    parser.add_argument("--twins", action="store_true", help="repeat each triplet with a picture that makes r_p right")
     arguments = parser.parse_args()
     with short_errors():
         try:
             if arguments.out.exists() and any(arguments.out.iterdir()):
                 raise UserError(f"{arguments.out} is not empty: remove it, or give another --out")
-            write_shapes(arguments.out, arguments.seed)
+            write_shapes(arguments.out, arguments.seed, Variant(arguments.hard, arguments.shortcut, arguments.twins))
         except OSError as error:
             raise UserError(f"{arguments.out} can't be written: {first_line(error)}") from None
     for name, (_, rows) in FILES.items():

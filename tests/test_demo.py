@@ -10,7 +10,8 @@ from support import ROOT, launch, read_lines
 import train
 from pj.config import from_command_line
 from pj.demo import tiny_model
-from pj.demo.shapes import COLOURS, FILES
+from pj.demo.scenes import COLOURS
+from pj.demo.shapes import FILES
 from pj.reward import parse_scores
 
 

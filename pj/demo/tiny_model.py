@@ -21,7 +21,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from pj import ranks
 from pj.config import Config
-from pj.demo.shapes import SIZE, write_shapes
+from pj.demo.scenes import SIZE
+from pj.demo.shapes import Variant, write_shapes
 from pj.messages import SYSTEM_MESSAGES
 from pj.prompt import Codec
 from pj.storage import whole_folder
@@ -114,20 +115,20 @@ def prepare(config: Config) -> None:
             ranks.say(f"drawing the shapes into {data}")
             with whole_folder(data) as partial:
                 if ranks.is_main():
-                    write_shapes(partial, config.seed)
+                    write_shapes(partial, config.seed, Variant())
         if config.model == MODEL and not model.exists():
             ranks.say(f"teaching a starting model into {model}")
-            _teach(data, model, config.seed)
+            teach(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)
 
 
-def _teach(data: Path, target: Path, seed: int) -> None:
+def teach(data: Path, target: Path, seed: int, seeing_steps: int, judging_steps: int) -> None:
     """Seeing comes first: shown responses from the start, the model copies a colour from them and never looks."""
     rows = [json.loads(line) for line in (data / "judging.jsonl").read_text().splitlines()]
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
     corpus += [SYSTEM_MESSAGE, "system\nuser\nassistant\n\n[Question]\n\n[Assistant 1's Answer]\n"]
     settings = Config(seed=seed, warmup_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
-    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=SEEING_STEPS)
-    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=JUDGING_STEPS)
+    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=seeing_steps)
+    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=judging_steps)
     untaught, seer = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
     with whole_folder(untaught) as folder:
         if ranks.is_main():

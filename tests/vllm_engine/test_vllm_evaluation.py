@@ -7,14 +7,19 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
 from forked import launch_ranks
 from small_models import write_adapter
-from support import environment, evaluated, launch, read_lines, shared, small_config
+from support import environment, evaluated, launch, read_lines, shared, small_config, write_lines
 
 import train
+from pj.config import Config
+from pj.prompt import Codec
+from pj.warmup import warm_up
+from pj.weights import StoredWeights
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="in bf16, greedy verdicts differ between engines")
 
@@ -71,11 +76,19 @@ def test_a_served_export_judges_as_it_does_locally(models, cases_file, tmp_path)
 
 @pytest.mark.slow
 def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
+    """Untaught it gives no verdict that parses, so it is first taught the format of one score."""
     launch("data/mathvision.py", "--source", shared("mathvision/graded.jsonl"), "--out", tmp_path)
-    flags = [f"--train_data={tmp_path}", "--val_data=None", f"--out_dir={tmp_path / 'run'}", "--max_steps=1"]
-    launch("train.py", "configs/smolvlm.py", *flags, "--engine=torch", env={"OMP_NUM_THREADS": "2"})
-    judge = tmp_path / "run/warmup"
-    flags = ["--ckpt", judge, "--data", tmp_path, "--bench", "audit", "--limit", 12]
+    for split in ("train", "validation"):
+        rows = {row["question"]: row for row in read_lines(tmp_path / f"{split}.jsonl")}.values()
+        singles = [row | {"responses": row["responses"][:1], "ranking": None} for row in rows]
+        write_lines(tmp_path / f"{split}.jsonl", sorted(singles, key=lambda row: len(row["responses"][0]))[:32])
+    config = Config(
+        train_data=str(tmp_path), freeze_vision=True, max_response_tokens=32, activation_checkpointing=False
+    )
+    config = replace(config, warmup_steps=16, warmup_batch_size=2, warmup_lr=1e-4)
+    source, judge = StoredWeights("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "judge"
+    warm_up(source, judge, Codec(source.folder, {}, 512 * 512), config)
+    flags = ["--ckpt", judge, "--data", tmp_path, "--bench", "audit", "--limit", 8]
     results = [evaluated(tmp_path / "local", *flags, "--engine", "torch")]
     with vllm_serve(judge, tmp_path / "log") as endpoint:
         results.append(evaluated(tmp_path / "served", *flags, "--endpoint", endpoint))
