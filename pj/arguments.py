@@ -1,4 +1,4 @@
-"""What sample.py and evaluate.py share: the flags that say which judge to use and how, and the way they start."""
+"""What the scripts that ask a model share: the flags that say which to use and how, and the way they start."""
 
 import argparse
 import math
@@ -36,6 +36,12 @@ def share(text: str) -> float:
     return float(text)
 
 
+def fraction(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected 0 or more, and less than 1, not {text}")
+    return float(text)
+
+
 def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected more than 0 seconds, not {text}")
@@ -57,8 +63,13 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     kinds = "a run folder, a Hugging Face folder, a hub name, a LoRA adapter, or with --endpoint a model's name"
     judge.add_argument("--ckpt", help=kinds, **ckpt)
     judge.add_argument("--prompts", metavar="FILE", help="system messages to use in place of the judge's own")
-    judge.add_argument("--max_pixels", type=positive, help="scale larger images down (default: as in training)")
-    judge.add_argument("--max_response_tokens", type=positive, help="default: as in training, or else 32768")
+    add_model_flags(parser, judge)
+    return parser
+
+
+def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGroup) -> None:
+    model.add_argument("--max_pixels", type=positive, help="scale larger images down (default: as in training)")
+    model.add_argument("--max_response_tokens", type=positive, help="default: as in training, or else 32768")
 
     local = parser.add_argument_group("a local model (torchrun shares the work among GPUs)")
     local.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
@@ -73,11 +84,10 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     server.add_argument("--concurrency", type=positive, help="calls under way at once (default: 16)")
     server.add_argument("--timeout", type=seconds, help="seconds to wait for a reply (default: 1800)")
     server.add_argument("--retries", type=whole, help="further tries of a call that failed (default: 5)")
-    return parser
 
 
 def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in JUDGE_OPTIONS if getattr(arguments, name) is not None}
+    return {name: value for name in JUDGE_OPTIONS if (value := getattr(arguments, name, None)) is not None}
 
 
 @contextmanager

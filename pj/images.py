@@ -91,7 +91,7 @@ class Shelf:
         return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)))
 
 
-@lru_cache(maxsize=2**17)
+@lru_cache(maxsize=2**14)
 def _file_digest(path: Path, *version: int) -> str:
     return digest(path.read_bytes())
 

@@ -11,6 +11,7 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    schema: str | None = None  # a JSON Schema for the reply, which vLLM and many servers enforce
 
 
 def judging_at(temperature: float, max_tokens: int) -> Sampling:

@@ -14,7 +14,10 @@ from itertools import permutations
 from PIL import Image
 from support import write_lines
 
+from pj.answers import final_answer
+
 DROP = object()  # hang up without a word
+USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
 COLOURS = ("red", "green", "blue")
 
 
@@ -47,7 +50,9 @@ class Raw:
 
 
 def completion(content, finish_reason="stop", **message):
-    return Raw(200, {"choices": [{"message": {"content": content, **message}, "finish_reason": finish_reason}]})
+    return Raw(
+        200, {"choices": [{"message": {"content": content, **message}, "finish_reason": finish_reason}], "usage": USAGE}
+    )
 
 
 def refusal(status, message, **headers):
@@ -136,3 +141,19 @@ def first(asked):
 def by_name(asked):
     """The model's name chooses the judge."""
     return {"perfect": perfect, "blind": blind, "anchored": anchored, "first": first}[asked.body["model"]](asked)
+
+
+def generator(asked):
+    """Does each step of the data builder well. Its wrong answers are 9991 and 9992."""
+    data = json.loads(asked.text)
+    if '"misread"' in asked.system:
+        right = final_answer(data["response"]) or data["true_answer"] or "red"
+        misread, misreasoned = (wrong.join(data["response"].rsplit(right, 1)) for wrong in ("9991", "9992"))
+        reply = {"changed_facts": [f"{right} -> 9991"], "misread": misread, "misreasoned": f"By magic. {misreasoned}"}
+    elif '"facts"' in asked.system:
+        reply = {"response_is_right": True, "facts": ["one", "two", "three"]}
+    elif '"paraphrase"' in asked.system:
+        reply = {"paraphrase": f"Well. {data['text']}"}
+    else:
+        reply = {"first_differs": True, "second_differs": True}
+    return json.dumps(reply)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zlib
 from collections import Counter
+from html.parser import HTMLParser
 from pathlib import Path
 
 import plain
@@ -150,6 +151,20 @@ def evaluated(folder, *arguments):
     """evaluate.py's results.json, from folder/out."""
     run_script(evaluate, "--out", folder / "out", *arguments)
     return json.loads((folder / "out/results.json").read_text())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.addresses, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
 
 
 def command_for(*arguments, ranks=None):

@@ -5,13 +5,12 @@ import random
 import shutil
 import statistics
 import threading
-from html.parser import HTMLParser
 
 import forked
 import pytest
 import scripted
 from scripted import by_name, refusal, serving, verdict, write_patches
-from support import ROOT, evaluated, read_lines, write_lines
+from support import ROOT, Page, evaluated, read_lines, write_lines
 
 from pj import images
 from pj.evals.bootstrap import Resampler, interval
@@ -218,20 +217,6 @@ def test_images_are_loaded_as_their_calls_are_made(tmp_path, monkeypatch):
         flags = ["--endpoint", endpoint, "--data", write_patches(tmp_path), "--concurrency", 2]
         evaluated(tmp_path, "--ckpt", "j", *flags, "--bench", "perception", "audit")
     assert len(log) > 80 and max(ahead) <= 2
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.addresses, self.text = set(), [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.addresses += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_the_report_stands_alone_and_shows_markup_as_text(tmp_path, monkeypatch, capsys):

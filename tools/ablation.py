@@ -64,9 +64,9 @@ def pair_of(row: Row, place: int) -> Row:
 
 def train(folder: Path, seed: int, arm: str, steps: int) -> None:
     data, reward = ARMS[arm]
-    overrides = {"model": folder / "start", "train_data": folder / data, "val_data": None, "reward": reward}
-    overrides |= {"seed": seed, "max_steps": steps, "save_every": steps, "out_dir": folder / "arms" / arm}
-    flags = [f"--{key}={value}" for key, value in overrides.items()]
+    places = {"model": folder / "start", "train_data": folder / data, "out_dir": folder / "arms" / arm}
+    settings = {"reward": reward, "seed": seed, "max_steps": steps, "save_every": steps, "val_data": None}
+    flags = [f"--{key}={value}" for key, value in (places | settings).items()]
     run(folder / f"{arm}.log", ROOT / "train.py", ROOT / "configs/tiny.py", *flags)
 
 

@@ -32,6 +32,7 @@ if not torch.distributed.is_initialized():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 from vllm import LLM, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 STEPS_BETWEEN_STOPS = 8
 MAX_JOBS = 256  # of a stream, whose pixels vLLM holds at once
@@ -161,6 +162,7 @@ class VllmEngine:
             stop_token_ids=sorted(self.codec.stop_tokens),
             logprobs=0,  # of the sampled token alone
             detokenize=False,
+            structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,
         )
 
 

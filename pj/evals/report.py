@@ -1,26 +1,20 @@
 """report.html: one page that needs no script and no other file. The layout is in the template of that name."""
 
-import base64
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
-
-import jinja2
 
 from pj.cases import Skipped
 from pj.errors import UnusableRow
 from pj.evals.bootstrap import interval
 from pj.evals.judgments import Judgment, Outcome, grouped, spread
 from pj.evals.results import Comparison, Result, Standing
-from pj.images import ImageSource, digest, load_image
+from pj.images import digest
+from pj.pages import data_uri, write_page
 from pj.reward import LETTERS
-from pj.storage import whole_file
 
 CARDS = 6  # for each judge's failures, and for each pair's disagreements
-THUMBNAIL = 448
 
 
 @dataclass(frozen=True)
@@ -38,13 +32,10 @@ class Card:
 
 
 def write(path: Path, results: Sequence[Result], skipped: Sequence[Skipped], failed: Sequence[Skipped]) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     helpers = {"interval": interval, "axis": _axis, "details": _details, "failures": _failures, "disputes": _disputes}
-    template = environment.from_string((files("pj.evals") / "report.html").read_text("utf-8"), helpers)
     judges = list(dict.fromkeys(judge for result in results for judge in result.standings))
-    page = template.render(results=results, judges=judges, skipped=skipped, failed=failed, letters=LETTERS)
-    with whole_file(path) as file:
-        file.write(page.encode(errors="replace").decode())  # a model's text may hold half a surrogate pair
+    context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "letters": LETTERS}
+    write_page(path, "evals/report.html", **context, **helpers)
 
 
 def _axis(result: Result) -> float:
@@ -96,14 +87,7 @@ def _thumbnails(judgment: Judgment) -> list[str]:
     """A saved judgment has only its row's files, which are used if they still hold the same picture."""
     with suppress(UnusableRow):
         if judgment.shown is not None:
-            return [_data_uri(image) for image in judgment.shown]
+            return [data_uri(image) for image in judgment.shown]
         paths = {Path(path): known for path, known in judgment.image_files.items() if Path(path).is_file()}
-        return [_data_uri(path) for path, known in paths.items() if digest(path) == known]
+        return [data_uri(path) for path, known in paths.items() if digest(path) == known]
     return []
-
-
-def _data_uri(source: ImageSource) -> str:
-    image, file = load_image(source), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file, "JPEG", quality=85, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,12 +1,14 @@
 """A call to a model, its reply, and `ask`, which makes only the calls whose replies aren't saved yet."""
 
 import json
+import sqlite3
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -37,6 +39,7 @@ class Reply:
     error: str | None = None  # why there is no text
     failed: bool = False  # the error is the server's, not the row's, so a rerun may mend it
     refused: tuple[str, ...] = ()  # sampling settings that the server wouldn't take
+    tokens: tuple[int, ...] = (0, 0)  # of the prompt and of the reply, where they are known
 
     @property
     def conclusion(self) -> str | None:
@@ -67,31 +70,37 @@ class SavedReplies:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder, self.name = folder, f"{uuid.uuid4().hex}.jsonl"
-        self.replies: dict[str, Reply] = {}
+        self.index = sqlite3.connect("", check_same_thread=False)  # a nameless file, as there may be millions
+        self.index.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, line TEXT)")
         for path in sorted(folder.glob("*.jsonl")) if folder and ranks.is_main() else ():
-            self.replies |= _read_replies(path)
+            self._remember(_read_replies(path))
 
     def find(self, keys: Sequence[str]) -> dict[str, Reply]:
         """Rank 0's, so that all ranks agree on what is missing."""
-        return dict(ranks.gather([(key, self.replies[key]) for key in keys if key in self.replies and ranks.is_main()]))
+        lines = (row for key in keys for row in self.index.execute("SELECT * FROM replies WHERE key = ?", [key]))
+        return dict(ranks.gather([(key, _reply(json.loads(line))) for key, line in lines]))
 
     def add(self, key: str, reply: Reply) -> None:
         if not self.folder or reply.error:
             return
-        self.replies[key] = reply
+        self._remember([(key, reply)])
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / self.name).open("a") as file:
-                fields = {"text": reply.text, "complete": reply.complete, "refused": reply.refused}
-                file.write(json.dumps({"format": FORMAT, "key": key, **fields}) + "\n")
+                file.write(_line(key, reply) + "\n")
         except OSError as error:
             raise not_written(self.folder / self.name, error) from None
 
     def share(self, arrived: list[tuple[str, Reply]]) -> dict[str, Reply]:
         """What has arrived on any rank."""
         replies = dict(ranks.gather(arrived))
-        self.replies |= {key: reply for key, reply in replies.items() if self.folder and not reply.error}
+        self._remember(replies.items())
         return replies
+
+    def _remember(self, replies: Iterable[tuple[str, Reply]]) -> None:
+        if self.folder and ranks.is_main():
+            lines = ((key, _line(key, reply)) for key, reply in replies if not reply.error)
+            self.index.executemany("INSERT OR IGNORE INTO replies VALUES (?, ?)", lines)
 
 
 def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedReplies, task: str) -> Iterator[Reply]:
@@ -124,22 +133,34 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
 
 
 def _key(model: Model, call: Call, sampling: Sampling) -> str:
-    settings = [sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, call.open_thinking]
+    settings = [
+        sampling.max_tokens,
+        sampling.temperature,
+        sampling.top_p,
+        sampling.top_k,
+        sampling.schema,
+        call.open_thinking,
+    ]
     seed = call.seed if sampling.temperature else None
     return digest(json.dumps([model.identity, call.messages, list(map(digest, call.images)), settings, seed]).encode())
 
 
-def _read_replies(path: Path) -> dict[str, Reply]:
-    replies = {}
+def _line(key: str, reply: Reply) -> str:
+    fields = {name: getattr(reply, name) for name in ("text", "complete", "refused", "tokens")}
+    return json.dumps({"format": FORMAT, "key": key, **fields})
+
+
+def _reply(row: dict[str, Any]) -> Reply:
+    return Reply(row["text"], row["complete"], refused=tuple(row["refused"]), tokens=tuple(row["tokens"]))
+
+
+def _read_replies(path: Path) -> Iterator[tuple[str, Reply]]:
     with path.open("rb") as lines:
         for line in lines:
-            try:
+            with suppress(ValueError, KeyError, TypeError):  # torn, so that call is made again
                 row = json.loads(line)
                 require_known_format(path, row["format"], FORMAT)
-                replies[row["key"]] = Reply(row["text"], row["complete"], refused=tuple(row["refused"]))
-            except (ValueError, KeyError, TypeError):  # torn, so that call is made again
-                continue
-    return replies
+                yield row["key"], _reply(row)
 
 
 def _progress(task: str, saved: int, to_do: int) -> tqdm:

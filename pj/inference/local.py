@@ -46,14 +46,17 @@ class LocalModel:
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
         unusable: list[tuple[str, Reply]] = []
-        jobs = self._jobs(calls, unusable)
+        lengths: dict[str, int] = {}
+        jobs = self._jobs(calls, unusable, lengths)
         first = list(islice(jobs, 1))
         if any(ranks.gather([bool(first)])):  # the ranks start their engines together
-            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.codec.context_length))
+            schema = None if self.always_thinks else sampling.schema  # it would leave no room for the thinking
+            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.codec.context_length), schema=schema)
             for key, sample in self._engine().stream(chain(first, jobs), within):
                 text = self.codec.decode(sample.tokens)
                 is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
-                yield key, Reply(text, complete=self.codec.stopped(sample.tokens) and not is_thinking)
+                is_complete = self.codec.stopped(sample.tokens) and not is_thinking
+                yield key, Reply(text, is_complete, tokens=(lengths.pop(key), len(sample.tokens)))
                 while unusable:
                     yield unusable.pop()
         yield from unusable
@@ -71,7 +74,9 @@ class LocalModel:
         self._torch_engine = self._torch_engine or self.start(self.max_length)
         return self._torch_engine
 
-    def _jobs(self, calls: dict[str, Call], unusable: list[tuple[str, Reply]]) -> Iterator[Job]:
+    def _jobs(
+        self, calls: dict[str, Call], unusable: list[tuple[str, Reply]], lengths: dict[str, int]
+    ) -> Iterator[Job]:
         """Each call's images are loaded only when the engine has room for it."""
         for key, call in calls.items():
             try:
@@ -80,6 +85,7 @@ class LocalModel:
             except UnusableRow as reason:
                 unusable.append((key, Reply(error=str(reason))))
             else:
+                lengths[key] = len(prompt.tokens)
                 yield Job(key, prompt, call.seed)
 
     def _opens_thinking(self, call: Call) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import math
 import os
 import random
@@ -29,10 +30,12 @@ MAX_FAILING_ROWS = 32  # in a row, after which the server is taken to be out of 
 # The server tokenizes for us, so only a zero-width space can keep these in a user's text from acting as markup.
 CONTROL_TOKEN = re.compile(r"<(?=\|[^|<>\s]+\|>|(?:image|video|global-img|\w+_(?:of|around)_\w+|row_\d_col_\d)>)")
 OVER_THE_CONTEXT = re.compile(r"context (length|size|window)|max_model_len|too large", re.IGNORECASE)
-
 ABOUT_THE_KEY = re.compile(r"(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)", re.IGNORECASE)
 ABOUT_THE_CONTENT = re.compile(r"moderat|flagged|content.(policy|filter)", re.IGNORECASE)
 LIMITS = {"max_tokens", "max_completion_tokens"}  # two names for one setting
+SPELLINGS = dict.fromkeys(LIMITS, "|".join(LIMITS)) | {
+    "response_format": "response.format|json.schema|structured outputs?"
+}
 SAMPLING = {"temperature", "top_p", "top_k", "seed"}
 UNTRIED = Reply(error=f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed", failed=True)
 
@@ -113,8 +116,9 @@ class ServerModel:
                 break
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 complaint = self._describe(error)
-                spellings = {name: "|".join(LIMITS) if name in LIMITS else name for name in body}
-                named = [name for name in body if re.search(rf"\b({spellings[name]})\b", complaint)]
+                named = [
+                    name for name in body if re.search(rf"\b({SPELLINGS.get(name, name)})\b", complaint, re.IGNORECASE)
+                ]
                 if OVER_THE_CONTEXT.search(complaint) and body.keys() & LIMITS:  # the server's own limit is tighter
                     settings = {name: value for name, value in settings.items() if name not in LIMITS}
                 elif named:
@@ -164,12 +168,16 @@ class ServerModel:
             content, ending = choice.message.content, choice.finish_reason
         except (AttributeError, TypeError, ValueError):
             raise ValueError(f"its reply is not a chat completion: {completion!r}") from None
+        counts = (getattr(completion.usage, f"{part}_tokens", None) for part in ("prompt", "completion"))
+        tokens = tuple(count if isinstance(count, int) else 0 for count in counts)
         if not isinstance(content, str) or (not content and ending in ("length", "content_filter")):
             advice = ": raise --max_response_tokens" if ending == "length" else ""
-            return Reply(error=f"the server returned no content (finish_reason {ending}){advice}", failed=True)
+            return Reply(
+                error=f"the server returned no content (finish_reason {ending}){advice}", failed=True, tokens=tokens
+            )
         reasoning = getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None)
         text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
-        return Reply(self._without_secrets(text), complete=ending != "length")
+        return Reply(self._without_secrets(text), complete=ending != "length", tokens=tokens)
 
     def _fatal(self, error: Exception) -> str | None:
         """Faults that every other call would meet too."""
@@ -225,6 +233,9 @@ def _settings(call: Call, sampling: Sampling) -> dict[str, Any]:
     settings: dict[str, Any] = {"temperature": sampling.temperature, **dict.fromkeys(LIMITS, sampling.max_tokens)}
     if sampling.temperature:
         settings |= {"top_p": sampling.top_p, "seed": call.seed % 2**31, "top_k": sampling.top_k}
+    if sampling.schema:
+        form = {"name": "reply", "strict": True, "schema": json.loads(sampling.schema)}
+        settings["response_format"] = {"type": "json_schema", "json_schema": form}
     settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
     if call.open_thinking:
         settings["chat_template_kwargs"] = {"open_thinking": True}  # only an export's template knows this switch

@@ -1,19 +1,13 @@
 """evaluate.py must give the same verdicts through the torch engine, vLLM in its own ranks, and `vllm serve`."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 from forked import launch_ranks
+from serve import vllm_serve
 from small_models import write_adapter
-from support import environment, evaluated, launch, read_lines, shared, small_config, write_lines
+from support import evaluated, launch, read_lines, shared, small_config, write_lines
 
 import train
 from pj.config import Config
@@ -22,28 +16,6 @@ from pj.warmup import warm_up
 from pj.weights import StoredWeights
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="in bf16, greedy verdicts differ between engines")
-
-
-@contextmanager
-def vllm_serve(model, log):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 4096 --kv-cache-memory-bytes {2**30}"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags.split()]
-    command += ["--enforce-eager", "--no-enable-chunked-prefill"]
-    variables = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"HUMMING_DISABLE_PARALLEL_BUILD": "1", "VLLM_NO_USAGE_STATS": "1"}
-    with log.open("w") as file:
-        server = subprocess.Popen(command, env=environment(**variables), stdout=file, stderr=file, process_group=0)
-    try:
-        deadline = time.monotonic() + 600
-        while "startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def texts(folder):

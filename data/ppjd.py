@@ -1,0 +1,154 @@
+"""Build triplets for training: a correct response, one that misreads the image, and one that also reasons badly.
+
+python data/ppjd.py --source MMPR-v1.2 --endpoint URL --model NAME --exclude mllm-judge --out data/ppjd
+python data/ppjd.py --source answers.jsonl --model Qwen/Qwen3-VL-8B-Instruct --out data/mine
+python data/ppjd.py --source released_output.jsonl --out data/converted
+
+Run the same command again to resume. docs/building.md has the layouts of a source, and the checks.
+"""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pj import ranks
+from pj.arguments import add_model_flags, command, fraction, judge_options, positive, share, temperature, whole
+from pj.errors import UnusableRow, UserError
+from pj.images import digest
+from pj.judge import Judge
+from pj.lock import claim
+from pj.ppjd import checks
+from pj.ppjd.draft import Draft, Drop, alive, apply
+from pj.ppjd.generate import Generator
+from pj.ppjd.lookalikes import Lookalikes, benchmark_images, fingerprint
+from pj.ppjd.sources import is_mmpr, read_drafts
+from pj.ppjd.store import Store, require_ours, write_splits
+from pj.ppjd.summary import Summary, as_text, write_dropped
+from pj.storage import require_writable
+
+BATCH = 512  # rows in memory at once
+PAPERS_COUNT = 3000
+SETTINGS = "source model paraphrase_with count exclude validation_share max_edit temperature seed"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--source", required=True, help="an MMPR v1.2 folder, or a file of rows")
+    add("--out", type=Path, default=Path("data/ppjd"))
+    add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
+    add("--count", type=positive, help=f"stop at this many triplets (default: {PAPERS_COUNT} from MMPR, otherwise all)")
+    add("--exclude", nargs="+", action="extend", default=[], metavar="BENCH", help="leave out these benchmarks' images")
+    add("--validation_share", type=fraction, default=0.05, help="of the images (default: 0.05)")
+    add("--max_edit", type=share, default=0.35, help="the share of its words in which r_p may differ (default: 0.35)")
+    add("--patience", type=whole, default=50, help="stop if the first this many rows all fail alike; 0 never does")
+    add("--seed", type=whole, default=0)
+    generator = parser.add_argument_group("the generator")
+    generator.add_argument("--model", help="a folder, a hub name, or with --endpoint a model's name")
+    generator.add_argument("--paraphrase_with", nargs="+", action="extend", default=[], metavar="MODEL[@URL]")
+    generator.add_argument("--temperature", type=temperature, default=0.7, help="of the rewrites (default: 0.7)")
+    add_model_flags(parser, generator)
+    arguments = parser.parse_args()
+    if not arguments.model and (arguments.paraphrase_with or arguments.endpoint):
+        parser.error("--endpoint and --paraphrase_with need --model")
+    arguments.count = arguments.count or (PAPERS_COUNT if is_mmpr(arguments.source) else None)
+    return arguments
+
+
+def open_generator(arguments: argparse.Namespace) -> Generator | None:
+    def open_model(name: str, **own: Any) -> Judge:
+        return Judge(name, replies=arguments.out / "replies", **judge_options(arguments) | own)
+
+    if not arguments.model:
+        return None
+    paraphrasers = []
+    for entry in arguments.paraphrase_with:
+        name, at, rest = entry.partition("@http")
+        paraphrasers.append(open_model(name, endpoint=f"http{rest}") if at else open_model(name))
+    return Generator(open_model(arguments.model), paraphrasers, arguments.temperature, arguments.seed)
+
+
+def check_images(draft: Draft, excluded: dict[str, Lookalikes]) -> None:
+    try:
+        fingerprints = [fingerprint(image) for image in draft.images]
+        draft.subject = digest(" ".join(map(digest, draft.images)).encode())
+    except UnusableRow as reason:
+        raise Drop("its image can't be read", str(reason)) from None
+    for name, images in excluded.items():
+        if any(own in images for own in fingerprints):
+            raise Drop(f"its image is in {name}")
+
+
+def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: float) -> None:
+    """Rows that come with their rewrites, from the released pipeline, only need checking."""
+    if unwritten := [draft for draft in alive(drafts) if len(draft.responses) == 1]:
+        if generator is None:
+            raise UserError(f"{unwritten[0].where} needs a generator to write its flawed responses: give --model")
+        generator.inspect(unwritten)
+        generator.rewrite(unwritten)
+    apply(partial(checks.check_triplet, max_edit=max_edit), drafts)
+    if generator:
+        generator.confirm(drafts)
+        generator.paraphrase(drafts)
+
+
+def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arguments: argparse.Namespace) -> int:
+    """Returns the number of triplets. No batch is larger than what is still needed, so no call is wasted."""
+    excluded = {name: benchmark_images(name) for name in arguments.exclude}
+    read = kept = 0
+    while True:
+        size = arguments.patience - read if read < arguments.patience else BATCH
+        if not (drafts := list(islice(source, min(size, BATCH, arguments.count - kept if arguments.count else BATCH)))):
+            return kept
+        apply(checks.check_response, drafts)
+        apply(partial(check_images, excluded=excluded), drafts)
+        apply(store.require_new, drafts)
+        make_triplets(drafts, generator, arguments.max_edit)
+        for draft in drafts:
+            store.add(draft)
+        read, kept = read + len(drafts), kept + len(alive(drafts))
+        ranks.say(f"{read} rows read, {kept} kept")
+        if read == arguments.patience and not kept and len(store.reasons()) == 1:
+            raise no_rows(store, arguments, f"its first {read} rows all failed alike (--patience 0 goes on)")
+
+
+def no_rows(store: Store, arguments: argparse.Namespace, problem: str) -> UserError:
+    if ranks.is_main():
+        write_dropped(arguments.out, store)
+    reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
+    return UserError(
+        f"{arguments.source}: {problem}. See {arguments.out / 'dropped.jsonl'} and docs/building.md{reasons}"
+    )
+
+
+def build(arguments: argparse.Namespace) -> None:
+    out: Path = arguments.out
+    require_writable(out)
+    require_ours(out)
+    if Path(arguments.source).expanduser().resolve() in [path.resolve() for path in [out, *out.glob("*.parquet")]]:
+        raise UserError(f"--out {out} would overwrite the source: name another folder")
+    with claim(str(out)):
+        store, generator = Store(), open_generator(arguments)
+        if not fill(store, read_drafts(arguments.source, arguments.images, arguments.seed), generator, arguments):
+            raise no_rows(store, arguments, "no row gave a triplet")
+        if ranks.is_main():
+            summary = Summary()
+            write_splits(out, summary.watching(store.split(arguments.validation_share)))
+            settings = {name: getattr(arguments, name) for name in SETTINGS.split()}
+            print(as_text(summary.write(out, store, generator.usage if generator else Counter(), settings)))
+            print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
+
+
+def main() -> None:
+    with command():
+        build(parse_arguments())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Is a triplet what it claims to be? These are rules, so they hold whatever the generator says of its own work."""
+
+import re
+
+from rapidfuzz.distance import Levenshtein
+
+from pj.answers import final_answer, is_right
+from pj.ppjd.draft import Draft, Drop
+
+MAX_CHARACTERS = 1600
+FEW_WORDS = 6  # an edit of so many is small, however short the response
+NAMES = ("r_c", "r_p", "r_pr")
+WORD = re.compile(r"[A-Za-z0-9]+|\S")  # by the character in other scripts, which may have no spaces
+THINK_TAG = re.compile(r"</?think(?:ing)?>")
+FENCE = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
+LABEL = re.compile(
+    r"\A[#*\s]*(?:(?:sure\W+)?here(?: is|'s) (?:the|a|my) [^\n:]{0,40}(?:response|version|rewrite|paraphrase)"
+    r"|(?:rewritten|modified|perturbed|paraphrased|rejected|misread|misreasoned)[\w ]{0,20}|response|r_pr?)\**:[*\s]*",
+    re.IGNORECASE,
+)
+GIVEAWAY = re.compile(
+    r"perturb|misread|misreason|misperce|rewrit|paraphras|intentional|deliberate|on purpose|changed_facts|visual fact"
+    r"|(?:original|correct|reference) (?:response|version)|(?:true|ground.truth) answer|</?think|```"
+    r"|[(\[](?:incorrect|wrong|error|note|changed|should be)\b|<\|\w+\|>",
+    re.IGNORECASE,
+)
+
+
+def check_response(draft: Draft) -> None:
+    """Before anything is paid for."""
+    if not draft.images:
+        raise Drop("it has no image")
+    if not draft.responses[0].strip():
+        raise Drop("the correct response is empty")
+    if THINK_TAG.search(draft.responses[0]):
+        raise Drop("the correct response holds think tags")
+    if len(draft.responses[0]) > MAX_CHARACTERS:
+        raise Drop(f"the correct response is over {MAX_CHARACTERS} characters")
+
+
+def check_triplet(draft: Draft, max_edit: float) -> None:
+    """Removes what residue can be removed, and then checks."""
+    correct = draft.responses[0]
+    draft.responses[1:] = [cleaned(response, draft) for response in draft.responses[1:]]
+    require_distinct(draft.responses)
+    for name, response in zip(NAMES[1:], draft.responses[1:], strict=True):
+        if final_answer(correct) is not None and final_answer(response) is None:
+            raise Drop(f"{name} has no final answer", response[-200:])
+        if reaches_the_truth(response, draft):
+            raise Drop(f"{name} reaches the true answer", response[-200:])
+    before, after = WORD.findall(correct), WORD.findall(draft.responses[1])
+    if (edits := Levenshtein.distance(before, after)) > max(FEW_WORDS, max_edit * max(len(before), len(after))):
+        raise Drop("r_p is not a small edit of r_c", f"{edits} edits to {len(before)} words")
+
+
+def cleaned(response: str, draft: Draft) -> str:
+    """What r_c or the question has too is no residue."""
+    own = draft.responses[0].strip()
+    for wrapping, inside in [(LABEL, ""), (FENCE, r"\1")]:
+        response = response.strip() if wrapping.match(own) else wrapping.sub(inside, response.strip())
+    allowed = {word.lower() for word in GIVEAWAY.findall(f"{draft.question}\n{own}")}
+    if residue := [word for word in GIVEAWAY.findall(response) if word.lower() not in allowed]:
+        raise Drop("a rewrite holds prompt residue", residue[0])
+    if not response:
+        raise Drop("a rewrite is empty")
+    return response
+
+
+def require_distinct(responses: list[str]) -> None:
+    if len({"".join(response.casefold().split()) for response in responses}) < len(responses):
+        raise Drop("two of the responses are the same")
+
+
+def reaches_the_truth(response: str, draft: Draft) -> bool:
+    """The true answer, or r_c's own way of writing it."""
+    truths = [truth for truth in (draft.answer, final_answer(draft.responses[0])) if truth]
+    return any(ends_in(response, truth, draft.question) for truth in truths)
+
+
+def ends_in(response: str, answer: str, question: str) -> bool:
+    """Tried both ways, since either side may be the one with the unit or the option's text."""
+    own = final_answer(response)
+    return is_right(response, answer, question) or bool(own and is_right(answer, own, question))

@@ -1,0 +1,151 @@
+"""Raw rows as drafts, one at a time: from an MMPR folder, or from a file in any of the layouts of docs/building.md."""
+
+import json
+import random
+import re
+import sys
+from array import array
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from pj.cases import case_from_row
+from pj.errors import UnusableRow, UserError, first_line
+from pj.files import data_files, read_rows
+from pj.ppjd.draft import Draft, Drop
+from pj.ppjd.json_replies import with_latex_restored
+from pj.reward import LETTERS, TIE
+from pj.seeds import seed_for
+
+TOP_SCORE = 5
+IMAGE_KEYS = ("images", "image", "image_path")
+QUESTION_KEYS = ("question", "instruction", "prompt")
+RESPONSE_KEYS = ("chosen", "response", "correct_response")
+ANSWER_KEYS = ("answer_gt", "ground_truth", "answer")
+SCORE_KEYS = ("human_str", "human", "human_answer", "human_score", "score")
+IMAGE_MARK = re.compile(r"^(?:Image-\d+: )?<image>\s*|\s*<image>$", re.MULTILINE)
+
+
+def is_mmpr(source: str) -> bool:
+    return Path(source, "meta.json").expanduser().is_file()
+
+
+def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
+    """`images` is where image paths start, if not beside the file."""
+    if is_mmpr(source):
+        yield from _mmpr(Path(source).expanduser(), seed)
+        return
+    for path in data_files(source, "train"):
+        for where, row in read_rows(path):
+            yield _draft(row, where, path.stem, images or path.parent)
+
+
+def _mmpr(folder: Path, seed: int) -> Iterator[Draft]:
+    """A row from each of its data sets in turn, so that the small ones weigh as much as the large."""
+    try:
+        entries = {
+            name: (e["annotation"], e["root"]) for name, e in json.loads((folder / "meta.json").read_bytes()).items()
+        }
+        wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
+    files = {
+        name: file for name, (annotation, _) in wanted.items() if (file := _unpacked(folder, annotation)).is_file()
+    }
+    if not files:
+        raise UserError(
+            f"{folder}: found no *_correctness_rules.jsonl that its meta.json lists. Unpack the annotations"
+        )
+    if len(files) < len(wanted):
+        print(f"warning: {folder} has only {len(files)} of the {len(wanted)} files in its meta.json", file=sys.stderr)
+    each = [_shuffled(file, name, _unpacked(folder, wanted[name][1] or ""), seed) for name, file in files.items()]
+    for turn in zip_longest(*each):
+        yield from filter(None, turn)
+
+
+def _unpacked(folder: Path, listed: str) -> Path:
+    """The archives may unpack into doubled folders, such as images/images."""
+    path = Path(listed.rpartition("MMPR-v1.2/")[2])
+    candidates = [folder / path, folder.joinpath(*path.parts[:1], path)]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[Draft]:
+    """Only the places where its lines start are held in memory."""
+    with path.open("rb") as file:
+        starts = array("q", [0])
+        for line in file:
+            starts.append(starts[-1] + len(line))
+        order = array("q", range(len(starts) - 1))
+        random.Random(seed_for(seed, source)).shuffle(order)
+        for number in order:
+            file.seek(starts[number])
+            if (line := file.readline()).strip():
+                try:
+                    row = json.loads(line)
+                except ValueError as error:
+                    row = UnusableRow(f"the line is not valid JSON ({first_line(error)})")
+                yield _draft(row, f"{path}, line {number + 1}", source, images)
+
+
+def _draft(row: Any, where: str, source: str, images: Path) -> Draft:
+    draft = Draft(where, source)
+    try:
+        if not isinstance(row, dict):
+            raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
+        _fill(draft, {key.lower(): value for key, value in row.items()}, images)
+    except UnusableRow as reason:
+        draft.dropped = Drop("the row can't be read", str(reason))
+    except Drop as drop:
+        draft.dropped = drop
+    return draft
+
+
+def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
+    if isinstance(finished := row.get("__normalized__"), dict):
+        row = {"id": row.get("id"), "source": row.get("source"), **finished}
+        responses = [row.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
+        draft.generator = "the released pipeline"
+    else:
+        draft.is_human_scored = _first(row, SCORE_KEYS) is not None
+        if draft.is_human_scored and _first(row, RESPONSE_KEYS) is None:  # MLLM-as-a-Judge's name for the response
+            row = row | {"response": row.get("answer"), "answer": None}
+        responses = [_correct_response(row)]
+    ours = {"id": row.get("id"), "question": _first(row, QUESTION_KEYS), "responses": responses}
+    case = case_from_row(ours | {"images": _first(row, IMAGE_KEYS)}, -1, images, draft.where)
+
+    draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
+    draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
+    draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
+    options = row["options"] if isinstance(row.get("options"), list) else []
+    lines = [f"({letter}) {text}" for letter, text in zip(LETTERS, options, strict=False) if text != letter]
+    draft.question = "\n".join([IMAGE_MARK.sub("", case.question), *lines])
+    draft.responses = [with_latex_restored(response, case.question) for response in case.responses]
+    answer = _first(row, ANSWER_KEYS)
+    answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
+    draft.answer = None if answer is None else with_latex_restored(str(answer), case.question)
+    if draft.answer is None and not (draft.is_human_scored or draft.generator):
+        raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
+
+
+def _correct_response(row: dict[str, Any]) -> Any:
+    if (score := _first(row, SCORE_KEYS)) is not None and not re.fullmatch(rf"\s*{TOP_SCORE}(\.0)?\s*", str(score)):
+        raise Drop(f"its score is not {TOP_SCORE}", f"it is {score!r}")
+    if not isinstance(responses := row.get("responses"), list):
+        if (response := _first(row, RESPONSE_KEYS)) is None:
+            raise UnusableRow(f"it has no correct response: give one of {', '.join(RESPONSE_KEYS)}")
+        return response
+    if all(isinstance(response, dict) for response in responses):  # graded, as data/mathvision.py reads them
+        if not (right := [response.get("text") for response in responses if response.get("correct") is True]):
+            raise Drop("none of its responses is graded correct")
+        return min(right, key=lambda text: len(str(text)))  # the likeliest to be within the length limit
+    case = case_from_row({"question": "", "responses": responses, "ranking": row.get("ranking")}, 0, Path(), "")
+    if case.size > 1 and case.ranking in (None, TIE):
+        raise UnusableRow("it has no `ranking` that says which response is right")
+    return case.responses[LETTERS.index(case.ranking[0]) if case.ranking else 0]
+
+
+def _first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    values = (row.get(key) for key in keys)
+    return next((value for value in values if value not in (None, "", []) and value == value), None)  # NaN is empty

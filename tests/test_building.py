@@ -1,0 +1,375 @@
+"""data/ppjd.py, from its sources to files that train.py takes."""
+
+import io
+import json
+import threading
+from collections import Counter
+from itertools import count
+
+import forked
+import pyarrow.parquet
+import pytest
+import scripted
+from PIL import Image
+from scripted import DROP, completion, refusal, serving
+from support import ROOT, Page, noise, read_lines, run_script, shared, small_config, write_lines
+
+import train
+from data import ppjd
+from pj.cases import read_cases
+from pj.ppjd import checks, shortcuts
+from pj.ppjd.draft import Draft, Drop
+from pj.ppjd.json_replies import read_object
+from pj.ppjd.lookalikes import Lookalikes, fingerprint
+from pj.ppjd.sources import read_drafts
+
+OUTPUTS = ("train.parquet", "validation.parquet", "summary.json", "dropped.jsonl", "samples.html")
+
+
+def built(folder, *flags):
+    run_script(ppjd, "--out", folder / "out", *flags)
+    return json.loads((folder / "out/summary.json").read_text())
+
+
+def rows_of(folder, *splits):
+    tables = [
+        pyarrow.parquet.read_table(folder / f"out/{split}.parquet") for split in splits or ("train", "validation")
+    ]
+    return [row for table in tables for row in table.to_pylist()]
+
+
+def write_answers(folder, rows, images=None, **changes):
+    for i in range(images or rows):
+        noise(12, 12, seed=i).resize((96, 96)).save(folder / f"{i}.png")
+    row = {"response": r"I count 7 dots, so \boxed{7}.", "answer": 7} | changes
+    answers = [{"id": f"q{i}", "image": f"{i % (images or rows)}.png", "question": f"Q{i}"} | row for i in range(rows)]
+    return write_lines(folder / "answers.jsonl", answers)
+
+
+def question_of(asked):
+    return json.loads(asked.text).get("question")
+
+
+def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_path):
+    source, turns = shared("mathvision/graded.jsonl"), count()
+    questions = [draft.question for draft in read_drafts(str(source), None, 0)]
+    faults = {3: refusal(429, "slow down", Retry_After_Ms=1), 9: refusal(500, "oops"), 15: DROP}
+
+    def unreliable(asked):
+        turn, reply = next(turns), scripted.generator(asked)
+        if question_of(asked) == questions[1]:
+            return completion(None, "length")
+        fenced, unescaped = f"Here you are:\n```json\n{reply}\n```", reply.replace("\\\\boxed", "\\boxed")
+        return faults.get(turn) or [reply, fenced, unescaped][turn % 3]
+
+    with serving(unreliable) as (endpoint, log):
+        summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "writer", "--count", 40)
+    rows, graded = rows_of(tmp_path), {row["id"]: row for row in read_lines(source)}
+    assert (summary["rows_out"], summary["validation"], summary["dropped"]["the call to the generator failed"]) == (
+        40,
+        2,
+        1,
+    )
+    assert summary["rows_in"] == 40 + len(read_lines(tmp_path / "out/dropped.jsonl"))
+    assert summary["usage"] == {
+        "calls": len(log) - 3,
+        "prompt_tokens": 100 * (len(log) - 3),
+        "completion_tokens": 10 * (len(log) - 3),
+    }
+    assert all(asked.body["response_format"]["json_schema"]["strict"] for asked in log)
+    for row in rows:
+        original, (correct, misread, _) = graded[row["id"]], row["responses"]
+        assert {"text": correct, "correct": True}.items() <= next(
+            r for r in original["responses"] if r["text"] == correct
+        ).items()
+        assert misread.count("\\boxed") == correct.count("\\boxed") and "9991" in misread
+        assert row["images"][0]["bytes"] == (source.parent / original["image"]).read_bytes()
+        assert (row["generator"], row["labelled"], row["source"]) == ("writer", "model-labelled", "graded")
+        assert row["changed_facts"][0].endswith("-> 9991")
+
+    options = {"val_data": str(tmp_path / "out"), "max_steps": 1, "max_pixels": 64 * 64, "max_prompt_tokens": 8192}
+    train.train(small_config(models("qwen3"), tmp_path / "out", tmp_path / "run", **options))
+    assert not (tmp_path / "run/skipped.jsonl").exists()
+    assert {line["id"] for line in read_lines(tmp_path / "run/rollouts.jsonl")} < {row["id"] for row in rows}
+
+
+def test_killed_and_restarted_it_gives_the_same_files_and_repeats_no_call(tmp_path):
+    answered, lock, killed = [], threading.Lock(), threading.Event()
+
+    def generator(asked):
+        with lock:
+            if is_answered := killed.is_set() or len(answered) < 45:
+                answered.append(json.dumps(asked.body))
+        return scripted.generator(asked) if is_answered else killed.wait() and DROP
+
+    with serving(generator) as (endpoint, _):
+        flags = [
+            "--source",
+            write_answers(tmp_path, 30),
+            "--endpoint",
+            endpoint,
+            "--model",
+            "a",
+            "--paraphrase_with",
+            "b",
+        ]
+        with forked.Ranks("data/ppjd.py", *flags, "--out", tmp_path / "out") as process:
+            process.until(lambda: sum(path.read_text().count("\n") for path in tmp_path.glob("out/replies/*")) == 45)
+        killed.set()
+        built(tmp_path, *flags)
+        calls = list(answered)
+        built(tmp_path / "unbroken", *flags)
+    assert len(calls) > 90 and sorted(calls) == sorted(answered[len(calls) :])
+    for name in OUTPUTS:
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "unbroken/out" / name).read_bytes(), name
+
+
+def test_mmpr_is_sampled_evenly_from_its_doubled_folders(tmp_path, capsys):
+    meta = json.loads(shared("mmpr/meta.json").read_text())
+    folder, names = tmp_path / "MMPR-v1.2", [name for name in meta if name.endswith("correctness_rules")][:3]
+    (folder / "annotations/annotations").mkdir(parents=True)
+    meta[names[0]] = {key: f"MMPR-v1.2/{meta[names[0]][key]}" for key in ("root", "annotation")}
+    (folder / "meta.json").write_text(json.dumps(meta))
+    for number, (name, size) in enumerate(
+        zip([*names, names[0].replace("correctness", "format")], [2, 30, 300, 9], strict=True)
+    ):
+        images = folder / "images" / meta[name]["root"].removeprefix("MMPR-v1.2/")
+        images.mkdir(parents=True, exist_ok=True)
+        noise(30, 30, number).save(images / f"{number}.jpg")
+        row = {"image": f"{number}.jpg", "chosen": "Two cats.\nFinal answer: 2", "rejected": "No.", "answer_gt": "2"}
+        rows = [row | {"question": f"<image>\nHow many {i}?"} for i in range(size)]
+        write_lines(folder / f"annotations/annotations/{name}.jsonl", rows)
+    with serving(scripted.generator) as (endpoint, log):
+        summary = built(tmp_path, "--source", folder, "--endpoint", endpoint, "--model", "m", "--count", 12)
+    assert summary["sources"] == dict(zip(names, [2, 5, 5], strict=True)) and len(log) == 3 * 12
+    numbers = [int(row["question"].removeprefix("How many ")[:-1]) for row in rows_of(tmp_path)]
+    assert max(numbers) > 30 and "only 3 of the 42" in capsys.readouterr().err
+
+
+def test_human_scored_responses_are_taken_if_they_have_full_marks(tmp_path):
+    source = shared("mllm-judge/rows/score.jsonl")
+    drafts = list(read_drafts(str(source), tmp_path, 0))
+    assert [draft.dropped and draft.dropped.reason for draft in drafts].count("its score is not 5") == 5
+    assert drafts[3].responses == [read_lines(source)[3]["answer"]] and drafts[3].images == (tmp_path / "1303.jpg",)
+    with serving(scripted.generator) as (endpoint, _):
+        answers = write_answers(tmp_path, 2, response="A red barn.", answer=None, score="5")
+        assert built(tmp_path, "--source", answers, "--endpoint", endpoint, "--model", "m")["rows_out"] == 2
+
+
+def test_the_released_pipelines_output_is_checked_and_converted_with_no_model(tmp_path):
+    write_answers(tmp_path, 3)
+    texts = {
+        "chosen": r"So \boxed{7}.",
+        "rejected_perception_1": "So \boxed{8}.",
+        "rejected_perception_2": r"Hm, \boxed{9}.",
+    }
+    changes = [{}, {"rejected_perception_2": r"Hm, \boxed{7}."}, {"answer": None}]
+    rows = [{"image_path": f"{i}.png", "question": "Q", "answer": "7"} | texts | own for i, own in enumerate(changes)]
+    summary = built(
+        tmp_path, "--source", write_lines(tmp_path / "theirs.jsonl", [{"__normalized__": row} for row in rows])
+    )
+    assert summary["dropped"] == {"r_pr reaches the true answer": 1} and summary["usage"]["calls"] == 0
+    assert [row["responses"][1] for row in rows_of(tmp_path)] == [r"So \boxed{8}."] * 2
+
+
+def test_each_step_drops_for_its_own_reason_and_the_cheap_ones_cost_no_call(tmp_path):
+    before = {
+        "it has no image": {"image": None},
+        "its image can't be read": {"image": "answers.jsonl"},
+        "it has no true answer": {"answer": None},
+        "the row can't be read": {"question": None},
+        "the correct response holds think tags": {"response": "<think>Hm</think>7"},
+        "the correct response is over 1600 characters": {"response": "7" * 1601},
+        "an earlier row has the same image and question": {"question": "Q0"},
+    }
+    after = {
+        "the correct response doesn't reach the true answer": {"response_is_right": False},
+        "the generator saw fewer than 3 facts": {"facts": ["a", "b", "a"]},
+        "the generator's reply is not the JSON that was asked for": {"misread": None},
+        "the generator names no fact that it changed": {"changed_facts": []},
+        "the generator finds that a rewrite reaches the true answer": {"second_differs": "no"},
+    }
+    [good] = read_lines(write_answers(tmp_path, 1))
+    rows = [good, *(good | {"question": "unasked"} | change for change in before.values())]
+    source = write_lines(tmp_path / "answers.jsonl", rows + [good | {"question": reason} for reason in after])
+
+    def generator(asked):
+        return json.dumps(json.loads(scripted.generator(asked)) | after.get(question_of(asked), {}))
+
+    with serving(generator) as (endpoint, log):
+        summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m")
+    assert summary["dropped"] == dict.fromkeys(before | after, 1) and summary["rows_out"] == 1
+    assert {question_of(asked) for asked in log} == {"Q0", *after}
+
+
+@pytest.mark.parametrize(
+    ("answer", "misread", "reason"),
+    [
+        ("12", r"The side is 5, so \boxed{15}.", None),
+        ("12", r"The side is 5, so \boxed{12\text{ cm}}.", "r_p reaches the true answer"),
+        ("12 cm", r"The side is 5, so \boxed{12.0}.", "r_p reaches the true answer"),
+        (r"\frac{1}{2}", r"The side is 5, so \boxed{\dfrac{1}{2}}.", "r_p reaches the true answer"),
+        (r"\frac{1}{2}", r"The side is 5, so \boxed{\frac{1}{3}}.", None),
+        ("Red", "The side is 5.\nFinal answer: RED", "r_p reaches the true answer"),
+        ("B", r"The side is 5, so \boxed{\text{(b)}}.", "r_p reaches the true answer"),
+        ("B", r"The side is 5, so \boxed{square}.", "r_p reaches the true answer"),
+        ("square", r"The side is 5, so \boxed{B}.", "r_p reaches the true answer"),
+        ("B", r"The side is 5, so \boxed{A}.", None),
+        ("12", "The side is 5, so who knows.", "r_p has no final answer"),
+        (
+            "12",
+            r"Quite another story goes here, told at length in other words: \boxed{15}.",
+            "r_p is not a small edit of r_c",
+        ),
+        ("12", r"by  MAGIC \boxed{99}", "two of the responses are the same"),
+        ("12", r"The side is 5 (incorrect), so \boxed{15}.", "a rewrite holds prompt residue"),
+        ("12", "Rewritten response:\n```\nThe side is 5, so \\boxed{15}.\n```", None),
+    ],
+)
+def test_a_triplet_must_be_what_it_claims(answer, misread, reason):
+    responses = [rf"The side is 4, so \boxed{{{answer}}}.", misread, r"By magic \boxed{99}"]
+    draft = Draft("here", "s", question="Which?\n(A) circle\n(B) square", responses=responses, answer=answer)
+    if reason:
+        with pytest.raises(Drop, match=reason):
+            checks.check_triplet(draft, 0.35)
+    else:
+        checks.check_triplet(draft, 0.35)
+        assert draft.responses[1].startswith("The side is 5") and draft.responses[1].endswith("}.")
+
+
+@pytest.mark.parametrize("backslashes", [1, 2, 4])
+def test_latex_comes_through_json_however_it_is_escaped(backslashes):
+    latex = r"\(\boxed{\frac{\theta}{\sqrt 2}} \times \underline{\beta} \neq \left(\nu\right) \text{ m}\)"
+    reply = '{"text": "' + latex.replace("\\", "\\" * backslashes) + r"\nnext, \"\u00e9\"\ne.g." + '"}'
+    found = read_object(f'Like {{"text": 1}}? No: {reply}', {"text": str}, original=r"With \nu.")
+    assert found["text"] == f'{latex}\nnext, "é"\ne.g.'
+
+
+def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
+    def generator(asked):
+        return (
+            json.dumps({"paraphrase": r"So \boxed{1}."})
+            if asked.body["model"] == "careless"
+            else scripted.generator(asked)
+        )
+
+    with serving(generator) as (endpoint, _), serving(generator) as (other, log):
+        flags = ["--source", write_answers(tmp_path, 30), "--endpoint", endpoint, "--model", "m"]
+        summary = built(tmp_path, *flags, "--paraphrase_with", "careless", f"careful@{other}")
+    rows = rows_of(tmp_path)
+    for place in range(3):
+        versions = {(row["paraphrased_by"][place], row["responses"][place].startswith("Well.")) for row in rows}
+        assert versions == {(None, False), ("careful", True)}
+    assert len(rows) == 30 and summary["usage"]["paraphrases_refused"] > 10 and log and not log[0].images
+
+
+def test_no_image_is_on_both_sides_and_a_benchmarks_are_removed(tmp_path):
+    rows, benchmark = read_lines(write_answers(tmp_path, 60, images=20)), tmp_path / "bench/deep"
+    benchmark.mkdir(parents=True)
+    Image.open(tmp_path / "0.png").resize((448, 448)).save(benchmark / "a.jpg")
+    for i in range(20):
+        Image.open(tmp_path / f"{i}.png").resize((70, 60)).save(tmp_path / f"{i}.jpg", quality=95)
+        rows += [rows[i] | {"id": f"q{i + 60}", "image": f"{i}.jpg"}]
+    rows += [rows[i] | {"id": f"both{i}", "image": [f"{i}.png", f"{i + 1}.png"]} for i in range(1, 19)]
+    with serving(scripted.generator) as (endpoint, _):
+        flags = ["--source", write_lines(tmp_path / "all.jsonl", rows), "--endpoint", endpoint, "--model", "m"]
+        summary = built(tmp_path, *flags, "--exclude", benchmark.parent, "--validation_share", 0.1)
+    train_side, held_out = (
+        {image["path"].partition(".")[0] for row in rows_of(tmp_path, split) for image in row["images"]}
+        for split in ("train", "validation")
+    )
+    assert held_out and not train_side & held_out and train_side | held_out == {str(i) for i in range(1, 20)}
+    assert summary["dropped"][f"its image is in {benchmark.parent}"] == 4 and len(summary["dropped"]) == 2
+
+
+def test_real_diagrams_are_found_again_when_resized_and_not_mistaken_for_each_other():
+    source = shared("mathvision/graded.jsonl")
+    paths = [source.parent / row["image"] for row in read_lines(source)]
+    originals = [fingerprint(path) for path in paths]
+    for i, path in enumerate(paths):
+        image = Image.open(path).convert("RGB")
+        for size in [(448, 448), (image.width // 2, image.height // 2)]:
+            image.resize(size).save(file := io.BytesIO(), "JPEG", quality=75)
+            assert fingerprint(file.getvalue()) in Lookalikes([originals[i]]), (path, size)
+        assert originals[i] not in Lookalikes(originals[:i]), path
+
+
+def test_text_only_rules_on_worked_values():
+    assert list(shortcuts.credit(["a b c d", "a b c e", "x b c d y"]).values()) == [0, 0.5, 1, 0]
+    assert list(shortcuts.credit(["a b", "c d", "e f"]).values()) == [1 / 3] * 4
+    assert [shortcuts.is_well_above_chance(*case) for case in [(1, 2), (0.4, 9999), (0.5, 100)]] == [False, False, True]
+
+
+def test_the_summary_warns_of_a_shortcut_and_its_page_shows_edits_and_markup_as_text(tmp_path, capsys):
+    source = write_answers(tmp_path, 25, response=r"<script>x</script> So \boxed{7}.")
+    with serving(scripted.generator) as (endpoint, _):
+        summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m")
+    assert summary["text_only_rules"]["shortest"] == 1 and 'warning: the rule "shortest"' in capsys.readouterr().out
+    page = Page(tmp_path / "out/samples.html")
+    assert "script" not in page.tags and page.text.count("<script>") == 60 and len(page.addresses) == 20
+    assert "{<mark>9991</mark>}" in (tmp_path / "out/samples.html").read_text()
+
+
+def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
+    def generator(asked):
+        return (
+            refusal(400, "json_schema is not supported")
+            if "response_format" in asked.body
+            else scripted.generator(asked)
+        )
+
+    with serving(generator) as (endpoint, _):
+        assert (
+            built(tmp_path, "--source", write_answers(tmp_path, 2), "--endpoint", endpoint, "--model", "m")["rows_out"]
+            == 2
+        )
+
+
+@pytest.mark.parametrize(
+    ("reply", "flags", "calls", "message"),
+    [
+        ("Sorry.", ["--patience", 10], 10, "first 10 rows all failed alike"),
+        ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
+        (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
+        (refusal(401, "no"), ["--concurrency", 1], 1, "OPENAI_API_KEY"),
+        ("", ["--images", "elsewhere"], 0, "elsewhere/0.png does not exist"),
+        ("", ["--exclude", "absent"], 0, "no such file or folder"),
+    ],
+)
+def test_a_run_that_yields_nothing_says_why_and_keeps_the_last_build(reply, flags, calls, message, tmp_path, capsys):
+    with serving(lambda asked: scripted.generator(asked) if asked.body["model"] == "good" else reply) as (
+        endpoint,
+        log,
+    ):
+        common = ["--source", write_answers(tmp_path, 80), "--endpoint", endpoint]
+        built(tmp_path, *common, "--model", "good", "--count", 2)
+        with pytest.raises(SystemExit, match="2"):
+            built(tmp_path, *common, "--model", "bad", *flags)
+    assert message in capsys.readouterr().err and len(log) == 6 + calls and len(rows_of(tmp_path)) == 2
+
+
+def test_it_needs_a_model_and_replaces_nobodys_own_files(tmp_path, capsys):
+    source = write_answers(tmp_path, 1)
+    with pytest.raises(SystemExit, match="2"):
+        built(tmp_path, "--source", source)
+    (tmp_path / "out/train.parquet").write_text("mine")
+    with pytest.raises(SystemExit, match="2"):
+        built(tmp_path, "--source", source)
+    errors = capsys.readouterr().err
+    assert "give --model" in errors and "was not built by this command" in errors
+
+
+def test_a_local_model_on_two_ranks_shares_the_calls(models, tmp_path):
+    flags = ["--source", write_answers(tmp_path, 4), "--model", models("qwen3"), "--max_response_tokens", 4]
+    output = forked.run("data/ppjd.py", *flags, "--out", tmp_path / "out", ranks=2, status=2)
+    assert "no row gave a triplet" in output  # its weights are random
+    assert [len(read_lines(path)) for path in tmp_path.glob("out/replies/*")] == [2, 2]
+    assert all(min(row["tokens"]) > 0 for path in tmp_path.glob("out/replies/*") for row in read_lines(path))
+
+
+def test_stored_data_of_format_1_is_read_whole():
+    splits = [read_cases(str(ROOT / "tests/stored/built-1"), split) for split in ("train", "validation")]
+    assert Counter((case.ranking, case.size, len(case.images)) for cases, _ in splits for case in cases) == {
+        ("ABC", 3, 1): 3
+    }
+    assert not any(skipped for _, skipped in splits)
