@@ -79,9 +79,7 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
     assert all(asked.body["response_format"]["json_schema"]["strict"] for asked in log)
     for row in rows:
         original, (correct, misread, _) = graded[row["id"]], row["responses"]
-        assert {"text": correct, "correct": True}.items() <= next(
-            r for r in original["responses"] if r["text"] == correct
-        ).items()
+        assert correct in [response["text"].strip() for response in original["responses"] if response["correct"]]
         assert misread.count("\\boxed") == correct.count("\\boxed") and "9991" in misread
         assert row["images"][0]["bytes"] == (source.parent / original["image"]).read_bytes()
         assert (row["generator"], row["labelled"], row["source"]) == ("writer", "model-labelled", "graded")
@@ -150,7 +148,7 @@ def test_human_scored_responses_are_taken_if_they_have_full_marks(tmp_path):
     source = shared("mllm-judge/rows/score.jsonl")
     drafts = list(read_drafts(str(source), tmp_path, 0))
     assert [draft.dropped and draft.dropped.reason for draft in drafts].count("its score is not 5") == 5
-    assert drafts[3].responses == [read_lines(source)[3]["answer"]] and drafts[3].images == (tmp_path / "1303.jpg",)
+    assert drafts[3].responses == [read_lines(source)[3]["answer"].strip()] and drafts[3].images == (tmp_path / "1303.jpg",)
     with serving(scripted.generator) as (endpoint, _):
         answers = write_answers(tmp_path, 2, response="A red barn.", answer=None, score="5")
         assert built(tmp_path, "--source", answers, "--endpoint", endpoint, "--model", "m")["rows_out"] == 2

@@ -121,7 +121,8 @@ def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
     options = row["options"] if isinstance(row.get("options"), list) else []
     lines = [f"({letter}) {text}" for letter, text in zip(LETTERS, options, strict=False) if text != letter]
     draft.question = "\n".join([IMAGE_MARK.sub("", case.question), *lines])
-    draft.responses = [with_latex_restored(response, case.question) for response in case.responses]
+    # Stripped, as the rewrites will be, or a leading space would give r_c away.
+    draft.responses = [with_latex_restored(response, case.question).strip() for response in case.responses]
     answer = _first(row, ANSWER_KEYS)
     answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
     draft.answer = None if answer is None else with_latex_restored(str(answer), case.question)

@@ -33,7 +33,6 @@ def test_smolvlm_takes_the_requests_and_keeps_to_their_schemas(where, rows, tmp_
     assert "failed" not in " ".join(row["reason"] for row in read_lines(tmp_path / "out/dropped.jsonl"))
     replies = [row for path in tmp_path.glob("out/replies/*") for row in read_lines(path)]
     whole = [json.loads(row["text"], strict=False) for row in replies if row["complete"]]
-    print(
-        f"{len(replies)} replies, {len(whole)} of them whole, with the fields {sorted({key for r in whole for key in r})}"
-    )
+    fields = sorted({key for reply in whole for key in reply})
+    print(f"{len(replies)} replies, {len(whole)} of them whole, with the fields {fields}")
     assert whole and all(row["text"].lstrip().startswith("{") for row in replies)
