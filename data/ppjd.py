@@ -47,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--exclude", nargs="+", action="extend", default=[], metavar="BENCH", help="leave out these benchmarks' images")
     add("--validation_share", type=fraction, default=0.05, help="of the images (default: 0.05)")
     add("--max_edit", type=share, default=0.35, help="the share of its words in which r_p may differ (default: 0.35)")
-    add("--patience", type=whole, default=50, help="stop if the first this many rows all fail alike; 0 never does")
+    add("--patience", type=whole, default=50, help="stop if so many rows fail alike before any passes (0: never)")
     add("--seed", type=whole, default=0)
     generator = parser.add_argument_group("the generator")
     generator.add_argument("--model", help="a folder, a hub name, or with --endpoint a model's name")
@@ -99,13 +99,10 @@ def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: fl
 
 
 def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arguments: argparse.Namespace) -> int:
-    """Returns the number of triplets. No batch is larger than what is still needed, so no call is wasted."""
+    """Returns the number of triplets."""
     excluded = {name: benchmark_images(name) for name in arguments.exclude}
     read = kept = 0
-    while True:
-        size = arguments.patience - read if read < arguments.patience else BATCH
-        if not (drafts := list(islice(source, min(size, BATCH, arguments.count - kept if arguments.count else BATCH)))):
-            return kept
+    while drafts := list(islice(source, batch_size(kept, arguments))):
         apply(checks.check_response, drafts)
         apply(partial(check_images, excluded=excluded), drafts)
         apply(store.require_new, drafts)
@@ -114,8 +111,15 @@ def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arg
             store.add(draft)
         read, kept = read + len(drafts), kept + len(alive(drafts))
         ranks.say(f"{read} rows read, {kept} kept")
-        if read == arguments.patience and not kept and len(store.reasons()) == 1:
-            raise no_rows(store, arguments, f"its first {read} rows all failed alike (--patience 0 goes on)")
+        if not kept and 0 < arguments.patience <= (alike := store.reasons()[0][1]):
+            raise no_rows(store, arguments, f"{alike} rows have failed alike, and none has passed (see --patience)")
+    return kept
+
+
+def batch_size(kept: int, arguments: argparse.Namespace) -> int:
+    """Small until a row has passed, and never more than is still needed, so that no call is wasted."""
+    trial = BATCH if kept else arguments.patience or BATCH
+    return min(BATCH, trial, arguments.count - kept if arguments.count else BATCH)
 
 
 def no_rows(store: Store, arguments: argparse.Namespace, problem: str) -> UserError:
@@ -130,7 +134,7 @@ def no_rows(store: Store, arguments: argparse.Namespace, problem: str) -> UserEr
 def build(arguments: argparse.Namespace) -> None:
     out: Path = arguments.out
     require_writable(out)
-    require_ours(out)
+    require_ours(out, arguments.source)
     if Path(arguments.source).expanduser().resolve() in [path.resolve() for path in [out, *out.glob("*.parquet")]]:
         raise UserError(f"--out {out} would overwrite the source: name another folder")
     with claim(str(out)):

@@ -9,8 +9,12 @@ OPTION = re.compile(r"^\W*([A-J])[.):]\s+(.+)$", re.MULTILINE)
 # A capital on its own, unless it begins a sentence as the article or is the pronoun.
 LETTER = re.compile(r"(?<![\w'\\])(?!I [a-z']|I'|(?:^|(?<=[.!?] ))A (?!is\b|or\b|and\b)[a-z])([A-J])(?!\w)")
 DENIED = re.compile(r"(?:\bnot|n't|\brather than|\binstead of) (?:an? |the )?[\w.]+", re.IGNORECASE)
+ABSENT = re.compile(r"\b(?:no |non-|without )(?:(?:signs?|evidence) of )?\w+")
+UNIT = re.compile(r"\d ?(mm|cm|km|m|mg|kg|g|ml|l|thousand|million|billion)\b")
+PLAIN_KINDS = (r"-?\d+", "[a-j]", "yes|no")
 ANNOUNCED = re.compile(
-    r"(?<!to )\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(.+?)(?:\.\s|$|,? (?:because|since|which)\b)",
+    r"(?<!to )\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(?:\\\[|\$\$)?\s*"
+    r"(.+?)(?:(?<!\b[SDM][tr])\.\s|$|,? (?:because|since|which)\b)",
     re.IGNORECASE | re.MULTILINE,
 )
 
@@ -27,6 +31,12 @@ def is_right(reply: str, truth: str, question: str = "") -> bool:
         if any(finding is not None for finding in findings):
             return any(findings)
     return False
+
+
+def is_plainly_wrong(reply: str, truth: str) -> bool:
+    """Its marked answer and the truth are whole numbers, letters, or yes and no, and they differ."""
+    own, wanted = _plain(final_answer(reply) or ""), _plain(truth)
+    return own != wanted and any(re.fullmatch(kind, own) and re.fullmatch(kind, wanted) for kind in PLAIN_KINDS)
 
 
 def final_answer(text: str) -> str | None:
@@ -50,7 +60,7 @@ def _with_its_option(truth: str, question: str) -> list[str]:
 
 def _states(text: str, truth: str, question: str) -> bool | None:
     """None if the text holds no answer of the truth's kind: no letter, no number, no yes or no."""
-    text, wanted = DENIED.sub("", text), _plain(truth)
+    text, wanted = text if DENIED.search(truth) else DENIED.sub("", text), _plain(truth)
     plain = _plain(text)
     if _unspaced(plain) == _unspaced(wanted) or not wanted:
         return _unspaced(plain) == _unspaced(wanted)
@@ -62,10 +72,13 @@ def _states(text: str, truth: str, question: str) -> bool | None:
         return said[0] == wanted if said else None
     if quantity := re.fullmatch(rf"{NUMBER.pattern} ?(?:[a-z]{{2,}}(?:\^?[23])?|[mgls%])?", wanted):
         stated = plain.rpartition("=")[2]
+        if (units := UNIT.findall(stated)) and UNIT.findall(wanted) not in ([], units[-1:]):
+            return False
         values, given = ([_value(match) for match in NUMBER.finditer(own)] for own in (stated, _plain(question)))
         values = [value for value in values if value not in given] or values  # it may repeat the question's numbers
         is_hedged = re.search(r"\d (or|to) -?\d|\d ?(\\sqrt|\\pi|\^|[+*])|\\sqrt", stated)
         return not is_hedged and math.isclose(values[-1], _value(quantity), rel_tol=1e-6) if values else None
+    plain = plain if ABSENT.search(wanted) else ABSENT.sub("", plain)
     return bool(re.search(rf"(?<!\w)(?<!or ){re.escape(wanted)}(?!\w| or )", plain)) or None
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import threading
 from collections import Counter
 from itertools import count
@@ -10,7 +11,7 @@ import forked
 import pyarrow.parquet
 import pytest
 import scripted
-from PIL import Image
+from PIL import Image, ImageDraw
 from scripted import DROP, completion, refusal, serving
 from support import ROOT, Page, noise, read_lines, run_script, shared, small_config, write_lines
 
@@ -148,7 +149,9 @@ def test_human_scored_responses_are_taken_if_they_have_full_marks(tmp_path):
     source = shared("mllm-judge/rows/score.jsonl")
     drafts = list(read_drafts(str(source), tmp_path, 0))
     assert [draft.dropped and draft.dropped.reason for draft in drafts].count("its score is not 5") == 5
-    assert drafts[3].responses == [read_lines(source)[3]["answer"].strip()] and drafts[3].images == (tmp_path / "1303.jpg",)
+    assert drafts[3].responses == [read_lines(source)[3]["answer"].strip()] and drafts[3].images == (
+        tmp_path / "1303.jpg",
+    )
     with serving(scripted.generator) as (endpoint, _):
         answers = write_answers(tmp_path, 2, response="A red barn.", answer=None, score="5")
         assert built(tmp_path, "--source", answers, "--endpoint", endpoint, "--model", "m")["rows_out"] == 2
@@ -176,6 +179,7 @@ def test_each_step_drops_for_its_own_reason_and_the_cheap_ones_cost_no_call(tmp_
         "its image can't be read": {"image": "answers.jsonl"},
         "it has no true answer": {"answer": None},
         "the row can't be read": {"question": None},
+        "the correct response is empty": {"response": " "},
         "the correct response holds think tags": {"response": "<think>Hm</think>7"},
         "the correct response is over 1600 characters": {"response": "7" * 1601},
         "an earlier row has the same image and question": {"question": "Q0"},
@@ -213,6 +217,11 @@ def test_each_step_drops_for_its_own_reason_and_the_cheap_ones_cost_no_call(tmp_
         ("B", r"The side is 5, so \boxed{square}.", "r_p reaches the true answer"),
         ("square", r"The side is 5, so \boxed{B}.", "r_p reaches the true answer"),
         ("B", r"The side is 5, so \boxed{A}.", None),
+        ("pneumonia", r"The side is 5, so \boxed{no pneumonia}.", None),
+        ("no pneumonia", r"The side is 5, so \boxed{pneumonia}.", None),
+        ("not malignant", r"The side is 5, so \boxed{Not malignant}.", "r_p reaches the true answer"),
+        ("5 cm", r"The side is 5, so \boxed{5 mm}.", None),
+        ("1, 2, 3", r"The side is 5, so \boxed{3}.", None),
         ("12", "The side is 5, so who knows.", "r_p has no final answer"),
         (
             "12",
@@ -243,6 +252,48 @@ def test_latex_comes_through_json_however_it_is_escaped(backslashes):
     assert found["text"] == f'{latex}\nnext, "é"\ne.g.'
 
 
+def test_matrices_and_true_line_breaks_come_through_too():
+    original = "\\begin{cases}1\\\\(x+1)\\\\[2pt]2\\end{cases} \\ne 0\ne) name\tto"
+    assert read_object(json.dumps({"text": original.replace("\\ne 0", "")}), {"text": str}, original)[
+        "text"
+    ] == original.replace("\\ne 0", "")
+    matrix = r"\begin{matrix}1 \\ 2\end{matrix}"
+    assert read_object(f'{{"text": "{matrix}"}}', {"text": str}, matrix)["text"] == matrix
+
+
+def test_a_response_that_plainly_misses_the_truth_is_no_r_c_and_blocks_no_other(tmp_path):
+    [good] = read_lines(
+        write_answers(tmp_path, 1, response="I count 7.\n**Final Answer:**\n$$\n7\n$$", choices=["(A) 6", "7"])
+    )
+    source = write_lines(tmp_path / "answers.jsonl", [good | {"response": r"So \boxed{9}."}, good])
+    with serving(scripted.generator) as (endpoint, log):
+        summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m")
+    assert summary["dropped"] == {checks.NOT_CORRECT: 1} and len(log) == 3
+    assert rows_of(tmp_path)[0]["question"] == "Q0\n(A) 6\n(B) 7"
+
+
+def test_one_odd_row_does_not_switch_off_the_early_stop(tmp_path):
+    rows = read_lines(write_answers(tmp_path, 60))
+    source = write_lines(tmp_path / "answers.jsonl", [rows[0] | {"image": None}, *rows])
+    with serving(lambda asked: "Sorry.") as (endpoint, log), pytest.raises(SystemExit, match="2"):
+        built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m", "--patience", 10)
+    assert len(log) == 19
+
+
+def test_tables_of_one_template_are_different_images():
+    def table(seed):
+        image, rng = Image.new("RGB", (400, 240), "white"), random.Random(seed)
+        ImageDraw.Draw(image).rectangle((0, 0, 400, 50), "navy")
+        for cell in range(12):
+            ImageDraw.Draw(image).text(
+                (20 + cell % 3 * 130, 70 + cell // 3 * 40), str(rng.randint(100, 999)), "black", font_size=14
+            )
+        return image
+
+    known = Lookalikes(fingerprint(table(seed)) for seed in range(10))
+    assert [fingerprint(table(seed).resize((448, 448))) in known for seed in range(20)] == [True] * 10 + [False] * 10
+
+
 def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
     def generator(asked):
         return (
@@ -251,9 +302,12 @@ def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
             else scripted.generator(asked)
         )
 
-    with serving(generator) as (endpoint, _), serving(generator) as (other, log):
+    def or_mute(asked):
+        return "Sorry." if asked.body["model"] == "mute" else generator(asked)
+
+    with serving(or_mute) as (endpoint, _), serving(generator) as (other, log):
         flags = ["--source", write_answers(tmp_path, 30), "--endpoint", endpoint, "--model", "m"]
-        summary = built(tmp_path, *flags, "--paraphrase_with", "careless", f"careful@{other}")
+        summary = built(tmp_path, *flags, "--paraphrase_with", "careless", "mute", f"careful@{other}")
     rows = rows_of(tmp_path)
     for place in range(3):
         versions = {(row["paraphrased_by"][place], row["responses"][place].startswith("Well.")) for row in rows}
@@ -294,6 +348,9 @@ def test_real_diagrams_are_found_again_when_resized_and_not_mistaken_for_each_ot
 
 def test_text_only_rules_on_worked_values():
     assert list(shortcuts.credit(["a b c d", "a b c e", "x b c d y"]).values()) == [0, 0.5, 1, 0]
+    steps = "I see three cats and then one dog."
+    edited = [f"{steps} Answer: 5", f"{steps.replace('three', 'four')} Answer: 5"]
+    assert [shortcuts.changes_only_its_answer(f"{steps} Answer: 4", text) for text in edited] == [True, False]
     assert list(shortcuts.credit(["a b", "c d", "e f"]).values()) == [1 / 3] * 4
     assert [shortcuts.is_well_above_chance(*case) for case in [(1, 2), (0.4, 9999), (0.5, 100)]] == [False, False, True]
 
@@ -326,9 +383,10 @@ def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "flags", "calls", "message"),
     [
-        ("Sorry.", ["--patience", 10], 10, "first 10 rows all failed alike"),
+        ("Sorry.", ["--patience", 10], 10, "10 rows have failed alike"),
         ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
         (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
+        (refusal(500, "down"), ["--retries", 0, "--count", 20], 40, "40 calls in a row failed"),
         (refusal(401, "no"), ["--concurrency", 1], 1, "OPENAI_API_KEY"),
         ("", ["--images", "elsewhere"], 0, "elsewhere/0.png does not exist"),
         ("", ["--exclude", "absent"], 0, "no such file or folder"),
@@ -355,6 +413,15 @@ def test_it_needs_a_model_and_replaces_nobodys_own_files(tmp_path, capsys):
         built(tmp_path, "--source", source)
     errors = capsys.readouterr().err
     assert "give --model" in errors and "was not built by this command" in errors
+
+
+def test_a_build_from_another_source_is_not_replaced(tmp_path, capsys):
+    with serving(scripted.generator) as (endpoint, _):
+        flags = ["--endpoint", endpoint, "--model", "m"]
+        built(tmp_path, "--source", write_answers(tmp_path, 3), *flags)
+        with pytest.raises(SystemExit, match="2"):
+            built(tmp_path, "--source", write_answers(tmp_path, 1).rename(tmp_path / "other.jsonl"), *flags)
+    assert "was built from" in capsys.readouterr().err and len(rows_of(tmp_path)) == 3
 
 
 def test_a_local_model_on_two_ranks_shares_the_calls(models, tmp_path):

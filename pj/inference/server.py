@@ -191,7 +191,7 @@ class ServerModel:
         if isinstance(error, openai.NotFoundError):
             return (
                 f"{self.address} has no model {self.name} ({self._describe(error)}). "
-                "--ckpt must be the name that it serves, and --endpoint usually ends in /v1"
+                "Give the name that it serves, and note that --endpoint usually ends in /v1"
             )
         if type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):  # of whichever HTTP library it uses
             return (

@@ -4,11 +4,12 @@ import re
 
 from rapidfuzz.distance import Levenshtein
 
-from pj.answers import final_answer, is_right
+from pj.answers import final_answer, is_plainly_wrong, is_right
 from pj.ppjd.draft import Draft, Drop
 
 MAX_CHARACTERS = 1600
 FEW_WORDS = 6  # an edit of so many is small, however short the response
+NOT_CORRECT = "the correct response doesn't reach the true answer"
 NAMES = ("r_c", "r_p", "r_pr")
 WORD = re.compile(r"[A-Za-z0-9]+|\S")  # by the character in other scripts, which may have no spaces
 THINK_TAG = re.compile(r"</?think(?:ing)?>")
@@ -19,8 +20,8 @@ LABEL = re.compile(
     re.IGNORECASE,
 )
 GIVEAWAY = re.compile(
-    r"perturb|misread|misreason|misperce|rewrit|paraphras|intentional|deliberate|on purpose|changed_facts|visual fact"
-    r"|(?:original|correct|reference) (?:response|version)|(?:true|ground.truth) answer|</?think|```"
+    r"perturb|misread|misreason|misperce|paraphras|intentional|deliberate|on purpose|changed_facts|visual fact"
+    r"|(?:original|correct|reference|rewritten) (?:response|version)|(?:true|ground.truth) answer|</?think|```"
     r"|[(\[](?:incorrect|wrong|error|note|changed|should be)\b|<\|\w+\|>",
     re.IGNORECASE,
 )
@@ -36,6 +37,8 @@ def check_response(draft: Draft) -> None:
         raise Drop("the correct response holds think tags")
     if len(draft.responses[0]) > MAX_CHARACTERS:
         raise Drop(f"the correct response is over {MAX_CHARACTERS} characters")
+    if draft.answer and is_plainly_wrong(draft.responses[0], draft.answer):
+        raise Drop(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
 
 
 def check_triplet(draft: Draft, max_edit: float) -> None:
@@ -67,7 +70,7 @@ def cleaned(response: str, draft: Draft) -> str:
 
 
 def require_distinct(responses: list[str]) -> None:
-    if len({"".join(response.casefold().split()) for response in responses}) < len(responses):
+    if len({re.sub(r"\s|[.,!](?!\d)", "", response.casefold()) for response in responses}) < len(responses):
         raise Drop("two of the responses are the same")
 
 
@@ -78,6 +81,7 @@ def reaches_the_truth(response: str, draft: Draft) -> bool:
 
 
 def ends_in(response: str, answer: str, question: str) -> bool:
-    """Tried both ways, since either side may be the one with the unit or the option's text."""
+    """Tried both ways, since either may be the one that spells out its option."""
     own = final_answer(response)
-    return is_right(response, answer, question) or bool(own and is_right(answer, own, question))
+    is_a_list = "," in answer  # which holds each of its items, but is none of them
+    return is_right(response, answer, question) or bool(own and not is_a_list and is_right(answer, own, question))

@@ -45,7 +45,8 @@ def with_latex_restored(text: str, original: str) -> str:
     def restore(match: re.Match[str]) -> str:
         command = LETTER_OF[match[1]] + match[2]
         is_known = COMMANDS.fullmatch(command) or re.search(rf"\\{command}(?![a-zA-Z])", original)
-        return f"\\{command}" if match[1] in "\b\f" or is_known else match[0]
+        is_the_originals = re.search(rf"{match[0]}(?![a-zA-Z])", original)  # a true line break or tab
+        return f"\\{command}" if match[1] in "\b\f" or (is_known and not is_the_originals) else match[0]
 
     return re.sub("([\b\f\n\r\t])([a-zA-Z]+)", restore, text)
 
@@ -57,6 +58,9 @@ def _value(value: Any, kind: type, name: str, original: str) -> Any:
         return [_value(item if isinstance(item, str) else json.dumps(item), str, name, original) for item in value]
     if kind is not str or not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
         raise Drop("the generator's reply is not the JSON that was asked for", f"`{name}` is {value!r:.100}")
-    if not re.search(r"\\\\[a-zA-Z]", original):  # then it has escaped them twice
-        value = re.sub(r"(?<!\\)\\\\(?=[a-zA-Z]{2}|[()\[\]])", r"\\", value)
+    runs = re.findall(r"\\+", value)
+    if all(len(run) % 2 == 0 for run in runs) and "\\\\" not in original:  # it has escaped them twice
+        value = value.replace("\\\\", "\\")
+    elif all(len(run) == 1 for run in runs) and "\\\\" in original:  # it hasn't escaped the ends of a matrix's rows
+        value = re.sub(r"\\(?=[\s\d])", r"\\\\", value)
     return with_latex_restored(value, original).strip()

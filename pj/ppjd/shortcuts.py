@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import Indel
 
-from pj.ppjd.checks import WORD
+from pj.answers import final_answer
+from pj.ppjd.checks import FEW_WORDS, WORD
 
 CHANCE = 1 / 3
 RULES = ("longest", "shortest", "most like the others", "least like the others")
@@ -18,6 +19,12 @@ def credit(responses: Sequence[str]) -> dict[str, float]:
     likeness = [round(sum(Indel.normalized_similarity(own, other) for other in words), 9) for own in words]
     picks = [(lengths, max(lengths)), (lengths, min(lengths)), (likeness, max(likeness)), (likeness, min(likeness))]
     return {rule: (own[0] == best) / own.count(best) for rule, (own, best) in zip(RULES, picks, strict=True)}
+
+
+def changes_only_its_answer(correct: str, misread: str) -> bool:
+    """Then its reasoning still leads to the truth. A response that is little but its answer has none."""
+    before, after = (text.rpartition(final_answer(text) or "\0")[0] for text in (correct, misread))
+    return before == after and len(before.split()) > FEW_WORDS
 
 
 def is_well_above_chance(share: float, rows: int) -> bool:

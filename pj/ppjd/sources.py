@@ -13,6 +13,7 @@ from typing import Any
 from pj.cases import case_from_row
 from pj.errors import UnusableRow, UserError, first_line
 from pj.files import data_files, read_rows
+from pj.ppjd.checks import MAX_CHARACTERS
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.json_replies import with_latex_restored
 from pj.reward import LETTERS, TIE
@@ -118,16 +119,26 @@ def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
     draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
     draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
     draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
-    options = row["options"] if isinstance(row.get("options"), list) else []
-    lines = [f"({letter}) {text}" for letter, text in zip(LETTERS, options, strict=False) if text != letter]
-    draft.question = "\n".join([IMAGE_MARK.sub("", case.question), *lines])
+    draft.question = "\n".join([IMAGE_MARK.sub("", case.question), *_option_lines(_first(row, ("options", "choices")))])
     # Stripped, as the rewrites will be, or a leading space would give r_c away.
-    draft.responses = [with_latex_restored(response, case.question).strip() for response in case.responses]
+    draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
     answer = _first(row, ANSWER_KEYS)
     answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
-    draft.answer = None if answer is None else with_latex_restored(str(answer), case.question)
+    draft.answer = None if answer is None else with_latex_restored(str(answer), "")
+    if re.search("[\ud800-\udfff]", f"{draft.question}{draft.answer}{draft.source}"):
+        raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
     if draft.answer is None and not (draft.is_human_scored or draft.generator):
         raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
+
+
+def _option_lines(options: Any) -> list[str]:
+    """From a list of texts, lettered or not, or from {letter: text}."""
+    lettered = dict(zip(LETTERS, options, strict=False)) if isinstance(options, list) else options
+    return [
+        text if re.match(r"\(?[A-J][.):] ", str(text)) else f"({letter}) {text}"
+        for letter, text in (lettered.items() if isinstance(lettered, dict) else ())
+        if text != letter
+    ]
 
 
 def _correct_response(row: dict[str, Any]) -> Any:
@@ -140,7 +151,7 @@ def _correct_response(row: dict[str, Any]) -> Any:
     if all(isinstance(response, dict) for response in responses):  # graded, as data/mathvision.py reads them
         if not (right := [response.get("text") for response in responses if response.get("correct") is True]):
             raise Drop("none of its responses is graded correct")
-        return min(right, key=lambda text: len(str(text)))  # the likeliest to be within the length limit
+        return max(right, key=lambda text: (len(str(text)) <= MAX_CHARACTERS, len(str(text))))  # the fullest that fits
     case = case_from_row({"question": "", "responses": responses, "ranking": row.get("ranking")}, 0, Path(), "")
     if case.size > 1 and case.ranking in (None, TIE):
         raise UnusableRow("it has no `ranking` that says which response is right")

@@ -15,7 +15,7 @@ from pj.errors import UnusableRow, UserError
 from pj.images import digest
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.lookalikes import Lookalikes, fingerprint
-from pj.storage import require_known_format, writing
+from pj.storage import read_stored, require_known_format, writing
 
 FORMAT, FORMAT_KEY = 1, b"perception_judge_format"
 SPLITS = ("train", "validation")
@@ -34,8 +34,12 @@ SCHEMA = pa.schema(
 )
 
 
-def require_ours(out: Path) -> None:
-    """Building replaces the splits, so they must not be somebody's own."""
+def require_ours(out: Path, source: str) -> None:
+    """Building replaces its files, so they must not be somebody's own, nor built from another source."""
+    if (out / "summary.json").exists():
+        built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
+        if Path(built_from).resolve() != Path(source).resolve():
+            raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
     for path in (path for split in SPLITS for path in out.glob(f"{split}.*") if path.suffix != ".partial"):
         try:
             require_known_format(path, int(pq.read_schema(path).metadata[FORMAT_KEY]), FORMAT)

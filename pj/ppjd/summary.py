@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from pj.errors import UserError
 from pj.pages import data_uri, write_page
 from pj.ppjd import shortcuts
 from pj.ppjd.draft import Draft
@@ -24,6 +25,7 @@ class Summary:
         self.splits: Counter[str] = Counter(dict.fromkeys(SPLITS, 0))
         self.sources: Counter[str] = Counter()
         self.credit = dict.fromkeys(shortcuts.RULES, 0.0)
+        self.only_the_answer = 0
         self.samples: list[Draft] = []
 
     def watching(self, drafts: Iterable[tuple[str, Draft]]) -> Iterator[tuple[str, Draft]]:
@@ -35,7 +37,12 @@ class Summary:
             self.credit = {rule: self.credit[rule] + own for rule, own in shortcuts.credit(draft.responses).items()}
             if (slot := number if number < SAMPLES else rng.randint(0, number)) < SAMPLES:  # an even sample of all
                 self.samples[slot : slot + 1] = [draft]
+            self.only_the_answer += shortcuts.changes_only_its_answer(*draft.responses[:2])
             yield split, draft
+        if not self.splits["train"]:
+            raise UserError(
+                "all the images look like those held out, which leaves none to train on: see --validation_share"
+            )
 
     def write(self, out: Path, store: Store, usage: Counter[str], settings: dict[str, Any]) -> dict[str, Any]:
         rows, dropped = self.splits.total(), {reason: count for reason, count, _ in store.reasons()}
@@ -63,13 +70,16 @@ class Summary:
         for rule, share in rules.items():
             if shortcuts.is_well_above_chance(share, rows):
                 yield f'the rule "{rule}" finds r_c in {share:.0%} of rows with no image, so a judge can learn it too'
+        if self.only_the_answer:
+            yield f"in {self.only_the_answer} rows r_p changes only its final answer, so its own text gives it away"
         if FAILED in dropped:
-            yield f"{dropped[FAILED]} calls failed: run the same command again to make only those"
+            yield f"{dropped[FAILED]} calls failed: dropped.jsonl says why, and the same command tries only those again"
         if rows < (settings["count"] or 0):
             yield f"the source gave {rows} rows of the {settings['count']} that were asked for"
-        for split in SPLITS:
-            if not self.splits[split] and settings["validation_share"]:
-                yield f"{split}.parquet is empty, as there are too few different images"
+        if settings["validation_share"] and not self.splits["validation"]:
+            yield "validation.parquet is empty, as there are too few different images"
+        elif self.splits["validation"] > max(20, 3 * settings["validation_share"] * rows):
+            yield "validation has far more rows than its share, as many rows show the same images"
 
 
 def write_dropped(out: Path, store: Store) -> None:
