@@ -39,6 +39,13 @@ def is_plainly_wrong(reply: str, truth: str) -> bool:
     return own != wanted and any(re.fullmatch(kind, own) and re.fullmatch(kind, wanted) for kind in PLAIN_KINDS)
 
 
+def gives_no_answer(reply: str, truth: str) -> bool:
+    """It marks none, and holds nothing like the truth, where that is a whole number, a letter, or yes or no."""
+    kind = next((kind for kind in PLAIN_KINDS if re.fullmatch(kind, _plain(truth))), "")
+    holds_one = LETTER.search(reply) if kind == "[a-j]" else re.search(rf"\b({kind})", _plain(reply))
+    return bool(kind) and not holds_one and final_answer(reply) is None
+
+
 def final_answer(text: str) -> str | None:
     """The last \\boxed{}, else the last <answer>, else what follows the last "the answer is" or "Answer:"."""
     if "\\boxed{" in text:

@@ -252,6 +252,13 @@ def test_latex_comes_through_json_however_it_is_escaped(backslashes):
     assert found["text"] == f'{latex}\nnext, "é"\ne.g.'
 
 
+@pytest.mark.parametrize(("correct", "misread"), [("B", "It is C."), ("7", "Eight."), ("yes", "No.")])
+def test_an_unmarked_rewrite_must_still_answer(correct, misread):
+    checks.check_triplet(Draft("here", "s", responses=[correct, misread, f"So {misread}"], answer=correct), 0.35)
+    with pytest.raises(Drop, match="r_p has no final answer"):
+        checks.check_triplet(Draft("here", "s", responses=[correct, "Fo", misread], answer=correct), 0.35)
+
+
 def test_matrices_and_true_line_breaks_come_through_too():
     original = "\\begin{cases}1\\\\(x+1)\\\\[2pt]2\\end{cases} \\ne 0\ne) name\tto"
     assert read_object(json.dumps({"text": original.replace("\\ne 0", "")}), {"text": str}, original)[

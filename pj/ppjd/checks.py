@@ -4,7 +4,7 @@ import re
 
 from rapidfuzz.distance import Levenshtein
 
-from pj.answers import final_answer, is_plainly_wrong, is_right
+from pj.answers import final_answer, gives_no_answer, is_plainly_wrong, is_right
 from pj.ppjd.draft import Draft, Drop
 
 MAX_CHARACTERS = 1600
@@ -47,7 +47,8 @@ def check_triplet(draft: Draft, max_edit: float) -> None:
     draft.responses[1:] = [cleaned(response, draft) for response in draft.responses[1:]]
     require_distinct(draft.responses)
     for name, response in zip(NAMES[1:], draft.responses[1:], strict=True):
-        if final_answer(correct) is not None and final_answer(response) is None:
+        has_lost_its_mark = final_answer(correct) is not None and final_answer(response) is None
+        if has_lost_its_mark or gives_no_answer(response, draft.answer or ""):
             raise Drop(f"{name} has no final answer", response[-200:])
         if reaches_the_truth(response, draft):
             raise Drop(f"{name} reaches the true answer", response[-200:])
