@@ -163,7 +163,9 @@ def test_the_exported_adapter_finds_its_base_and_judges_as_the_merged_model(fini
     torch.testing.assert_close(*(plain.logprobs(model, inputs, [30, 31, 32]) for model in (by_transformers, whole)))
 
     judges = [Judge(ckpt, engine="torch") for ckpt in (folder / "final/adapter", folder)]
-    prompts = [judge.model.codec.prompt(cases[2]).tokens for judge in judges]
+    prompts = [
+        judge.model.codec.encode(judge.call(cases[2]).messages, cases[2].images, True).tokens for judge in judges
+    ]
     assert judges[0].run["lora_rank"] == 4 and prompts[0] == prompts[1]
     assert list(judges[0].judge(cases)) == list(judges[1].judge(cases))
 
