@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pj.errors import UnusableRow, UserError
-from pj.files import data_files, read_rows
+from pj.files import as_object, data_files, is_unicode, read_rows
 from pj.images import ImageSource, Shelf
 from pj.reward import LETTERS, TIE
 from pj.seeds import permutation
@@ -106,10 +106,7 @@ def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: s
 
 
 def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
-    if isinstance(row, UnusableRow):
-        raise row
-    if not isinstance(row, dict):
-        raise UnusableRow("expected an object with `question` and `responses`")
+    row = as_object(row, "an object with `question` and `responses`")
     if isinstance(ppjd := row.get("__normalized__"), dict):
         responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
         row = {"id": row.get("id"), **ppjd, "images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
@@ -158,7 +155,7 @@ def _text(value: Any, name: str) -> str:
         raise UnusableRow(f"{name} is missing")
     if type(value) not in (str, int, float):
         raise UnusableRow(f"{name} must be text, not {type(value).__name__}")
-    if re.search("[\ud800-\udfff]", text := str(value)):
+    if not is_unicode(text := str(value)):
         raise UnusableRow(f"{name} holds half of a surrogate pair, which is not valid Unicode")
     return text
 

@@ -74,6 +74,18 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{path} can't be read: {first_line(error)}. Save it as UTF-8 JSON or as parquet") from None
 
 
+def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
+    """A row from `read_rows`, or else why it is none."""
+    if not isinstance(row, dict):
+        raise row if isinstance(row, UnusableRow) else UnusableRow(f"expected {expected}")
+    return row
+
+
+def is_unicode(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which no tokenizer or parquet file takes."""
+    return not re.search("[\ud800-\udfff]", text)
+
+
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))

@@ -19,7 +19,7 @@ DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 def free_bytes(folder: Path) -> int:
     """On the disk that holds this folder, or would."""
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    return shutil.disk_usage(_nearest_existing(folder)).free
 
 
 def not_written(target: Path, error: BaseException) -> UserError:
@@ -65,7 +65,7 @@ def whole_file(target: Path) -> Iterator[TextIO]:
 
 def require_writable(folder: Path) -> None:
     """Before hours of work that would have nowhere to go."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(
             f"{folder} can't be written, as {nearest} is not a folder that you may write in. Choose another"
@@ -116,6 +116,10 @@ def whole_folder(target: Path) -> Iterator[Path]:
             _flush(target.parent)
             shutil.rmtree(replaced, ignore_errors=True)
         ranks.barrier()
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
 def _flush(path: Path) -> None:

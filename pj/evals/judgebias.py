@@ -7,7 +7,7 @@ from pj.cases import Case, Skipped, case_from_row
 from pj.errors import UnusableRow, UserError
 from pj.evals.bias import PLAIN, TYPES
 from pj.evals.judgments import Probe, spread
-from pj.files import data_files, read_rows
+from pj.files import as_object, data_files, read_rows
 from pj.images import Shelf
 
 DATASET = "naver-ai/MM-JudgeBias"
@@ -24,7 +24,7 @@ def probes(source: str | None, limit: int | None, restricted: Path | None) -> tu
         for where, row in read_rows(path):
             number = len(pairs) + len(skipped)
             try:
-                kind = _kind(row)
+                kind = _kind(as_object(row))
                 sides = (_side(row, side, number, path.parent, where, restricted) for side in ("unbiased", "biased"))
                 plain, perturbed = (case.with_images(map(shelf.put, case.images)) for case in sides)
                 if not perturbed.images or not (plain.images or kind == "unnecessary_image"):
@@ -35,9 +35,7 @@ def probes(source: str | None, limit: int | None, restricted: Path | None) -> tu
     return [probe for pair in spread(pairs, lambda pair: pair[1].name, limit) for probe in pair], skipped
 
 
-def _kind(row: Any) -> str:
-    if not isinstance(row, dict):
-        raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
+def _kind(row: dict[str, Any]) -> str:
     kind = str(row.get("bias_type")).lower().replace(" ", "_").replace("-", "_")
     if kind not in TYPES:
         raise UnusableRow(f"`bias_type` is {row.get('bias_type')!r}, which is none of the benchmark's nine")

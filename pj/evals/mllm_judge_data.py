@@ -14,7 +14,7 @@ from pj.errors import UnusableRow, UserError, first_line
 from pj.evals.judgments import Probe, spread
 from pj.evals.mllm_judge import IMAGE_SIDE, TASKS, label_for
 from pj.evals.perturb import square
-from pj.files import read_rows
+from pj.files import as_object, read_rows
 from pj.images import edited
 
 REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
@@ -55,9 +55,7 @@ def _files(root: Path) -> list[Path]:
 
 
 def _probe(row: Any, number: int, images: Path, where: str) -> Probe:
-    if not isinstance(row, dict):
-        raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
-    row = {key.lower(): value for key, value in row.items()}
+    row = {key.lower(): value for key, value in as_object(row).items()}
     if isinstance(row.get("answers"), list):
         task, answers = "batch", row["answers"]
     elif "answer1" in row:

@@ -12,7 +12,7 @@ from pj.cases import Skipped, require_usable
 from pj.errors import UnusableRow, UserError
 from pj.evals import bias, mllm_judge, perception
 from pj.evals.judgments import Judgment
-from pj.files import read_rows
+from pj.files import as_object, read_rows
 from pj.reward import is_ranking, ranking_from
 from pj.storage import require_known_format, whole_file
 
@@ -68,8 +68,7 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
     skipped = []
     for number, (where, row) in enumerate(read_rows(path)):
         try:
-            if not isinstance(row, dict):
-                raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
+            row = as_object(row)
             j = _ours(row, number, path) if "format" in row else _papers(row, number, path, where)
             if j.bench == "mllm-judge":
                 j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from pj.files import is_unicode
 from pj.ppjd.draft import Drop
 
 Fields = dict[str, type]  # each is bool, str, or list for a list of texts
@@ -56,7 +57,7 @@ def _value(value: Any, kind: type, name: str, original: str) -> Any:
         return str(value).lower() in ("true", "yes")
     if kind is list and isinstance(value, list):
         return [_value(item if isinstance(item, str) else json.dumps(item), str, name, original) for item in value]
-    if kind is not str or not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+    if kind is not str or not isinstance(value, str) or not is_unicode(value):
         raise Drop("the generator's reply is not the JSON that was asked for", f"`{name}` is {value!r:.100}")
     runs = re.findall(r"\\+", value)
     if all(len(run) % 2 == 0 for run in runs) and "\\\\" not in original:  # it has escaped them twice

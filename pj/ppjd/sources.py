@@ -12,7 +12,7 @@ from typing import Any
 
 from pj.cases import case_from_row
 from pj.errors import UnusableRow, UserError, first_line
-from pj.files import data_files, read_rows
+from pj.files import as_object, data_files, is_unicode, read_rows
 from pj.ppjd.checks import MAX_CHARACTERS
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.json_replies import with_latex_restored
@@ -93,9 +93,7 @@ def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[Draf
 def _draft(row: Any, where: str, source: str, images: Path) -> Draft:
     draft = Draft(where, source)
     try:
-        if not isinstance(row, dict):
-            raise row if isinstance(row, UnusableRow) else UnusableRow("expected an object")
-        _fill(draft, {key.lower(): value for key, value in row.items()}, images)
+        _fill(draft, {key.lower(): value for key, value in as_object(row).items()}, images)
     except UnusableRow as reason:
         draft.dropped = Drop("the row can't be read", str(reason))
     except Drop as drop:
@@ -125,7 +123,7 @@ def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
     answer = _first(row, ANSWER_KEYS)
     answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
     draft.answer = None if answer is None else with_latex_restored(str(answer), "")
-    if re.search("[\ud800-\udfff]", f"{draft.question}{draft.answer}{draft.source}"):
+    if not is_unicode(f"{draft.question}{draft.answer}{draft.source}"):
         raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
     if draft.answer is None and not (draft.is_human_scored or draft.generator):
         raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
