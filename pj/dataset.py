@@ -9,6 +9,7 @@ from pj import ranks
 from pj.cases import Case, Skipped, read_cases, require_usable
 from pj.config import Config
 from pj.errors import UnusableRow, UserError
+from pj.images import Shelf
 from pj.prompt import Codec
 from pj.reward import TIE
 from pj.seeds import permutation
@@ -49,7 +50,7 @@ def fingerprint(cases: list[Case]) -> str:
     """Changes with the rows or their order, but not if their folder moves."""
     digest = hashlib.sha256()
     for case in cases:
-        images = [image.name if isinstance(image, Path) else len(image) for image in case.images]  # type: ignore[arg-type]
+        images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
         row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
         digest.update(ascii(row).encode())
     return digest.hexdigest()
@@ -75,7 +76,7 @@ def load_dataset(config: Config, codec: Codec) -> Dataset:
 
 def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tuple[list[Case], list[Skipped]]:
     """Try every row now, each rank its share, so that none can end the run hours later."""
-    cases, skipped = read_cases(source, split)
+    cases, skipped = read_cases(source, split, Shelf())
     failures = []
     for row in ranks.my_share(range(len(cases))):
         try:

@@ -20,6 +20,7 @@ class LazyImage:
 
     digest: str
     make: Callable[[], Image.Image]
+    file_bytes: int = 0  # of one that is on a shelf
 
 
 ImageSource = Path | bytes | Image.Image | LazyImage
@@ -88,7 +89,7 @@ class Shelf:
             return source
         start, size = self.file.tell(), self.file.write(source)
         self.file.flush()
-        return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)))
+        return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)), size)
 
 
 @lru_cache(maxsize=2**14)
