@@ -4,7 +4,7 @@
     torchrun --nproc_per_node 8 train.py configs/qwen3_4b.py
 
 Each step samples a group of verdicts for every prompt, rewards them, and moves the policy towards those that beat
-their group. Every rank samples and trains on its own share of the prompts.
+their group. Every rank samples its own share of the prompts, and trains on an equal share of the work.
 
 Where this departs from the paper's released code (docs/method.md has the reasons):
 - the reward checks the thinking and the range of the scores, as the paper describes;
@@ -15,14 +15,14 @@ Where this departs from the paper's released code (docs/method.md has the reason
 import json
 import os
 import sys
-import time
 from functools import partial
 from statistics import fmean
 
 import torch
 from torch.optim import AdamW
 
-from pj import grpo, ranks
+from pj import clock, grpo, ranks
+from pj.balance import micro_batches
 from pj.config import Config, from_command_line
 from pj.dataset import Dataset, load_dataset
 from pj.engines import choose_engine, start_engine
@@ -31,10 +31,10 @@ from pj.lock import claim
 from pj.messages import read_system_messages
 from pj.model import Policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
-from pj.packing import Group, micro_batches
+from pj.packing import Group
 from pj.plan import plan_for_dry_run, plan_for_run
 from pj.prompt import Codec
-from pj.rollout import describe, sample_groups, validate
+from pj.rollout import describe, prepare, sample_groups, validate
 from pj.run import Run
 from pj.sampling import Sampling
 from pj.seeds import seed_for
@@ -64,14 +64,19 @@ def train(config: Config) -> None:
     with run.saving_when_stopped():
         run.close_step(validation)  # step 0, or one whose validation was interrupted
         for step in range(run.step + 1, data.steps + 1):
-            began = time.monotonic()
+            clock.start()
 
-            # Sample a group of verdicts for each of this rank's prompts, and reward them.
+            # Turn this rank's share of the step's cases into tokens and pixels.
             cases = data.cases_for(step)
-            slots = ranks.my_share(range(len(cases)))
+            slots, mine = ranks.my_share(range(len(cases))), ranks.my_share(cases)
+            prompts = prepare(codec, mine)
+            clock.lap("prepare")
+            policy.look(prompts)
+            clock.lap("vision")
+
+            # Sample a group of verdicts for each, and reward them.
             seeds = [[seed_for(config.seed, step, slot, i) for i in range(config.group_size)] for slot in slots]
-            groups = sample_groups(engine, codec, [cases[slot] for slot in slots], seeds, sampling, config)
-            sampled = time.monotonic()
+            groups = sample_groups(engine, codec, mine, prompts, seeds, sampling, config)
 
             # A sample is good or bad only next to the others of its group.
             for group in groups:
@@ -79,18 +84,20 @@ def train(config: Config) -> None:
                 for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
                     sample.advantage = advantage
             rollouts, metrics = describe(step, slots, cases, groups, codec, config)
+            clock.lap("reward")
 
             # Learn from them in several updates, while the engine lends its memory. Then hand it the new weights.
             updates: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
             for slot, group in zip(slots, groups, strict=True):
                 updates[slot // config.prompts_per_update].append(group)
             engine.sleep()
+            clock.lap("sync")
             anchor = reference if step > 1 else None  # until it has moved, the policy is its own reference
             metrics |= learn(policy, anchor, optimizer, updates, config)
             engine.sync(policy.full_weights())
-            metrics |= {"sample_seconds": sampled - began, "seconds": time.monotonic() - began}
+            clock.lap("sync")
 
-            run.record(step, metrics, rollouts)
+            run.record(step, metrics | clock.report(), rollouts)
             run.close_step(validation)
     run.finish(codec, start)
 
@@ -103,12 +110,15 @@ def learn(
     if not config.kl_coef:  # then a group of equal rewards has no gradient. One stays, to measure the engine's gap
         updates = [[g for g in groups if any(s.advantage for s in g.samples)] or groups[:1] for groups in updates]
     batches = [micro_batches(groups, config.micro_batch_tokens) for groups in updates]
+    clock.lap("pack")
 
     # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
     with torch.no_grad():
         before_the_step = {batch: policy(batch) for update in batches[1:] for batch in update}
+        clock.lap("old")
         # The KL term is taken against the reference: the policy as it was when the run began.
         at_the_start = {batch: reference(batch) for update in batches for batch in update} if reference else {}
+        clock.lap("reference")
 
     losses, kls, gaps, grad_norms = [], [], [], []
     for update, tokens in zip(batches, token_counts, strict=True):
@@ -123,6 +133,7 @@ def learn(
             kls.append(kl.detach())
             gaps.append((old.raw - batch.engine_logprobs).abs())
         grad_norms.append(clip_and_step(optimizer))
+    clock.lap("update")
 
     return {
         "loss": ranks.mean(torch.stack(losses).sum()) / len(updates),

@@ -1,6 +1,6 @@
 """The model as training needs it: giving the log-probs of a packed batch, and its weights to the engines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,10 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from pj import lora, ranks
 from pj.attention import DELEGATED, Attend, flash_attn
-from pj.families import family_of
-from pj.packing import Batch
+from pj.families import Pixels, family_of
+from pj.fast_layers import use_fast_layers
+from pj.packing import Batch, joined
+from pj.prompt import Prompt
 from pj.rounding import in_compute_precision
 from pj.weights import read_model_config
 
@@ -33,26 +35,33 @@ def empty_model(folder: Path) -> PreTrainedModel:
             dtype=torch.float32,
             attn_implementation={"": "sdpa", "vision_config": vision_attention, "text_config": DELEGATED},
         )
+    use_fast_layers(model)
     for buffer in model.buffers():
         buffer.data = buffer.to(ranks.device())
     return model
 
 
-def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend) -> Tensor:
-    """[T, D] for a packed batch."""
+def see(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
+    """The tower's [image tokens, D] features. Without images it runs on a speck, and gives none of its tokens."""
+    family = family_of(model.config)
+    features = family.see(model, pixels or joined([family.smallest_image()]))
+    return features if pixels else [kind[:0] for kind in features]
+
+
+def hidden_states(model: PreTrainedModel, batch: Batch, attend: Attend, must_see: bool = False) -> Tensor:
+    """[T, D] for a packed batch. `must_see` runs the tower even without images, as other ranks need its shards."""
     family, text_model = family_of(model.config), model.get_decoder()
-    # Without images the tower still runs, on a speck that is then cut off: other ranks need this one's shards.
-    pixels = batch.pixels or {key: value.to(ranks.device()) for key, value in family.smallest_image().items()}
-    image_embeddings, *layer_features = (features[: len(batch.image_slots)] for features in family.see(model, pixels))
-    # Features go to the prompt's slots, not wherever the image token occurs: a sampled one is an ordinary token.
-    embeddings = text_model.embed_tokens(batch.tokens).index_copy(0, batch.image_slots, image_embeddings)
+    features = see(model, batch.pixels) if batch.pixels or must_see else batch.features
+    embeddings = text_model.embed_tokens(batch.tokens)
+    if features:  # they go to the prompt's slots, not wherever the image token occurs: a sampled one is just a token
+        embeddings = embeddings.index_copy(0, batch.image_slots, features[0])
     is_image = torch.zeros_like(batch.tokens, dtype=torch.bool).index_fill(0, batch.image_slots, True)
     return text_model(
         inputs_embeds=embeddings[None],
         position_ids=family.position_ids(batch.positions[:, None]),
         use_cache=False,
         attend=attend,
-        **family.layer_inputs(layer_features, is_image[None]),
+        **family.layer_inputs(features[1:], is_image[None]),
     ).last_hidden_state.squeeze(0)
 
 
@@ -67,13 +76,14 @@ class Logprobs(NamedTuple):
 class Policy(nn.Module):
     """FSDP gathers weights around `forward`, so the embedding and the head must both be used inside this one."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float, frozen_tower: bool) -> None:
         super().__init__()
-        self.model, self.temperature = model, temperature
+        self.model, self.temperature, self.frozen_tower = model, temperature, frozen_tower
         self.weight_names = [name for name, _ in model.named_parameters()]  # taken before any adapter is added
 
     def forward(self, batch: Batch) -> Logprobs:
-        hidden = hidden_states(self.model, batch, batch.segments.attend).index_select(0, batch.predictors)
+        hidden = hidden_states(self.model, batch, batch.segments.attend, must_see=not self.frozen_tower)
+        hidden = hidden.index_select(0, batch.predictors)
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
         # Each chunk's logits are dropped at once, and computed again in the backward pass.
         tempered, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
@@ -85,6 +95,21 @@ class Policy(nn.Module):
         if self.temperature == 1:
             return raw, raw.detach()
         return -nn.functional.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
+
+    @torch.no_grad()
+    def look(self, prompts: Sequence[Prompt]) -> None:
+        """A frozen tower sees each image once, for the torch engine and all passes. Every rank must call this."""
+        if not self.frozen_tower:
+            return
+        unseen = [prompt for prompt in prompts if prompt.pixels]
+        most = max(ranks.gather([len(unseen)]))
+        for prompt in unseen:
+            prompt.features, prompt.pixels = [kind.cpu() for kind in self.see(joined(prompt.pixels))], []
+        for _ in range(most - len(unseen)):  # other ranks still need this one's shards
+            self.see({})
+
+    def see(self, pixels: Pixels) -> list[Tensor]:
+        return see(self.model, pixels)
 
     def without_adapter(self, batch: Batch) -> Logprobs:
         with lora.switched_off(self.model):

@@ -1,7 +1,7 @@
-"""Groups of samples -> packed micro-batches: one row of tokens, each prompt once, no padding."""
+"""Groups of samples -> a packed batch: one row of tokens, each prompt once, no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,10 +26,6 @@ class Group:
     prompt: Prompt
     samples: list[Sample] = field(default_factory=list)
 
-    @property
-    def length(self) -> int:
-        return len(self.prompt.tokens) + sum(len(sample.tokens) for sample in self.samples)
-
 
 FILLER = Group(Prompt(tokens=[0, 0], positions=torch.arange(2)[None]))
 
@@ -42,11 +38,17 @@ class Batch:
     positions: Tensor  # [axes, T]
     segments: Segments
     pixels: Pixels
+    features: list[Tensor]  # in place of the pixels, where a frozen tower has seen them
     image_slots: Tensor  # [image tokens] where the image features go
     predictors: Tensor  # [N] whose hidden state predicts each response token
     targets: Tensor  # [N] the response tokens
     advantages: Tensor  # [N]
     engine_logprobs: Tensor  # [N]
+
+
+def joined(images: Sequence[Pixels]) -> Pixels:
+    keys = images[0] if images else ()
+    return {key: torch.cat([image[key] for image in images]).to(ranks.device()) for key in keys}
 
 
 def pack(groups: Sequence[Group]) -> Batch:
@@ -74,6 +76,7 @@ def pack(groups: Sequence[Group]) -> Batch:
     device = ranks.device()
     samples = [sample for group in groups for sample in group.samples]
     images = [image for group in groups for image in group.prompt.pixels]
+    seen = [group.prompt.features for group in groups if group.prompt.features]
 
     def indices(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
@@ -86,35 +89,11 @@ def pack(groups: Sequence[Group]) -> Batch:
             key_lengths=[len(keys) for _, keys in segments],
             key_index=indices([key for _, keys in segments for key in keys]),
         ),
-        pixels={key: torch.cat([image[key] for image in images]).to(device) for key in (images[0] if images else ())},
+        pixels=joined(images),
+        features=[torch.cat(kind).to(device) for kind in zip(*seen, strict=True)],
         image_slots=indices(image_slots),
         predictors=indices(predictors),
         targets=indices([token for sample in samples for token in sample.tokens]),
         advantages=torch.tensor([sample.advantage for sample in samples for _ in sample.tokens], device=device),
         engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),
     )
-
-
-def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
-    """This rank's groups in few batches. One prompt with one sample is never cut, even if it is over `max_tokens`."""
-    bins: list[list[Group]] = []
-    pieces = [piece for group in groups for piece in _split(group, max_tokens)]
-    for piece in sorted(pieces, key=lambda piece: -piece.length):
-        fitting = next((held for held in bins if sum(g.length for g in held) + piece.length <= max_tokens), None)
-        if fitting is None:
-            bins.append([piece])
-        else:
-            fitting.append(piece)
-    # FSDP needs every rank in every pass, so ranks with fewer batches fill up with ones that predict nothing.
-    bins += [[FILLER]] * (max(ranks.gather([len(bins)])) - len(bins))
-    return [pack(held) for held in bins]
-
-
-def _split(group: Group, max_tokens: int) -> list[Group]:
-    """A group too long for one batch is split, repeating its prompt."""
-    pieces = [replace(group, samples=[])]
-    for sample in group.samples:
-        if pieces[-1].samples and pieces[-1].length + len(sample.tokens) > max_tokens:
-            pieces.append(replace(group, samples=[]))
-        pieces[-1].samples.append(sample)
-    return pieces

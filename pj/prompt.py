@@ -34,6 +34,7 @@ class Prompt:
     pixels: list[Pixels] = field(default_factory=list)  # per image
     images: list[Image] = field(default_factory=list)  # vLLM processes the images itself,
     unexpanded: list[int] = field(default_factory=list)  # so it takes one placeholder token for each
+    features: list[Tensor] = field(default_factory=list)  # what a frozen tower saw, which then replaces the pixels
 
     @property
     def next_position(self) -> int:

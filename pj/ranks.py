@@ -1,6 +1,7 @@
 """The processes of a run. Plain `python` is a world of one rank, so there is a single code path."""
 
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -83,6 +84,18 @@ def gather(items: list[T], among: dist.ProcessGroup | None = None) -> list[T]:
     lists: list[Any] = [None] * dist.get_world_size(among)
     dist.all_gather_object(lists, items, among)
     return [item for part in lists for item in part]
+
+
+def exchange(parcels: list[T]) -> list[T]:
+    """Sends parcels[r] to rank r, and returns what each rank has sent to this one."""
+    if world_size() == 1:
+        return parcels
+    pickled = [pickle.dumps(parcel) for parcel in parcels]
+    sizes = gather([list(map(len, pickled))])  # by sender, then by receiver
+    incoming = [row[rank()] for row in sizes]
+    sent = torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8).to(device())
+    dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, sizes[rank()])
+    return [pickle.loads(part.numpy().data) for part in received.cpu().split(incoming)]
 
 
 def once_per_node(work: Callable[[], T]) -> T:

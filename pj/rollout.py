@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from pj import ranks
+from pj import clock, ranks
 from pj.cases import Case
 from pj.config import Config
 from pj.engines import Engine
 from pj.errors import UnusableRow, UserError
 from pj.packing import Group
-from pj.prompt import Codec
+from pj.prompt import Codec, Prompt
 from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
 from pj.sampling import Sampling
 from pj.watchdog import interruptible
@@ -19,20 +19,32 @@ from pj.watchdog import interruptible
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once
 
 
+def prepare(codec: Codec, cases: Sequence[Case]) -> list[Prompt]:
+    try:
+        return [codec.prompt(case) for case in cases]
+    except UnusableRow as reason:
+        raise UserError(f"{reason}, though it was usable when the run began. Restore it and resume") from None
+
+
 def sample_groups(
-    engine: Engine, codec: Codec, cases: Sequence[Case], seeds: Sequence[list[int]], sampling: Sampling, config: Config
+    engine: Engine,
+    codec: Codec,
+    cases: Sequence[Case],
+    prompts: Sequence[Prompt],
+    seeds: Sequence[list[int]],
+    sampling: Sampling,
+    config: Config,
 ) -> list[Group]:
     """A group per case, with a rewarded sample per seed. Every rank must call this, with or without cases."""
     with interruptible():
-        try:
-            prompts = [codec.prompt(case) for case in cases]
-        except UnusableRow as reason:
-            raise UserError(f"{reason}, though it was usable when the run began. Restore it and resume") from None
         groups = list(map(Group, prompts, engine.generate(prompts, seeds, sampling)))
+        clock.lap("generate")
         for case, group in zip(cases, groups, strict=True):
             for sample in group.samples:
                 sample.text = codec.decode(sample.tokens)
                 sample.reward = _reward(sample.text, case, config)
+        clock.lap("reward")
+    clock.lap("idle")  # leaving that block waits for the rank with the longest sample
     return groups
 
 
@@ -110,10 +122,10 @@ def _excerpt(text: str) -> str:
 
 def validate(engine: Engine, codec: Codec, cases: Sequence[Case], config: Config) -> dict[str, float]:
     """Greedy verdicts on the validation cases."""
-    results = []
+    results, greedy = [], Sampling(config.max_response_tokens)
     for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
         mine = ranks.my_share(cases[start : start + size])
-        groups = sample_groups(engine, codec, mine, [[0]] * len(mine), Sampling(config.max_response_tokens), config)
+        groups = sample_groups(engine, codec, mine, prepare(codec, mine), [[0]] * len(mine), greedy, config)
         for case, group in zip(mine, groups, strict=True):
             [sample] = group.samples
             scores = parse_scores(sample.text, case.size)

@@ -6,7 +6,13 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from transformers import GradientCheckpointingLayer
 
 from pj import lora, ranks
@@ -21,7 +27,7 @@ Reference = Callable[[Batch], Logprobs]
 def empty_policy(folder: Path, config: Config, trainable: bool = True) -> Policy:
     """On the meta device. Trained weights are fp32, as bf16 would round small updates away; frozen ones needn't be."""
     model = empty_model(folder)
-    policy = Policy(model, config.temperature)
+    policy = Policy(model, config.temperature, frozen_tower=config.freeze_vision or config.lora_rank > 0)
     model.requires_grad_(trainable and not config.freeze_vision)
     for module in (model.get_decoder(), model.lm_head):
         module.requires_grad_(trainable)
@@ -47,6 +53,7 @@ def shard(policy: Policy, offload: bool = False) -> None:
     home = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy()
     for unit in [*layers_of(policy), policy]:
         fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=home, reshard_after_forward=True)
+    register_fsdp_forward_method(policy, "see")
 
 
 @torch.no_grad()

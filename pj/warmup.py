@@ -4,13 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from pj import ranks
+from pj.balance import micro_batches
 from pj.cases import Case, Skipped
 from pj.config import Config
 from pj.dataset import usable_cases
 from pj.errors import UnusableRow
 from pj.export import export
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
-from pj.packing import Group, Sample, micro_batches
+from pj.packing import Group, Sample
 from pj.prompt import Codec
 from pj.seeds import permutation
 from pj.sharding import load_policy
@@ -45,6 +46,7 @@ def warm_up(source: StoredWeights, target: Path, codec: Codec, config: Config) -
     for step in range(1, steps + 1):
         slots = ranks.my_share(range((step - 1) * size, step * size))
         groups = [lesson(cases[rows[slot]], codec, config.seed, "warm-up", slot) for slot in slots]
+        policy.look([group.prompt for group in groups])
         tokens, total = tokens_per_rank(groups), 0.0
         for batch in micro_batches(groups, config.micro_batch_tokens):
             loss = -policy(batch).tempered.sum() / tokens

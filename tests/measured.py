@@ -46,6 +46,7 @@ def learn_from(folder, config, lengths, side=64, updates=1):
     reference = load_reference(weights, policy, config)
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     prompt = Codec(Path(folder), {}).prompt(Case(question="Q", responses=("a", "b"), images=(noise(side, side),)))
+    policy.look([prompt])
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]

@@ -16,10 +16,14 @@ def load(folder, dtype=torch.float32):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype), AutoProcessor.from_pretrained(folder)
 
 
-def scaled(model, factor):
+def in_tower(name):
+    return "vis" in name or "connector" in name
+
+
+def scaled(model, factor, but_the_tower=False):
     model = copy.deepcopy(model)
-    for parameter in model.parameters():
-        parameter.data *= factor
+    for name, parameter in model.named_parameters():
+        parameter.data *= 1 if but_the_tower and in_tower(name) else factor
     return model
 
 

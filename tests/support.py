@@ -126,7 +126,8 @@ def stored_tensors(folder):
 
 
 def without_timings(folder):
-    return [{k: v for k, v in line.items() if "seconds" not in k} for line in read_lines(folder / "metrics.jsonl")]
+    lines = read_lines(folder / "metrics.jsonl")
+    return [{k: v for k, v in line.items() if not k.endswith(("seconds", "idle_share"))} for line in lines]
 
 
 def assert_same_run(one, other):

@@ -26,7 +26,9 @@ def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=K
     metrics, recorded = result
     start, processor = plain.load(folder)
     cases, _ = read_cases(str(data), "train")
-    reference = plain.scaled(start, REFERENCE_SCALE)
+    reference = plain.scaled(
+        start, REFERENCE_SCALE, but_the_tower=not any(map(plain.in_tower, recorded[0]["gradients"]))
+    )
     losses, kls, norms = [], [], []
     for number, (rows, ours) in enumerate(zip(UPDATES, recorded, strict=True)):
         policy = copy.deepcopy(start)
@@ -37,7 +39,7 @@ def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=K
         gradients = {name: gradients[name] for name in ours["gradients"]}
         assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
         # The tower's share of the whole is small enough to hide a fault in it.
-        if tower := [name for name in gradients if "vis" in name or "connector" in name]:
+        if tower := [name for name in gradients if plain.in_tower(name)]:
             parts = [{name: whole[name] for name in tower} for whole in (ours["gradients"], gradients)]
             assert plain.relative_error(*parts) < TOLERANCE
         if number:
@@ -87,7 +89,7 @@ def test_without_kl_checkpointing_or_temperature(models, cases_file):
 def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
     _, (first, second) = record(models(name), cases_file, freeze_vision=True)
     for key, weight in first["weights"].items():
-        assert torch.equal(weight, second["weights"][key]) == ("vis" in key or "connector" in key), key
+        assert torch.equal(weight, second["weights"][key]) == plain.in_tower(key), key
 
 
 def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, cases_file, monkeypatch):

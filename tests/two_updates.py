@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from plain import in_tower
 from support import small_config
 
 import train
@@ -39,8 +40,9 @@ def record(folder, data, **changes):
     updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
     policy = load_policy(StoredWeights(folder), config)
     reference = load_reference(StoredWeights(folder), policy, config)
-    for parameter in reference.parameters() if reference and not config.lora_rank else ():
-        parameter.to_local().mul_(REFERENCE_SCALE)
+    policy.look([group.prompt for groups in updates for group in groups])
+    for name, parameter in reference.named_parameters() if reference and not config.lora_rank else ():
+        parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
 
     def record_then_step(optimizer):
