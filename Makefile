@@ -1,9 +1,11 @@
 PYTHON ?= python3
 SEED ?= 0
 
-.PHONY: setup demo lint test test-vllm test-slow test-gpu
+.PHONY: setup setup-bench demo lint test test-vllm test-slow test-gpu bench-gpu
 
 setup: .venv/installed
+
+setup-bench: .venv/installed-bench
 
 demo: setup
 	.venv/bin/python train.py configs/tiny.py --seed=$(SEED)
@@ -30,9 +32,16 @@ test-slow: setup .venv-vllm/installed
 test-gpu:
 	$(PYTHON) -m pytest tests/gpu -s
 
+bench-gpu:
+	$(PYTHON) bench.py --only passes engine_gpu on_paper --json bench.json
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -e '.[dev,wandb]'
+	touch $@
+
+.venv/installed-bench: .venv/installed
+	.venv/bin/pip install --quiet -e '.[bench]'
 	touch $@
 
 # A second environment, because vLLM pins its own torch. Its wheel has no CPU kernels, so without a GPU we build them.

@@ -1,0 +1,111 @@
+"""Measure speed and memory beside TRL and plain transformers. docs/performance.md has the method and the figures.
+
+python bench.py
+python bench.py --only vs_trl --json bench.json
+"""
+
+import argparse
+import os
+import platform
+import re
+import tempfile
+from dataclasses import replace
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pj.errors import UserError, short_errors
+
+FORMAT = 1
+# For each row, the figures that it prints, and their targets.
+TARGETS: dict[str, dict[str, str]] = {
+    "vs_trl": {"speedup": ">= 3.5", "memory_ratio": "<= 0.6", "times_the_floor": ""},
+    "frozen": {"speedup": ">= 5", "memory_ratio": "", "times_the_floor": ""},
+    "long": {"speedup": ">= 1.5", "memory_ratio": "", "times_the_floor": ""},
+    "passes": {"speedup": ">= 2", "mfu": ">= 0.4"},
+    "engine": {"speedup": ">= 2"},
+    "engine_long": {"speedup": ">= 2"},
+    "engine_gpu": {"speedup": ">= 2"},
+    "outside": {"largest_share": "<= 0.05"},
+    "more_data": {"startup_ratio": "<= 10", "memory_ratio": "<= 1.1"},
+    "longer": {"startup_ratio": "<= 1.5", "memory_ratio": "<= 10", "step_ratio": ""},
+    "on_paper": {"seconds": "", "sampling_share": "", "idle_share": ""},
+}
+NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu")
+
+
+def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
+    from benchmarks import rows
+
+    return {
+        "vs_trl": lambda: rows.against_trl(rows.SHORT, folder),
+        "frozen": lambda: rows.against_trl(rows.FROZEN, folder),
+        "long": lambda: rows.against_trl(rows.LONG, folder),
+        "passes": lambda: rows.against_padding(rows.FULL_SIZE, folder),
+        "engine": lambda: rows.against_generate(rows.SHORT, folder),
+        "engine_long": lambda: rows.against_generate(rows.LONG, folder),
+        "engine_gpu": lambda: rows.against_generate(replace(rows.FULL_SIZE, prompts=8), folder),
+        "outside": lambda: rows.outside_the_model(folder),
+        "more_data": lambda: rows.tenfold(replace(rows.LONG, response_tokens=8, rows=300), "rows", folder),
+        "longer": lambda: rows.tenfold(replace(rows.LONG, response_tokens=100, prompts=1), "response_tokens", folder),
+        "on_paper": lambda: rows.on_paper(earlier.get("passes", {}).get("mfu")),
+    }[row]()
+
+
+def lacking(row: str, gpu: str | None) -> str | None:
+    if row in NEED_TRL and find_spec("trl") is None:
+        return "it needs TRL: run `make setup-bench`"
+    return "it needs a GPU of 80 GB" if row in NEED_A_GPU and not gpu else None
+
+
+def line(row: str, name: str, value: float) -> str:
+    verdict = ""
+    if target := TARGETS[row][name]:
+        sign, bound = target.split()
+        verdict = "met" if (value >= float(bound) if sign == ">=" else value <= float(bound)) else "MISSED"
+    return f"{row:<12} {name:<16} {value:>9.3f}  {target:<8} {verdict}".rstrip()
+
+
+def describe_machine() -> dict[str, Any]:
+    import torch
+
+    large = torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory > 75 * 2**30
+    cpus = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = [name for name in ("torch", "transformers", "trl", "flash_attn") if find_spec(name)]
+    return {
+        "cpu": cpus[0] if cpus else platform.machine(),
+        "cpu_threads": 1,
+        "gpu": torch.cuda.get_device_name() if large else None,
+        "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in packages},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=TARGETS, metavar="ROW", help=f"among {', '.join(TARGETS)}")
+    parser.add_argument("--json", type=Path, help="write every figure, setting and version to this file")
+    arguments = parser.parse_args()
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+    from pj.storage import write_json
+
+    with short_errors(), tempfile.TemporaryDirectory() as folder:
+        results: dict[str, Any] = {"format": FORMAT, **describe_machine()}
+        for row in arguments.only or ():
+            if reason := lacking(row, results["gpu"]):
+                raise UserError(f"{row} can't be measured here: {reason}")
+        if arguments.json and not os.access(arguments.json.parent, os.W_OK):
+            raise UserError(f"{arguments.json} can't be written: choose a file in a folder that exists")
+        for row in arguments.only or TARGETS:
+            if reason := lacking(row, results["gpu"]):
+                results[row] = {"not_measured": reason}
+                print(f"{row:<12} not measured: {reason}", flush=True)
+            else:
+                results[row] = measure(row, Path(folder), results)
+                print(*(line(row, name, results[row][name]) for name in TARGETS[row]), sep="\n", flush=True)
+            if arguments.json:  # after each row, since all of them take half an hour
+                write_json(arguments.json, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What bench.py measures. None of it is installed with the package."""
