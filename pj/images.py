@@ -3,15 +3,21 @@
 import hashlib
 import io
 import os
+import stat
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from pj import limits
 from pj.errors import UnusableRow, first_line
+
+RUNS_A_PROGRAM = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
 
 
 @dataclass(frozen=True)
@@ -29,18 +35,19 @@ ImageSource = Path | bytes | Image.Image | LazyImage
 def load_image(source: ImageSource) -> Image.Image:
     if isinstance(source, LazyImage):
         return source.make()
-    name = source if isinstance(source, Path) else "an embedded image"
+    with _opened(source) as image:
+        return _upright_rgb(image)
+
+
+def pixel_count(source: ImageSource) -> int:
+    """From the header alone. 0 where that can't tell: loading the image will say why."""
+    if isinstance(source, LazyImage):
+        return 0
     try:
-        if isinstance(source, Image.Image):
-            return _upright_rgb(source)
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return _upright_rgb(image)
-    except FileNotFoundError:
-        raise UnusableRow(f"{name} does not exist") from None
-    except UnidentifiedImageError:
-        raise UnusableRow(f"{name} is not in a known image format") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnusableRow(f"{name} can't be read: {first_line(error)}") from None
+        with _opened(source) as image:
+            return image.width * image.height
+    except UnusableRow:
+        return 0
 
 
 def digest(source: ImageSource) -> str:
@@ -53,7 +60,7 @@ def digest(source: ImageSource) -> str:
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     try:
-        status = source.stat()
+        status = _ordinary_file_status(source)
         return _file_digest(source, status.st_ino, status.st_size, status.st_ctime_ns)
     except FileNotFoundError:
         raise UnusableRow(f"{source} does not exist") from None
@@ -92,17 +99,64 @@ class Shelf:
         return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)), size)
 
 
+@contextmanager
+def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    """Not yet decoded. A failure to decode it inside the block is an UnusableRow too."""
+    name = source if isinstance(source, Path) else "an embedded image"
+    try:
+        if isinstance(source, Image.Image):  # the caller's own, so it stays open
+            yield source
+            return
+        if isinstance(source, Path):
+            _ordinary_file_status(source)
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            if image.format in RUNS_A_PROGRAM:
+                raise ValueError(f"an {image.format} file can hold a program; save it as PNG")
+            if image.width * image.height > limits.IMAGE_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {limits.IMAGE_PIXELS:,} pixels")
+            yield image
+    except FileNotFoundError:
+        raise UnusableRow(f"{name} does not exist") from None
+    except UnidentifiedImageError:
+        raise UnusableRow(f"{name} is not in a known image format") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way on a damaged file
+        raise UnusableRow(f"{name} can't be read: {first_line(error)}") from None
+
+
+def _ordinary_file_status(path: Path) -> os.stat_result:
+    """Before it is opened: reading a pipe, a device or one of the kernel's files of size 0 may never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        raise ValueError("it is empty, or is not an ordinary file")
+    if status.st_size > limits.IMAGE_BYTES:
+        raise ValueError(f"it is over the limit of {limits.IMAGE_BYTES:,} bytes")
+    return status
+
+
 @lru_cache(maxsize=2**14)
 def _file_digest(path: Path, *version: int) -> str:
-    return digest(path.read_bytes())
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # converting directly would clip everything over 255 to white
-        image = image.convert("I").point(lambda value: value / 257)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.info.clear()  # so that no library downstream acts on the metadata again
     return image
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Of grey in 16 bits, 32 bits or floats. Pillow would clip it to 0..255, which leaves all white or all black."""
+    values = np.nan_to_num(np.asarray(image))
+    if image.mode.startswith("I;16") or values.max() > 255:
+        grey = values // 257
+    else:  # these don't say which value is white
+        grey = values * 255 if image.mode == "F" and values.max() <= 1 else values
+    grey = grey.clip(0, 255).astype(np.uint8)
+    grey[values == image.info.get("transparency", np.nan)] = 255
+    return Image.fromarray(grey)
