@@ -1,19 +1,23 @@
 """A Case is one question with the responses to judge. Three row layouts lead to it: ours, verl's and PPJD's."""
 
 import base64
+import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from pj import limits
 from pj.errors import UnusableRow, UserError
 from pj.files import as_object, data_files, is_unicode, read_rows
-from pj.images import ImageSource, Shelf
+from pj.images import ImageSource, Shelf, pixel_count
 from pj.reward import LETTERS, TIE
 from pj.seeds import permutation
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
+LIKE_IMAGES = re.compile(r"(image|img|picture|photo)s?[ _-]?(\d+|(path|file|name|filename|url)s?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -110,23 +114,27 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
     if isinstance(ppjd := row.get("__normalized__"), dict):
         responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
         row = {"id": row.get("id"), **ppjd, "images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
-    images = row.get("images") or row.get("image") or []
+    row = {key: None if _is_nan(value) else value for key, value in row.items()}
     case = Case(
-        id=number if row.get("id") is None else row["id"] if type(row["id"]) is int else _text(row["id"], "`id`"),
-        images=tuple(_image(entry, folder) for entry in (images if isinstance(images, list | tuple) else [images])),
+        id=number if row.get("id") is None else _id(row["id"]),
+        images=_images(row, folder),
         answer=None if row.get("answer") is None else str(row["answer"]),
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
         where=where,
     )
-    return _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
+    case = _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
+    texts = [case.question, *case.responses, *(text for _, text in case.messages), case.completion, case.caption]
+    if (length := sum(len(text or "") for text in texts)) > limits.CASE_CHARACTERS:
+        raise UnusableRow(f"it has {length:,} characters of text, over the limit of {limits.CASE_CHARACTERS:,}")
+    return case
 
 
 def _with_responses(case: Case, row: dict[str, Any]) -> Case:
     question, responses = _text(row.get("question"), "`question`"), row.get("responses") or []
     fewest = 0 if case.completion else 1  # a warm-up row may ask the question directly
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
-        raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts")
+        raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
     texts = tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1))
     return replace(case, question=question, responses=texts, ranking=_ranking(row.get("ranking"), len(texts)))
 
@@ -150,8 +158,18 @@ def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
         return case
 
 
+def _is_nan(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _id(value: Any) -> str | int:
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())  # pandas' 7.0, if one id is missing
+    return int(value) if is_whole else _text(value, "`id`")
+
+
 def _text(value: Any, name: str) -> str:
-    if value is None or value != value:  # pandas writes NaN for an empty cell
+    if value is None or _is_nan(value):
         raise UnusableRow(f"{name} is missing")
     if type(value) not in (str, int, float):
         raise UnusableRow(f"{name} must be text, not {type(value).__name__}")
@@ -167,8 +185,25 @@ def _ranking(value: Any, responses: int) -> str | None:
     if responses == 2 and ranking in ("A", "B", TIE):
         return {"A": "AB", "B": "BA", TIE: TIE}[ranking]
     if len(ranking) != responses or "".join(sorted(ranking)) != LETTERS[:responses]:
-        raise UnusableRow(f"`ranking` is {value!r}; it must name each of {LETTERS[:responses]} once, best first")
+        tie = f". Only two responses can tie, which is written {TIE}" if "=" in ranking else ""
+        raise UnusableRow(f"`ranking` is {value!r}; it must name each of {LETTERS[:responses]} once, best first{tie}")
     return ranking
+
+
+def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
+    if "images" not in row and "image" not in row:
+        for key, value in row.items():
+            if LIKE_IMAGES.fullmatch(str(key).strip()) and isinstance(value, str | bytes | list | dict) and value:
+                raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+    entries = row.get("images") or row.get("image") or []
+    entries = entries if isinstance(entries, list | tuple) else [entries]
+    if len(entries) > limits.CASE_IMAGES:
+        raise UnusableRow(f"it has {len(entries)} images, over the limit of {limits.CASE_IMAGES}")
+    images = tuple(_image(entry, folder) for entry in entries)
+    could_be_over = len(images) * limits.IMAGE_PIXELS > limits.CASE_PIXELS  # spares most cases the opening of files
+    if could_be_over and (pixels := sum(map(pixel_count, images))) > limits.CASE_PIXELS:
+        raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {limits.CASE_PIXELS:,}")
+    return images
 
 
 def _image(entry: Any, folder: Path) -> ImageSource:
@@ -185,6 +220,17 @@ def _image(entry: Any, folder: Path) -> ImageSource:
             raise UnusableRow("an embedded image is not valid base64") from None
     if len(entry) > 1024:
         raise UnusableRow("an image is too long to be a path; an embedded one must begin with data:image/png;base64,")
-    if re.match(r"https?://", entry):
+    if re.match(r"(?!file:)\w{2,}://", entry):
         raise UnusableRow(f"the image {entry} is a URL, and those are never fetched: download it and give its path")
-    return folder / entry.removeprefix("file://")
+    return _image_path(entry.removeprefix("file://"), folder)
+
+
+def _image_path(name: str, folder: Path) -> Path:
+    """As it is written if that file exists, and otherwise as Windows would read it."""
+    if os.path.exists(folder / name):  # unlike Path.exists, this never raises
+        return folder / name
+    if PureWindowsPath(name).drive:
+        raise UnusableRow(f"the image {name} is on a Windows drive; give its path relative to the file")
+    if re.search("[\b\f\n\r\t]", name):
+        raise UnusableRow(f"the image {name!r} holds a control character; in JSON, write each backslash twice")
+    return folder / name.replace("\\", "/")

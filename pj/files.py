@@ -1,24 +1,29 @@
-"""Find a data set (file, folder or hub name) and read its rows, whatever they hold."""
+"""Find a data set (file, folder or hub name) and read its rows, whatever they hold.
+
+torch, pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
+"""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-from huggingface_hub import snapshot_download
-
-from pj import ranks
+from pj import limits
 from pj.errors import UnusableRow, UserError, first_line
+from pj.json_rows import json_rows
+from pj.tables import table_rows
 
-SUFFIXES = (".jsonl", ".json", ".parquet")
+DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet"), (".csv", ".tsv")
+SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
 SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"], "test": ["test"]}
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
     """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
+    from pj import ranks
+
     return ranks.once_per_node(lambda: _find(name, kind, patterns))
 
 
@@ -28,6 +33,8 @@ def _find(name: str, kind: str, patterns: list[str] | None) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.suffix in SUFFIXES:
         raise UserError(f"{name}: no such file or folder. Check the path; a {kind} on the hub is named owner/name")
+    from huggingface_hub import snapshot_download
+
     subfolders = ["*/*"] if kind == "model" else None  # they hold other formats, or whole checkpoints
     try:
         return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns, ignore_patterns=subfolders))
@@ -41,37 +48,38 @@ def _find(name: str, kind: str, patterns: list[str] | None) -> Path:
 def data_files(source: str, split: str) -> list[Path]:
     """In a folder, the files named after the split: train.jsonl, data/train-00000.parquet, train/0.parquet."""
     root = local_or_hub(source, "dataset")
-    if root.is_file():
+    if not root.is_dir():
         return [root]
-    files = sorted(path for path in [*root.glob("*"), *root.glob("*/*")] if path.suffix.lower() in SUFFIXES)
-    for name in SPLIT_NAMES[split]:
+    everything = sorted([*root.glob("*"), *root.glob("*/*")])
+    # Tables come last, since one that lies beside other data is most often an export of it.
+    for suffixes, name in product([DATA_SUFFIXES, TABLE_SUFFIXES], SPLIT_NAMES[split]):
+        files = [path for path in everything if path.suffix.lower() in suffixes]
         shard = re.compile(rf"{name}([-_]\d.*)?", re.IGNORECASE)
         named = [path for path in files if any(map(shard.fullmatch, path.relative_to(root).with_suffix("").parts))]
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {split} split is there in several formats. Name the one file to use")
         if named:
             return named
-    raise UserError(f"{source}: found no {split}.jsonl, {split}.json or {split}.parquet in it. Name the file to use")
+    raise UserError(f"{source}: found no {split}.jsonl, .json, .parquet, .csv or .tsv in it. Name the file to use")
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """(where, row) for each row of JSON Lines, a JSON array or parquet. A broken line gives an UnusableRow."""
+    """(where, row) for each row of JSON Lines, a JSON array, parquet or CSV. A broken row gives an UnusableRow."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not an ordinary file. Save its rows in one")
     try:
-        if path.suffix.lower() == ".parquet":
-            # In small batches, as one Arrow array can't hold over 2 GB of images.
-            batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=64)
-            rows = (row for batch in batches for row in batch.to_pylist())
-        elif path.suffix.lower() not in SUFFIXES:
-            raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
-        elif next((line for line in _lines(path) if line.strip()), "").lstrip().startswith("["):
-            rows = json.loads("".join(_lines(path)))
-        else:
-            yield from _json_lines(path)
-            return
-        for number, row in enumerate(rows):
-            yield f"{path}, row {number}", row
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise UserError(f"{path} can't be read: {first_line(error)}. Save it as UTF-8 JSON or as parquet") from None
+        for place, row in _parquet_rows(path) if suffix == ".parquet" else _text_rows(path):
+            yield f"{path}, {place}", row
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"{path} is not {error.encoding.upper()} at {error.object[max(0, error.start - 20) : error.end + 20]!r}, "
+            'so its encoding may be an older one such as cp1252. Save it as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} can't be read: {first_line(error)}. docs/data.md has the layouts and limits") from None
 
 
 def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
@@ -86,18 +94,26 @@ def is_unicode(text: str) -> bool:
     return not re.search("[\ud800-\udfff]", text)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding) as lines:
-        yield from lines
+def _text_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    with path.open(encoding=encoding) as file:
+        yield from table_rows(file) if path.suffix.lower() in TABLE_SUFFIXES else json_rows(file)
 
 
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                row = UnusableRow(f"the line is not valid JSON ({first_line(error)}); write one whole case per line")
-            yield f"{path}, line {number}", row
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    too_large = f"over the limit of {limits.ROW_SIZE:,} bytes; give images as paths"
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if any(group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE for group in groups):
+            raise ValueError(f"it has rows {too_large}")
+        # In small batches, as one Arrow array can't hold over 2 GB of images.
+        rows = (batch.slice(i, 1) for batch in file.iter_batches(batch_size=8) for i in range(len(batch)))
+        for number, row in enumerate(rows):
+            fits = row.nbytes <= limits.ROW_SIZE
+            yield f"row {number}", row.to_pylist()[0] if fits else UnusableRow(f"it is {too_large}")
+    except pyarrow.ArrowException as error:
+        raise ValueError(first_line(error)) from None

@@ -13,6 +13,7 @@ from typing import Any
 from pj.cases import case_from_row
 from pj.errors import UnusableRow, UserError, first_line
 from pj.files import as_object, data_files, is_unicode, read_rows
+from pj.json_rows import bounded_lines, parse_row
 from pj.ppjd.checks import MAX_CHARACTERS
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.json_replies import with_latex_restored
@@ -49,7 +50,7 @@ def _mmpr(folder: Path, seed: int) -> Iterator[Draft]:
             name: (e["annotation"], e["root"]) for name, e in json.loads((folder / "meta.json").read_bytes()).items()
         }
         wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
     files = {
         name: file for name, (annotation, _) in wanted.items() if (file := _unpacked(folder, annotation)).is_file()
@@ -76,18 +77,13 @@ def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[Draf
     """Only the places where its lines start are held in memory."""
     with path.open("rb") as file:
         starts = array("q", [0])
-        for line in file:
-            starts.append(starts[-1] + len(line))
+        starts.extend(file.tell() for _ in bounded_lines(file))
         order = array("q", range(len(starts) - 1))
         random.Random(seed_for(seed, source)).shuffle(order)
         for number in order:
             file.seek(starts[number])
-            if (line := file.readline()).strip():
-                try:
-                    row = json.loads(line)
-                except ValueError as error:
-                    row = UnusableRow(f"the line is not valid JSON ({first_line(error)})")
-                yield _draft(row, f"{path}, line {number + 1}", source, images)
+            if (line := next(bounded_lines(file))).strip():
+                yield _draft(parse_row(line), f"{path}, line {number + 1}", source, images)
 
 
 def _draft(row: Any, where: str, source: str, images: Path) -> Draft:
