@@ -49,10 +49,10 @@ class Adapter:
             self._refuse_variants(settings)
             self.base: str | None = settings.get("base_model_name_or_path")
             self._sort(load_file(folder / WEIGHTS), settings)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, re.error, SafetensorError) as error:
             raise UserError(
                 f"{name} is not a LoRA adapter that can be read ({type(error).__name__}: {first_line(error)}). "
-                f"It needs peft's {CONFIG} and {WEIGHTS}"
+                f"It needs peft's {CONFIG} and {WEIGHTS}; a .bin is a pickle, and is never loaded"
             ) from None
 
     def applied_to(self, weight: Tensor, name: str, rows: slice) -> Tensor:

@@ -36,11 +36,11 @@ def read_model_config(folder: Path) -> PretrainedConfig:
         raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and what it sits on as the model")
     try:
         kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    except (OSError, ValueError) as error:
+        if kind not in FAMILIES:
+            raise UserError(f"{folder}: its model_type is {kind!r}. Use a Qwen3-VL, Qwen2.5-VL or SmolVLM model")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
-    if kind not in FAMILIES:
-        raise UserError(f"{folder}: its model_type is {kind!r}. Use a Qwen3-VL, Qwen2.5-VL or SmolVLM model")
-    return AutoConfig.from_pretrained(folder)
 
 
 def read_judge_file(folder: Path) -> dict[str, Any]:
@@ -58,7 +58,10 @@ class StoredWeights:
             files = sorted(set(index.values())) or ["model.safetensors"]
             self.tensors = {key: tensor for file in files for key, tensor in load_file(folder / file).items()}
         except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise UserError(f"{model}: its safetensors weights can't be read: {first_line(error)}") from None
+            raise UserError(
+                f"{model}: its safetensors weights can't be read: {first_line(error)}. "
+                "Download it again, or convert it if it has only .bin weights: those are pickles, and are never loaded"
+            ) from None
         self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
         self.adapters = [Adapter(model_folder(name), name) for name in adapters]
         for position, adapter in enumerate(self.adapters):
