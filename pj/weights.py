@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig
@@ -56,12 +56,14 @@ class StoredWeights:
         try:
             index = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
             files = sorted(set(index.values())) or ["model.safetensors"]
-            self.tensors = {key: tensor for file in files for key, tensor in load_file(folder / file).items()}
+            mapped = {folder / file: load_file(folder / file) for file in files}
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise UserError(
                 f"{model}: its safetensors weights can't be read: {first_line(error)}. "
                 "Download it again, or convert it if it has only .bin weights: those are pickles, and are never loaded"
             ) from None
+        self.tensors = {key: tensor for tensors in mapped.values() for key, tensor in tensors.items()}
+        self._places = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
         self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
         self.adapters = [Adapter(model_folder(name), name) for name in adapters]
         for position, adapter in enumerate(self.adapters):
@@ -73,7 +75,9 @@ class StoredWeights:
             raise UserError(
                 f"{self.name}: its weights lack {name} of shape {list(shape)}. Download or export the model again"
             )
-        weight = self._by_name[name][rows].to(ranks.device())
+        file, key = self._places[name]
+        with safe_open(file, "pt") as stored:  # mapped afresh, so that the pages go when the weight does
+            weight = stored.get_tensor(key)[rows].to(ranks.device())
         for adapter in self.adapters:
             weight = adapter.applied_to(weight, name, rows)
         return weight
