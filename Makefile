@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SEED ?= 0
 
-.PHONY: setup setup-bench demo lint test test-vllm test-slow test-gpu bench-gpu
+.PHONY: setup setup-bench demo lint test test-vllm test-install test-slow test-gpu bench-gpu
 
 setup: .venv/installed
 
@@ -23,6 +23,9 @@ test: setup
 # Two at a time on a CPU; on a GPU the engines would compete for its memory.
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest tests/vllm_engine -n $$(.venv-vllm/bin/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')
+
+test-install: setup
+	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest tests/installed
 
 test-slow: setup .venv-vllm/installed
 	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -m slow -s

@@ -18,15 +18,20 @@ import sys
 from functools import partial
 from statistics import fmean
 
+from pj.config import Config, from_command_line
+from pj.errors import short_errors
+
+if __name__ == "__main__":  # before the slow imports, so that --help and a mistake are answered at once
+    with short_errors():
+        command_line = from_command_line()
+
 import torch
 from torch.optim import AdamW
 
-from pj import clock, grpo, ranks
+from pj import clock, devices, grpo, ranks
 from pj.balance import micro_batches
-from pj.config import Config, from_command_line
 from pj.dataset import Dataset, load_dataset
 from pj.engines import choose_engine, start_engine
-from pj.errors import short_errors
 from pj.lock import claim
 from pj.messages import read_system_messages
 from pj.model import Policy
@@ -146,7 +151,7 @@ def learn(
 def gather_inputs(config: Config, run: Run) -> tuple[Codec, Dataset, StoredWeights]:
     """The weights come last: all that can be refused without them is refused before they are fetched."""
     engine = choose_engine(config.engine)
-    ranks.say(f"engine: {engine} | ranks: {ranks.world_size()} | {ranks.device().type}, {ranks.compute_dtype()}")
+    ranks.say(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
     if config.prepare:
         config.prepare(config)
         ranks.barrier()
@@ -163,11 +168,10 @@ def gather_inputs(config: Config, run: Run) -> tuple[Codec, Dataset, StoredWeigh
     return codec, data, StoredWeights(run.warmed_up) if config.warmup_steps else start
 
 
-def main() -> None:
+def main(config: Config, dry_run: bool) -> None:
     with short_errors():
-        config, dry_run = from_command_line()
         if not dry_run:
-            with ranks.process_group(), watch(), claim(config.out_dir):
+            with devices.process_group(), watch(), claim(config.out_dir):
                 train(config)
         elif int(os.environ.get("RANK", 0)) == 0:
             print(json.dumps(config.to_json(), indent=2), flush=True)
@@ -175,4 +179,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*command_line)

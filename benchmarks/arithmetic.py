@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.measure import seconds
 from benchmarks.workloads import Workload
-from pj import ranks
+from pj import devices
 from pj.config import Config
 from pj.families import family_of
 from pj.model import empty_model
@@ -59,7 +59,7 @@ def floor(workload: Workload, folder: Path) -> dict[str, float]:
 
 def matrix_rate() -> float:
     side = 8192 if torch.cuda.is_available() else 2048
-    square = torch.randn(side, side, dtype=ranks.compute_dtype(), device=ranks.device())
+    square = torch.randn(side, side, dtype=devices.compute_dtype(), device=devices.device())
     return 2 * side**3 / seconds(lambda: square @ square, repeats=9)
 
 

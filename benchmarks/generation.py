@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText
 
 from benchmarks.measure import peak_bytes, seconds
 from benchmarks.workloads import Workload
-from pj import ranks
+from pj import devices
 from pj.config import Config
 from pj.engines.torch_engine import TorchEngine
 from pj.prompt import Codec
@@ -29,9 +29,9 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
 
 
 def plain(workload: Workload, folder: Path) -> dict[str, Any]:
-    model = AutoModelForImageTextToText.from_pretrained(folder / workload.model, dtype=ranks.compute_dtype())
+    model = AutoModelForImageTextToText.from_pretrained(folder / workload.model, dtype=devices.compute_dtype())
     inputs, counts = workload.processed(folder, range(workload.prompts)), []
-    model.to(ranks.device())
+    model.to(devices.device())
 
     def generate() -> None:
         sequences = model.generate(

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import train
 from benchmarks.measure import median_gap, now, peak_bytes
 from benchmarks.workloads import Workload
-from pj import clock, ranks
+from pj import clock, devices
 from pj.config import Config
 from pj.run import Run
 
@@ -32,7 +32,7 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
         trained.append(sum(weight.numel() for weight in run.policy.parameters() if weight.requires_grad))
 
     with (
-        ranks.process_group(),
+        devices.process_group(),
         patch.object(train, "gather_inputs", inputs_that_never_stop),
         patch.object(clock, "now", now),
         patch.multiple(Run, close_step=close_and_stamp, _save=lambda run: None, finish=lambda *_: None),

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 from benchmarks import arithmetic
 from benchmarks.measure import peak_bytes, seconds
 from benchmarks.workloads import Workload
-from pj import grpo, ranks
+from pj import devices, grpo
 from pj.attention import flash_attn
 from pj.balance import micro_batches
 from pj.config import Config
@@ -37,7 +37,7 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
     """As the recipes run them: fp32 weights under FSDP, activation checkpointing, 16,384 tokens a batch."""
     config, samples = Config(model=str(folder / workload.model)), made_up_samples(workload)
     groups = [Group(prompt, samples) for prompt in workload.load_prompts(folder)]
-    with ranks.process_group():
+    with devices.process_group():
         policy, reference = (load_policy(StoredWeights(config.model), config, trained) for trained in (True, False))
         batches, fixed = micro_batches(groups, config.micro_batch_tokens), {}
 
@@ -77,8 +77,8 @@ def plain(workload: Workload, folder: Path) -> dict[str, Any]:
     attention = "flash_attention_2" if flash_attn else "sdpa"
     policy, reference = (
         AutoModelForImageTextToText.from_pretrained(
-            folder / workload.model, dtype=ranks.compute_dtype(), attn_implementation=attention
-        ).to(ranks.device())
+            folder / workload.model, dtype=devices.compute_dtype(), attn_implementation=attention
+        ).to(devices.device())
         for _ in range(2)
     )
     policy.train().gradient_checkpointing_enable({"use_reentrant": False})

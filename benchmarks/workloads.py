@@ -23,7 +23,7 @@ from transformers import (
 )
 from transformers.utils.logging import disable_progress_bar
 
-from pj import ranks
+from pj import devices
 from pj.cases import Case, read_cases
 from pj.config import Config
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
@@ -100,7 +100,7 @@ class Workload:
         )
         if inputs["input_ids"].shape[1] != self.prompt_tokens:
             raise RuntimeError(f"the processor made prompts of {inputs['input_ids'].shape[1]} tokens for {self}")
-        return dict(inputs.to(ranks.device(), ranks.compute_dtype()))
+        return dict(inputs.to(devices.device(), devices.compute_dtype()))
 
 
 def checksum(completion: str, target: str) -> float:
@@ -145,8 +145,8 @@ def write_qwen3(name: str, folder: Path) -> None:
         vision_end_token_id=token("<|vision_end|>"),
     )
     torch.manual_seed(0)
-    with ranks.device():
-        model = AutoModelForImageTextToText.from_config(config, dtype=ranks.compute_dtype())
+    with devices.device():
+        model = AutoModelForImageTextToText.from_config(config, dtype=devices.compute_dtype())
     # The vocabulary is mostly past the tokenizer's, and what is sampled there would decode to nothing. So it's filled.
     tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), min(text["vocab_size"], 8192))])
     tokenizer.save_pretrained(folder)

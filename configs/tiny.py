@@ -1,11 +1,11 @@
 """The demo: a million-parameter judge on coloured shapes. No download, no GPU, a few minutes."""
 
-from pj.demo import tiny_model
+from pj import demo
 
-prepare = tiny_model.prepare  # makes the data and the starting model on first use
-model = tiny_model.MODEL
-train_data = f"{tiny_model.DATA}/train.jsonl"
-val_data = f"{tiny_model.DATA}/validation.jsonl"
+prepare = demo.prepare  # makes the data and the starting model on first use
+model = demo.MODEL
+train_data = f"{demo.DATA}/train.jsonl"
+val_data = f"{demo.DATA}/validation.jsonl"
 out_dir = "runs/tiny"
 
 epochs = 10

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pj import ranks
 from pj.errors import short_errors
-from pj.watchdog import watch
 
 JUDGE_OPTIONS = (
     *("prompts", "max_pixels", "max_response_tokens"),
@@ -95,6 +93,9 @@ def command() -> Iterator[None]:
     """Short errors; and under torchrun, ranks that work together and end together."""
     with short_errors(), ExitStack() as stack:
         if "WORLD_SIZE" in os.environ:
-            stack.enter_context(ranks.process_group())
+            from pj import devices  # only here, since importing torch takes seconds
+            from pj.watchdog import watch
+
+            stack.enter_context(devices.process_group())
             stack.enter_context(watch())
         yield

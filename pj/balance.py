@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from pj import ranks
+from pj import devices, ranks
 from pj.packing import FILLER, Batch, Group, pack
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
         [[cut(piece) for piece in batches[rank] if piece.group in mine] for batches in passes]
         for rank in range(ranks.world_size())
     ]
-    received = zip(*ranks.exchange(parcels), strict=True)  # by pass, then by sender
+    received = zip(*devices.exchange(parcels), strict=True)  # by pass, then by sender
     # FSDP needs every rank in every pass, so one that was dealt nothing runs a batch that predicts nothing.
     return [pack([group for part in parts for group in part] or [FILLER]) for parts in received]
 

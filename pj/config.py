@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 from pj.errors import UserError
+from pj.scripts import HOME
 
 BENCHMARKS = ("perception", "mllm-judge", "judgebias", "audit")
+SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
 
 
 @dataclass
@@ -128,7 +130,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         epilog=f"keys (see docs/config.md): {', '.join(TYPES)}",
         allow_abbrev=False,
     )
-    parser.add_argument("config", nargs="?", help="a Python file of settings, such as configs/tiny.py")
+    parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
     parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
     for key, kind in TYPES.items():
         bare = {"nargs": "?", "const": "True"} if kind is bool else {}
@@ -138,7 +140,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         if word.startswith("--"):
             raise _unknown_key(word[2:].partition("=")[0], "the command line")
     if unknown or arguments.config is None:
-        raise UserError("give one config file, then overrides as --key=value: train.py configs/tiny.py --lr=3e-4")
+        raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
     overrides = {key: _parse(text, TYPES[key]) for key in TYPES if (text := getattr(arguments, key)) is not None}
     settings = _read_file(arguments.config) | overrides
     try:
@@ -147,9 +149,12 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
 
 
-def _read_file(path: str) -> dict[str, Any]:
+def _read_file(name: str) -> dict[str, Any]:
+    """A file of that name comes before a shipped config."""
+    path = name if Path(name).is_file() else str(SHIPPED.get(name, name))
     if not Path(path).is_file():
-        raise UserError(f"{path}: no such config file; the shipped ones are in configs/")
+        raise UserError(f"{name}: no such config file. Give a path, or one of the shipped {', '.join(SHIPPED)}")
+    sys.path.append(str(Path(path).resolve().parent))  # so that it can import a reward from the file beside it
     try:
         with redirect_stdout(sys.stderr):  # stdout is for a dry run's JSON
             names = runpy.run_path(path)
@@ -159,9 +164,9 @@ def _read_file(path: str) -> dict[str, Any]:
         where = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{where}: {type(error).__name__}: {error}. A config must run as Python") from None
     for symbol in symbols:
-        name = symbol.get_name()
-        if symbol.is_assigned() and name in names and name not in TYPES and not name.startswith("_"):
-            raise _unknown_key(name, path)
+        key = symbol.get_name()
+        if symbol.is_assigned() and key in names and key not in TYPES and not key.startswith("_"):
+            raise _unknown_key(key, path)
     return {key: names[key] for key in TYPES if key in names}
 
 

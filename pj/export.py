@@ -9,7 +9,7 @@ from huggingface_hub.serialization import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pj import lora, ranks
+from pj import devices, lora, ranks
 from pj.adapters import write_adapter
 from pj.config import Config
 from pj.families import name_in_memory
@@ -46,7 +46,7 @@ def exported_tensor(policy: Policy, source: StoredWeights, key: str) -> Tensor:
 
 
 def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
-    sizes = {key: tensor.numel() * ranks.compute_dtype().itemsize for key, tensor in source.tensors.items()}
+    sizes = {key: tensor.numel() * devices.compute_dtype().itemsize for key, tensor in source.tensors.items()}
     layout = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=MAX_FILE_BYTES
     )
@@ -74,7 +74,7 @@ def _copy_configs(source: Path, folder: Path) -> None:
     config = json.loads((source / "config.json").read_bytes())
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
-        section["dtype"] = str(ranks.compute_dtype()).removeprefix("torch.")
+        section["dtype"] = str(devices.compute_dtype()).removeprefix("torch.")
     write_json(folder / "config.json", config)
     if (source / "generation_config.json").exists():
         shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")

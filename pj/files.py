@@ -1,6 +1,6 @@
 """Find a data set (file, folder or hub name) and read its rows, whatever they hold.
 
-torch, pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
+pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
 """
 
 import json
@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pj import limits
+from pj import limits, ranks
 from pj.errors import UnusableRow, UserError, first_line
 from pj.json_rows import json_rows
 from pj.tables import table_rows
@@ -22,8 +22,6 @@ SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
     """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
-    from pj import ranks
-
     return ranks.once_per_node(lambda: _find(name, kind, patterns))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pj import ranks
+from pj import devices, ranks
 from pj.cases import Skipped
 from pj.config import Config
 from pj.errors import UserError, first_line
@@ -50,7 +50,7 @@ class Logs:
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         ranks.say(self._status_line(step, steps, metrics))
-        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[ranks.compute_dtype()]:
+        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[devices.compute_dtype()]:
             ranks.say(
                 "warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy"
             )

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
-from pj import lora, ranks
+from pj import devices, lora, ranks
 from pj.attention import DELEGATED, Attend, flash_attn
 from pj.families import Pixels, family_of
 from pj.fast_layers import use_fast_layers
@@ -37,7 +37,7 @@ def empty_model(folder: Path) -> PreTrainedModel:
         )
     use_fast_layers(model)
     for buffer in model.buffers():
-        buffer.data = buffer.to(ranks.device())
+        buffer.data = buffer.to(devices.device())
     return model
 
 
@@ -123,7 +123,7 @@ class Policy(nn.Module):
         """Gathered from all ranks, in the compute precision, with the adapter merged in."""
         owner, _, kind = name.rpartition(".")
         module = self.model.get_submodule(owner)
-        weight = getattr(module, kind).detach().to(ranks.compute_dtype()).full_tensor()
+        weight = getattr(module, kind).detach().to(devices.compute_dtype()).full_tensor()
         if kind == "weight" and isinstance(module, lora.LoraLayer):
             return in_compute_precision(lora.full_update(module).added_to(weight), name)
         return weight

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pj import ranks
+from pj import devices
 from pj.attention import Segments
 from pj.families import Pixels
 from pj.prompt import Prompt
@@ -48,7 +48,7 @@ class Batch:
 
 def joined(images: Sequence[Pixels]) -> Pixels:
     keys = images[0] if images else ()
-    return {key: torch.cat([image[key] for image in images]).to(ranks.device()) for key in keys}
+    return {key: torch.cat([image[key] for image in images]).to(devices.device()) for key in keys}
 
 
 def pack(groups: Sequence[Group]) -> Batch:
@@ -73,7 +73,7 @@ def pack(groups: Sequence[Group]) -> Batch:
             if own:
                 segments.append((len(own), shared + own))
 
-    device = ranks.device()
+    device = devices.device()
     samples = [sample for group in groups for sample in group.samples]
     images = [image for group in groups for image in group.prompt.pixels]
     seen = [group.prompt.features for group in groups if group.prompt.features]

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
 )
 from transformers import GradientCheckpointingLayer
 
-from pj import lora, ranks
+from pj import devices, lora, ranks
 from pj.config import Config
 from pj.model import Logprobs, Policy, empty_model
 from pj.packing import Batch
@@ -38,7 +38,7 @@ def empty_policy(folder: Path, config: Config, trainable: bool = True) -> Policy
         model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
     for parameter in model.parameters():
         if not parameter.requires_grad:
-            parameter.data = parameter.to(ranks.compute_dtype())
+            parameter.data = parameter.to(devices.compute_dtype())
     return policy.train(trainable)
 
 
@@ -48,8 +48,8 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def shard(policy: Policy, offload: bool = False) -> None:
-    mesh = init_device_mesh(ranks.device().type, (ranks.world_size(),))
-    precision = MixedPrecisionPolicy(ranks.compute_dtype(), reduce_dtype=torch.float32, cast_forward_inputs=False)
+    mesh = init_device_mesh(devices.device().type, (ranks.world_size(),))
+    precision = MixedPrecisionPolicy(devices.compute_dtype(), reduce_dtype=torch.float32, cast_forward_inputs=False)
     home = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy()
     for unit in [*layers_of(policy), policy]:
         fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=home, reshard_after_forward=True)
@@ -61,7 +61,7 @@ def load_policy(weights: StoredWeights, config: Config, trainable: bool = True) 
     policy, offload = empty_policy(weights.folder, config, trainable), config.offload_reference and not trainable
     shard(policy, offload)
     buffers = dict(policy.named_buffers(remove_duplicate=False))
-    policy.to_empty(device="cpu" if offload else ranks.device())
+    policy.to_empty(device="cpu" if offload else devices.device())
     for name, buffer in buffers.items():  # to_empty has wiped the rotary frequencies too
         owner, _, kind = name.rpartition(".")
         setattr(policy.get_submodule(owner), kind, buffer)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig
 
-from pj import ranks
+from pj import devices
 from pj.adapters import Adapter, is_adapter
 from pj.errors import UserError, first_line
 from pj.families import FAMILIES, name_in_memory
@@ -77,7 +77,7 @@ class StoredWeights:
             )
         file, key = self._places[name]
         with safe_open(file, "pt") as stored:  # mapped afresh, so that the pages go when the weight does
-            weight = stored.get_tensor(key)[rows].to(ranks.device())
+            weight = stored.get_tensor(key)[rows].to(devices.device())
         for adapter in self.adapters:
             weight = adapter.applied_to(weight, name, rows)
         return weight
@@ -85,7 +85,7 @@ class StoredWeights:
     def for_engine(self, name: str, shape: torch.Size) -> Tensor:
         """Whole, and in the compute precision."""
         weight, is_adapted = self.read(name, shape), any(name in adapter.updates for adapter in self.adapters)
-        return in_compute_precision(weight, name) if is_adapted else weight.to(ranks.compute_dtype())
+        return in_compute_precision(weight, name) if is_adapted else weight.to(devices.compute_dtype())
 
     def read_all(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.for_engine(name, tensor.shape)) for name, tensor in self._by_name.items())

@@ -9,15 +9,15 @@ import small_models
 import torch
 from support import write_cases
 
-from pj import ranks
+from pj import devices
 
-# These need vLLM or a GPU, and run only when named: `make test-vllm`, `make test-gpu`.
-collect_ignore = ["vllm_engine", "gpu"]
+# These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
+collect_ignore = ["vllm_engine", "gpu", "installed"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def process_group():
-    with ranks.process_group():
+    with devices.process_group():
         yield
 
 

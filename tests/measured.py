@@ -10,7 +10,7 @@ from support import noise, small_config
 from torch.profiler import ProfilerActivity, profile
 
 import train
-from pj import attention, export, memory, ranks
+from pj import attention, devices, export, memory, ranks
 from pj.cases import Case
 from pj.config import Config
 from pj.families import name_in_memory
@@ -107,6 +107,6 @@ def full_size(*folders):
 
 
 if __name__ == "__main__":
-    with ranks.process_group():
+    with devices.process_group():
         results = ranks.gather([globals()[sys.argv[1]](*sys.argv[2:])])
         ranks.say(f"\nresults: {json.dumps(results)}")

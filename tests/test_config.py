@@ -73,6 +73,35 @@ def test_every_shipped_config_loads_and_every_key_is_documented():
     assert [key for key in TYPES if f"`{key}`" not in (ROOT / "docs/config.md").read_text()] == []
 
 
+def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert from_command_line(["flex_7b"])[0].out_dir == "runs/flex_7b"
+    (tmp_path / "flex_7b").write_text("out_dir = 'mine'")
+    assert from_command_line(["flex_7b"])[0].out_dir == "mine"
+    with pytest.raises(UserError, match=r"flex7b: no such config file.*flex_7b"):
+        from_command_line(["flex7b"])
+
+
+def test_a_config_can_import_the_file_beside_it(parse, tmp_path):
+    (tmp_path / "my_rewards.py").write_text("def half(completion, target): return 0.5")
+    assert parse("from my_rewards import half as reward").reward("", "") == 0.5
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{script}.py --help" for script in ("train", "sample", "evaluate", "bench")),
+        *(f"data/{path.name} --help" for path in ROOT.glob("data/*.py")),
+        *(f"train.py {path.stem} --lr=-1" for path in ROOT.glob("configs/*.py")),
+    ],
+)
+def test_help_and_mistakes_wait_for_no_slow_import(command):
+    result = launch(*command.split(), check=False, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "pj" in imported and not imported & {"torch", "transformers", "openai"}
+    assert "usage:" in result.stdout if "--help" in command else "expected 0 or more" in result.stderr
+
+
 def test_text_that_the_terminal_cannot_show_is_escaped():
     code = "from pj.errors import short_errors\nwith short_errors(): print('\\u4e09')"
     assert launch("-c", code, env={"PYTHONIOENCODING": "ascii"}).stdout == "\\u4e09\n"

@@ -12,7 +12,7 @@ from support import small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
-from pj import attention, model, ranks
+from pj import attention, devices, model
 from pj.cases import read_cases
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec
@@ -93,7 +93,7 @@ def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
 
 
 def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, cases_file, monkeypatch):
-    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     _, (first, second) = record(models("qwen3"), cases_file, lr=2.5e-7)
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert (first["weights"][name] != second["weights"][name]).float().mean() > 0.95

@@ -18,7 +18,7 @@ from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
 
 import train
-from pj import ranks
+from pj import devices
 from pj.cases import read_cases
 from pj.engines import start_engine
 from pj.errors import UserError
@@ -233,7 +233,7 @@ def test_a_damaged_or_misplaced_adapter_is_named(finished, tmp_path):
 
 
 def test_in_bf16_the_base_is_bit_identical_after_100_syncs(finished, monkeypatch):
-    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     weights = StoredWeights(finished[1].model)
     policy = load_policy(weights, finished[1])
     engine = start_engine("torch", weights, Codec(weights.folder, {}), 1024, 1, 0.5)
@@ -257,7 +257,7 @@ def test_an_update_far_below_bf16s_resolution_still_reaches_the_engine(route, mo
     plain.load(models("qwen2.5"))[1].save_pretrained(model)
     adapter = write_adapter(model, tmp_path / "adapter", spread=3e-4, target_modules=PROJECTIONS)
     base, adapted = merged(model), merged(model, adapter)
-    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.bfloat16)
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     sent = dict(StoredWeights(model, [str(adapter)]).read_all())
     if route == "sync":
         policy = load_policy(StoredWeights(model), small_config(model, "d", "o", lora_rank=2, lora_alpha=6))

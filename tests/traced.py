@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pj import memory, ranks, sharding
+from pj import devices, memory, sharding
 from pj.attention import Segments
 from pj.config import from_command_line
 from pj.families import Qwen
@@ -74,5 +74,5 @@ def trace(config, folder):
 
 if __name__ == "__main__":
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    ranks.compute_dtype, Segments.attend = lambda: torch.bfloat16, flash
+    devices.compute_dtype, Segments.attend = lambda: torch.bfloat16, flash
     print(f"\nresults: {json.dumps(trace(from_command_line([sys.argv[1]])[0], Path(sys.argv[2])))}")

@@ -10,7 +10,7 @@ from plain import in_tower
 from support import small_config
 
 import train
-from pj import ranks
+from pj import devices, ranks
 from pj.cases import read_cases
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample
@@ -62,10 +62,10 @@ def record(folder, data, **changes):
 
 
 if __name__ == "__main__":
-    usual_dtype = ranks.compute_dtype
-    with ranks.process_group():
+    usual_dtype = devices.compute_dtype
+    with devices.process_group():
         for folder, data, changes, out in json.loads(sys.argv[1]):
-            ranks.compute_dtype = (lambda: torch.bfloat16) if changes.pop("bf16", False) else usual_dtype
+            devices.compute_dtype = (lambda: torch.bfloat16) if changes.pop("bf16", False) else usual_dtype
             result = record(Path(folder), data, **changes)
             if ranks.is_main():
                 torch.save(result, out)

@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from pj import ranks
+from pj import devices
 from pj.arguments import positive, whole
 from pj.demo import tiny_model
 from pj.demo.shapes import Row, Variant, write_shapes
@@ -41,7 +41,7 @@ TESTS = ("perturbed", "shortcut")  # unseen scenes, with the flourish at random 
 
 
 def prepare(folder: Path, seed: int) -> None:
-    with ranks.process_group():
+    with devices.process_group():
         for name, variant in VARIANTS.items():
             if not (folder / name).exists():
                 with whole_folder(folder / name) as partial:

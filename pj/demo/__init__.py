@@ -1,1 +1,12 @@
 """A toy task and a toy model, made on the spot, on which the whole method runs in minutes on a CPU."""
+
+from pj.config import Config
+
+DATA = "data/shapes"
+MODEL = "runs/tiny-start"
+
+
+def prepare(config: Config) -> None:
+    from pj.demo import tiny_model  # only now, so that reading a config needs no torch
+
+    tiny_model.prepare(config)

@@ -21,6 +21,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from pj import ranks
 from pj.config import Config
+from pj.demo import DATA, MODEL
 from pj.demo.scenes import SIZE
 from pj.demo.shapes import Variant, write_shapes
 from pj.messages import SYSTEM_MESSAGES
@@ -29,8 +30,6 @@ from pj.storage import whole_folder
 from pj.warmup import warm_up
 from pj.weights import StoredWeights
 
-DATA = "data/shapes"
-MODEL = "runs/tiny-start"
 SEEING_STEPS, JUDGING_STEPS = 120, 280
 SYSTEM_MESSAGE = "Score the answers."  # the real ones would be most of every prompt
 CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]

@@ -41,9 +41,7 @@ def choose_engine(name: str) -> str:
         raise UserError(f"engine = {name!r}: expected 'auto', 'vllm' or 'torch'")
     installed = find_spec("vllm") is not None
     if name == "vllm" and not installed:
-        raise UserError(
-            "engine = 'vllm', but vLLM is not installed: pip install -r requirements.txt, or --engine=torch"
-        )
+        raise UserError("engine = 'vllm', but vLLM is not installed: pip install vllm==0.33.0, or --engine=torch")
     if name == "auto":
         return "vllm" if installed and torch.cuda.is_available() else "torch"
     return name

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pj import ranks
+from pj import devices
 from pj.engines import CPU_CACHE_BYTES, Job
 from pj.model import empty_model, hidden_states
 from pj.packing import Group, Sample, pack
@@ -27,10 +27,10 @@ class Cache:
 
     def __init__(self, shape: tuple[int, int, int], prompt_lengths: list[int], max_new_tokens: int) -> None:
         layers, heads, head_size = shape
-        device, self.end = ranks.device(), max(prompt_lengths)
+        device, self.end = devices.device(), max(prompt_lengths)
         columns = self.end + max_new_tokens
         size = (layers, 2, len(prompt_lengths), heads, columns, head_size)
-        self.store = torch.empty(size, dtype=ranks.compute_dtype(), device=device)
+        self.store = torch.empty(size, dtype=devices.compute_dtype(), device=device)
         self.store[..., : self.end, :] = 0  # masked columns must still be finite
         starts = self.end - torch.tensor(prompt_lengths, device=device)
         self.visible = torch.arange(columns, device=device) >= starts[:, None]  # [rows, columns]
@@ -80,7 +80,7 @@ class TorchEngine:
     def __init__(self, weights: StoredWeights, codec: Codec, memory: float) -> None:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
         self.codec = codec
-        text, itemsize = self.model.config.text_config, ranks.compute_dtype().itemsize
+        text, itemsize = self.model.config.text_config, devices.compute_dtype().itemsize
         head_size = self.model.get_decoder().layers[0].self_attn.head_dim
         self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_size)
         cache_bytes = CPU_CACHE_BYTES
@@ -95,7 +95,7 @@ class TorchEngine:
 
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            _set_weight(self.model.get_parameter(name), weight.to(ranks.device(), ranks.compute_dtype(), copy=True))
+            _set_weight(self.model.get_parameter(name), weight.to(devices.device(), devices.compute_dtype(), copy=True))
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
@@ -120,7 +120,7 @@ class TorchEngine:
             longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
             for part in _parts([len(group.samples) for group in waiting], min(MAX_ROWS, self.cache_tokens // longest)):
                 draws = [_draws(seeds[number_of[id(s)]], steps) for group in waiting[part] for s in group.samples]
-                for ended in self._decode(waiting[part], torch.stack(draws).to(ranks.device()), sampling):
+                for ended in self._decode(waiting[part], torch.stack(draws).to(devices.device()), sampling):
                     yield number_of[id(ended)]
             steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
             unfinished = [
@@ -130,7 +130,7 @@ class TorchEngine:
 
     def _decode(self, groups: list[Group], draws: Tensor, sampling: Sampling) -> Iterator[Sample]:
         """Extend each sample until it has used its row of `draws` [rows, steps]. Yields those that end, as they do."""
-        device, steps = ranks.device(), draws.shape[1]
+        device, steps = devices.device(), draws.shape[1]
         samples = [sample for group in groups for sample in group.samples]
         prompts = [group.prompt for group in groups for _ in group.samples]
         cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], steps)

@@ -9,7 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from pj import ranks
+from pj import devices, ranks
 from pj.engines import CPU_CACHE_BYTES, Job
 from pj.errors import UserError, first_line
 from pj.packing import Sample
@@ -68,7 +68,7 @@ class VllmEngine:
     ) -> None:
         self.codec, self.asleep, self.peers = codec, False, None
         if tensor_parallel > 1:
-            self.peers, _ = torch.distributed.new_subgroups(tensor_parallel, timeout=ranks.TIMEOUT, backend="gloo")
+            self.peers, _ = torch.distributed.new_subgroups(tensor_parallel, timeout=devices.TIMEOUT, backend="gloo")
         placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
         if not torch.cuda.is_available():
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
@@ -77,11 +77,11 @@ class VllmEngine:
         try:
             self.llm = LLM(
                 str(weights.folder),
-                dtype=ranks.compute_dtype(),
+                dtype=devices.compute_dtype(),
                 distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
                 tensor_parallel_size=tensor_parallel,
-                distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
-                cpu_distributed_timeout_seconds=int(ranks.TIMEOUT.total_seconds()),
+                distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
+                cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
                 max_model_len=min(max_length, codec.context_length),
                 limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
                 mm_processor_kwargs=codec.pixel_limit,

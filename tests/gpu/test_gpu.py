@@ -16,7 +16,7 @@ from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
-from pj import checkpoint, ranks
+from pj import checkpoint, devices
 from pj.attention import Segments
 from pj.cases import read_cases
 from pj.optimizer import MOMENTS, clip_and_step, make_optimizer
@@ -49,7 +49,7 @@ def test_the_flash_kernel_equals_dense_attention():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monkeypatch):
-    monkeypatch.setattr(ranks, "compute_dtype", lambda: torch.float32)
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.float32)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     metrics, recorded = record(models(name), cases_file)
     recorded = [{key: on_cpu(tensors) for key, tensors in update.items()} for update in recorded]

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from support import small_config
 
-from pj import ranks
+from pj import devices
 from pj.cases import read_cases
 from pj.engines import start_engine
 from pj.packing import Group, pack
@@ -92,5 +92,5 @@ def scenario(folder, data, lora_rank):
 if __name__ == "__main__":
     torch.manual_seed(0)
     lora_rank = int(sys.argv[4]) if sys.argv[4:] else 0
-    with ranks.process_group():
+    with devices.process_group():
         Path(sys.argv[3]).write_text(json.dumps(scenario(Path(sys.argv[1]), sys.argv[2], lora_rank)))

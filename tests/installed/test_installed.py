@@ -1,0 +1,77 @@
+"""The wheel, and a git URL, in a clean environment away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, read_lines
+
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(*command, cwd=None):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository of the working tree, without what an earlier build may have left in it."""
+    folder = tmp_path_factory.mktemp("source") / "perception-judge"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "results", "data", "*.egg-info"))
+    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m."]):
+        run("git", *words, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", source.parent, source)
+    return next(source.parent.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def commands(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--no-compile", wheel)
+    yield folder / "bin"
+    shutil.rmtree(folder)  # gigabytes, which pytest would keep
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    package = {str(path.relative_to(ROOT)) for kind in ("py", "html") for path in (ROOT / "pj").rglob(f"*.{kind}")}
+    shipped = ["train.py", "sample.py", "evaluate.py", *(path.relative_to(ROOT) for path in ROOT.glob("configs/*.py"))]
+    assert held == package | {f"pj/shipped/{name}" for name in shipped}
+
+
+def test_train_alone_and_under_torchrun_then_judge_and_evaluate(commands, tmp_path):
+    run(commands / "pj-train", "tiny", "--max_steps=1", cwd=tmp_path)
+    torchrun = [commands / "torchrun", "--nproc_per_node=2", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
+    assert "ranks: 2" in run(*torchrun, commands / "pj-train", "tiny", "--max_steps=2", cwd=tmp_path)
+    assert [line["step"] for line in read_lines(tmp_path / "runs/tiny/metrics.jsonl")] == [0, 1, 2]
+
+    case = read_lines(tmp_path / "data/shapes/validation.jsonl")[0]
+    flags = ["--image", Path("data/shapes", case["images"][0]), "--question", case["question"]]
+    flags += [word for response in case["responses"] for word in ("--response", response)]
+    assert "ranking: " in run(commands / "pj-sample", "--ckpt", "runs/tiny", *flags, cwd=tmp_path)
+
+    run(commands / "pj-evaluate", "--ckpt", "runs/tiny", "--limit", 8, cwd=tmp_path)
+    assert json.loads((tmp_path / "results/tiny/results.json").read_text())["metrics"]["perception/easy_accuracy"] > 0.5
+    assert "<html" in (tmp_path / "results/tiny/report.html").read_text()
+
+
+def test_a_git_url_installs_the_same_files(source, wheel, commands, tmp_path):
+    run(commands / "pip", "install", "--no-deps", "--force-reinstall", f"git+{source.as_uri()}")
+    [installed] = commands.parent.glob("lib/*/site-packages")
+    archive = zipfile.ZipFile(wheel)
+    for name in archive.namelist():
+        assert ".dist-info/" in name or (installed / name).read_bytes() == archive.read(name)
+    assert run(commands / "pj-train", "--help", cwd=tmp_path).startswith("usage: pj-train")
