@@ -164,8 +164,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def _id(value: Any) -> str | int:
-    is_whole = type(value) is int or (type(value) is float and value.is_integer())  # pandas' 7.0, if one id is missing
-    return int(value) if is_whole else _text(value, "`id`")
+    return value if type(value) is int else _text(value, "`id`")
 
 
 def _text(value: Any, name: str) -> str:

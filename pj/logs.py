@@ -42,6 +42,10 @@ class Logs:
             self._append(SKIPPED, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
             ranks.say(f"{len(rows)} skipped rows are listed in {path}")
 
+    def skipped_places(self) -> set[str]:
+        path = self.folder / SKIPPED
+        return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
+
     def add_rollouts(self, rollouts: list[dict[str, Any]]) -> None:
         self._append(ROLLOUTS, rollouts)
 

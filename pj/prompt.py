@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -72,7 +73,7 @@ class Codec:
             raise UserError(
                 f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
             )
-        self.family = family_of(config)
+        self.folder, self.family = folder, family_of(config)
         self.context_length: int = config.text_config.max_position_embeddings
         self.system_messages = SYSTEM_MESSAGES | remembered.get("system_messages", {}) | system_messages
         self._chosen = system_messages  # the user's, which even a finished prompt gives way to
@@ -113,7 +114,7 @@ class Codec:
             for part in message["content"]:
                 if part["type"] == "text":
                     part["text"] = _defuse(markup, part["text"])
-        text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = self._render(messages)
         unexpanded = self._tokenize(text + THINK if open_thinking and not text.endswith(THINK) else text)
 
         images = [load_image(source) for source in sources]
@@ -141,8 +142,7 @@ class Codec:
             )
 
     def template_opens_thinking(self) -> bool:
-        question = chat_messages(Case(), {})
-        return self.processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False).endswith(THINK)
+        return self._render(chat_messages(Case(), {})).endswith(THINK)
 
     def completion(self, text: str) -> list[int]:
         """The tokens of a completion to be taught, with the stop token."""
@@ -154,6 +154,12 @@ class Codec:
 
     def stopped(self, tokens: list[int]) -> bool:
         return tokens[-1] in self.stop_tokens
+
+    def _render(self, messages: Messages) -> str:
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise UserError(f"{self.folder}: its chat template fails: {first_line(error)}. Restore it") from None
 
     def _tokenize(self, text: str) -> list[int]:
         tokens: list[int] = []

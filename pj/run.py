@@ -66,6 +66,7 @@ class Run:
             raise UserError(f"{self.folder} holds a finished judge but no checkpoint to resume: choose another out_dir")
 
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
+        self._keep_to_the_first_rows(data)
         self.steps, self.validation_rows = data.steps, fingerprint(data.validation)
         self.inputs = {
             "training rows": fingerprint(data.train),
@@ -146,6 +147,16 @@ class Run:
             export(self.policy, codec, start, self.best_export, self.config, self.best["step"])
             ranks.say(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.best_export}")
         self.logs.close()
+
+    def _keep_to_the_first_rows(self, data: Dataset) -> None:
+        """A skipped row may have become usable, as when a later version can read it. Taking it would reshuffle all."""
+        saved = self.progress.get("inputs", {}).get("training rows")
+        if saved in (None, fingerprint(data.train)):
+            return
+        skipped = self.logs.skipped_places()
+        if fingerprint(first := [case for case in data.train if case.where not in skipped]) == saved:
+            ranks.say(f"{len(data.train) - len(first)} rows are usable now, but stay skipped as when this run began")
+            data.train = first
 
     def _beats_the_best(self, reward: float) -> bool:
         return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]

@@ -34,7 +34,7 @@ SAVED = {
     "plain.jsonl": f"{LINE}\n{LINE}",
     "blank lines.jsonl": f"\n{LINE}\n \t\n\n{LINE}\n\n",
     "joined.jsonl": f"{LINE}\n\ufeff{LINE}\n",
-    "typed.jsonl": lines(id=7.0, images="img\\a.png", responses=[4, 2.5, "NA"], ranking=" b > a > c"),
+    "typed.jsonl": lines(id=7, images="img\\a.png", responses=[4, 2.5, "NA"], ranking=" b > a > c"),
     "from pandas.jsonl": lines(answer=float("nan"), completion=float("nan")),
     "comments.jsonl": 2 * ('{"comment": "one", "comment": "two", ' + LINE[1:] + "\n"),
     "lines.json": lines(ranking="B, A, C"),

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import shutil
+from collections import defaultdict
 from dataclasses import replace
 from datetime import timedelta
 from itertools import pairwise
@@ -27,10 +28,12 @@ from support import (
 )
 
 import train
+from pj import clock, ranks
 from pj.cases import read_cases
 from pj.dataset import load_dataset
 from pj.engines.torch_engine import TorchEngine
 from pj.errors import UserError
+from pj.families import Qwen
 from pj.inference.locate import locate
 from pj.lock import claim
 from pj.model import Policy
@@ -119,6 +122,18 @@ def test_three_ranks_sample_and_learn_the_same_as_one(finished, tmp_path):
     for ours, expected in zip(without_timings(out), without_timings(folder), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert plain.relative_error(stored_tensors(out / "final"), stored_tensors(folder / "final")) < 1e-3
+
+
+def test_a_row_that_has_become_usable_stays_out_of_a_resumed_run(models, cases_file, tmp_path, capsys):
+    data = shutil.copytree(cases_file.parent, tmp_path / "data") / cases_file.name
+    config = small_config(models("qwen3"), data, tmp_path / "whole", epochs=2)
+    picture = (data.parent / "0-0.png").rename(tmp_path / "away.png")
+    train.train(config)
+    train.train(replace(config, out_dir=str(tmp_path / "resumed"), max_steps=1))
+    picture.rename(data.parent / "0-0.png")
+    train.train(replace(config, out_dir=str(tmp_path / "resumed")))
+    assert "1 rows are usable now" in capsys.readouterr().out
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
 
 def test_half_a_line_in_a_log_is_cut_off(finished, tmp_path):
@@ -237,6 +252,37 @@ def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_
     assert seen == passes
 
 
+def test_a_frozen_tower_sees_each_image_once_a_step(models, cases_file, tmp_path, monkeypatch):
+    seen, see = [], Qwen.see
+
+    def counted(self, model, pixels):
+        seen.append(len(pixels["image_grid_thw"]))
+        return see(self, model, pixels)
+
+    monkeypatch.setattr(Qwen, "see", counted)
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, freeze_vision=True))
+    assert sum(seen) == sum(len(row["images"]) for row in read_lines(cases_file))
+    assert all(line["engine_gap"] < 1e-5 for line in read_lines(tmp_path / "metrics.jsonl"))
+
+
+def test_with_a_frozen_tower_ranks_that_trade_groups_learn_the_same_as_one(models, cases_file, tmp_path):
+    config = small_config(models("qwen3"), cases_file, tmp_path / "one", freeze_vision=True, micro_batch_tokens=1)
+    train.train(config)
+    forked.run("train.py", write_config(tmp_path / "config.py", config), f"--out_dir={tmp_path / 'three'}", ranks=3)
+    for ours, expected in zip(without_timings(tmp_path / "three"), without_timings(tmp_path / "one"), strict=True):
+        assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_the_idle_share_is_the_ranks_mean_wait(monkeypatch):
+    monkeypatch.setattr(clock, "now", iter([0, 9, 9, 10]).__next__)
+    monkeypatch.setattr(ranks, "gather", lambda mine: [*mine, defaultdict(float, generate=3, idle=6, update=1)])
+    clock.start()
+    for phase in ("generate", "idle", "update"):
+        clock.lap(phase)
+    expected = {"seconds": 10, "sample_seconds": 9, "generate_seconds": 6, "idle_seconds": 3, "idle_share": 0.3}
+    assert expected.items() <= clock.report().items()
+
+
 def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys):
     row = {"question": "Q", "responses": ["a", "b"], "ranking": "AB"}
     data = write_lines(tmp_path / "cases.jsonl", [row | {"ranking": "X"}] + [row] * 4)
@@ -257,6 +303,7 @@ def test_an_unusable_model_is_named(models, cases_file, tmp_path):
     model = shutil.copytree(models("qwen3"), tmp_path / "model")
     for damage, message in [
         (lambda: (model / "model.safetensors").write_bytes(b"cut"), "weights can't be read"),
+        (lambda: (model / "chat_template.jinja").write_text("{% if"), "chat template fails"),
         (lambda: (model / "chat_template.jinja").unlink(), "no chat template"),
         (lambda: (model / "generation_config.json").write_text("{"), "generation config is unusable"),
         (lambda: (model / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2'. Use a Qwen3-VL"),

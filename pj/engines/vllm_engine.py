@@ -77,6 +77,7 @@ class VllmEngine:
         try:
             self.llm = LLM(
                 str(weights.folder),
+                load_format="safetensors",  # never a pickle
                 dtype=devices.compute_dtype(),
                 distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
                 tensor_parallel_size=tensor_parallel,
