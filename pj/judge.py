@@ -11,7 +11,9 @@ from typing import Any
 from pj.cases import Case, case_from_row
 from pj.errors import UnusableRow, UserError
 from pj.images import ImageSource
-from pj.inference.calls import Call, Model, Reply, SavedReplies, ask
+from pj.inference.ask import ask
+from pj.inference.calls import Call, Model, Reply
+from pj.inference.saved_replies import SavedReplies
 from pj.messages import SYSTEM_MESSAGES, chat_messages, read_system_messages
 from pj.reward import places, ranking_from
 from pj.sampling import PAPER_MAX_TOKENS, Sampling, judging_at

@@ -42,8 +42,8 @@ def write_mmpr(folder: Path, rows: int) -> None:
                 file.write(json.dumps(row | {"answer_gt": "7"}) + "\n")
 
 
-def scripted(_model: Any, calls: dict[str, Call], _sampling: Any) -> Iterator[tuple[str, Reply]]:
-    return ((key, Reply(json.dumps(REPLY), complete=True)) for key in calls)
+def scripted(_model: Any, calls: dict[str, Call], _sampling: Any) -> Iterator[Reply]:
+    return (Reply(json.dumps(REPLY), complete=True, key=key) for key in calls)
 
 
 def measure(rows: int) -> None:

@@ -44,8 +44,8 @@ class LocalModel:
         if self.engine_name == "vllm":
             _vllm.admit(self)
 
-    def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[tuple[str, Reply]]:
-        unusable: list[tuple[str, Reply]] = []
+    def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
+        unusable: list[Reply] = []
         lengths: dict[str, int] = {}
         jobs = self._jobs(calls, unusable, lengths)
         first = list(islice(jobs, 1))
@@ -56,7 +56,7 @@ class LocalModel:
                 text = self.codec.decode(sample.tokens)
                 is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
                 is_complete = self.codec.stopped(sample.tokens) and not is_thinking
-                yield key, Reply(text, is_complete, tokens=(lengths.pop(key), len(sample.tokens)))
+                yield Reply(text, is_complete, tokens=(lengths.pop(key), len(sample.tokens)), key=key)
                 while unusable:
                     yield unusable.pop()
         yield from unusable
@@ -74,16 +74,14 @@ class LocalModel:
         self._torch_engine = self._torch_engine or self.start(self.max_length)
         return self._torch_engine
 
-    def _jobs(
-        self, calls: dict[str, Call], unusable: list[tuple[str, Reply]], lengths: dict[str, int]
-    ) -> Iterator[Job]:
-        """Each call's images are loaded only when the engine has room for it."""
+    def _jobs(self, calls: dict[str, Call], unusable: list[Reply], lengths: dict[str, int]) -> Iterator[Job]:
+        """Each call's images are loaded only when the engine has room for it. Fills `unusable` and `lengths`."""
         for key, call in calls.items():
             try:
                 prompt = self.codec.encode(call.messages, call.images, self._opens_thinking(call))
                 self.codec.require_fit(prompt, self.max_prompt_tokens)
             except UnusableRow as reason:
-                unusable.append((key, Reply(error=str(reason))))
+                unusable.append(Reply(error=str(reason), key=key))
             else:
                 lengths[key] = len(prompt.tokens)
                 yield Job(key, prompt, call.seed)
