@@ -17,17 +17,17 @@ from typing import Any
 
 from pj import ranks
 from pj.arguments import add_model_flags, command, fraction, judge_options, positive, share, temperature, whole
-from pj.errors import UnusableRow, UserError
-from pj.images import digest
+from pj.errors import UserError
 from pj.judge import Judge
 from pj.lock import claim
-from pj.ppjd import checks
-from pj.ppjd.draft import Draft, Drop, alive, apply
+from pj.ppjd import checks, mmpr
+from pj.ppjd.draft import Draft, alive, apply
+from pj.ppjd.excluded import excluded_images
 from pj.ppjd.generate import Generator
-from pj.ppjd.lookalikes import Lookalikes, benchmark_images, fingerprint
-from pj.ppjd.sources import is_mmpr, read_drafts
-from pj.ppjd.store import Store, require_ours, write_splits
-from pj.ppjd.summary import Summary, as_text, write_dropped
+from pj.ppjd.sources import read_drafts
+from pj.ppjd.splits import require_ours, write_splits
+from pj.ppjd.store import Seen, Store
+from pj.ppjd.summary import as_text, write_dropped, write_summary
 from pj.storage import require_writable
 
 BATCH = 512  # rows in memory at once
@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not arguments.model and (arguments.paraphrase_with or arguments.endpoint):
         parser.error("--endpoint and --paraphrase_with need --model")
-    arguments.count = arguments.count or (PAPERS_COUNT if is_mmpr(arguments.source) else None)
+    arguments.count = arguments.count or (PAPERS_COUNT if mmpr.is_at(arguments.source) else None)
     return arguments
 
 
@@ -72,17 +72,6 @@ def open_generator(arguments: argparse.Namespace) -> Generator | None:
         name, at, rest = entry.partition("@http")
         paraphrasers.append(open_model(name, endpoint=f"http{rest}") if at else open_model(name))
     return Generator(open_model(arguments.model), paraphrasers, arguments.temperature, arguments.seed)
-
-
-def check_images(draft: Draft, excluded: dict[str, Lookalikes]) -> None:
-    try:
-        fingerprints = [fingerprint(image) for image in draft.images]
-        draft.subject = digest(" ".join(map(digest, draft.images)).encode())
-    except UnusableRow as reason:
-        raise Drop("its image can't be read", str(reason)) from None
-    for name, images in excluded.items():
-        if any(own in images for own in fingerprints):
-            raise Drop(f"its image is in {name}")
 
 
 def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: float) -> None:
@@ -100,12 +89,12 @@ def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: fl
 
 def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arguments: argparse.Namespace) -> int:
     """Returns the number of triplets."""
-    excluded = {name: benchmark_images(name) for name in arguments.exclude}
+    excluded, seen = {name: excluded_images(name) for name in arguments.exclude}, Seen()
     read = kept = 0
     while drafts := list(islice(source, batch_size(kept, arguments))):
         apply(checks.check_response, drafts)
-        apply(partial(check_images, excluded=excluded), drafts)
-        apply(store.require_new, drafts)
+        apply(partial(checks.check_images, excluded=excluded), drafts)
+        apply(partial(checks.check_is_new, seen=seen), drafts)
         make_triplets(drafts, generator, arguments.max_edit)
         for draft in drafts:
             store.add(draft)
@@ -142,10 +131,9 @@ def build(arguments: argparse.Namespace) -> None:
         if not fill(store, read_drafts(arguments.source, arguments.images, arguments.seed), generator, arguments):
             raise no_rows(store, arguments, "no row gave a triplet")
         if ranks.is_main():
-            summary = Summary()
-            write_splits(out, summary.watching(store.split(arguments.validation_share)))
+            write_splits(out, store, arguments.validation_share)
             settings = {name: getattr(arguments, name) for name in SETTINGS.split()}
-            print(as_text(summary.write(out, store, generator.usage if generator else Counter(), settings)))
+            print(as_text(write_summary(out, store, generator.usage if generator else Counter(), settings)))
             print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import permutations
 
+import forked
 from PIL import Image
 from support import write_lines
 
@@ -102,6 +103,28 @@ def serving(script):
             yield f"http://127.0.0.1:{server.server_port}/v1", log
         finally:
             server.shutdown()
+
+
+@contextmanager
+def killed_after(calls, script, command, out, monkeypatch):
+    """Kills the command once so many replies are saved. Yields the endpoint, and the body of each call answered.
+
+    Later runs send another key, since the killed one's last requests may reach the server long after its death.
+    """
+    answered, lock, killed = [], threading.Lock(), threading.Event()
+
+    def stalling(asked):
+        with lock:
+            if is_answered := asked.key == "later" or len(answered) < calls:
+                answered.append(json.dumps(asked.body))
+        return script(asked) if is_answered else killed.wait() and DROP
+
+    with serving(stalling) as (endpoint, _):
+        with forked.Ranks(*command, "--endpoint", endpoint, "--out", out) as process:
+            process.until(lambda: sum(path.read_text().count("\n") for path in out.glob("replies/*")) == calls)
+        killed.set()
+        monkeypatch.setenv("OPENAI_API_KEY", "later")
+        yield endpoint, answered
 
 
 def write_patches(folder, **changes):

@@ -1,9 +1,9 @@
 """data/ppjd.py, from its sources to files that train.py takes."""
 
+import csv
 import io
 import json
 import random
-import threading
 from collections import Counter
 from itertools import count
 
@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 import scripted
 from PIL import Image, ImageDraw
-from scripted import DROP, completion, refusal, serving
+from scripted import DROP, completion, killed_after, refusal, serving
 from support import ROOT, Page, noise, read_lines, run_script, shared, small_config, write_lines
 
 import train
@@ -92,32 +92,13 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
     assert {line["id"] for line in read_lines(tmp_path / "run/rollouts.jsonl")} < {row["id"] for row in rows}
 
 
-def test_killed_and_restarted_it_gives_the_same_files_and_repeats_no_call(tmp_path):
-    answered, lock, killed = [], threading.Lock(), threading.Event()
-
-    def generator(asked):
-        with lock:
-            if is_answered := killed.is_set() or len(answered) < 45:
-                answered.append(json.dumps(asked.body))
-        return scripted.generator(asked) if is_answered else killed.wait() and DROP
-
-    with serving(generator) as (endpoint, _):
-        flags = [
-            "--source",
-            write_answers(tmp_path, 30),
-            "--endpoint",
-            endpoint,
-            "--model",
-            "a",
-            "--paraphrase_with",
-            "b",
-        ]
-        with forked.Ranks("data/ppjd.py", *flags, "--out", tmp_path / "out") as process:
-            process.until(lambda: sum(path.read_text().count("\n") for path in tmp_path.glob("out/replies/*")) == 45)
-        killed.set()
-        built(tmp_path, *flags)
+def test_killed_and_restarted_it_gives_the_same_files_and_repeats_no_call(tmp_path, monkeypatch):
+    flags = ["--source", write_answers(tmp_path, 30), "--model", "a", "--paraphrase_with", "b"]
+    command = ["data/ppjd.py", *flags]
+    with killed_after(45, scripted.generator, command, tmp_path / "out", monkeypatch) as (endpoint, answered):
+        built(tmp_path, *flags, "--endpoint", endpoint)
         calls = list(answered)
-        built(tmp_path / "unbroken", *flags)
+        built(tmp_path / "unbroken", *flags, "--endpoint", endpoint)
     assert len(calls) > 90 and sorted(calls) == sorted(answered[len(calls) :])
     for name in OUTPUTS:
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "unbroken/out" / name).read_bytes(), name
@@ -339,6 +320,58 @@ def test_no_image_is_on_both_sides_and_a_benchmarks_are_removed(tmp_path):
     )
     assert held_out and not train_side & held_out and train_side | held_out == {str(i) for i in range(1, 20)}
     assert summary["dropped"][f"its image is in {benchmark.parent}"] == 4 and len(summary["dropped"]) == 2
+
+
+@pytest.mark.parametrize(
+    "name", ["mllm-judge=clone", "clone/score.jsonl", "judgebias=bias.jsonl", "cases.jsonl", "cases.csv"]
+)
+def test_every_kind_of_benchmark_can_be_excluded(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = write_answers(tmp_path, 4)
+    (tmp_path / "clone/image").mkdir(parents=True)
+    for folder in (tmp_path, tmp_path / "clone/image"):
+        Image.open("2.png").resize((200, 150)).save(folder / "copy.jpg")
+    images = ["copy.jpg", "copy.jpg", "gone.jpg"]
+    scored = {"instruction": "Q", "answer": "a", "human": 3, "original_dataset": "coco"}
+    write_lines(tmp_path / "clone/score.jsonl", [scored | {"image_path": image} for image in images])
+    biased = {"bias_type": "image_dominance", "response": "a", "unbiased_instruction": "Q"}
+    write_lines(tmp_path / "bias.jsonl", [biased | {"unbiased_image": own, "biased_image": own} for own in images])
+    write_lines(tmp_path / "cases.jsonl", [{"image": image, "question": "Q", "responses": ["a"]} for image in images])
+    (tmp_path / "cases.csv").write_text("image,question,response\n" + "".join(f"{image},Q,a\n" for image in images))
+    with serving(scripted.generator) as (endpoint, log):
+        summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m", "--exclude", name)
+    assert summary["dropped"] == {f"its image is in {name}": 1} and "Q2" not in map(question_of, log)
+
+
+def test_a_build_that_would_leave_nothing_to_train_on_is_refused(tmp_path, capsys):
+    source = write_answers(tmp_path, 2)
+    Image.open(tmp_path / "0.png").resize((200, 200)).save(tmp_path / "1.png")
+    with serving(scripted.generator) as (endpoint, _), pytest.raises(SystemExit, match="2"):
+        built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m")
+    assert "none to train on" in capsys.readouterr().err and not list(tmp_path.glob("out/*.parquet*"))
+
+
+def test_a_call_that_several_rows_share_is_counted_once(tmp_path):
+    """Confirming shows no image, so it is one call for all these rows, in whichever batch they come."""
+    rows = [row | {"question": "Q"} for row in read_lines(write_answers(tmp_path, 6))]
+    source = write_lines(tmp_path / "answers.jsonl", rows)
+    with serving(scripted.generator) as (endpoint, log):
+        flags = ["--source", source, "--endpoint", endpoint, "--model", "m", "--patience", 3]
+        first, again = (built(tmp_path, *flags)["usage"] for _ in range(2))
+    assert len(log) == 6 + 6 + 1 and first == again == {"calls": 13, "prompt_tokens": 1300, "completion_tokens": 130}
+
+
+@pytest.mark.parametrize(("name", "separator"), [("answers.csv", ","), ("answers.tsv", "\t")])
+def test_a_table_builds_what_its_rows_build_as_json(name, separator, tmp_path):
+    source = write_answers(tmp_path, 3)
+    with (tmp_path / name).open("w", newline="") as file:
+        rows = read_lines(source)
+        csv.writer(file, delimiter=separator).writerows([rows[0], *(row.values() for row in rows)])
+    with serving(scripted.generator) as (endpoint, _):
+        for folder, path in [("json", source), ("table", tmp_path / name)]:
+            built(tmp_path / folder, "--source", path, "--endpoint", endpoint, "--model", "m")
+    ours, theirs = ([row | {"origin": ""} for row in rows_of(tmp_path / folder)] for folder in ("json", "table"))
+    assert len(ours) == 3 and ours == theirs
 
 
 def test_real_diagrams_are_found_again_when_resized_and_not_mistaken_for_each_other():

@@ -4,12 +4,10 @@ import json
 import random
 import shutil
 import statistics
-import threading
 
-import forked
 import pytest
 import scripted
-from scripted import by_name, refusal, serving, verdict, write_patches
+from scripted import by_name, killed_after, refusal, serving, verdict, write_patches
 from support import ROOT, Page, evaluated, read_lines, write_lines
 
 from pj import images
@@ -164,28 +162,16 @@ def test_mistakes_exit_with_2_before_any_call(flags, message, tmp_path, monkeypa
     assert message in capsys.readouterr().err and not log
 
 
-def test_killed_halfway_it_repeats_no_finished_call_and_ends_the_same(tmp_path):
-    answered, lock, killed = [], threading.Lock(), threading.Event()
-
+def test_killed_halfway_it_repeats_no_finished_call_and_ends_the_same(tmp_path, monkeypatch):
     def judge(asked):
-        with lock:
-            if is_answered := killed.is_set() or len(answered) < 70:
-                answered.append(json.dumps(asked.body))
-        if not is_answered:
-            killed.wait()
-            return scripted.DROP
         return verdict(*(1 + (asked.body.get("seed", 0) >> i) % 10 for i in range(len(asked.responses))))
 
-    with serving(judge) as (endpoint, _):
-        flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--seeds", 0, 1]
-        flags += ["--bench", "perception", "audit"]
-        with forked.Ranks("evaluate.py", *flags, "--out", tmp_path / "out") as process:
-            process.until(lambda: sum(path.read_text().count("\n") for path in tmp_path.glob("out/replies/*")) == 70)
+    flags = ["--ckpt", "j", "--data", write_patches(tmp_path), "--seeds", 0, 1, "--bench", "perception", "audit"]
+    with killed_after(70, judge, ["evaluate.py", *flags], tmp_path / "out", monkeypatch) as (endpoint, answered):
         with next(tmp_path.glob("out/replies/*")).open("a") as file:
             file.write('{"format": 1, "key": "torn')
-        killed.set()
-        resumed, calls = evaluated(tmp_path, *flags), list(answered)
-        assert resumed == evaluated(tmp_path / "unbroken", *flags)
+        resumed, calls = evaluated(tmp_path, *flags, "--endpoint", endpoint), list(answered)
+        assert resumed == evaluated(tmp_path / "unbroken", *flags, "--endpoint", endpoint)
     assert len(calls) > 140 and sorted(calls) == sorted(answered[len(calls) :])
     assert read_lines(tmp_path / "out/judgments.jsonl") == read_lines(tmp_path / "unbroken/out/judgments.jsonl")
 

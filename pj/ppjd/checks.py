@@ -5,7 +5,11 @@ import re
 from rapidfuzz.distance import Levenshtein
 
 from pj.answers import final_answer, gives_no_answer, is_plainly_wrong, is_right
+from pj.errors import UnusableRow
+from pj.images import digest
 from pj.ppjd.draft import Draft, Drop
+from pj.ppjd.lookalikes import Lookalikes, fingerprint
+from pj.ppjd.store import Seen
 
 MAX_CHARACTERS = 1600
 FEW_WORDS = 6  # an edit of so many is small, however short the response
@@ -39,6 +43,24 @@ def check_response(draft: Draft) -> None:
         raise Drop(f"the correct response is over {MAX_CHARACTERS} characters")
     if draft.answer and is_plainly_wrong(draft.responses[0], draft.answer):
         raise Drop(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
+
+
+def check_images(draft: Draft, excluded: dict[str, Lookalikes]) -> None:
+    """Also gives the draft its subject."""
+    try:
+        fingerprints = [fingerprint(image) for image in draft.images]
+        draft.subject = digest(" ".join(map(digest, draft.images)).encode())
+    except UnusableRow as reason:
+        raise Drop("its image can't be read", str(reason)) from None
+    for name, images in excluded.items():
+        if any(own in images for own in fingerprints):
+            raise Drop(f"its image is in {name}")
+
+
+def check_is_new(draft: Draft, seen: Seen) -> None:
+    """MMPR holds each question many times, with other rejected answers."""
+    if not seen.is_new(draft.subject, draft.question):
+        raise Drop("an earlier row has the same image and question")
 
 
 def check_triplet(draft: Draft, max_edit: float) -> None:
