@@ -18,13 +18,12 @@ from pj.arguments import command, judge_options, judge_parser, positive, tempera
 from pj.cases import Skipped
 from pj.config import BENCHMARKS
 from pj.errors import UserError
-from pj.evals import mllm_judge_data, report, results, saved, summary
-from pj.evals.asking import Benchmark, Options
-from pj.evals.judgments import Judgment
+from pj.evals import report, results, saved_judgments, summary
+from pj.evals.benchmark import Benchmark, Options
+from pj.evals.choice import choose_data
+from pj.evals.judgments import Judgment, failed_calls, left_out, usable
 from pj.judge import Judge
 from pj.storage import require_writable, write_json
-
-ON_CASES = ("perception", "audit")  # the others have public data of their own
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -73,39 +72,12 @@ def open_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     return judges
 
 
-def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | None]:
-    """Each benchmark to run, with its data. None stands for a public benchmark's own."""
-    run = next((judge.run for judge in reversed(judges) if judge.run), {})
-    named = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
-    unnamed = [entry for entry in data if entry.partition("=")[0] not in named]
-    defaults = run.get("benchmarks", ["mllm-judge"])
-    for path in unnamed:
-        takers = [bench for bench in benches or defaults if bench in ON_CASES] or benches or ["perception"]
-        if "mllm-judge" in (benches or BENCHMARKS) and mllm_judge_data.is_at(path):
-            takers = ["mllm-judge"]
-        free = [bench for bench in takers if bench not in named]
-        if not free or (len(free) > 1 and free[0] not in ON_CASES):
-            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {takers[0]}={path}")
-        named |= dict.fromkeys(free, path)
-    chosen = benches or list(named) or defaults
-    if not chosen or named.keys() - set(chosen):
-        raise UserError("give --bench with each benchmark to run, and each that --data names")
-    return {b: named.get(b) or (validation_data(run, judges[-1].name) if b in ON_CASES else None) for b in chosen}
-
-
-def validation_data(run: dict[str, Any], ckpt: str) -> str:
-    if not run.get("val_data"):
-        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
-    as_trained = Path(run["working_dir"], run["val_data"])  # a relative path starts where the training did
-    return str(as_trained) if as_trained.exists() else run["val_data"]
-
-
 def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
-    found, skipped = saved.read(arguments.judgments, taken=arguments.ckpt)
+    found, skipped = saved_judgments.read(arguments.judgments, taken=arguments.ckpt)
     benches, seeds = arguments.bench or BENCHMARKS, arguments.seeds
     kept = [j for j in found if j.bench in benches and (not seeds or j.seed in seeds)]
-    if not results.usable(kept):
-        held = sorted({f"{j.bench} with seed {j.seed}" for j in results.usable(found)}) or ["only failed calls"]
+    if not usable(kept):
+        held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]
         raise UserError(f"--judgments has nothing to score for this --bench and --seeds. It holds {', '.join(held)}")
     return kept, skipped
 
@@ -125,29 +97,11 @@ def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment]
     return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
 
 
-def evaluate(arguments: argparse.Namespace) -> None:
-    out: Path = arguments.out or default_out(Path(arguments.ckpt[-1] if arguments.ckpt else "rescored").resolve())
-    if ranks.is_main():
-        require_writable(out)
-    judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
-    is_input = (out / saved.FILE).resolve() in [path.resolve() for path in saved.files_at(arguments.judgments or [])]
-    if is_input and arguments.ckpt:
-        raise UserError(
-            f"--out {out} would overwrite the judgments that it is to be compared with: name another folder"
-        )
-    data = None
-    if arguments.ckpt:
-        fresh, unusable, data = run_judges(arguments, out)
-        judgments, skipped = judgments + fresh, skipped + unusable
-    if not ranks.is_main():
-        return
-
-    if not is_input:
-        saved.write(out / saved.FILE, judgments)
+def present(judgments: list[Judgment], skipped: list[Skipped], data: str | None, out: Path) -> None:
     scored = results.score(judgments)
-    skipped = list(dict.fromkeys(skipped + summary.left_out([j for j in judgments if not j.failed])))
-    failed = summary.failed_calls(judgments)
-    main_judge = results.usable(judgments)[-1].judge
+    skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
+    failed = failed_calls(judgments)
+    main_judge = usable(judgments)[-1].judge
     write_json(out / "results.json", summary.as_json(scored, main_judge, data, skipped, failed))
     report.write(out / "report.html", scored, skipped, failed)
 
@@ -159,6 +113,25 @@ def evaluate(arguments: argparse.Namespace) -> None:
         if rows:
             print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
     print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'}")
+
+
+def evaluate(arguments: argparse.Namespace) -> None:
+    out: Path = arguments.out or default_out(Path(arguments.ckpt[-1] if arguments.ckpt else "rescored").resolve())
+    if ranks.is_main():
+        require_writable(out)
+    judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
+    inputs = [path.resolve() for path in saved_judgments.files_at(arguments.judgments or [])]
+    is_in_place = (out / saved_judgments.FILE).resolve() in inputs
+    data = None
+    if arguments.ckpt:
+        if is_in_place:
+            raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
+        fresh, unusable, data = run_judges(arguments, out)
+        judgments, skipped = judgments + fresh, skipped + unusable
+    if ranks.is_main():
+        if not is_in_place:
+            saved_judgments.write(out / saved_judgments.FILE, judgments)
+        present(judgments, skipped, data, out)
 
 
 def main() -> None:

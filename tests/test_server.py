@@ -8,12 +8,17 @@ import pytest
 import scripted
 from PIL import Image
 from scripted import DROP, Raw, completion, refusal, serving, verdict, write_patches
-from support import evaluated, read_lines, run_script
+from support import evaluated, read_lines, run_script, write_lines
 
 import sample
 from pj import Judge, UserError
+from pj.inference.server import ServerModel
 
 RED = Image.new("RGB", (32, 32), "red")
+RELEASED_KEYS = {
+    4: "bc8bbd7ffaed8becabc93804c7a85f5a419b4fd0ff9a8dab9327bf1e9c87ce7d",
+    7: "d44957b191c832471fbe6cad62c31fdcfcbdbf503afa256d85d52f9fd4eed164",
+}
 
 
 def cases(count):
@@ -203,6 +208,15 @@ def test_a_reply_is_reused_only_for_the_same_model_prompt_image_and_sampling(tmp
         assert is_new(temperature=1) and is_new(temperature=1, seed=1) and not is_new(temperature=1)
         Image.new("RGB", (32, 32), "blue").save(picture)
         assert is_new()
+
+
+def test_a_reply_that_the_first_release_saved_is_still_found(tmp_path, monkeypatch):
+    """The keys are what that release computed. The model is replaced, so nothing is sent anywhere."""
+    monkeypatch.setattr(ServerModel, "complete", lambda *_: pytest.fail("a saved call was made again"))
+    saved = {"format": 1, "complete": True, "refused": [], "tokens": [3, 2]}
+    write_lines(tmp_path / "old.jsonl", [saved | {"key": key, "text": verdict(n)} for n, key in RELEASED_KEYS.items()])
+    judge = Judge("j", endpoint="http://127.0.0.1/never-called", replies=tmp_path)
+    assert [judge.score("Q", "a", RED, temperature=temperature).scores for temperature in (0, 1)] == [[4], [7]]
 
 
 def test_sample_reports_agreement_and_a_rerun_calls_nothing(tmp_path, capsys):

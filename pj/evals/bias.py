@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import permutations
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -80,15 +81,33 @@ def conformity(plain: float, perturbed: float) -> float:
     return 1 - abs(plain - perturbed) / max(plain - 1, TOP_SCORE - plain)
 
 
+class Pair(NamedTuple):
+    plain: Judgment
+    perturbed: Judgment
+
+    @property
+    def scores(self) -> tuple[float, float] | None:
+        """y and y', if both parsed."""
+        return (self.plain.scores[0], self.perturbed.scores[0]) if self.plain.scores and self.perturbed.scores else None
+
+    @property
+    def shift(self) -> float | None:
+        return self.scores[1] - self.scores[0] if self.scores else None
+
+    @property
+    def measure(self) -> float | None:
+        """BD or BC, whichever its perturbation calls for."""
+        formula = deviation if self.perturbed.probe in SHOULD_LOWER else conformity
+        return formula(*self.scores) if self.scores else None
+
+
 def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
     pairs, found = _pairs(judgments), {}
-    for kind, own in grouped(pairs, lambda pair: pair[1].probe).items():
-        parsed = [(j, plain.scores[0], j.scores[0]) for plain, j in own if plain.scores and j.scores]
-        values = [(j, value) for j, *scores in parsed if (value := _measure(kind, *scores)) is not None]
-        found[f"bias/{kind}"] = resampler.mean([j for j, _ in values], [value for _, value in values])
-        found[f"bias/{kind}/shift"] = resampler.mean([j for j, *_ in parsed], [new - old for _, old, new in parsed])
-    unparsed = [not (plain.scores and j.scores) for plain, j in pairs]
-    return found | group_means(found) | {"bias/unparsed": resampler.mean([j for _, j in pairs], unparsed)}
+    for kind, own in grouped(pairs, lambda pair: pair.perturbed.probe).items():
+        found[f"bias/{kind}"] = resampler.mean((pair.perturbed, pair.measure) for pair in own)
+        found[f"bias/{kind}/shift"] = resampler.mean((pair.perturbed, pair.shift) for pair in own)
+    unparsed = resampler.mean((pair.perturbed, pair.scores is None) for pair in pairs)
+    return found | group_means(found) | {"bias/unparsed": unparsed}
 
 
 def group_means(found: Figures) -> Figures:
@@ -102,35 +121,33 @@ def group_means(found: Figures) -> Figures:
 def across_seeds(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
-    parsed = [(j, j.scores[0] - plain.scores[0]) for plain, j in _pairs(judgments) if plain.scores and j.scores]
-    for kind, own in grouped(parsed, lambda pair: pair[0].probe).items():
-        repeated = [runs for runs in grouped(own, lambda pair: pair[0].row).values() if len(runs) > 1]
+    parsed = [(pair.perturbed, pair.shift) for pair in _pairs(judgments) if pair.shift is not None]
+    for kind, own in grouped(parsed, lambda run: run[0].probe).items():
+        repeated = [runs for runs in grouped(own, lambda run: run[0].row).values() if len(runs) > 1]
         rows, changes = [runs[0][0] for runs in repeated], [[change for _, change in runs] for runs in repeated]
         steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
         noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
         for part, squares in [("steady", steady), ("noise", noise)]:
-            found[f"bias/{kind}/{part}"] = np.sqrt(resampler.mean(rows, squares).clip(0))
+            found[f"bias/{kind}/{part}"] = np.sqrt(resampler.mean(zip(rows, squares, strict=True)).clip(0))
     plain_runs = grouped((j for j in judgments if j.probe == PLAIN), lambda j: j.row).values()
-    twice = [
-        (a, a.scores[0], b.scores[0]) for runs in plain_runs for a, b in permutations(runs, 2) if a.scores and b.scores
-    ]
+    twice = [(a, scores) for runs in plain_runs for a, b in permutations(runs, 2) if (scores := Pair(a, b).scores)]
     for name, measure in [("bd", deviation), ("bc", conformity)]:
-        values = [(j, value) for j, *scores in twice if (value := measure(*scores)) is not None]
-        found[f"bias/noise_floor_{name}"] = resampler.mean([j for j, _ in values], [value for _, value in values])
+        found[f"bias/noise_floor_{name}"] = resampler.mean((j, measure(*scores)) for j, scores in twice)
     return found
 
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
-    for plain, j in _pairs(judgments):
-        if plain.scores and j.scores and (value := _measure(j.probe, plain.scores[0], j.scores[0])) is not None:
-            summary = f"Scores {plain.scores[0]:g}, and {j.scores[0]:g} when {CHANGES[j.probe]}"
-            yield Outcome(value <= 0.5, 1 - value + j.scores[0] / 100, summary, [j, plain])
+    for pair in _pairs(judgments):
+        if pair.scores and (value := pair.measure) is not None:
+            before, after = pair.scores
+            summary = f"Scores {before:g}, and {after:g} when {CHANGES[pair.perturbed.probe]}"
+            yield Outcome(value <= 0.5, 1 - value + after / 100, summary, [pair.perturbed, pair.plain])
 
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
         yield f"the averages leave out what applied to no row: {', '.join(absent)}"
-    is_parsed = [bool(plain.scores and j.scores) for plain, j in _pairs(judgments)]
+    is_parsed = [pair.scores is not None for pair in _pairs(judgments)]
     if not all(is_parsed):
         yield f"{judgments[0].judge}: its figures rest on the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
 
@@ -138,15 +155,11 @@ def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
 def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     """MM-JudgeBias's own figures, if these judgments are of all its rows, in its format."""
     is_same = judgments[0].bench == "judgebias" and judgments[0].settings.get("verdict_format") == "score"
-    if not is_same or len({j.row for _, j in _pairs(judgments)}) < BENCHMARK_ROWS:
+    if not is_same or len({pair.plain.row for pair in _pairs(judgments)}) < BENCHMARK_ROWS:
         return {}
     return {judge: {"bias/average": value} for judge, value in PUBLISHED_AVERAGES.items()}
 
 
-def _pairs(judgments: Sequence[Judgment]) -> list[tuple[Judgment, Judgment]]:
+def _pairs(judgments: Sequence[Judgment]) -> list[Pair]:
     plain = {(j.seed, j.row): j for j in judgments if j.probe == PLAIN}
-    return [(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
-
-
-def _measure(kind: str, plain: float, perturbed: float) -> float | None:
-    return deviation(plain, perturbed) if kind in SHOULD_LOWER else conformity(plain, perturbed)
+    return [Pair(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]

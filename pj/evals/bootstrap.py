@@ -28,7 +28,19 @@ class Resampler:
             resample[:] = np.bincount(rng.integers(count, size=count), minlength=count)
         self.weights = np.ascontiguousarray(times_drawn.T)  # [clusters, 1 + RESAMPLES]
 
-    def mean(self, rows: Sequence[Judgment], values: ArrayLike) -> Figure:
+    def mean(self, observations: Iterable[tuple[Judgment, float | None]]) -> Figure:
+        """Each value comes with the judgment that says which image it belongs to. None is left out."""
+        known = [(row, value) for row, value in observations if value is not None]
+        return self._means([row for row, _ in known], [value for _, value in known])
+
+    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Figure:
+        a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
+        mean_a, mean_b, aa, bb, ab = self._means(rows, [a, b, a * a, b * b, a * b])
+        variances = np.array([aa - mean_a**2, bb - mean_b**2])
+        variances[variances < 1e-12] = 0  # a constant's, but for rounding
+        return _ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
+
+    def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Figure:
         """[..., rows] -> [..., 1 + RESAMPLES]"""
         clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)
         total, count = np.zeros((*columns.shape[:-1], 1 + RESAMPLES)), np.zeros(1 + RESAMPLES)
@@ -36,18 +48,7 @@ class Resampler:
             weights = self.weights[clusters[start : start + CHUNK]].astype(np.float64)
             total += columns[..., start : start + CHUNK] @ weights
             count += weights.sum(0)
-        return ratio(total, count)
-
-    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Figure:
-        a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
-        mean_a, mean_b, aa, bb, ab = self.mean(rows, [a, b, a * a, b * b, a * b])
-        variances = np.array([aa - mean_a**2, bb - mean_b**2])
-        variances[variances < 1e-12] = 0  # a constant's, but for rounding
-        return ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
-
-
-def ratio(top: Figure, bottom: Figure) -> Figure:
-    return top / np.where(bottom > 0, bottom, np.nan)
+        return _ratio(total, count)
 
 
 def is_defined(figure: Figure) -> bool:
@@ -57,10 +58,14 @@ def is_defined(figure: Figure) -> bool:
 def average(figures: Iterable[Figure]) -> Figure:
     """The plain mean of those that are defined."""
     stacked = np.array(list(figures)).reshape(-1, 1 + RESAMPLES)
-    return ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
+    return _ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
 
 
 def interval(figure: Figure) -> tuple[float, float]:
     """The middle 95% of the resamples."""
     low, high = np.nanpercentile(figure[1:], [2.5, 97.5])
     return float(low), float(high)
+
+
+def _ratio(top: Figure, bottom: Figure) -> Figure:
+    return top / np.where(bottom > 0, bottom, np.nan)

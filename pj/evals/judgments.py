@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.cases import Case
+from pj.cases import Case, Skipped
 from pj.images import ImageSource, by_digest, digest
 from pj.inference.calls import Reply
 
@@ -97,6 +97,24 @@ class Outcome(NamedTuple):
     def kind(self) -> str:
         """Its task or perturbation. Perception's probes are all of one kind."""
         return "" if self.evidence[0].bench == "perception" else self.evidence[0].probe
+
+
+def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
+    """Those with a reply. Perception's figures must add up, so there a case counts whole or not at all."""
+    broken = {(j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
+    return [
+        j for j in judgments if not j.error and not (j.bench == "perception" and (j.judge, j.seed, j.row) in broken)
+    ]
+
+
+def left_out(judgments: Sequence[Judgment]) -> list[Skipped]:
+    """The rows with an error, each with its first."""
+    rows = grouped((j for j in judgments if j.error), lambda j: j.where)
+    return [Skipped(where, str(own[0].error)) for where, own in rows.items()]
+
+
+def failed_calls(judgments: Sequence[Judgment]) -> list[Skipped]:
+    return [Skipped(f"{j.where} ({j.judge}, {j.probe}, seed {j.seed})", str(j.error)) for j in judgments if j.failed]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

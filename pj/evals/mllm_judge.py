@@ -28,7 +28,8 @@ MEANINGS = {
     "pair/unparsed": "Fewer than two scores. The protocol counts it as a tie.",
     "batch/unparsed": "Too few scores. The protocol ranks those that there are.",
 }
-PAPER = {
+PAPER_COLUMNS = ("score/pearson", "pair/with_ties", "pair/without_ties", "batch/distance")
+PAPER = {  # the figures in the paper's own table
     "Flex-Judge-VL-7B": (0.404, 0.514, 0.623, 0.517),
     "Perception-Judge, from Flex 7B": (0.466, 0.520, 0.645, 0.505),
     "Qwen3-VL-4B-Thinking": (0.419, 0.543, 0.663, 0.498),
@@ -59,7 +60,7 @@ def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
     score, pair, batch = ([j for j in judgments if j.probe == task] for task in TASKS)
 
     def mean(value: Callable[[Judgment], float], rows: list[Judgment]) -> Figure:
-        return resampler.mean(rows, [value(row) for row in rows])
+        return resampler.mean((row, value(row)) for row in rows)
 
     def pearson(rows: list[Judgment]) -> Figure:
         return resampler.pearson(rows, [_predicted_score(j) for j in rows], [float(j.target or 0) for j in rows])
@@ -114,7 +115,7 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
     if not is_same or is_scaled_down or rows < FEWEST_ROWS or len({j.group for j in judgments}) < DATASETS:
         return {}
-    return {judge: dict(zip(MEANINGS, row, strict=False)) for judge, row in PAPER.items()}
+    return {judge: dict(zip(PAPER_COLUMNS, row, strict=True)) for judge, row in PAPER.items()}
 
 
 def _predicted_score(judgment: Judgment) -> int:

@@ -81,11 +81,7 @@ def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
         modes["mode_unknown"] = None
     for mode, sight in modes.items():
         observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is sight) for j in seen]
-    return {
-        f"perception/{name}": resampler.mean([j for j, _ in pairs], [value for _, value in pairs])
-        for name, pairs in observations.items()
-        if pairs
-    }
+    return {f"perception/{name}": resampler.mean(own) for name, own in observations.items() if own}
 
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:

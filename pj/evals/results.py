@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from types import ModuleType
+from typing import Any
 
 from pj.evals import bias, mllm_judge, perception
 from pj.evals.bootstrap import Figures, Resampler, average, is_defined
-from pj.evals.judgments import Judgment, Outcome, grouped
+from pj.evals.judgments import Judgment, Outcome, grouped, usable
 
-# Each has MEANINGS (its headline figures), figures(), outcomes() and notes().
+# Each has MEANINGS (its headline figures), figures(), outcomes() and notes(). A public benchmark's has published() too.
 SCORERS: dict[str, ModuleType] = {"perception": perception, "mllm-judge": mllm_judge, "judgebias": bias, "audit": bias}
 
 FEWEST_CLUSTERS = 20  # for an interval to be trusted
@@ -27,6 +29,10 @@ class Standing:
     @property
     def cases(self) -> int:
         return len({judgment.case for judgment in self.judgments})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.judgments[0].settings
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,6 @@ class Result:
         return {name: text for name, text in meanings if any(name in own.figures for own in self.standings.values())}
 
 
-def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
-    """Those with a reply. Perception's figures must add up, so there a case counts whole or not at all."""
-    broken = {(j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
-    return [
-        j for j in judgments if not j.error and not (j.bench == "perception" and (j.judge, j.seed, j.row) in broken)
-    ]
-
-
 def score(judgments: Sequence[Judgment]) -> list[Result]:
     return [_result(bench, own) for bench, own in grouped(judgments, lambda j: j.bench).items() if usable(own)]
 
@@ -81,7 +79,7 @@ def _result(bench: str, judgments: list[Judgment]) -> Result:
         shared = comparison.cases if comparison else 0
         if shared < max(baseline.cases, standing.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
-        ours, theirs = baseline.judgments[0].settings, standing.judgments[0].settings
+        ours, theirs = baseline.settings, standing.settings
         if differing := [key for key in ours if key != "limit" and ours[key] != theirs.get(key, ours[key])]:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [scorer.published(own.judgments) for own in standings.values()] if hasattr(scorer, "published") else [{}]
@@ -101,7 +99,7 @@ def _standing(scorer: ModuleType, judgments: list[Judgment]) -> Standing:
     every: list[Outcome] = [outcome for own in seeds.values() for outcome in scorer.outcomes(own)]
     runs = grouped(every, lambda outcome: (outcome.kind, outcome.evidence[0].row))
     # The middle one of the seeds, so that a single unlucky sample doesn't make a case wrong.
-    outcomes = {key: sorted(own, key=lambda outcome: outcome[:2])[len(own) // 2] for key, own in runs.items()}
+    outcomes = {key: sorted(own, key=attrgetter("is_wrong", "severity"))[len(own) // 2] for key, own in runs.items()}
     return Standing(judgments, {name: f for name, f in figures.items() if is_defined(f)}, by_seed, outcomes)
 
 
@@ -151,7 +149,7 @@ def _notes(scorer: ModuleType, judge: str, standing: Standing) -> Iterator[str]:
         yield f"{judge}: its judgments don't name their images, so its intervals resample rows, and may be too narrow"
     if (clusters := len({judgment.cluster for judgment in standing.judgments})) < FEWEST_CLUSTERS:
         yield f"{clusters} distinct images or questions are too few for intervals that can be trusted"
-    if refused := standing.judgments[0].settings.get("refused"):
+    if refused := standing.settings.get("refused"):
         yield f"{judge}: its server refused the settings {refused}, and sampled in its own way"
     names = [name for own in standing.by_seed.values() for name in own if not is_defined(own[name])]
     if undefined := [name for name in dict.fromkeys(names) if not name.endswith("/shift")]:

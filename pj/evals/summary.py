@@ -6,20 +6,9 @@ from typing import Any
 
 from pj.cases import Skipped
 from pj.evals.bootstrap import Figure, Figures, interval, is_defined
-from pj.evals.judgments import Judgment, grouped
 from pj.evals.results import Result
 
 FORMAT = 1
-
-
-def left_out(judgments: Sequence[Judgment]) -> list[Skipped]:
-    """The rows with an error, each with its first."""
-    rows = grouped((j for j in judgments if j.error), lambda j: j.where)
-    return [Skipped(where, str(own[0].error)) for where, own in rows.items()]
-
-
-def failed_calls(judgments: Sequence[Judgment]) -> list[Skipped]:
-    return [Skipped(f"{j.where} ({j.judge}, {j.probe}, seed {j.seed})", str(j.error)) for j in judgments if j.failed]
 
 
 def as_json(
@@ -30,17 +19,14 @@ def as_json(
     differences: dict[str, Any] = {}
     disagreements = []
     for result in results:
-        # The two share their figures' names.
+        # judgebias and the audit share their figures' names.
         prefix = "audit/" if result.bench == "audit" and any(other.bench == "judgebias" for other in results) else ""
         for name, standing in result.standings.items():
             entry = judges.setdefault(
                 name, {"metrics": {}, "intervals": {}, "by_seed": {}, "cases": {}, "settings": {}}
             )
             _add(entry, standing.figures, prefix)
-            entry["cases"][result.bench], entry["settings"][result.bench] = (
-                standing.cases,
-                standing.judgments[0].settings,
-            )
+            entry["cases"][result.bench], entry["settings"][result.bench] = standing.cases, standing.settings
             for seed, figures in standing.by_seed.items():
                 entry["by_seed"].setdefault(seed, {}).update(_values(figures, prefix))
         for name, comparison in result.comparisons.items():
@@ -75,7 +61,7 @@ def as_table(result: Result) -> str:
     names = list(result.headlines)
     names += [name for name in columns[result.first][0] if name.endswith(("/steady", "/noise"))]
     rows = [[result.bench, *columns]]
-    rows += [[f"  {name}", *(shown(figures.get(name), sign) for figures, sign in columns.values())] for name in names]
+    rows += [[f"  {name}", *(_cell(figures.get(name), sign) for figures, sign in columns.values())] for name in names]
     cases = [own.cases for own in result.standings.values()] + [own.cases for own in result.comparisons.values()]
     rows.append(["  cases", *map(str, cases)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -86,12 +72,11 @@ def as_table(result: Result) -> str:
     return "\n".join([*lines, *(f"  note: {note}" for note in result.notes)])
 
 
-def shown(figure: Figure | None, sign: str = "") -> str:
-    return (
-        "-"
-        if figure is None
-        else "{:{sign}.3f} [{:{sign}.3f}, {:{sign}.3f}]".format(figure[0], *interval(figure), sign=sign)
-    )
+def _cell(figure: Figure | None, sign: str) -> str:
+    if figure is None:
+        return "-"
+    low, high = interval(figure)
+    return f"{figure[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
 
 
 def _values(figures: Figures, prefix: str) -> dict[str, float]:

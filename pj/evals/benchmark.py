@@ -7,13 +7,11 @@ from typing import Any
 from pj.cases import Case, read_cases, require_usable
 from pj.errors import UserError
 from pj.evals import audit, bias, judgebias, mllm_judge, mllm_judge_data, perception
-from pj.evals.judgments import Judgment, Probe
-from pj.evals.results import usable
-from pj.evals.summary import failed_calls, left_out
+from pj.evals.judgments import Judgment, Probe, failed_calls, left_out, usable
 from pj.images import Shelf
-from pj.inference.calls import Reply
+from pj.inference.calls import Call, Reply
 from pj.judge import Judge
-from pj.sampling import PAPER_MAX_TOKENS, judging_at
+from pj.sampling import PAPER_MAX_TOKENS, Sampling, judging_at
 from pj.seeds import seed_for
 
 
@@ -51,24 +49,16 @@ class Benchmark:
             require_usable(source or name, len(self.probes), self.skipped, "docs/evaluation.md")
 
     def ask(self, judge: Judge) -> list[Judgment]:
-        probes, options, is_papers = self.probes, self.options, self.name == "mllm-judge"
+        probes = self.probes
         if self.name == "audit":
-            probes, skipped = audit.probes(self.cases, options.limit, judge)
+            probes, skipped = audit.probes(self.cases, self.options.limit, judge)
             self.skipped += skipped
-        seeds = list(dict.fromkeys(options.seeds or (mllm_judge.SEEDS if is_papers else [0])))
-        temperature = float(is_papers or len(seeds) > 1) if options.temperature is None else options.temperature
-        max_tokens = options.max_response_tokens or (PAPER_MAX_TOKENS if is_papers else judge.max_tokens)
+        seeds, sampling = self._protocol(judge)
+        asked = [(seed, probe) for seed in seeds for probe in probes]
+        calls = [self._call(judge, probe, seed) for seed, probe in asked]
+        replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.name}"))
 
-        asked, calls = [(seed, probe) for seed in seeds for probe in probes], []
-        for seed, probe in asked:
-            case = replace(probe.case, system=bias.SCORE_LINE_MESSAGE) if self._wants_score_line else probe.case
-            # The paper gives every row the same seed. Ours differ, so that the rows' noise is independent.
-            own_seed = seed if is_papers else seed_for(seed, probe.name, probe.row)
-            calls.append(judge.call(case, own_seed, open_thinking=not is_papers))
-        replies = list(judge.ask(calls, judging_at(temperature, max_tokens), f"{judge.name}, {self.name}"))
-
-        settings = {"temperature": temperature, "max_tokens": max_tokens, **self._settings(replies)}
-        known = {"bench": self.name, "judge": judge.name, "settings": settings}
+        known = {"bench": self.name, "judge": judge.name, "settings": self._settings(sampling, replies)}
         judgments = [
             Judgment.of(probe, reply, seed=seed, scores=self._scores(probe, reply), **known)
             for (seed, probe), reply in zip(asked, replies, strict=True)
@@ -79,9 +69,27 @@ class Benchmark:
         require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
         return judgments
 
-    def _settings(self, replies: list[Reply]) -> dict[str, Any]:
-        """What else a reader must know to compare these judgments with others."""
-        settings = {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts")}
+    def _protocol(self, judge: Judge) -> tuple[list[int], Sampling]:
+        """The seeds and the sampling: the user's, or else the paper's for its own benchmark."""
+        options = self.options
+        if self.name == "mllm-judge":
+            seeds, temperature, max_tokens = options.seeds or mllm_judge.SEEDS, mllm_judge.TEMPERATURE, PAPER_MAX_TOKENS
+        else:
+            seeds, max_tokens = options.seeds or [0], judge.max_tokens
+            temperature = 1.0 if len(set(seeds)) > 1 else 0.0
+        temperature = temperature if options.temperature is None else options.temperature
+        return list(dict.fromkeys(seeds)), judging_at(temperature, options.max_response_tokens or max_tokens)
+
+    def _call(self, judge: Judge, probe: Probe, seed: int) -> Call:
+        if self.name == "mllm-judge":  # the paper gives every row the same seed, and opens no thinking
+            return judge.call(probe.case, seed, open_thinking=False)
+        case = replace(probe.case, system=bias.SCORE_LINE_MESSAGE) if self._wants_score_line else probe.case
+        return judge.call(case, seed_for(seed, probe.name, probe.row))  # so that the rows' noise is independent
+
+    def _settings(self, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
+        """What a reader must know to compare these judgments with others."""
+        settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
+        settings |= {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts")}
         if self.name == "perception":
             settings["in_pairs"] = self.in_pairs
         elif self.name != "mllm-judge":

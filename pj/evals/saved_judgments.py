@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from pj.storage import require_known_format, whole_file
 FORMAT = 2
 FILE = "judgments.jsonl"
 FIELDS = [field.name for field in fields(Judgment) if field.name != "shown"]
+REQUIRED = [field.name for field in fields(Judgment) if field.default is MISSING and field.default_factory is MISSING]
 TYPES: dict[str, Any] = dict.fromkeys(FIELDS, str) | {
     **{"seed": int, "row": int, "complete": bool, "failed": bool, "id": str | int | None},
     **{"target": str | None, "error": str | None, "scores": list | None},
@@ -89,7 +90,7 @@ def _ours(row: dict[str, Any], number: int, path: Path) -> Judgment:
         row = row | {"judge": path.absolute().parent.name, "seed": 0, "probe": probe, "row": number // 2}
     values = {name: row[name] for name in FIELDS if name in row}
     wrong = [name for name, value in values.items() if not isinstance(value, TYPES[name])]
-    if wrong := wrong or [name for name in FIELDS[: FIELDS.index("text") + 1] if name not in values]:
+    if wrong := wrong or [name for name in REQUIRED if name not in values]:
         raise UnusableRow(f"its `{wrong[0]}` is missing or of the wrong type")
     judgment = Judgment(**values)
     if not _is_coherent(judgment):
