@@ -1,5 +1,6 @@
 """This rank's device and precision, and the link between the ranks' devices."""
 
+import ctypes
 import os
 import pickle
 import time
@@ -28,6 +29,12 @@ def device() -> torch.device:
 
 def compute_dtype() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+def trim_heap() -> None:
+    """On a CPU, glibc sits on a pass's freed activations, in pieces that the next pass can't all use."""
+    if not torch.cuda.is_available() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextmanager

@@ -82,6 +82,7 @@ class Policy(nn.Module):
         self.weight_names = [name for name, _ in model.named_parameters()]  # taken before any adapter is added
 
     def forward(self, batch: Batch) -> Logprobs:
+        devices.trim_heap()
         hidden = hidden_states(self.model, batch, batch.segments.attend, must_see=not self.frozen_tower)
         hidden = hidden.index_select(0, batch.predictors)
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)

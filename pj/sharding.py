@@ -24,7 +24,7 @@ from pj.weights import StoredWeights
 Reference = Callable[[Batch], Logprobs]
 
 
-def empty_policy(folder: Path, config: Config, trainable: bool = True) -> Policy:
+def empty_policy(folder: Path, config: Config, trainable: bool = True, is_bf16: bool = False) -> Policy:
     """On the meta device. Trained weights are fp32, as bf16 would round small updates away; frozen ones needn't be."""
     model = empty_model(folder)
     policy = Policy(model, config.temperature, frozen_tower=config.freeze_vision or config.lora_rank > 0)
@@ -37,8 +37,8 @@ def empty_policy(folder: Path, config: Config, trainable: bool = True) -> Policy
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
     for parameter in model.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.to(devices.compute_dtype())
+        if not parameter.requires_grad:  # on a CPU, FSDP widens it to fp32 a layer at a time
+            parameter.data = parameter.to(torch.bfloat16 if is_bf16 else devices.compute_dtype())
     return policy.train(trainable)
 
 
@@ -58,8 +58,8 @@ def shard(policy: Policy, offload: bool = False) -> None:
 
 @torch.no_grad()
 def load_policy(weights: StoredWeights, config: Config, trainable: bool = True) -> Policy:
-    policy, offload = empty_policy(weights.folder, config, trainable), config.offload_reference and not trainable
-    shard(policy, offload)
+    policy = empty_policy(weights.folder, config, trainable, weights.is_bf16)
+    shard(policy, offload := config.offload_reference and not trainable)
     buffers = dict(policy.named_buffers(remove_duplicate=False))
     policy.to_empty(device="cpu" if offload else devices.device())
     for name, buffer in buffers.items():  # to_empty has wiped the rotary frequencies too

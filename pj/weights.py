@@ -66,6 +66,7 @@ class StoredWeights:
         self._places = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
         self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
         self.adapters = [Adapter(model_folder(name), name) for name in adapters]
+        self.is_bf16 = not adapters and all(tensor.dtype == torch.bfloat16 for tensor in self.tensors.values())
         for position, adapter in enumerate(self.adapters):
             self._check_fit(adapter, is_first=position == 0)
 

@@ -14,6 +14,7 @@ import forked
 import plain
 import pytest
 import torch
+from safetensors.torch import save_file
 from small_models import FAMILIES
 from support import (
     assert_same_run,
@@ -39,6 +40,7 @@ from pj.lock import claim
 from pj.model import Policy
 from pj.prompt import Codec
 from pj.run import Run
+from pj.sharding import load_policy
 from pj.weights import StoredWeights
 
 
@@ -271,6 +273,20 @@ def test_with_a_frozen_tower_ranks_that_trade_groups_learn_the_same_as_one(model
     forked.run("train.py", write_config(tmp_path / "config.py", config), f"--out_dir={tmp_path / 'three'}", ranks=3)
     for ours, expected in zip(without_timings(tmp_path / "three"), without_timings(tmp_path / "one"), strict=True):
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("changes", [{"freeze_vision": True}, {"lora_rank": 4}])
+def test_frozen_weights_stay_in_their_files_bf16_and_give_the_same_run(changes, models, cases_file, tmp_path):
+    for name, dtype in [("narrow", torch.bfloat16), ("wide", torch.float32)]:
+        model = shutil.copytree(models("qwen3"), tmp_path / f"{name}-model")
+        save_file(
+            {key: t.bfloat16().to(dtype) for key, t in stored_tensors(model).items()}, model / "model.safetensors"
+        )
+        train.train(config := small_config(model, cases_file, tmp_path / name, **changes))
+        assert {p.dtype for p in load_policy(StoredWeights(model), config).parameters() if not p.requires_grad} == {
+            dtype
+        }
+    assert_same_run(tmp_path / "narrow", tmp_path / "wide")
 
 
 def test_the_idle_share_is_the_ranks_mean_wait(monkeypatch):
