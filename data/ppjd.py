@@ -32,7 +32,6 @@ from pj.storage import require_writable
 
 BATCH = 512  # rows in memory at once
 PAPERS_COUNT = 3000
-SETTINGS = "source model paraphrase_with count exclude validation_share max_edit temperature seed"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -120,6 +119,12 @@ def no_rows(store: Store, arguments: argparse.Namespace, problem: str) -> UserEr
     )
 
 
+def recorded_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = "source model paraphrase_with count exclude validation_share max_edit temperature seed"
+    paraphrasers = [entry.partition("?")[0] for entry in arguments.paraphrase_with]  # a URL's query may hold a key
+    return {name: getattr(arguments, name) for name in names.split()} | {"paraphrase_with": paraphrasers}
+
+
 def build(arguments: argparse.Namespace) -> None:
     out: Path = arguments.out
     require_writable(out)
@@ -132,8 +137,8 @@ def build(arguments: argparse.Namespace) -> None:
             raise no_rows(store, arguments, "no row gave a triplet")
         if ranks.is_main():
             write_splits(out, store, arguments.validation_share)
-            settings = {name: getattr(arguments, name) for name in SETTINGS.split()}
-            print(as_text(write_summary(out, store, generator.usage if generator else Counter(), settings)))
+            usage = generator.usage if generator else Counter()
+            print(as_text(write_summary(out, store, usage, recorded_settings(arguments))))
             print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 

@@ -295,7 +295,10 @@ def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
 
     with serving(or_mute) as (endpoint, _), serving(generator) as (other, log):
         flags = ["--source", write_answers(tmp_path, 30), "--endpoint", endpoint, "--model", "m"]
-        summary = built(tmp_path, *flags, "--paraphrase_with", "careless", "mute", f"careful@{other}")
+        summary = built(
+            tmp_path, *flags, "--paraphrase_with", "careless", "mute", f"careful@{other}?token=query-secret"
+        )
+    assert summary["settings"]["paraphrase_with"] == ["careless", "mute", f"careful@{other}"]
     rows = rows_of(tmp_path)
     for place in range(3):
         versions = {(row["paraphrased_by"][place], row["responses"][place].startswith("Well.")) for row in rows}
