@@ -14,7 +14,7 @@ import bench
 import train
 from benchmarks import arithmetic, eight_gpus, generation, own_step, passes, rows, workloads
 from benchmarks.workloads import Workload
-from pj import ranks
+from pj import devices
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def in_this_process(monkeypatch):
     monkeypatch.setattr(rows, "run", lambda side, workload, folder: side(workload, folder))
-    monkeypatch.setattr(ranks, "process_group", torch.enable_grad)  # any context will do: the tests have a group
+    monkeypatch.setattr(devices, "process_group", torch.enable_grad)  # any context will do: the tests have a group
     monkeypatch.setattr(arithmetic, "matrix_rate", lambda: 1e9)
 
 
