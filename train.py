@@ -5,8 +5,9 @@
 
 Each step samples a group of verdicts for every prompt, rewards them, and moves the policy towards those that beat
 their group. Every rank samples its own share of the prompts, and trains on an equal share of the work.
+docs/method.md follows one step from the equations to the functions.
 
-Where this departs from the paper's released code (docs/method.md has the reasons):
+Where this departs from the paper's released code (docs/paper.md has the rest, and the reasons):
 - the reward checks the thinking and the range of the scores, as the paper describes;
 - the loss is a mean over a whole update's tokens, not over each micro-batch's;
 - a group's prompt and images are computed once per pass, not once per sample. The result is the same.
