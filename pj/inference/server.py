@@ -91,12 +91,9 @@ class ServerModel:
                 break
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 complaint = self.endpoint.describe(error)
-                named = [
-                    name for name in body if re.search(rf"\b({SPELLINGS.get(name, name)})\b", complaint, re.IGNORECASE)
-                ]
-                if OVER_THE_CONTEXT.search(complaint) and body.keys() & set(
-                    LIMITS
-                ):  # the server's own limit is tighter
+                named = [name for name in body if _is_named_in(complaint, name)]
+                is_limited = any(name in body for name in LIMITS)
+                if is_limited and OVER_THE_CONTEXT.search(complaint):  # the server's own limit is tighter
                     settings = {name: value for name, value in settings.items() if name not in LIMITS}
                 elif named:
                     refused.add(named[-1])  # one at a time, since a complaint may quote the whole request
@@ -106,3 +103,7 @@ class ServerModel:
             print(f"warning: the server refuses `{name}`, so it samples in its own way", file=sys.stderr)
         self.refused |= refused  # only now, when leaving them out has been seen to help
         return replace(reply_from(completion), refused=tuple(sorted(refused & SAMPLING & settings.keys())))
+
+
+def _is_named_in(complaint: str, setting: str) -> bool:
+    return bool(re.search(rf"\b({SPELLINGS.get(setting, setting)})\b", complaint, re.IGNORECASE))
