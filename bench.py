@@ -28,8 +28,8 @@ TARGETS: dict[str, dict[str, str]] = {
     "engine_long": {"speedup": ">= 2"},
     "engine_gpu": {"speedup": ">= 2"},
     "outside": {"largest_share": "<= 0.05"},
-    "more_data": {"startup_ratio": "<= 10", "memory_ratio": "<= 1.1"},
-    "longer": {"startup_ratio": "<= 1.5", "memory_ratio": "<= 10", "step_ratio": ""},
+    "more_data": {"startup_growth": "<= 1.5", "memory_ratio": "<= 1.1"},
+    "longer": {"startup_ratio": "<= 1.5", "memory_growth": "<= 1.5", "step_growth": ""},
     "on_paper": {"seconds": "", "sampling_share": "", "idle_share": ""},
 }
 NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu")
@@ -47,7 +47,7 @@ def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         "engine_long": lambda: rows.against_generate(rows.LONG, folder),
         "engine_gpu": lambda: rows.against_generate(replace(rows.FULL_SIZE, prompts=8), folder),
         "outside": lambda: rows.outside_the_model(folder),
-        "more_data": lambda: rows.tenfold(replace(rows.LONG, response_tokens=8, rows=300), "rows", folder),
+        "more_data": lambda: rows.tenfold(replace(rows.LONG, response_tokens=8, rows=500), "rows", folder),
         "longer": lambda: rows.tenfold(replace(rows.LONG, response_tokens=100, prompts=1), "response_tokens", folder),
         "on_paper": lambda: rows.on_paper(earlier.get("passes", {}).get("mfu")),
     }[row]()
@@ -59,7 +59,9 @@ def lacking(row: str, gpu: str | None) -> str | None:
     return "it needs a GPU of 80 GB" if row in NEED_A_GPU and not gpu else None
 
 
-def line(row: str, name: str, value: float) -> str:
+def line(row: str, name: str, value: float | None) -> str:
+    if value is None:
+        return f"{row:<12} {name:<16} too small to measure"
     verdict = ""
     if target := TARGETS[row][name]:
         sign, bound = target.split()
@@ -86,7 +88,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TARGETS, metavar="ROW", help=f"among {', '.join(TARGETS)}")
     parser.add_argument("--json", type=Path, help="write every figure, setting and version to this file")
     arguments = parser.parse_args()
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from pj.storage import write_json
 
     with short_errors(), tempfile.TemporaryDirectory() as folder:
@@ -103,7 +105,7 @@ def main() -> None:
             else:
                 results[row] = measure(row, Path(folder), results)
                 print(*(line(row, name, results[row][name]) for name in TARGETS[row]), sep="\n", flush=True)
-            if arguments.json:  # after each row, since all of them take half an hour
+            if arguments.json:  # after each row, since all of them take most of an hour
                 write_json(arguments.json, results)
 
 

@@ -54,7 +54,8 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
         first = seconds(lambda: without_gradient(policy, reference), REPEATS)
         second, peak = seconds(with_gradient, REPEATS), peak_bytes()
         # On one GPU, Adam's moments fit only once the reference and the activations have gone.
-        reference.to_empty(device="meta")
+        for weight in reference.model.parameters():
+            weight.to_local().untyped_storage().resize_(0)  # FSDP keeps its own hold on the storage
         optimizer = make_optimizer(policy, lr=0.0)
 
         def step() -> None:

@@ -59,12 +59,16 @@ def outside_the_model(folder: Path) -> Figures:
     return {"largest_share": max(shares.values()), "shares": shares}
 
 
-def tenfold(small: Workload, key: str, folder: Path) -> Figures:
-    large = replace(small, **{key: 10 * getattr(small, key)})
-    before, after = run(own_step.steps, small, folder), run(own_step.steps, large, folder)
-    names = {"startup_ratio": "startup_seconds", "memory_ratio": "peak_bytes", "step_ratio": "seconds"}
-    ratios = {ratio: after[figure] / before[figure] for ratio, figure in names.items()}
-    return ratios | {"settings": asdict(small), "small": before, "large": after}
+def tenfold(job: Workload, key: str, folder: Path) -> Figures:
+    """A ratio is of the whole cost. A growth leaves out the fixed part: it is 1 if linear, and 10 if quadratic."""
+    sizes = [getattr(job, key) // 10, getattr(job, key), getattr(job, key) * 10]
+    runs = [run(own_step.steps, replace(job, **{key: size}), folder) for size in sizes]
+    figures: Figures = {"settings": asdict(job), "sizes": sizes, "runs": runs}
+    for name, figure in {"startup": "startup_seconds", "memory": "peak_bytes", "step": "seconds"}.items():
+        least, middle, most = (one[figure] for one in runs)
+        growth = (most - middle) / (10 * (middle - least)) if middle > least else None  # else noise hides it
+        figures |= {f"{name}_ratio": most / middle, f"{name}_growth": growth}
+    return figures
 
 
 def on_paper(measured_mfu: float | None) -> Figures:

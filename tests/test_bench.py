@@ -139,6 +139,16 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     assert figures["outside_share"] == pytest.approx(1 - 7 / 14)
 
 
+def test_growth_leaves_out_the_fixed_cost(monkeypatch):
+    def costs(side, job, folder):
+        return {"startup_seconds": 500 + job.rows, "peak_bytes": 10**9 + job.rows**2, "seconds": 3}
+
+    monkeypatch.setattr(rows, "run", costs)
+    figures = rows.tenfold(replace(SMALL, rows=100), "rows", None)
+    assert [figures[f"{name}_growth"] for name in ("startup", "memory", "step")] == [1, 10, None]
+    assert figures["startup_ratio"] == 2.5
+
+
 def test_on_paper_equal_lengths_leave_no_rank_idle():
     phases = eight_gpus.mean_step(eight_gpus.Assumed(sigma=0.0))
     reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
