@@ -152,5 +152,7 @@ def estimate(shape: Architecture, config: Config, machine: Machine) -> Estimate:
         FRAGMENTATION * update_tensors(shape, config, machine, tokens) + overhead
         for tokens in (config.micro_batch_tokens, longest)
     )
-    rollout = resident(shape, config, machine) + engine + overhead
+    # A frozen tower runs while the engine is awake, and FSDP gathers the root for it: a buffer, and its copy.
+    looking = 0 if shape.tower_is_trained else 2 * size * shape.root.total
+    rollout = resident(shape, config, machine) + engine + looking + overhead
     return Estimate(rollout, update, longest_update, engine, engine_minimum)

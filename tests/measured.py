@@ -21,7 +21,7 @@ from pj.sharding import empty_policy, load_policy, load_reference, shard
 from pj.weights import StoredWeights
 
 
-def peak_of_tensors(work):
+def peak_of_tensors(work, model):
     """The most bytes that torch's allocator held at once, of those that it gave out during `work`."""
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
@@ -30,7 +30,10 @@ def peak_of_tensors(work):
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
+    # The profiler counts a mapped file whole, though only the pages that are read take memory.
+    mapped = {file.stat().st_size for file in Path(model).glob("*.safetensors")}
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = [event for event in events if abs(event.nbytes()) not in mapped]
     changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
     return changes.cumsum(0).max().item()
 
@@ -64,7 +67,7 @@ def estimate_and_peak(folder, changes):
     config = small_config(folder, "d", "o", micro_batch_tokens=1, **json.loads(changes))
     attention.MAX_MASK_SIZE = 0  # only short samples get a mask, and only on a CPU
     side = 32 * int((config.max_prompt_tokens - 100) ** 0.5)
-    peak = peak_of_tensors(lambda: learn_from(folder, config, [config.max_response_tokens] * 2, side))
+    peak = peak_of_tensors(lambda: learn_from(folder, config, [config.max_response_tokens] * 2, side), folder)
     machine = memory.Machine(ranks.world_size(), 0, is_gpu=torch.cuda.is_available())
     longest = config.max_prompt_tokens + config.max_response_tokens
     return {
@@ -83,7 +86,7 @@ def load_sync_and_export(folder, out):
             pass
         export.export(policy, codec, weights, Path(out), config, step=0)
 
-    return {"peak": peak_of_tensors(work)}
+    return {"peak": peak_of_tensors(work, folder)}
 
 
 def full_size(*folders):

@@ -98,7 +98,8 @@ def test_a_response_of_32768_tokens_with_the_real_vocabulary_trains_in_under_6_g
 def test_memory_grows_linearly_with_length(models):
     config = small_config("m", "d", "o", kl_coef=0)
     short, middle, long = (
-        peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n])) for n in (2200, 4400, 8800)
+        peak_of_tensors(lambda n=n: learn_from(models("qwen3"), config, [n]), models("qwen3"))
+        for n in (2200, 4400, 8800)
     )
     assert long - middle == pytest.approx(2 * (middle - short), rel=0.1)  # it would be 4 times for a square
 

@@ -48,8 +48,10 @@ def functions_entered(arguments: list[str]) -> set[tuple[Path, int]]:
 def lines_of(path: Path, first_lines: Iterable[int]) -> int:
     lines: set[int] = set()
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.FunctionDef) and (first := [*node.decorator_list, node][0].lineno) in first_lines:
-            lines.update(range(first, (node.end_lineno or first) + 1))
+        if isinstance(node, ast.FunctionDef):
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first in first_lines:
+                lines.update(range(first, (node.end_lineno or first) + 1))
     return len(lines)
 
 
