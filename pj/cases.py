@@ -17,7 +17,7 @@ from pj.reward import LETTERS, TIE
 from pj.seeds import permutation
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
-LIKE_IMAGES = re.compile(r"(image|img|picture|photo)s?[ _-]?(\d+|(path|file|name|filename|url)s?)?", re.IGNORECASE)
+LIKE_IMAGES = re.compile(r"(?i)(image|img|picture|photo)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url)s?)?")
 
 
 @dataclass(frozen=True)
@@ -190,10 +190,7 @@ def _ranking(value: Any, responses: int) -> str | None:
 
 
 def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
-    if "images" not in row and "image" not in row:
-        for key, value in row.items():
-            if LIKE_IMAGES.fullmatch(str(key).strip()) and isinstance(value, str | bytes | list | dict) and value:
-                raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+    _refuse_unread_images(row)
     entries = row.get("images") or row.get("image") or []
     entries = entries if isinstance(entries, list | tuple) else [entries]
     if len(entries) > limits.CASE_IMAGES:
@@ -203,6 +200,18 @@ def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
     if could_be_over and (pixels := sum(map(pixel_count, images))) > limits.CASE_PIXELS:
         raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {limits.CASE_PIXELS:,}")
     return images
+
+
+def _refuse_unread_images(row: dict[str, Any]) -> None:
+    if row.get("images") or [] in (row.get("images"), row.get("image")):  # null, though, is just an empty cell
+        return
+    for key, value in row.items():
+        like = LIKE_IMAGES.fullmatch(str(key).strip())
+        if like and key != "image" and isinstance(value, str | bytes | list | dict) and value:
+            if not row.get("image"):
+                raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+            if like["number"] and value != row["image"]:
+                raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
 
 
 def _image(entry: Any, folder: Path) -> ImageSource:

@@ -4,6 +4,7 @@ pyarrow and the hub client are imported where they are used, so that --help need
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from itertools import product
@@ -17,6 +18,7 @@ from pj.tables import table_rows
 
 DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet"), (".csv", ".tsv")
 SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
+BUILT_FORMAT_KEY = b"perception_judge_format"  # in the metadata of the data builder's files
 SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"], "test": ["test"]}
 
 
@@ -102,16 +104,23 @@ def _text_rows(path: Path) -> Iterator[tuple[str, Any]]:
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
-    too_large = f"over the limit of {limits.ROW_SIZE:,} bytes; give images as paths"
     try:
         file = pyarrow.parquet.ParquetFile(path)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        if any(group.total_byte_size > max(1, group.num_rows) * limits.ROW_SIZE for group in groups):
-            raise ValueError(f"it has rows {too_large}")
-        # In small batches, as one Arrow array can't hold over 2 GB of images.
-        rows = (batch.slice(i, 1) for batch in file.iter_batches(batch_size=8) for i in range(len(batch)))
-        for number, row in enumerate(rows):
-            fits = row.nbytes <= limits.ROW_SIZE
-            yield f"row {number}", row.to_pylist()[0] if fits else UnusableRow(f"it is {too_large}")
+        is_built = BUILT_FORMAT_KEY in (file.schema_arrow.metadata or {})  # the builder embeds any image it can read
+        limit = math.inf if is_built else limits.ROW_SIZE
+        rows = (row for group in range(file.num_row_groups) for row in _row_group(file, group, limit))
+        yield from ((f"row {number}", row) for number, row in enumerate(rows))
     except pyarrow.ArrowException as error:
         raise ValueError(first_line(error)) from None
+
+
+def _row_group(file: Any, group: int, limit: float) -> Iterator[Any]:
+    too_large = f"over the limit of {limit:,} bytes; give images as paths"
+    index = file.metadata.row_group(group)
+    if index.total_byte_size > max(1, index.num_rows) * limit:
+        yield from (UnusableRow(f"its row group's rows are, on average, {too_large}") for _ in range(index.num_rows))
+        return
+    # In small batches, as one Arrow array can't hold over 2 GB of images.
+    for batch in file.iter_batches(batch_size=8, row_groups=[group]):
+        for row in (batch.slice(i, 1) for i in range(len(batch))):
+            yield row.to_pylist()[0] if row.nbytes <= limit else UnusableRow(f"it is {too_large}")

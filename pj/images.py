@@ -15,9 +15,10 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pj import limits
-from pj.errors import UnusableRow, first_line
+from pj.errors import UnusableRow, UserError, first_line
 
 RUNS_A_PROGRAM = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
+OVERSHOOT = 1.25  # resizing and sharpening leave some values a little past white
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Shelf:
     """Keeps embedded images out of memory, in a nameless file that goes when the process does."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
 
     def __del__(self) -> None:
         self.file.close()
@@ -94,8 +95,13 @@ class Shelf:
     def put(self, source: ImageSource) -> ImageSource:
         if not isinstance(source, bytes):
             return source
-        start, size = self.file.tell(), self.file.write(source)
-        self.file.flush()
+        start, size = self.file.tell(), len(source)
+        try:
+            while (written := self.file.tell() - start) < size:
+                self.file.write(source[written:])
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise UserError(f"the data's images don't fit in {folder} ({error}): set TMPDIR to another disk") from None
         return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)), size)
 
 
@@ -140,9 +146,10 @@ def _file_digest(path: Path, *version: int) -> str:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
+    is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+        image = _eight_bit(image, is_16_bit)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -150,13 +157,18 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _eight_bit(image: Image.Image, is_16_bit: bool) -> Image.Image:
     """Of grey in 16 bits, 32 bits or floats. Pillow would clip it to 0..255, which leaves all white or all black."""
-    values = np.nan_to_num(np.asarray(image))
-    if image.mode.startswith("I;16") or values.max() > 255:
-        grey = values // 257
-    else:  # these don't say which value is white
-        grey = values * 255 if image.mode == "F" and values.max() <= 1 else values
-    grey = grey.clip(0, 255).astype(np.uint8)
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0)
+    white = 65535 if is_16_bit else _white(float(values.max()), image.mode == "F")
+    grey = (values / (white / 255)).round().clip(0, 255).astype(np.uint8)
     grey[values == image.info.get("transparency", np.nan)] = 255
     return Image.fromarray(grey)
+
+
+def _white(brightest: float, is_float: bool) -> float:
+    """32-bit grey doesn't say which value is white: take a usual one if it is near, and otherwise the brightest."""
+    lowest, *others = (1, 255, 65535) if is_float else (255, 65535)
+    if brightest <= OVERSHOOT * lowest:
+        return lowest
+    return next((white for white in others if white / 4 <= brightest <= OVERSHOOT * white), brightest)

@@ -157,6 +157,11 @@ class Run:
         if fingerprint(first := [case for case in data.train if case.where not in skipped]) == saved:
             ranks.say(f"{len(data.train) - len(first)} rows are usable now, but stay skipped as when this run began")
             data.train = first
+        elif refused := [row for row in data.skipped if row.where not in skipped]:
+            raise UserError(
+                f"the training rows have changed since {self.folder} was saved. Rows that it didn't skip are unusable "
+                f"now ({len(refused)}), such as {refused[0]}. Mend them (docs/training.md), or choose another out_dir"
+            )
 
     def _beats_the_best(self, reward: float) -> bool:
         return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]

@@ -17,7 +17,10 @@ HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
 
 def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
     """A fault in one row gives an UnusableRow. One that leaves the other rows in doubt raises ValueError."""
-    records = _records(file)
+    lines_above, first_line = _find_header(file)
+    separator = _separator(first_line, lines_above + 1)
+    is_padded = f"{separator} " in first_line  # typed as "a, b, c"; otherwise a cell's spaces belong to it
+    records = _records(file, lines_above, separator, is_padded)
     _, header = next(records, (0, []))
     names = [_column_name(cell) for cell in header]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -27,17 +30,16 @@ def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
         try:
             if cells == header:
                 raise UnusableRow("it repeats the header")
+            if separator == "\t":
+                _refuse_joined_rows(cells)
             row: Any = _row(names, cells, lists)
         except UnusableRow as reason:
             row = reason
         yield f"line {line}", row
 
 
-def _records(file: IO[str]) -> Iterator[tuple[int, list[str]]]:
+def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -> Iterator[tuple[int, list[str]]]:
     """(first line, cells) of the header, and of each later row that is not blank."""
-    lines_above, header = _find_header(file)
-    separator = _separator(header, lines_above + 1)
-    is_padded = f"{separator} " in header  # typed as "a, b, c"; otherwise a cell's spaces belong to it
     first_line, size = lines_above + 1, 0
 
     def lines() -> Iterator[str]:
@@ -103,6 +105,15 @@ def _list_columns(kind: str, names: list[str]) -> list[str]:
     if len(rivals := [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]) > 1:
         raise ValueError(f"it has both the columns {rivals[0]} and {rivals[1]}; keep one, or number them all")
     return [kind] if kind in names else ordered
+
+
+def _refuse_joined_rows(cells: list[str]) -> None:
+    """Many programs write TSV without quoting. A cell that begins with " then runs on to one that ends with it."""
+    lines = "\t".join(cells).split("\n")
+    if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+        raise UnusableRow(
+            f'a quote joins {len(lines)} lines that each look like a row; quote those cells, and double "'
+        )
 
 
 def _row(names: list[str], cells: list[str], lists: dict[str, list[str]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import resource
 import shutil
 import struct
 import tracemalloc
@@ -26,7 +27,8 @@ from pj.adapters import Adapter
 from pj.cases import Case, read_cases
 from pj.dataset import fingerprint, usable_cases
 from pj.errors import UnusableRow, UserError
-from pj.images import digest, load_image
+from pj.images import Shelf, digest, load_image
+from pj.ppjd import splits
 from pj.prompt import Codec
 from pj.weights import StoredWeights
 
@@ -105,10 +107,22 @@ def test_oversize_rows_in_parquet(tmp_path, monkeypatch):
     pq.write_table(pa.Table.from_pylist([ROW, large, ROW, ROW]), path)
     cases, [skipped] = read_cases(str(path), "train")
     assert len(cases) == 3 and "row 1: it is over the limit" in str(skipped)
-    pq.write_table(pa.Table.from_pylist([large]), path)
-    monkeypatch.delattr(pq.ParquetFile, "iter_batches")  # the file's own index tells
-    with pytest.raises(UserError, match="has rows over the limit"):
-        read_cases(str(path), "train")
+    table = pa.Table.from_pylist([ROW, large, ROW])
+    pq.write_table(table, path, row_group_size=1)
+    cases, [skipped] = read_cases(str(path), "train")
+    assert [case.id for case in cases] == [0, 2] and "row 1: its row group's rows are" in str(skipped)
+    pq.write_table(table.replace_schema_metadata(splits.SCHEMA.metadata), path, row_group_size=1)
+    assert len(read_cases(str(path), "train")[0]) == 3  # what the builder has written opens whole
+
+
+def test_a_full_temporary_disk_is_named():
+    shelf, (soft, hard) = Shelf(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, hard))
+    try:
+        with pytest.raises(UserError, match="set TMPDIR"):
+            shelf.put(bytes(2000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
 def test_deep_nesting_is_refused(tmp_path):

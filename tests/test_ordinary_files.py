@@ -122,12 +122,20 @@ def test_a_table_row_in_doubt_is_listed_with_its_line(tmp_path):
     assert_only_these_are_skipped(tmp_path / "a.csv", bad, first_line=5)
 
 
+def test_quotes_in_an_unquoted_tsv_dont_join_rows_in_silence(tmp_path):
+    rows = ["question\tresponse_1\tresponse_2", 'Q\t"code:\n\tindented"\tb', 'Q\t"It is 5\tb', 'Q\tabout 6"\tc']
+    (tmp_path / "a.tsv").write_text("\n".join(rows))
+    assert_only_these_are_skipped(tmp_path / "a.tsv", ["a quote joins 2 lines"], first_line=4)
+
+
 def test_a_json_row_in_doubt_is_listed_with_its_line(tmp_path):
     bad = {
         "'ranking' is there twice": '"ranking": "AB", "ranking": "BA"',
         "best first": '"ranking": "a < b"',
         "can tie, which is written C": '"ranking": "a = b"',
         "`image_path` is not read": '"image_path": "a.png"',
+        "`img` is not read": '"images": null, "image": "", "img": "a.png"',
+        "`image_2` is not; list them all": '"image": "a.png", "image_2": "b.png"',
         "Windows drive": r'"image": "C:\\img\\a.png"',
         "not valid JSON.*backslash twice": r'"image": "img\a.png"',
         "control character.*backslash twice": r'"image": "img\new.png"',
@@ -217,8 +225,23 @@ def test_transparency_lies_on_white():
     [
         *[("<u2", 65535, "PNG"), ("<u2", 65535, "PPM"), ("<u2", 65535, "TIFF"), (">u2", 65535, "TIFF")],
         *[("<i4", 65535, "TIFF"), ("<i4", 255, "TIFF"), ("<f4", 255, "TIFF"), ("<f4", 1, "TIFF")],
+        *[("<f4", 10, "TIFF"), ("<f4", 1000, "TIFF"), ("<i4", 4095, "TIFF"), ("<i4", 2**31 - 1, "TIFF")],
     ],
 )
 def test_deep_grey_keeps_every_shade(dtype, white, kind):
     image = Image.fromarray((GREY * (white / 255)).astype(dtype))
     np.testing.assert_array_equal(reloaded(image, kind), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("<f4", 1), ("<f4", 255), ("<i4", 255), ("<i4", 65535)])
+def test_one_value_past_white_darkens_nothing(dtype, white):
+    values = GREY * (white / 255)
+    values[-1, -1] *= 1.2
+    np.testing.assert_array_equal(reloaded(Image.fromarray(values.round(6).astype(dtype)), "TIFF")[..., 0], GREY)
+
+
+def test_a_dark_picture_of_known_depth_stays_dark():
+    for kind in ("PNG", "PPM"):
+        np.testing.assert_array_equal(
+            reloaded(Image.fromarray((GREY // 32).astype("<u2") * 257), kind)[..., 0], GREY // 32
+        )

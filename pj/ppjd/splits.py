@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pj.errors import UnusableRow, UserError
+from pj.files import BUILT_FORMAT_KEY
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.lookalikes import Lookalikes, fingerprint
 from pj.ppjd.store import Store
 from pj.storage import read_stored, require_known_format, writing
 
-FORMAT, FORMAT_KEY = 1, b"perception_judge_format"
+FORMAT = 1
 SPLITS = ("train", "validation")
 MOST_VALIDATION_IMAGES = 1000  # every row is compared with all of them
 GROUP_ROWS, GROUP_BYTES = 4096, 2**25  # of a parquet row group, which is held in memory
@@ -27,7 +28,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(["ranking", "answer", "source", "origin", "generator", "labelled"], pa.string()),
         **dict.fromkeys(["facts", "changed_facts", "paraphrased_by"], TEXTS),
     },
-    metadata={FORMAT_KEY: str(FORMAT)},
+    metadata={BUILT_FORMAT_KEY: str(FORMAT)},
 )
 
 
@@ -39,7 +40,7 @@ def require_ours(out: Path, source: str) -> None:
             raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
     for path in (path for split in SPLITS for path in out.glob(f"{split}.*") if path.suffix != ".partial"):
         try:
-            require_known_format(path, int(pq.read_schema(path).metadata[FORMAT_KEY]), FORMAT)
+            require_known_format(path, int(pq.read_schema(path).metadata[BUILT_FORMAT_KEY]), FORMAT)
         except (OSError, pa.ArrowException, KeyError, TypeError):
             raise UserError(f"{path} was not built by this command: move it, or choose another --out") from None
 
