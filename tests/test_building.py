@@ -57,9 +57,9 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
     faults = {3: refusal(429, "slow down", Retry_After_Ms=1), 9: refusal(500, "oops"), 15: DROP}
 
     def unreliable(asked):
-        turn, reply = next(turns), scripted.generator(asked)
-        if question_of(asked) == questions[1]:
+        if question_of(asked) == questions[1]:  # it takes no turn, or it could use up a fault's
             return completion(None, "length")
+        turn, reply = next(turns), scripted.generator(asked)
         fenced, unescaped = f"Here you are:\n```json\n{reply}\n```", reply.replace("\\\\boxed", "\\boxed")
         return faults.get(turn) or [reply, fenced, unescaped][turn % 3]
 
