@@ -95,7 +95,7 @@ class TorchEngine:
 
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            _set_weight(self.model.get_parameter(name), weight.to(devices.device(), devices.compute_dtype(), copy=True))
+            _set_weight(self.model.get_parameter(name), _own_copy(weight))
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
@@ -180,6 +180,13 @@ class TorchEngine:
             return batch.segments.attend(layer, q, k, v, scale)
 
         return hidden_states(self.model, batch, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+
+
+def _own_copy(weight: Tensor) -> Tensor:
+    """On a CPU a matrix is stored by columns, which speeds up its product with the few rows of a decoding pass."""
+    if weight.dim() == 2 and not torch.cuda.is_available():
+        return torch.empty(weight.shape[::-1], dtype=devices.compute_dtype()).copy_(weight.T).T
+    return weight.to(devices.device(), devices.compute_dtype(), copy=True)
 
 
 def _set_weight(parameter: nn.Parameter, value: Tensor) -> None:
