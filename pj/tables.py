@@ -17,9 +17,9 @@ HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
 
 def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
     """A fault in one row gives an UnusableRow. One that leaves the other rows in doubt raises ValueError."""
-    lines_above, first_line = _find_header(file)
-    separator = _separator(first_line, lines_above + 1)
-    is_padded = f"{separator} " in first_line  # typed as "a, b, c"; otherwise a cell's spaces belong to it
+    lines_above, header_text = _find_header(file)
+    separator = _separator(header_text, lines_above + 1)
+    is_padded = f"{separator} " in header_text  # typed as "a, b, c"; otherwise a cell's spaces belong to it
     records = _records(file, lines_above, separator, is_padded)
     _, header = next(records, (0, []))
     names = [_column_name(cell) for cell in header]
