@@ -9,7 +9,6 @@ last query sees all of them. The result equals running every prompt + sample alo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from pj import devices
 
 # (layer, queries [B, heads, T, d], keys and values [B, kv heads, T, d], scale) -> [B, T, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -33,17 +34,7 @@ def _delegate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **
 AttentionInterface.register(DELEGATED, _delegate)
 
 
-def load_flash_attn() -> Callable[..., Tensor] | None:
-    if not torch.cuda.is_available() or find_spec("flash_attn") is None:
-        return None
-    try:
-        from flash_attn import flash_attn_varlen_func
-    except ImportError:  # as when it was built against another torch
-        return None
-    return flash_attn_varlen_func
-
-
-flash_attn = load_flash_attn()
+flash_attn = devices.load_flash_attn()
 
 
 @dataclass
@@ -68,12 +59,17 @@ class Segments:
 
     def _flash(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         layout = (*self._bounds, max(self.query_lengths), max(self.key_lengths))
-        if flash_attn is not None:
-            return flash_attn(q, k, v, *layout, softmax_scale=scale, causal=True)
-        # The kernel behind torch.nn.attention.varlen, whose wrapper takes grouped keys only in recent versions.
-        return torch.ops.aten._flash_attention_forward(
-            q, k, v, *layout, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale
-        )[0]
+        return flash(q, k, v, layout, scale, causal=True)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], scale: float, causal: bool) -> Tensor:
+    """All segments in one kernel. `layout` is their bounds among the queries and the keys, then the longest of each."""
+    if flash_attn is not None:
+        return flash_attn(q, k, v, *layout, softmax_scale=scale, causal=causal)
+    # The kernel behind torch.nn.attention.varlen, whose wrapper takes grouped keys only in recent versions.
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, *layout, dropout_p=0.0, is_causal=causal, return_debug_mask=False, scale=scale
+    )[0]
 
 
 def _causal_from_bottom_right(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -3,22 +3,29 @@
 import ctypes
 import os
 import pickle
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from pj import ranks
-from pj.errors import UserError
+from pj.errors import UserError, first_line
 
 T = TypeVar("T")
 
 # Ranks wait for the slowest rollout, which can take hours. The watchdog, not this, notices a rank that has died.
 TIMEOUT = timedelta(hours=24)
+GPU_SIZED = 3e9  # parameters, from which a model needs a GPU
+FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+
+# On recent GPUs SDPA may choose cuDNN, which plans anew for each shape, and ours change at every decoding pass.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def device() -> torch.device:
@@ -29,6 +36,62 @@ def device() -> torch.device:
 
 def compute_dtype() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+def gpu_count() -> int:
+    """Of those that can be used: torch also counts GPUs whose driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def why_no_gpu() -> str:
+    """Every likely cause with its remedy, since mending one wouldn't be enough."""
+    causes, driver, visible = [], _cuda_of_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    needed = int((torch.version.cuda or "0").partition(".")[0])
+    if not needed:
+        causes.append(f"torch {torch.__version__} is a CPU build: pip install --force-reinstall torch")
+    if driver is None:
+        causes.append("there is no NVIDIA device or driver: check nvidia-smi, and give a container --gpus all")
+    elif driver[0] < needed:
+        newer = f"driver {FIRST_DRIVER[needed]} or later" if needed in FIRST_DRIVER else "a newer driver"
+        causes.append(
+            f"the NVIDIA driver is too old: it runs CUDA {driver[0]}.{driver[1]}, and this torch is built for "
+            f"{torch.version.cuda}. Use {newer}, or builds of torch and vLLM for CUDA {driver[0]}"
+        )
+    if visible is not None and (visible.strip() in ("", "-1") or not causes):
+        causes.append(f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU of this machine: unset it")
+    return ". Also, ".join(causes) or "the NVIDIA driver offers no device that works: check nvidia-smi"
+
+
+def slow_on_cpu(model: str) -> str:
+    return f"warning: {model} will be very slow on the CPU. torch finds no GPU: {why_no_gpu()}"
+
+
+def _cuda_of_driver() -> tuple[int, int] | None:
+    """The newest CUDA version that the driver can run."""
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def load_flash_attn() -> Callable[..., torch.Tensor] | None:
+    """Its variable-length kernel, if it is installed and works."""
+    if not torch.cuda.is_available() or find_spec("flash_attn") is None:
+        return None
+    try:
+        from flash_attn import flash_attn_varlen_func
+    except (ImportError, OSError, RuntimeError) as error:  # as when it was built against another torch
+        # vLLM does without a flash-attn that is absent, but dies of a broken one. This makes it look absent.
+        sys.modules["flash_attn"] = None  # type: ignore[assignment]
+        if int(os.environ.get("LOCAL_RANK", 0)) == 0:
+            print(
+                f"warning: flash-attn doesn't import ({first_line(error)}), so torch's own kernel is used. "
+                "Build it again for this torch, or pip uninstall flash-attn",
+                file=sys.stderr,
+            )
+        return None
+    return flash_attn_varlen_func
 
 
 def trim_heap() -> None:

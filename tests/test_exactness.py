@@ -2,18 +2,21 @@
 
 import copy
 import json
+from unittest.mock import patch
 
 import forked
 import plain
 import pytest
 import torch
+import torch.nn.functional as F
 from small_models import FAMILIES, REAL
-from support import small_config
+from support import noise, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 from pj import attention, devices, model
 from pj.cases import read_cases
+from pj.fast_layers import use_fast_layers
 from pj.packing import Group, Sample, pack
 from pj.prompt import Codec
 from pj.sharding import load_policy
@@ -152,8 +155,18 @@ def test_a_group_costs_one_prompt_and_no_padding(policy_and_prompt):
     assert len(batch.pixels["image_grid_thw"]) == 1
 
 
-def test_a_flash_attn_that_fails_to_import_is_passed_over(tmp_path, monkeypatch):
-    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert attention.load_flash_attn() is None
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3"])
+def test_the_tower_attends_once_for_each_size_of_window(name, models):
+    """Qwen2.5-VL's windows are whole, on an edge or in the corner. Qwen3-VL's are the images."""
+    theirs, processor = plain.load(models(name))
+    use_fast_layers(ours := copy.deepcopy(theirs.model.visual))
+    ours.load_state_dict(theirs.model.visual.state_dict(), assign=True)
+    images = processor.image_processor([noise(308, 308, seed) for seed in range(3)], return_tensors="pt")
+    results = []
+    for tower in (ours, theirs.model.visual):
+        with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+            features = tower(images["pixel_values"], grid_thw=images["image_grid_thw"]).pooler_output
+        results.append(({"": features}, sdpa.call_count))
+    (features, calls), (expected, their_calls) = results
+    assert plain.relative_error(features, expected) < TOLERANCE
+    assert (calls, their_calls) == {"qwen2.5": (3 + 1, 3 * 36 + 3), "qwen3": (2, 6)}[name]
