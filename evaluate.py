@@ -22,6 +22,7 @@ from pj.evals import report, results, saved_judgments, summary
 from pj.evals.benchmark import Benchmark, Options
 from pj.evals.choice import choose_data
 from pj.evals.judgments import Judgment, failed_calls, left_out, usable
+from pj.inference.launcher import launch, ranks_to_start
 from pj.judge import Judge
 from pj.storage import require_writable, write_json
 
@@ -136,7 +137,11 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     with command():
-        evaluate(parse_arguments())
+        arguments = parse_arguments()
+        if (count := ranks_to_start(arguments, arguments.ckpt)) > 1:
+            launch("evaluate.py", count)
+        else:
+            evaluate(arguments)
 
 
 if __name__ == "__main__":

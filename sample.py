@@ -18,6 +18,7 @@ from pj.cases import Case, Skipped, case_from_row, read_cases, require_usable
 from pj.errors import UnusableRow, UserError
 from pj.files import data_files
 from pj.images import Shelf, load_image
+from pj.inference.launcher import launch, ranks_to_start
 from pj.judge import Judge, Verdict
 from pj.reward import LETTERS
 from pj.storage import whole_file
@@ -108,7 +109,11 @@ def sample(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     with command():
-        sample(parse_arguments())
+        arguments = parse_arguments()
+        if (count := ranks_to_start(arguments, [arguments.ckpt], is_one_case=not arguments.data)) > 1:
+            launch("sample.py", count)
+        else:
+            sample(arguments)
 
 
 if __name__ == "__main__":

@@ -61,20 +61,24 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     kinds = "a run folder, a Hugging Face folder, a hub name, a LoRA adapter, or with --endpoint a model's name"
     judge.add_argument("--ckpt", help=kinds, **ckpt)
     judge.add_argument("--prompts", metavar="FILE", help="system messages to use in place of the judge's own")
-    add_model_flags(parser, judge)
+    local = add_model_flags(parser, judge)
+    local.add_argument("--ranks", type=positive, help="processes to start, without torchrun (default: one per GPU)")
     return parser
 
 
-def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGroup) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGroup) -> argparse._ArgumentGroup:
+    """Returns the group of a local model's flags."""
     model.add_argument("--max_pixels", type=positive, help="scale larger images down (default: as in training)")
     model.add_argument("--max_response_tokens", type=positive, help="default: as in training, or else 32768")
 
-    local = parser.add_argument_group("a local model (torchrun shares the work among GPUs)")
+    local = parser.add_argument_group("a local model (several ranks share the work)")
     local.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
     local.add_argument("--base_adapter", help="an adapter to merge into that model first")
     local.add_argument("--engine", choices=["auto", "vllm", "torch"], help="default: auto")
     local.add_argument("--engine_memory", type=share, help="its share of the GPU (default: 0.8)")
-    local.add_argument("--tensor_parallel", type=positive, help="GPUs per vLLM engine (default: 1)")
+    local.add_argument(
+        "--tensor_parallel", type=positive, help="GPUs per vLLM engine (default: as in training, or else 1)"
+    )
     local.add_argument("--max_prompt_tokens", type=positive, help="skip longer cases (default: 16384)")
 
     server = parser.add_argument_group("an OpenAI-compatible server (the key comes from OPENAI_API_KEY)")
@@ -82,6 +86,7 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
     server.add_argument("--concurrency", type=positive, help="calls under way at once (default: 16)")
     server.add_argument("--timeout", type=seconds, help="seconds to wait for a reply (default: 1800)")
     server.add_argument("--retries", type=whole, help="further tries of a call that failed (default: 5)")
+    return local
 
 
 def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Judge:
         base_adapter: str | None = None,
         engine: str = "auto",
         engine_memory: float = 0.8,
-        tensor_parallel: int = 1,
+        tensor_parallel: int | None = None,
         prompts: str | Path | None = None,
         max_pixels: int | None = None,
         max_prompt_tokens: int = 16384,
@@ -77,7 +77,8 @@ class Judge:
             weights, self.run = locate(self.name, base, base_adapter)
             remembered = weights.remembered()
             longest = max_response_tokens or max(remembered.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
-            model = LocalModel(weights, engine, engine_memory, tensor_parallel, max_pixels, max_prompt_tokens, longest)
+            placement = (engine, engine_memory, tensor_parallel, self.run.get("tensor_parallel", 1))
+            model = LocalModel(weights, *placement, max_pixels, max_prompt_tokens, longest)
         else:
             from pj.inference.server import ServerModel
 

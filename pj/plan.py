@@ -9,14 +9,32 @@ from typing import Any
 
 import torch
 
+from pj import devices
 from pj.config import Config
 from pj.engines import choose_engine
 from pj.errors import UserError
 from pj.memory import GIB, Architecture, Machine, architecture, estimate
 from pj.storage import free_bytes
-from pj.weights import model_folder, read_model_config
+from pj.weights import engine_widths, model_folder
 
 PAPERS_MACHINE = Machine(ranks=8, memory=79 * GIB)  # what an 80 GB GPU has
+
+
+def require_gpu(config: Config) -> None:
+    """The recipes ask for vLLM so that they never fall back in silence. With a small model they may run on a CPU."""
+    if config.engine == "vllm" and not torch.cuda.is_available() and _parameters(config) >= devices.GPU_SIZED:
+        raise UserError(
+            f"{config.model} needs a GPU, and torch finds none: {devices.why_no_gpu()}. "
+            "Without a GPU, --dry_run plans this run, and the config `tiny` trains a small judge"
+        )
+
+
+def _parameters(config: Config) -> float:
+    """With no download: a folder's are counted, and a hub model's are read off its name, as in Qwen3-VL-4B."""
+    if ((folder := Path(config.model).expanduser()) / "config.json").exists():
+        return architecture(folder, config).model.total
+    named = None if folder.exists() else re.search(r"(?<![\w.])(\d+(\.\d+)?)B\b", folder.name, re.IGNORECASE)
+    return float(named[1]) * 1e9 if named else 0
 
 
 def plan_for_run(config: Config, folder: Path, engine: str) -> str:
@@ -30,9 +48,11 @@ def plan_for_run(config: Config, folder: Path, engine: str) -> str:
 
 def plan_for_dry_run(config: Config) -> str:
     """For a rank on each GPU here, or without one, for the paper's machine. What would stop the run is only noted."""
-    ranks, local_ranks = _launched_ranks(default=torch.cuda.device_count() or PAPERS_MACHINE.ranks)
+    ranks, local_ranks = _launched_ranks(default=devices.gpu_count() or PAPERS_MACHINE.ranks)
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else PAPERS_MACHINE.memory
-    lines = [] if torch.cuda.is_available() else ["there is no GPU here, so this plan is for GPUs like the paper's"]
+    lines = []
+    if not torch.cuda.is_available():
+        lines.append(f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})")
     try:
         engine = choose_engine(config.engine)
     except UserError as error:
@@ -75,23 +95,11 @@ def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ran
         f"  update  {_gib(peak.update):>10}  for {config.micro_batch_tokens:,} tokens, and {_gib(peak.longest_update)} "
         f"for the longest sample of {longest:,}",
     ]
+    if not machine.is_gpu and total >= devices.GPU_SIZED:
+        lines.append(devices.slow_on_cpu(config.model))
     if peak.excess(machine):
         lines.append(f"warning: this is unlikely to fit. {advice(folder, config, machine, widths)}")
     return "\n".join([*lines, *_disk_warning(shape, config, machine), *_shutdown_warning(shape)])
-
-
-def engine_widths(folder: Path, local_ranks: int) -> list[int]:
-    """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
-    config = read_model_config(folder)
-    text, vision = config.text_config, config.vision_config
-    tower_heads = getattr(vision, "num_heads", None) or vision.num_attention_heads
-    split = (local_ranks, text.num_attention_heads, text.intermediate_size, tower_heads, vision.intermediate_size)
-    return [
-        width
-        for width in range(1, local_ranks + 1)
-        if all(size % width == 0 for size in split)
-        and 0 in (text.num_key_value_heads % width, width % text.num_key_value_heads)
-    ]
 
 
 def advice(folder: Path, config: Config, machine: Machine, widths: list[int]) -> str:

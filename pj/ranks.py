@@ -13,18 +13,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _joined() -> Any:
+def joined() -> Any:
     """torch.distributed, if the ranks have joined. It isn't imported here: a judge on a server needs no torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_initialized() else None
 
 
 def rank() -> int:
-    return dist.get_rank() if (dist := _joined()) else 0
+    return dist.get_rank() if (dist := joined()) else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if (dist := _joined()) else 1
+    return dist.get_world_size() if (dist := joined()) else 1
 
 
 def is_main() -> bool:
@@ -33,7 +33,7 @@ def is_main() -> bool:
 
 def node() -> int:
     """Known by its first rank."""
-    return rank() - int(os.environ.get("LOCAL_RANK", 0)) if _joined() else 0
+    return rank() - int(os.environ.get("LOCAL_RANK", 0)) if joined() else 0
 
 
 def say(message: str) -> None:
@@ -50,8 +50,8 @@ def gather(items: list[T], among: "ProcessGroup | None" = None) -> list[T]:
     """Every rank's items, on every rank, in rank order."""
     if world_size() == 1:
         return items
-    lists: list[Any] = [None] * _joined().get_world_size(among)
-    _joined().all_gather_object(lists, items, among)
+    lists: list[Any] = [None] * joined().get_world_size(among)
+    joined().all_gather_object(lists, items, among)
     return [item for part in lists for item in part]
 
 

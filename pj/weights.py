@@ -43,6 +43,20 @@ def read_model_config(folder: Path) -> PretrainedConfig:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
 
 
+def engine_widths(folder: Path, local_ranks: int) -> list[int]:
+    """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
+    config = read_model_config(folder)
+    text, vision = config.text_config, config.vision_config
+    tower_heads = getattr(vision, "num_heads", None) or vision.num_attention_heads
+    split = (local_ranks, text.num_attention_heads, text.intermediate_size, tower_heads, vision.intermediate_size)
+    return [
+        width
+        for width in range(1, local_ranks + 1)
+        if all(size % width == 0 for size in split)
+        and 0 in (text.num_key_value_heads % width, width % text.num_key_value_heads)
+    ]
+
+
 def read_judge_file(folder: Path) -> dict[str, Any]:
     return read_stored(folder / JUDGE_FILE, JUDGE_FORMAT) if (folder / JUDGE_FILE).exists() else {}
 

@@ -44,7 +44,10 @@ class Reply:
 
 class Model(Protocol):
     identity: str  # changes with anything about the model that could change a reply
-    ranks_per_engine: int
+
+    @property
+    def ranks_per_engine(self) -> int:
+        """So many neighbouring ranks must be given the same calls."""
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
         """Each call's reply, marked with its key, as they arrive. Every rank must call this."""

@@ -1,18 +1,20 @@
 """A model in this process, behind either of the trainer's engines. The engine starts only if there is work for it."""
 
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from pj import ranks
+from pj import devices, ranks
 from pj.engines import Engine, Job, choose_engine, start_engine
 from pj.errors import UnusableRow, UserError
 from pj.inference.calls import Call, Reply
 from pj.inference.locate import content_digest
 from pj.prompt import Codec
 from pj.sampling import Sampling
-from pj.weights import StoredWeights, read_model_config
+from pj.weights import StoredWeights, engine_widths, read_model_config
 
 MAX_IMAGES = 999  # in one prompt: vLLM's own default
 
@@ -23,17 +25,25 @@ class LocalModel:
         weights: StoredWeights,
         engine: str,
         engine_memory: float,
-        tensor_parallel: int,
+        tensor_parallel: int | None,
+        run_tensor_parallel: int,
         max_pixels: int | None,
         max_prompt_tokens: int,
         max_response_tokens: int,
     ) -> None:
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
+        if tensor_parallel is None:  # the run's, or as much of it as the ranks at hand allow
+            on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.joined() else 1
+            widths = engine_widths(weights.folder, on_node) if self.engine_name == "vllm" else [1]
+            tensor_parallel = max(width for width in widths if width <= run_tensor_parallel)
         if tensor_parallel > 1 and (self.engine_name != "vllm" or ranks.world_size() % tensor_parallel):
             raise UserError(
-                f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many torchrun ranks"
+                f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many GPUs or ranks"
             )
-        self.ranks_per_engine, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
+        is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.GPU_SIZED
+        if is_large and not devices.gpu_count() and ranks.is_main():
+            print(devices.slow_on_cpu(weights.name), file=sys.stderr)
+        self.tensor_parallel, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
         self.max_length = max_prompt_tokens + max_response_tokens
         remembered = weights.remembered()
         self.codec = Codec(weights.folder, {}, max_pixels or remembered.get("max_pixels"))
@@ -43,6 +53,10 @@ class LocalModel:
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
             _vllm.admit(self)
+
+    @property
+    def ranks_per_engine(self) -> int:
+        return _vllm.width if self.engine_name == "vllm" else 1
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
         unusable: list[Reply] = []
@@ -96,13 +110,14 @@ class _SharedVllm:
 
     shape: Any = None
     max_length: int = 0
+    width: int = 1  # its ranks: the most that any of the models asks for before it starts
     engine: Engine | None = None
     holder: str = ""  # the identity of the model whose weights it has
 
     def admit(self, model: LocalModel) -> None:
         config = _without_labels(read_model_config(model.weights.folder).to_dict())
         images = model.codec.processor.image_processor.to_json_string()
-        shape = (config, images, model.codec.stop_tokens, model.ranks_per_engine)
+        shape = (config, images, model.codec.stop_tokens)
         if self.shape not in (None, shape) or (self.engine and model.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
@@ -110,6 +125,7 @@ class _SharedVllm:
                 "and compare them with --judgments A/judgments.jsonl B/judgments.jsonl"
             )
         self.shape, self.max_length = shape, max(self.max_length, model.max_length)
+        self.width = self.width if self.engine else max(self.width, model.tensor_parallel)
 
     def holding(self, model: LocalModel) -> Engine:
         if self.engine is None:

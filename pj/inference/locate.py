@@ -19,8 +19,13 @@ def find(ckpt: str) -> tuple[Path, dict[str, Any]]:
     folder = model_folder(ckpt)
     if is_run_folder(folder):
         folder = _final(folder)
-    runs = filter(is_run_folder, folder.absolute().parents[:2])
-    return folder, next(map(read_run_config, runs), {})
+    return folder, run_config(folder)
+
+
+def run_config(folder: Path) -> dict[str, Any]:
+    """Of the run that the folder is, or holds an export of. Empty for any other."""
+    runs = filter(is_run_folder, [folder, *folder.absolute().parents[:2]])
+    return next(map(read_run_config, runs), {})
 
 
 def names_an_adapter(ckpt: str) -> bool:
