@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEED ?= 0
+MINUTES ?= 10
 
 .PHONY: setup setup-bench demo lint test test-vllm test-install test-slow test-gpu bench-gpu
 
@@ -30,13 +31,18 @@ test-install: setup
 test-slow: setup .venv-vllm/installed
 	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest -m slow -s
 	.venv-vllm/bin/python -m pytest tests/vllm_engine -m slow -s
+	CUDA_VISIBLE_DEVICES= .venv-vllm/bin/python -m pytest tests/gpu -q -rN --rehearse --minutes 60
 
-# With the Python in use, since a GPU machine has its own torch.
+# The Python in use comes first, since a GPU machine has its own torch.
+HAS_TORCH = -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null
+WITH_TORCH = $(shell for p in $(PYTHON) .venv-vllm/bin/python .venv/bin/python; do $$p $(HAS_TORCH) && echo $$p && break; done)
+GPU_PYTHON = $(or $(WITH_TORCH),$(error $(PYTHON) has no torch, so it can't use a GPU: pip install -r requirements.txt))
+
 test-gpu:
-	$(PYTHON) -m pytest tests/gpu -s
+	$(GPU_PYTHON) -m pytest tests/gpu -q -rN --tb=short --disable-warnings --minutes $(MINUTES)
 
 bench-gpu:
-	$(PYTHON) bench.py --only passes engine_gpu on_paper --json bench.json
+	$(GPU_PYTHON) bench.py --only passes engine_gpu on_paper --json bench.json
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

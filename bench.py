@@ -56,7 +56,11 @@ def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
 def lacking(row: str, gpu: str | None) -> str | None:
     if row in NEED_TRL and find_spec("trl") is None:
         return "it needs TRL: run `make setup-bench`"
-    return "it needs a GPU of 80 GB" if row in NEED_A_GPU and not gpu else None
+    if row in NEED_A_GPU and not gpu:
+        from pj import devices
+
+        return "it needs a GPU of 80 GB" + ("" if devices.gpu_count() else f", and {devices.why_no_gpu()}")
+    return None
 
 
 def line(row: str, name: str, value: float | None) -> str:

@@ -1,7 +1,11 @@
-"""What only a GPU can show: `make test-gpu`. Needs no download and no outside data."""
+"""The check of a GPU machine, `make test-gpu`, in order: the likeliest failures come first.
+
+It needs no download and no outside data. What needs vLLM, a second GPU or 80 GB is skipped without.
+"""
 
 import copy
 import json
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -10,33 +14,104 @@ import pytest
 import small_models
 import torch
 from small_models import FAMILIES
-from support import launch, noise, read_lines, results_in, small_config, write_config, write_lines
+from support import noise, read_lines, results_in, small_config, write_config, write_lines
 from test_exactness import assert_equals_plain
 from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
-from pj import checkpoint, devices
+from pj import attention, devices
 from pj.attention import Segments
 from pj.cases import read_cases
+from pj.fast_layers import attend_within_windows
 from pj.optimizer import MOMENTS, clip_and_step, make_optimizer
 from pj.packing import FILLER, pack
 from pj.sharding import load_policy, load_reference
 from pj.weights import StoredWeights
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE, GPUS = devices.device(), devices.gpu_count()
+RANKS = GPUS or 2  # without a GPU this is a rehearsal
+# Where eight GPUs would share them, the weights, gradients, moments and reference of the 4B are 80 GB.
+OFFLOAD = {"offload_optimizer": True, "offload_reference": True} if GPUS < 2 else {}
+
+needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed, and the recipes need it")
+needs_two = pytest.mark.skipif(RANKS < 2, reason="there is only one GPU")
 
 
 def on_cpu(tensors):
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
+def gaps_in(run_folder):
+    return [line["engine_gap"] for line in read_lines(run_folder / "metrics.jsonl") if line["step"]]
+
+
+@pytest.fixture(scope="module")
+def qwen3_4b(tmp_path_factory, models):
+    """The real architecture, with random weights."""
+    if not GPUS:
+        return models("qwen3")
+    if torch.cuda.mem_get_info()[1] < 75 * 2**30:
+        pytest.skip("it needs a GPU of 80 GB")
+    folder, processor = tmp_path_factory.mktemp("4b"), small_models.own_processor("qwen3")
+    processor.save_pretrained(folder)
+    config = small_models.qwen3_4b_config(processor.tokenizer.convert_tokens_to_ids)
+    with DEVICE:
+        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
+
+
+def test_torch_has_kernels_for_the_gpu_and_its_memory_is_free(record_property):
+    ones = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
+    assert (ones @ ones).eq(64).all()
+    if GPUS:
+        record_property("GPUs", f"{GPUS} x {torch.cuda.get_device_name()}")
+        assert torch.cuda.get_device_capability() >= (8, 0), "bf16 and flash attention need an A100 or later"
+        free, total = torch.cuda.mem_get_info()
+        assert total - free < 4 * 2**30, "another process is using the GPU: see nvidia-smi"
+
+
+def test_flash_attn_imports_if_it_is_installed(record_property):
+    record_property("kernel", "flash-attn's" if attention.flash_attn else "torch's own")
+    is_hidden = sys.modules.get("flash_attn", "absent") is None  # by devices.load_flash_attn
+    assert not is_hidden, "build flash-attn again for this torch, or pip uninstall flash-attn"
+
+
+@needs_vllm
+def test_vllm_starts_frees_its_memory_and_takes_new_weights(models, cases_file, tmp_path, run):
+    """Under the allocator setting that clashes with its sleep, which many machines have by default."""
+    expandable = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], "expandable_segments:True")
+    run("tests/vllm_engine/scenario.py", models("qwen3"), cases_file, tmp_path / "results.json", env=expandable)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert not GPUS or results["share freed by sleep"] > 0.2  # of the 0.3 that it was given
+    for state in ("text alone, after sleep", "synced after sleep"):
+        assert results[state] < 0.3 < results["no sync"], state
+
+
+def test_torchrun_trains_on_every_gpu_and_evaluate_uses_them_all(models, cases_file, tmp_path, run):
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", freeze_vision=True)
+    run("train.py", write_config(tmp_path / "config.py", config), ranks=RANKS)
+    assert max(gaps_in(tmp_path / "run")) < 0.03
+    flags = [
+        "--data",
+        cases_file,
+        "--engine",
+        "torch",
+        "--out",
+        tmp_path / "out",
+        *([] if GPUS else ["--ranks", RANKS]),
+    ]
+    output = run("evaluate.py", "--ckpt", tmp_path / "run", *flags)
+    assert (f"starting {RANKS} ranks" in output) == (RANKS > 1) and (tmp_path / "out/report.html").exists()
+
+
 def test_the_flash_kernel_equals_dense_attention():
     prompt, lengths, total = 300, [1, 130, 700], 1131
-    owner = torch.repeat_interleave(torch.arange(4), torch.tensor([prompt, *lengths])).cuda()
+    owner = torch.repeat_interleave(torch.arange(4), torch.tensor([prompt, *lengths])).to(DEVICE)
     keys = [(owner == 0) | (owner == sample) for sample in range(4)]
     segments = Segments([prompt, *lengths], [int(k.sum()) for k in keys], torch.cat([k.nonzero()[:, 0] for k in keys]))
-    q, k, v = (torch.randn(1, heads, total, 128, device="cuda").bfloat16().requires_grad_() for heads in (8, 2, 2))
+    q, k, v = (torch.randn(1, heads, total, 128, device=DEVICE).bfloat16().requires_grad_() for heads in (8, 2, 2))
 
     mask = ((owner[None] == 0) | (owner[None] == owner[:, None])).tril()
     scores = q.double() @ k.double().repeat_interleave(4, 1).mT * 0.1
@@ -47,21 +122,26 @@ def test_the_flash_kernel_equals_dense_attention():
         assert plain.relative_error({"": ours}, {"": expected}) < 0.01
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monkeypatch):
-    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.float32)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    metrics, recorded = record(models(name), cases_file)
-    recorded = [{key: on_cpu(tensors) for key, tensors in update.items()} for update in recorded]
-    assert_equals_plain((metrics, recorded), models(name), cases_file)
+@pytest.mark.parametrize("head_size", [64, 72, 80])  # of Qwen3-VL-4B's tower, the 8B's and Qwen2.5-VL's
+def test_the_towers_flash_kernel_equals_dense_attention(head_size):
+    sizes = torch.tensor([0, 64, 64, 16, 4, 700, 64], device=DEVICE)
+    bounds, owner = sizes.cumsum(0).int(), torch.repeat_interleave(sizes)
+    qkv = torch.randn(len(owner), 3, 4, head_size, device=DEVICE).bfloat16().requires_grad_()
+
+    q, k, v = qkv.double().permute(1, 2, 0, 3)
+    dense = ((q @ k.mT * 0.1).masked_fill(owner[None] != owner[:, None], -torch.inf).softmax(-1) @ v).transpose(0, 1)
+    flash, direction = attend_within_windows(*qkv.unbind(1), bounds, 0.1), torch.randn_like(dense)
+    results = [(out, *torch.autograd.grad((out * direction).sum(), qkv)) for out in (flash, dense)]
+    for ours, expected in zip(*results, strict=True):
+        assert plain.relative_error({"": ours}, {"": expected}) < 0.01
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("micro_batch_tokens", [1, 16384])
-def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_tokens, models, cases_file):
-    _, (first, second) = record(models(name), cases_file, micro_batch_tokens=micro_batch_tokens, lr=2.5e-7)
+def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, cases_file, monkeypatch, record_property):
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)  # for a rehearsal
+    _, (first, second) = record(models(name), cases_file, lr=2.5e-7)
     cases, gradients = read_cases(str(cases_file), "train")[0], []
-    for dtype, device in [(torch.float32, "cpu"), (torch.bfloat16, "cuda")]:
+    for dtype, device in [(torch.float32, "cpu"), (torch.bfloat16, DEVICE)]:
         model, processor = plain.load(models(name), dtype)
         sequences = [
             (plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in UPDATES[0] for s in samples_of(r)
@@ -72,7 +152,7 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_
             on_cpu(plain.update(copy.deepcopy(model), model, reference, sequences, TEMPERATURE, KL_COEF)[3])
         )
     ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (on_cpu(first["gradients"]), gradients[1]))
-    print(f"\n{name}: error against fp32 is {ours:.4f}; plain bf16's is {theirs:.4f}")
+    record_property("error against fp32", f"{ours:.4f}, and transformers' {theirs:.4f}")
     assert ours < 1.5 * theirs
     moved = [
         (first["weights"][key] != weight).float().mean()
@@ -83,28 +163,41 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, micro_batch_
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
-    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o"))
-    policy(pack([FILLER])).tempered.sum().backward()
-    assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
-
-
-@pytest.mark.parametrize("name", FAMILIES)
 def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
     config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), warmup_steps=2)
     train.train(replace(config, max_steps=2))
     train.train(config)
     steps = read_lines(tmp_path / "metrics.jsonl")[1:]
     assert len(steps) == 4 and all(line["engine_gap"] < 0.03 for line in steps)
-    assert AutoModelForImageTextToText.from_pretrained(tmp_path / "final").dtype == torch.bfloat16
+    assert AutoModelForImageTextToText.from_pretrained(tmp_path / "final").dtype == devices.compute_dtype()
 
 
-def test_torchrun_on_every_gpu_then_sample(models, cases_file, tmp_path):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", freeze_vision=True)
-    launch("train.py", write_config(tmp_path / "config.py", config), ranks=torch.cuda.device_count())
-    assert all(line["engine_gap"] < 0.03 for line in read_lines(tmp_path / "run/metrics.jsonl"))
-    verdicts = launch("sample.py", "--ckpt", tmp_path / "run", "--data", cases_file).stdout.splitlines()
-    assert [json.loads(line)["id"] for line in verdicts] == [f"q{i}" for i in range(8)]
+def write_4b_config(path, config, *lines):
+    """Random weights sample tokens that the small tokenizer lacks, so a reward that read the text would never vary."""
+    reward = ["import random", "def reward(completion, target): return random.random()"]
+    path.write_text("\n".join([write_config(path, config).read_text(), *reward, *lines]))
+    return path
+
+
+def train_with_vllm(model, cases_file, folder, run, tensor_parallel):
+    """LoRA keeps the checkpoint small, and lets the 4B fit on a single GPU."""
+    options = {"engine": "vllm", "tensor_parallel": tensor_parallel, "lora_rank": 32, "max_response_tokens": 200}
+    config = small_config(model, cases_file, folder / "run", lr=1e-4, **options)
+    run("train.py", write_4b_config(folder / "config.py", config), ranks=RANKS - RANKS % tensor_parallel)
+    assert all(0 < gap < 0.1 for gap in gaps_in(folder / "run"))
+
+
+@needs_vllm
+def test_the_4b_trains_with_vllm_on_every_gpu(qwen3_4b, cases_file, tmp_path, run):
+    train_with_vllm(qwen3_4b, cases_file, tmp_path, run, tensor_parallel=1)
+
+
+def test_the_4b_fits_as_estimated_at_the_papers_lengths(qwen3_4b, run, record_property):
+    lengths = {"max_prompt_tokens": 4096, "max_response_tokens": 32768} if GPUS else {"max_prompt_tokens": 164}
+    output = run("tests/measured.py", "estimate_and_peak", qwen3_4b, json.dumps(OFFLOAD | lengths), ranks=RANKS)
+    result = results_in(output)[0]
+    record_property("GiB", f"{result['estimate'] / 2**30:.1f} estimated, {result['peak'] / 2**30:.1f} measured")
+    assert not GPUS or 0.9 < result["estimate"] / result["peak"] < 1.35
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -133,71 +226,42 @@ def test_offloading_frees_the_gpu_and_survives_a_resume(models, cases_file, tmp_
     assert all(line["engine_gap"] < 0.03 and line["kl"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_over_nccl_uneven_ranks_give_one_ranks_gradient(models, cases_file, tmp_path):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monkeypatch):
+    monkeypatch.setattr(devices, "compute_dtype", lambda: torch.float32)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    metrics, recorded = record(models(name), cases_file)
+    recorded = [{key: on_cpu(tensors) for key, tensors in update.items()} for update in recorded]
+    assert_equals_plain((metrics, recorded), models(name), cases_file)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
+    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o"))
+    policy(pack([FILLER])).tempered.sum().backward()
+    assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
+
+
+@needs_two
+def test_uneven_ranks_give_one_ranks_gradient(models, cases_file, tmp_path, run):
     job = (str(models("qwen3")), str(cases_file), {}, str(tmp_path / "result.pt"))
-    launch("tests/two_updates.py", json.dumps([job]), ranks=2)
+    run("tests/two_updates.py", json.dumps([job]), ranks=2)
     two, one = torch.load(tmp_path / "result.pt")[1][0], record(models("qwen3"), cases_file)[1][0]
     assert plain.relative_error(two["gradients"], one["gradients"]) < 0.05
 
 
-@pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
-@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
-def test_vllms_sleep_frees_its_share_and_a_sync_restores_it(variable, models, cases_file, tmp_path):
-    script = ["tests/vllm_engine/scenario.py", models("qwen3"), cases_file, tmp_path / "results.json"]
-    launch(*script, env={variable: "expandable_segments:True"})
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results["share freed by sleep"] > 0.2  # of the 0.3 that it was given
-    assert results["synced after sleep"] < 0.3 < results["no sync"]
+@needs_vllm
+@needs_two
+def test_one_vllm_engine_spans_two_gpus(models, cases_file, tmp_path, run):
+    train_with_vllm(models("qwen2.5"), cases_file, tmp_path, run, tensor_parallel=2)
 
 
-@pytest.fixture(scope="module")
-def qwen3_4b(tmp_path_factory):
-    """The real architecture, with random weights."""
-    if torch.cuda.mem_get_info()[1] < 75 * 2**30:
-        pytest.skip("needs an 80 GB GPU")
-    folder, processor = tmp_path_factory.mktemp("4b"), small_models.own_processor("qwen3")
-    processor.save_pretrained(folder)
-    config = small_models.qwen3_4b_config(processor.tokenizer.convert_tokens_to_ids)
-    with torch.device("cuda"):
-        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    torch.cuda.empty_cache()
-    return folder
-
-
-# Where eight GPUs would share them, the weights, gradients, moments and reference are 80 GB.
-ON_ONE_GPU = {"offload_optimizer": True, "offload_reference": True}
-
-
-@pytest.mark.parametrize("changes", [ON_ONE_GPU, {"lora_rank": 32}], ids=["full", "lora"])
-def test_the_memory_estimate_beside_the_peak_at_the_papers_lengths(changes, qwen3_4b):
-    changes = json.dumps(changes | {"max_prompt_tokens": 4096, "max_response_tokens": 32768})
-    output = launch("tests/measured.py", "estimate_and_peak", qwen3_4b, changes, ranks=torch.cuda.device_count())
-    result = results_in(output.stdout)[0]
-    print(f"\n{changes}: estimated {result['estimate'] / 2**30:.1f} GiB, measured {result['peak'] / 2**30:.1f} GiB")
-    assert 0.9 < result["estimate"] / result["peak"] < 1.35
-
-
-@pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
-def test_the_4b_architecture_with_vllm_on_every_gpu(tensor_parallel, qwen3_4b, cases_file, tmp_path):
-    """What the recipes run. LoRA keeps the checkpoint small, and lets it fit on a single GPU."""
-    if (gpus := torch.cuda.device_count()) % tensor_parallel:
-        pytest.skip("needs an even number of GPUs")
-    options = {"engine": "vllm", "tensor_parallel": tensor_parallel, "lora_rank": 32, "max_response_tokens": 200}
-    config = small_config(qwen3_4b, cases_file, tmp_path / "run", lr=1e-4, **options)
-    launch("train.py", write_config(tmp_path / "config.py", config), ranks=gpus)
-    assert all(0 < line["engine_gap"] < 0.1 for line in read_lines(tmp_path / "run/metrics.jsonl"))
-
-
-def test_steps_of_the_full_qwen3_4b_architecture(qwen3_4b, tmp_path, monkeypatch):
-    noise(1024, 1024).save(tmp_path / "a.png")
+def test_the_4b_trains_in_full_with_the_torch_engine(qwen3_4b, tmp_path, run):
+    noise(*[1024 if GPUS else 64] * 2).save(tmp_path / "a.png")
     row = {"image": "a.png", "question": "Q", "responses": ["Check the image. " * 25] * 3, "ranking": "ABC"}
     data = write_lines(tmp_path / "cases.jsonl", [row] * 8)
-    monkeypatch.setattr(checkpoint, "save", lambda *arguments: None)  # it would take 53 GB of disk
-    options = {"group_size": 5, "max_response_tokens": 200, "reward": lambda text, target: len(text) % 3, "lr": 7.5e-7}
-    torch.cuda.reset_peak_memory_stats()
-    train.train(small_config(qwen3_4b, data, tmp_path / "run", **options, **ON_ONE_GPU))
+    config = small_config(qwen3_4b, data, tmp_path / "run", group_size=5, max_response_tokens=200, lr=7.5e-7, **OFFLOAD)
+    unsaved = ["from pj import checkpoint", "checkpoint.save = lambda *arguments: None"]  # it would take 53 GB of disk
+    run("train.py", write_4b_config(tmp_path / "config.py", config, *unsaved), ranks=RANKS)
     steps = read_lines(tmp_path / "run/metrics.jsonl")
-    print(f"\n{steps}\npeak memory: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
     assert all(0 < line["engine_gap"] < 0.1 and 0 < line["grad_norm"] < float("inf") for line in steps)

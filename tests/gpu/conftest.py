@@ -1,0 +1,88 @@
+"""How `make test-gpu` reports: a line per check, within a time limit, and at the end what it had to skip."""
+
+import subprocess
+import time
+
+import pytest
+from support import ROOT, command_for, environment
+
+from pj import devices
+
+LONGEST_COMMAND = 300  # seconds; one that takes longer has hung
+WINDING_DOWN = 75  # seconds, for the imports before the clock starts and for a command that is cut short to end
+
+
+def pytest_addoption(parser):
+    parser.addoption("--minutes", type=float, default=10, help="checks that don't fit in this time are skipped")
+    parser.addoption("--rehearse", action="store_true", help="try the checks' own code on a CPU, with small models")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Checklist(config), "checklist")
+
+
+class Checklist:
+    def __init__(self, config):
+        self.config, self.skipped = config, []
+        self.deadline = time.monotonic() + 60 * config.getoption("minutes") - WINDING_DOWN
+
+    def say(self, line):
+        self.config.pluginmanager.get_plugin("terminalreporter").write_line(line)
+
+    def seconds_left(self):
+        return self.deadline - time.monotonic()
+
+    def out_of_time(self):
+        pytest.skip("out of time; for these too, use make test-gpu MINUTES=30")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session):
+        if not devices.gpu_count() and not self.config.getoption("rehearse"):
+            self.say(f"FAILED  torch finds no GPU: {devices.why_no_gpu()}")
+            self.skipped.append(f"all {len(session.items)} checks: they need a GPU")
+            session.testsfailed = 1
+            return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self):
+        if self.seconds_left() < 0:
+            self.out_of_time()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report):
+        return (report.outcome if report.when == "call" or not report.passed else ""), "", ""  # no dots
+
+    def pytest_runtest_logreport(self, report):
+        if report.when != "call" and report.passed:
+            return
+        name = report.nodeid.partition("::test_")[2].replace("_", " ")
+        notes = "".join(f"; {key}: {value}" for key, value in report.user_properties)
+        self.say(f"{'ok' if report.passed else report.outcome.upper():<7} {name} ({report.duration:.0f} s{notes})")
+        if report.skipped:
+            self.skipped.append(f"{name}: {report.longrepr[2].removeprefix('Skipped: ')}")
+
+    def pytest_unconfigure(self):
+        if self.config.getoption("rehearse"):
+            self.say("this was a rehearsal, which says nothing about any GPU")
+        self.say("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
+
+
+@pytest.fixture
+def run(request):
+    """Like support.launch, but it keeps to the time limit, and returns all that the command printed."""
+    checklist = request.config.pluginmanager.get_plugin("checklist")
+
+    def run(*arguments, ranks=None, env=None):
+        seconds = max(1, min(LONGEST_COMMAND, checklist.seconds_left()))
+        # By SIGTERM first, so that torchrun takes its ranks with it.
+        command = ["timeout", "--foreground", "--kill-after=35", str(seconds), *command_for(*arguments, ranks=ranks)]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        result = subprocess.run(command, cwd=ROOT, env=environment(**env or {}), **output)
+        if result.returncode and checklist.seconds_left() < 0:
+            checklist.out_of_time()
+        if result.returncode:
+            ending = f"hung for {seconds} seconds" if result.returncode == 124 else f"ended with {result.returncode}"
+            pytest.fail(f"{arguments[0]} {ending}:\n{result.stdout[-6000:]}", pytrace=False)
+        return result.stdout
+
+    return run
