@@ -27,7 +27,7 @@ from pj.ppjd.generate import Generator
 from pj.ppjd.sources import read_drafts
 from pj.ppjd.splits import require_ours, write_splits
 from pj.ppjd.store import Seen, Store
-from pj.ppjd.summary import as_text, write_dropped, write_summary
+from pj.ppjd.summary import no_triplets, write_summary
 from pj.storage import require_writable
 
 BATCH = 512  # rows in memory at once
@@ -100,7 +100,8 @@ def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arg
         read, kept = read + len(drafts), kept + len(alive(drafts))
         ranks.say(f"{read} rows read, {kept} kept")
         if not kept and 0 < arguments.patience <= (alike := store.reasons()[0][1]):
-            raise no_rows(store, arguments, f"{alike} rows have failed alike, and none has passed (see --patience)")
+            problem = f"{arguments.source}: {alike} rows have failed alike, and none has passed (see --patience)"
+            raise no_triplets(arguments.out, store, problem, "building")
     return kept
 
 
@@ -108,15 +109,6 @@ def batch_size(kept: int, arguments: argparse.Namespace) -> int:
     """Small until a row has passed, and never more than is still needed, so that no call is wasted."""
     trial = BATCH if kept else arguments.patience or BATCH
     return min(BATCH, trial, arguments.count - kept if arguments.count else BATCH)
-
-
-def no_rows(store: Store, arguments: argparse.Namespace, problem: str) -> UserError:
-    if ranks.is_main():
-        write_dropped(arguments.out, store)
-    reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
-    return UserError(
-        f"{arguments.source}: {problem}. See {arguments.out / 'dropped.jsonl'} and docs/building.md{reasons}"
-    )
 
 
 def recorded_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -134,12 +126,10 @@ def build(arguments: argparse.Namespace) -> None:
     with claim(str(out)):
         store, generator = Store(), open_generator(arguments)
         if not fill(store, read_drafts(arguments.source, arguments.images, arguments.seed), generator, arguments):
-            raise no_rows(store, arguments, "no row gave a triplet")
+            raise no_triplets(out, store, f"{arguments.source}: no row gave a triplet", "building")
         if ranks.is_main():
             write_splits(out, store, arguments.validation_share)
-            usage = generator.usage if generator else Counter()
-            print(as_text(write_summary(out, store, usage, recorded_settings(arguments))))
-            print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
+            write_summary(out, store, generator.usage if generator else Counter(), recorded_settings(arguments))
 
 
 def main() -> None:

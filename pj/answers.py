@@ -35,14 +35,14 @@ def is_right(reply: str, truth: str, question: str = "") -> bool:
 
 def is_plainly_wrong(reply: str, truth: str) -> bool:
     """Its marked answer and the truth are whole numbers, letters, or yes and no, and they differ."""
-    own, wanted = _plain(final_answer(reply) or ""), _plain(truth)
+    own, wanted = normalized(final_answer(reply) or ""), normalized(truth)
     return own != wanted and any(re.fullmatch(kind, own) and re.fullmatch(kind, wanted) for kind in PLAIN_KINDS)
 
 
 def gives_no_answer(reply: str, truth: str) -> bool:
     """It marks none, and holds nothing like the truth, where that is a whole number, a letter, or yes or no."""
-    kind = next((kind for kind in PLAIN_KINDS if re.fullmatch(kind, _plain(truth))), "")
-    holds_one = LETTER.search(reply) if kind == "[a-j]" else re.search(rf"\b({kind})", _plain(reply))
+    kind = next((kind for kind in PLAIN_KINDS if re.fullmatch(kind, normalized(truth))), "")
+    holds_one = LETTER.search(reply) if kind == "[a-j]" else re.search(rf"\b({kind})", normalized(reply))
     return bool(kind) and not holds_one and final_answer(reply) is None
 
 
@@ -61,14 +61,14 @@ def final_answer(text: str) -> str | None:
 
 def _with_its_option(truth: str, question: str) -> list[str]:
     """In a multiple-choice question, the letter and the text of the true option are both right."""
-    options = [pair for pair in OPTION.findall(question) if _plain(truth) in map(_plain, pair)]
+    options = [pair for pair in OPTION.findall(question) if normalized(truth) in map(normalized, pair)]
     return [truth, *options[0]] if options else [truth]
 
 
 def _states(text: str, truth: str, question: str) -> bool | None:
     """None if the text holds no answer of the truth's kind: no letter, no number, no yes or no."""
-    text, wanted = text if DENIED.search(truth) else DENIED.sub("", text), _plain(truth)
-    plain = _plain(text)
+    text, wanted = text if DENIED.search(truth) else DENIED.sub("", text), normalized(truth)
+    plain = normalized(text)
     if _unspaced(plain) == _unspaced(wanted) or not wanted:
         return _unspaced(plain) == _unspaced(wanted)
     if re.fullmatch("[a-j]", wanted):
@@ -81,7 +81,7 @@ def _states(text: str, truth: str, question: str) -> bool | None:
         stated = plain.rpartition("=")[2]
         if (units := UNIT.findall(stated)) and UNIT.findall(wanted) not in ([], units[-1:]):
             return False
-        values, given = ([_value(match) for match in NUMBER.finditer(own)] for own in (stated, _plain(question)))
+        values, given = ([_value(match) for match in NUMBER.finditer(own)] for own in (stated, normalized(question)))
         values = [value for value in values if value not in given] or values  # it may repeat the question's numbers
         is_hedged = re.search(r"\d (or|to) -?\d|\d ?(\\sqrt|\\pi|\^|[+*])|\\sqrt", stated)
         return not is_hedged and math.isclose(values[-1], _value(quantity), rel_tol=1e-6) if values else None
@@ -98,7 +98,7 @@ def _value(number: re.Match[str]) -> float:
     return float(number[1]) / (float(number[2] or 1) or math.nan)
 
 
-def _plain(text: str) -> str:
+def normalized(text: str) -> str:
     """Lower case, with number words as digits, and without LaTeX's dress or the punctuation around it."""
     text = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2", text.casefold().replace("\u2212", "-"))
     text = re.sub(r"\^\{?\\circ\}?|\\(?:text\w*|math\w+|left|right|[()\[\],;! ])|\\(?=[%$])|[{}$*°~]", "", text)

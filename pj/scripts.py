@@ -1,5 +1,7 @@
-"""pj-train, pj-sample and pj-evaluate. They run the checkout's own scripts, which a wheel holds in pj/shipped/."""
+"""The pj- commands. They run the checkout's own scripts, which a wheel holds in pj/shipped/."""
 
+import argparse
+import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -16,6 +18,14 @@ def sample() -> None:
 
 def evaluate() -> None:
     _run(HOME / "evaluate.py")
+
+
+def data() -> None:
+    parser = argparse.ArgumentParser(description="Build triplets for training. Each builder has its own --help.")
+    parser.add_argument("builder", choices=["labelled", "ppjd"], help="from labelled images, or with a generator")
+    builder = parser.parse_args(sys.argv[1:2]).builder
+    sys.argv[:2] = [f"{parser.prog} {builder}"]
+    _run(HOME / "data" / f"{builder}.py")
 
 
 def _run(script: Path) -> None:

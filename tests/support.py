@@ -58,6 +58,15 @@ def write_cases(folder):
     return write_lines(folder / "cases.jsonl", rows)
 
 
+def write_class_folders(root, sizes):
+    """So many pictures in each folder, all different."""
+    for name, size in sizes.items():
+        (root / name).mkdir(parents=True)
+        for i in range(size):
+            noise(12, 12, seed=f"{name}{i}").resize((96, 96)).save(root / name / f"{i}.png")
+    return root
+
+
 def write_ppjd(folder, rows=128):
     """Made-up triplets in the released data set's layout."""
     folder.mkdir()
@@ -94,6 +103,21 @@ def assert_whole_steps(run, rounding=1e-5):
 def checksum(completion, target):
     """A reward that varies within groups even for a model that writes noise."""
     return zlib.crc32(completion.encode()) % 7 / 6
+
+
+def log_encoded_images(path):
+    """From now on, this process adds its rank and a checksum to that file for each image that a Qwen tower sees."""
+    from pj.families import Qwen
+
+    see = Qwen.see
+
+    def logged(self, model, pixels):
+        if pixels["pixel_values"].std() > 0:  # not the dummy image of a rank that has none
+            with open(path, "a") as file:
+                print(os.environ["RANK"], zlib.crc32(pixels["pixel_values"].numpy().tobytes()), file=file)
+        return see(self, model, pixels)
+
+    Qwen.see = logged
 
 
 def small_config(model, data, out_dir, **changes):

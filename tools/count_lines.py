@@ -21,7 +21,7 @@ ROOT = Path(train.__file__).parent
 PARTS = {
     "judging": ["sample.py", "pj/judge.py", "pj/arguments.py", "pj/inference/*.py"],
     "evaluation": ["evaluate.py", "pj/answers.py", "pj/pages.py", "pj/evals/*.py"],
-    "data builder": ["data/ppjd.py", "pj/ppjd/*.py"],
+    "data builder": ["data/ppjd.py", "data/labelled.py", "pj/ppjd/*.py"],
     "demo": ["data/*.py", "pj/demo/*.py"],
     "training": ["train.py", "configs/*.py", "pj/*.py", "pj/engines/*.py"],  # each file goes to its first part
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 
 class Drop(Exception):
@@ -30,11 +31,14 @@ class Draft:
     dropped: Drop | None = None
 
 
-def alive(drafts: Iterable[Draft]) -> list[Draft]:
+D = TypeVar("D", bound=Draft)
+
+
+def alive(drafts: Iterable[D]) -> list[D]:
     return [draft for draft in drafts if not draft.dropped]
 
 
-def apply(step: Callable[[Draft], None], drafts: Iterable[Draft]) -> None:
+def apply(step: Callable[[D], None], drafts: Iterable[D]) -> None:
     for draft in alive(drafts):
         try:
             step(draft)

@@ -51,26 +51,30 @@ def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
         responses = [row.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
         draft.generator = "the released pipeline"
     else:
-        draft.is_human_scored = _first(row, SCORE_KEYS) is not None
-        if draft.is_human_scored and _first(row, RESPONSE_KEYS) is None:  # MLLM-as-a-Judge's name for the response
+        draft.is_human_scored = first_of(row, SCORE_KEYS) is not None
+        if draft.is_human_scored and first_of(row, RESPONSE_KEYS) is None:  # MLLM-as-a-Judge's name for the response
             row = row | {"response": row.get("answer"), "answer": None}
         responses = [_correct_response(row)]
-    ours = {"id": row.get("id"), "question": _first(row, QUESTION_KEYS), "responses": responses}
-    case = case_from_row(ours | {"images": _first(row, IMAGE_KEYS)}, -1, images, draft.where)
+    ours = {"id": row.get("id"), "question": first_of(row, QUESTION_KEYS), "responses": responses}
+    case = case_from_row(ours | {"images": first_of(row, IMAGE_KEYS)}, -1, images, draft.where)
 
     draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
     draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
     draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
-    draft.question = "\n".join([IMAGE_MARK.sub("", case.question), *_option_lines(_first(row, ("options", "choices")))])
+    draft.question = with_options(case.question, row)
     # Stripped, as the rewrites will be, or a leading space would give r_c away.
     draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
-    answer = _first(row, ANSWER_KEYS)
+    answer = first_of(row, ANSWER_KEYS)
     answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
     draft.answer = None if answer is None else with_latex_restored(str(answer), "")
     if not is_unicode(f"{draft.question}{draft.answer}{draft.source}"):
         raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
     if draft.answer is None and not (draft.is_human_scored or draft.generator):
         raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
+
+
+def with_options(question: str, row: dict[str, Any]) -> str:
+    return "\n".join([IMAGE_MARK.sub("", question), *_option_lines(first_of(row, ("options", "choices")))])
 
 
 def _option_lines(options: Any) -> list[str]:
@@ -84,10 +88,10 @@ def _option_lines(options: Any) -> list[str]:
 
 
 def _correct_response(row: dict[str, Any]) -> Any:
-    if (score := _first(row, SCORE_KEYS)) is not None and not re.fullmatch(rf"\s*{TOP_SCORE}(\.0)?\s*", str(score)):
+    if (score := first_of(row, SCORE_KEYS)) is not None and not re.fullmatch(rf"\s*{TOP_SCORE}(\.0)?\s*", str(score)):
         raise Drop(f"its score is not {TOP_SCORE}", f"it is {score!r}")
     if not isinstance(responses := row.get("responses"), list):
-        if (response := _first(row, RESPONSE_KEYS)) is None:
+        if (response := first_of(row, RESPONSE_KEYS)) is None:
             raise UnusableRow(f"it has no correct response: give one of {', '.join(RESPONSE_KEYS)}")
         return response
     if all(isinstance(response, dict) for response in responses):  # graded, as data/mathvision.py reads them
@@ -100,6 +104,6 @@ def _correct_response(row: dict[str, Any]) -> Any:
     return case.responses[LETTERS.index(case.ranking[0]) if case.ranking else 0]
 
 
-def _first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def first_of(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
     values = (row.get(key) for key in keys)
     return next((value for value in values if value not in (None, "", []) and value == value), None)  # NaN is empty

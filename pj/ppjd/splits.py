@@ -1,6 +1,6 @@
 """train.parquet and validation.parquet. A row follows its images and their resized copies, so none is in both."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +32,23 @@ SCHEMA = pa.schema(
 )
 
 
-def require_ours(out: Path, source: str) -> None:
+def is_built_parquet(path: Path) -> bool:
+    try:
+        require_known_format(path, int(pq.read_schema(path).metadata[BUILT_FORMAT_KEY]), FORMAT)
+    except (OSError, pa.ArrowException, KeyError, TypeError):
+        return False
+    return True
+
+
+def require_ours(out: Path, source: str, is_ours: Callable[[Path], bool] = is_built_parquet) -> None:
     """Building replaces its files, so they must not be somebody's own, nor built from another source."""
     if (out / "summary.json").exists():
         built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
         if Path(built_from).resolve() != Path(source).resolve():
             raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
     for path in (path for split in SPLITS for path in out.glob(f"{split}.*") if path.suffix != ".partial"):
-        try:
-            require_known_format(path, int(pq.read_schema(path).metadata[BUILT_FORMAT_KEY]), FORMAT)
-        except (OSError, pa.ArrowException, KeyError, TypeError):
-            raise UserError(f"{path} was not built by this command: move it, or choose another --out") from None
+        if not path.is_file() or not is_ours(path):
+            raise UserError(f"{path} was not built by this command: move it, or choose another --out")
 
 
 def write_splits(out: Path, store: Store, validation_share: float) -> None:
@@ -60,19 +66,19 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
         path.replace(out / f"{split}.parquet")
 
 
+def side_of(draft: Draft, held_out: Lookalikes) -> str:
+    sides = {"validation" if fingerprint(image) in held_out else "train" for image in draft.images}
+    if len(sides) > 1:
+        raise Drop("only some of its images are held out for validation")
+    return sides.pop()
+
+
 def _hold_out(store: Store, share: float) -> None:
     subjects = store.subjects()
     wanted = max(1, round(share * subjects)) if share else 0
     chosen = store.sample_of_subjects(min(wanted, MOST_VALIDATION_IMAGES, subjects - 1))
     held_out = Lookalikes(fingerprint(image) for draft in chosen for image in draft.images)
-
-    def split_of(draft: Draft) -> str:
-        sides = {"validation" if fingerprint(image) in held_out else "train" for image in draft.images}
-        if len(sides) > 1:
-            raise Drop("only some of its images are held out for validation")
-        return sides.pop()
-
-    store.divide(split_of)
+    store.divide(lambda draft: side_of(draft, held_out))
     if not store.sizes()["train"]:
         raise UserError("every image looks like one held out, which leaves none to train on: see --validation_share")
 

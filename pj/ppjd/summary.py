@@ -4,11 +4,13 @@ import json
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
+from pj import ranks
+from pj.errors import UserError
 from pj.pages import data_uri, write_page
 from pj.ppjd import shortcuts
 from pj.ppjd.draft import Draft
@@ -20,7 +22,15 @@ from pj.storage import whole_file, write_json
 SAMPLES = 20
 
 
-def write_summary(out: Path, store: Store, usage: Counter[str], settings: dict[str, Any]) -> dict[str, Any]:
+def write_summary(
+    out: Path,
+    store: Store,
+    usage: Counter[str] | None,
+    settings: dict[str, Any],
+    rows_in: int | None = None,
+    warnings: Sequence[str] = (),
+) -> None:
+    """And print it. `usage` is None where the responses come from labels, and there a row may give several triplets."""
     sources: Counter[str] = Counter()
     credit, only_the_answer = dict.fromkeys(shortcuts.RULES, 0.0), 0
     samples: list[Draft] = []
@@ -35,33 +45,40 @@ def write_summary(out: Path, store: Store, usage: Counter[str], settings: dict[s
     sizes, dropped = store.sizes(), {reason: count for reason, count, _ in store.reasons()}
     summary = {
         "format": FORMAT,
-        "rows_in": sizes.total() + sum(dropped.values()),
+        "rows_in": rows_in or sizes.total() + sum(dropped.values()),
         "rows_out": sizes.total(),
         **{split: sizes[split] for split in SPLITS},
         "sources": sources,
         "dropped": dropped,
-        "usage": {"calls": 0, "prompt_tokens": 0, "completion_tokens": 0, **usage},
+        "usage": {"calls": 0, "prompt_tokens": 0, "completion_tokens": 0, **(usage or {})},
         "text_only_rules": {rule: total / sizes.total() for rule, total in credit.items()},
     }
-    summary |= {"warnings": list(_warnings(summary, only_the_answer, settings)), "settings": settings}
-    write_dropped(out, store)
+    summary |= {"warnings": [*warnings, *_warnings(summary, only_the_answer, settings)], "settings": settings}
+    _write_dropped(out, store)
     write_json(out / "summary.json", summary)
     context = {"summary": summary, "samples": samples, "edits": _edits, "data_uri": data_uri}
-    write_page(out / "samples.html", "ppjd/samples.html", **context)
-    return summary
+    write_page(out / "samples.html", "ppjd/samples.html", from_labels=usage is None, **context)
+    print(_as_text(summary))
+    print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 
-def write_dropped(out: Path, store: Store) -> None:
+def no_triplets(out: Path, store: Store, problem: str, page: str) -> UserError:
+    if ranks.is_main():
+        _write_dropped(out, store)
+    reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
+    return UserError(f"{problem}. See {out / 'dropped.jsonl'} and docs/{page}.md{reasons}")
+
+
+def _write_dropped(out: Path, store: Store) -> None:
     with whole_file(out / "dropped.jsonl") as file:
         file.writelines(json.dumps(row) + "\n" for row in store.dropped())
 
 
-def as_text(summary: dict[str, Any]) -> str:
+def _as_text(summary: dict[str, Any]) -> str:
     lines = ["{rows_in} rows in, {rows_out} out: {train} to train on, {validation} to validate".format(**summary)]
     lines += [f"{count:>8} dropped: {reason}" for reason, count in summary["dropped"].items()]
-    lines.append(
-        "{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format(**summary["usage"])
-    )
+    if (usage := summary["usage"])["calls"]:
+        lines.append("{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format(**usage))
     rules = ", ".join(f"{rule} {share:.2f}" for rule, share in summary["text_only_rules"].items())
     lines.append(f"text-only rules find r_c (chance is 0.33): {rules}")
     return "\n".join([*lines, *(f"warning: {warning}" for warning in summary["warnings"])])
@@ -76,11 +93,11 @@ def _warnings(summary: dict[str, Any], only_the_answer: int, settings: dict[str,
         yield f"in {only_the_answer} rows r_p changes only its final answer, so its own text gives it away"
     if FAILED in dropped:
         yield f"{dropped[FAILED]} calls failed: dropped.jsonl says why, and the same command tries only those again"
-    if rows < (settings["count"] or 0):
+    if rows < (settings.get("count") or 0):
         yield f"the source gave {rows} rows of the {settings['count']} that were asked for"
-    if settings["validation_share"] and not held_out:
-        yield "validation.parquet is empty, as there are too few different images"
-    elif held_out > max(20, 3 * settings["validation_share"] * rows):
+    if settings["validation_share"] != 0 and not held_out:  # None: the source has set it apart
+        yield "the validation split is empty, as there are too few different images"
+    elif settings["validation_share"] and held_out > max(20, 3 * settings["validation_share"] * rows):
         yield "validation has far more rows than its share, as many rows show the same images"
 
 

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_lines
+from support import ROOT, read_lines, write_class_folders, write_lines
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -25,6 +25,9 @@ def source(tmp_path_factory):
     """A repository of the working tree, without what an earlier build may have left in it."""
     folder = tmp_path_factory.mktemp("source") / "perception-judge"
     shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "results", "data", "*.egg-info"))
+    (folder / "data").mkdir()
+    for script in ROOT.glob("data/*.py"):
+        shutil.copy(script, folder / "data")
     for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m."]):
         run("git", *words, cwd=folder)
     return folder
@@ -49,6 +52,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     package = {str(path.relative_to(ROOT)) for kind in ("py", "html") for path in (ROOT / "pj").rglob(f"*.{kind}")}
     shipped = ["train.py", "sample.py", "evaluate.py", *(path.relative_to(ROOT) for path in ROOT.glob("configs/*.py"))]
+    shipped += ["data/labelled.py", "data/ppjd.py"]
     assert held == package | {f"pj/shipped/{name}" for name in shipped}
 
 
@@ -66,6 +70,19 @@ def test_train_alone_and_under_torchrun_then_judge_and_evaluate(commands, tmp_pa
     run(commands / "pj-evaluate", "--ckpt", "runs/tiny", "--limit", 8, cwd=tmp_path)
     assert json.loads((tmp_path / "results/tiny/results.json").read_text())["metrics"]["perception/easy_accuracy"] > 0.5
     assert "<html" in (tmp_path / "results/tiny/report.html").read_text()
+
+
+def test_both_builders(commands, tmp_path):
+    write_class_folders(tmp_path / "photos", {"cat": 5, "dog": 5, "owl": 5})
+    run(commands / "pj-data", "labelled", "--source", "photos", "--question", "What?", "--out", "one", cwd=tmp_path)
+    cases = read_lines(tmp_path / "one/train.jsonl")
+    assert len(cases) >= 12 and "<html" in (tmp_path / "one/samples.html").read_text()
+
+    texts = {"chosen": "Answer: 1", "rejected_perception_1": "Answer: 2", "rejected_perception_2": "Answer: 3"}
+    rows = [{"__normalized__": {"image_path": case["images"][0], "question": "Q", **texts}} for case in cases]
+    run(commands / "pj-data", "ppjd", "--source", write_lines(tmp_path / "one/rows.jsonl", rows), cwd=tmp_path)
+    assert json.loads((tmp_path / "data/ppjd/summary.json").read_text())["train"] >= 10
+    assert run(commands / "pj-data", "ppjd", "--help").startswith("usage: pj-data ppjd")
 
 
 def test_a_git_url_installs_the_same_files(source, wheel, commands, tmp_path):
