@@ -33,6 +33,7 @@ from pj import clock, devices, grpo, ranks
 from pj.balance import micro_batches
 from pj.dataset import Dataset, load_dataset
 from pj.engines import choose_engine, start_engine
+from pj.features import FeatureCache
 from pj.lock import claim
 from pj.messages import read_system_messages
 from pj.model import Policy
@@ -51,8 +52,8 @@ from pj.weights import SMALL_FILES, StoredWeights, model_folder
 
 
 def train(config: Config) -> None:
-    run = Run(config)
-    codec, data, start = gather_inputs(config, run)
+    run, features = Run(config), FeatureCache()
+    codec, data, start = gather_inputs(config, run, features)
     policy = load_policy(start, config)
     reference = load_reference(start, policy, config)
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
@@ -65,7 +66,8 @@ def train(config: Config) -> None:
     engine.sleep()  # a resumed run needs this sync; a new one finds out now, not after its first rollout, that it works
     engine.sync(policy.full_weights())
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)
-    validation = partial(validate, engine, codec, data.validation, config)
+    encode_images = partial(features.attach, policy)  # a frozen tower sees each image once in the whole run
+    validation = partial(validate, engine, codec, data.validation, config, encode_images)
 
     with run.saving_when_stopped():
         run.close_step(validation)  # step 0, or one whose validation was interrupted
@@ -77,7 +79,7 @@ def train(config: Config) -> None:
             slots, mine = ranks.my_share(range(len(cases))), ranks.my_share(cases)
             prompts = prepare(codec, mine)
             clock.lap("prepare")
-            policy.look(prompts)
+            encode_images(prompts)
             clock.lap("vision")
 
             # Sample a group of verdicts for each, and reward them.
@@ -149,7 +151,7 @@ def learn(
     }
 
 
-def gather_inputs(config: Config, run: Run) -> tuple[Codec, Dataset, StoredWeights]:
+def gather_inputs(config: Config, run: Run, features: FeatureCache) -> tuple[Codec, Dataset, StoredWeights]:
     """The weights come last: all that can be refused without them is refused before they are fetched."""
     engine = choose_engine(config.engine)
     ranks.say(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
@@ -165,7 +167,7 @@ def gather_inputs(config: Config, run: Run) -> tuple[Codec, Dataset, StoredWeigh
     start = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
     run.begin(data, codec.system_messages, start)
     if config.warmup_steps and not run.warmed_up.exists():
-        run.logs.add_skipped(warm_up(start, run.warmed_up, codec, config))
+        run.logs.add_skipped(warm_up(start, run.warmed_up, codec, config, features))
     return codec, data, StoredWeights(run.warmed_up) if config.warmup_steps else start
 
 

@@ -73,6 +73,7 @@ class Config:
     # Supervised warm-up before GRPO, for models that never give the verdict format untaught
     warmup_steps: int = 0
     warmup_data: str | None = None  # None: train_data. A row teaches its `completion`, or else the format alone
+    warmup_own_answers: bool = False  # the format's thinking is the model's own answer to the question
     warmup_batch_size: int = 16
     warmup_lr: float = 1e-5
 

@@ -50,6 +50,11 @@ class Qwen:
     def layer_inputs(self, features: list[Tensor], is_image: Tensor) -> dict[str, Any]:
         return {"deepstack_visual_embeds": features, "visual_pos_masks": is_image} if features else {}
 
+    def encoded_image(self, features: Tensor, positions: Tensor) -> tuple[Tensor, Pixels]:
+        """vLLM's `image_embeds` for a run of image tokens, and whatever else it must know about that image."""
+        rows, columns = (positions[1:, -1] - positions[1:, 0] + 1) * self.vision.spatial_merge_size
+        return features, {"image_grid_thw": torch.tensor([1, rows, columns])}
+
 
 class SmolVLM:
     """SmolVLM (the Idefics3 architecture): images become square tiles, and positions simply count tokens."""
@@ -85,6 +90,9 @@ class SmolVLM:
 
     def layer_inputs(self, features: list[Tensor], is_image: Tensor) -> dict[str, Any]:
         return {}
+
+    def encoded_image(self, features: Tensor, positions: Tensor) -> tuple[Tensor, Pixels]:
+        return features[None], {}
 
 
 Family = Qwen | SmolVLM

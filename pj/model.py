@@ -1,6 +1,6 @@
 """The model as training needs it: giving the log-probs of a packed batch, and its weights to the engines."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +10,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
-from pj import devices, lora, ranks
+from pj import devices, lora
 from pj.attention import DELEGATED, Attend, flash_attn
 from pj.families import Pixels, family_of
 from pj.fast_layers import use_fast_layers
 from pj.packing import Batch, joined
-from pj.prompt import Prompt
 from pj.rounding import in_compute_precision
 from pj.weights import read_model_config
 
@@ -96,18 +95,6 @@ class Policy(nn.Module):
         if self.temperature == 1:
             return raw, raw.detach()
         return -nn.functional.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
-
-    @torch.no_grad()
-    def look(self, prompts: Sequence[Prompt]) -> None:
-        """A frozen tower sees each image once, for the torch engine and all passes. Every rank must call this."""
-        if not self.frozen_tower:
-            return
-        unseen = [prompt for prompt in prompts if prompt.pixels]
-        most = max(ranks.gather([len(unseen)]))
-        for prompt in unseen:
-            prompt.features, prompt.pixels = [kind.cpu() for kind in self.see(joined(prompt.pixels))], []
-        for _ in range(most - len(unseen)):  # other ranks still need this one's shards
-            self.see({})
 
     def see(self, pixels: Pixels) -> list[Tensor]:
         return see(self.model, pixels)

@@ -1,7 +1,7 @@
 """Have the engine answer cases, and reward what it wrote: for a training step, or for validation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -120,12 +120,15 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
 
 
-def validate(engine: Engine, codec: Codec, cases: Sequence[Case], config: Config) -> dict[str, float]:
+def validate(
+    engine: Engine, codec: Codec, cases: Sequence[Case], config: Config, encode_images: Callable[[list[Prompt]], None]
+) -> dict[str, float]:
     """Greedy verdicts on the validation cases."""
     results, greedy = [], Sampling(config.max_response_tokens)
     for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
         mine = ranks.my_share(cases[start : start + size])
-        groups = sample_groups(engine, codec, mine, prepare(codec, mine), [[0]] * len(mine), greedy, config)
+        encode_images(prompts := prepare(codec, mine))
+        groups = sample_groups(engine, codec, mine, prompts, [[0]] * len(mine), greedy, config)
         for case, group in zip(mine, groups, strict=True):
             [sample] = group.samples
             scores = parse_scores(sample.text, case.size)

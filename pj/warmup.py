@@ -1,52 +1,100 @@
 """Supervised warm-up. A small model never gives the verdict format untaught, so GRPO would have nothing to reward."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from pj import ranks
+from pj.answers import final_answer
 from pj.balance import micro_batches
 from pj.cases import Case, Skipped
 from pj.config import Config
 from pj.dataset import usable_cases
+from pj.engines.torch_engine import TorchEngine
 from pj.errors import UnusableRow
 from pj.export import export
+from pj.features import FeatureCache
+from pj.messages import chat_messages
+from pj.model import Policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group, Sample
 from pj.prompt import Codec
+from pj.sampling import Sampling
 from pj.seeds import permutation
 from pj.sharding import load_policy
 from pj.weights import StoredWeights
 
+BRIEFLY = "\nGive a very brief answer."
+OWN_ANSWER_TOKENS = 32
+DIRECT_EVERY = 5  # one lesson in so many is the bare question, which evaluation asks, and which takes no verdict
+PROMPTS_AT_ONCE = 32  # on each rank
 
-def lesson(case: Case, codec: Codec, *key: int | str) -> Group:
+
+def lesson(case: Case, codec: Codec, *key: int | str, own_answer: str | None = None) -> Group:
     """The row's own completion, or else the format alone: its scores are random, so it gives no ranking away."""
     text = case.completion
     if text is None:
         case = case.shuffled(*key, "responses")
-        answers = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
-        text = "I check each answer against the image.\n</think>\n\n" + "".join(answers)
+        scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
+        text = "I check each answer against the image.\n</think>\n\n" + "".join(scores)
+    if case.completion is None and own_answer is not None:
+        # A small model learns far sooner to score a claim that it has just repeated than one far back in the prompt.
+        claims = [_as_plain_text(final_answer(response) or "") for response in case.taken_apart().responses]
+        lines = [f"{claim} {score}".lstrip() for claim, score in zip(claims, scores, strict=True)]
+        text = f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
     return Group(codec.prompt(case), [Sample(codec.completion(text), logprobs=[])])
 
 
-def warm_up(source: StoredWeights, target: Path, codec: Codec, config: Config) -> list[Skipped]:
+def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy, features: FeatureCache) -> dict[int, str]:
+    """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
+    codec, rows, answers = engine.codec, list(cases), []
+    for start in range(0, len(rows), size := PROMPTS_AT_ONCE * ranks.world_size()):
+        mine = ranks.my_share(rows[start : start + size])
+        asked = [Case(question=cases[row].taken_apart().question + BRIEFLY, images=cases[row].images) for row in mine]
+        prompts = [codec.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
+        features.attach(policy, prompts)
+        groups = engine.generate(prompts, [[0]] * len(mine), Sampling(OWN_ANSWER_TOKENS))
+        answers += [(row, _as_plain_text(codec.decode(own.tokens))) for row, [own] in zip(mine, groups, strict=True)]
+    return dict(ranks.gather(answers))
+
+
+def _as_plain_text(text: str) -> str:
+    return " ".join(re.sub("</?(think|answer)>", " ", text).split())
+
+
+def warm_up(
+    source: StoredWeights, target: Path, codec: Codec, config: Config, features: FeatureCache | None = None
+) -> list[Skipped]:
     """Teach `source`, write it to `target`, and return the rows that could not be used."""
 
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
             raise UnusableRow("it has no `completion`, and no responses whose verdict's format could be taught")
+        if case.completion is None and config.warmup_own_answers:
+            case.taken_apart()
         codec.require_fit(codec.prompt(case), config.max_prompt_tokens)
 
     cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check)
     steps, size = config.warmup_steps, config.warmup_batch_size
     epochs = range(steps * size // len(cases) + 1)
     rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
+    features = features or FeatureCache()
     policy = load_policy(source, replace(config, temperature=1.0))
+    answers: dict[int, str] = {}
+    if config.warmup_own_answers:
+        asked = {row: cases[row] for row in rows[: steps * size] if cases[row].completion is None}
+        answers = own_answers(asked, TorchEngine(source, codec, config.engine_memory), policy, features)
     optimizer = make_optimizer(policy, config.warmup_lr, config.offload_optimizer)
 
     for step in range(1, steps + 1):
         slots = ranks.my_share(range((step - 1) * size, step * size))
-        groups = [lesson(cases[rows[slot]], codec, config.seed, "warm-up", slot) for slot in slots]
-        policy.look([group.prompt for group in groups])
+        groups = []
+        for slot in slots:
+            case, answer = cases[rows[slot]], answers.get(rows[slot])
+            if answer is not None and slot % DIRECT_EVERY == DIRECT_EVERY - 1:
+                case = replace(case.taken_apart(), responses=(), ranking=None)
+            groups.append(lesson(case, codec, config.seed, "warm-up", slot, own_answer=answer))
+        features.attach(policy, [group.prompt for group in groups])
         tokens, total = tokens_per_rank(groups), 0.0
         for batch in micro_batches(groups, config.micro_batch_tokens):
             loss = -policy(batch).tempered.sum() / tokens

@@ -14,6 +14,7 @@ from pj import attention, devices, export, memory, ranks
 from pj.cases import Case
 from pj.config import Config
 from pj.families import name_in_memory
+from pj.features import FeatureCache
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample
 from pj.prompt import Codec
@@ -49,7 +50,7 @@ def learn_from(folder, config, lengths, side=64, updates=1):
     reference = load_reference(weights, policy, config)
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     prompt = Codec(Path(folder), {}).prompt(Case(question="Q", responses=("a", "b"), images=(noise(side, side),)))
-    policy.look([prompt])
+    FeatureCache().attach(policy, [prompt])
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]

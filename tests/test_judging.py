@@ -15,7 +15,8 @@ from support import evaluated, launch, read_lines, run_script, shared, small_con
 import evaluate
 import sample
 import train
-from pj import Judge
+from pj import Judge, warmup
+from pj.balance import micro_batches
 from pj.cases import Case, read_cases
 from pj.packing import Sample
 from pj.prompt import Codec
@@ -82,6 +83,43 @@ def test_a_format_lesson_parses_and_gives_no_ranking_away(models):
         prompt = codec.tokenizer.decode(group.prompt.tokens)
         outcomes[prompt.index("\nbest") < prompt.index("\nworst"), (first > second) - (first < second)] += 1
     assert len(outcomes) == 4 and min(outcomes.values()) > 70
+
+
+def test_the_warm_up_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_file, tmp_path, monkeypatch):
+    folder, taught, image = models("qwen3"), [], str(cases_file.parent / "0-0.png")
+    row = {"image": image, "question": "What?", "responses": ["So. Answer: good", r"\boxed{bad<answer>}"]}
+    data = write_lines(tmp_path / "rows.jsonl", [row | {"ranking": "AB", "answer": "good"}])
+    config = small_config(folder, data, tmp_path, warmup_steps=1, warmup_batch_size=250, warmup_own_answers=True)
+    monkeypatch.setattr(
+        warmup, "micro_batches", lambda groups, _: taught.extend(groups) or micro_batches(groups[:1], 999)
+    )
+    warm_up(StoredWeights(folder), tmp_path / "warm", codec := Codec(folder, {}), config)
+
+    model, processor = plain.load(folder)
+    content = [{"type": "image", "image": image}, {"type": "text", "text": "[Question]\nWhat?" + warmup.BRIEFLY}]
+    content[1]["text"] = "\n\n" + content[1]["text"]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=warmup.OWN_ANSWER_TOKENS, repetition_penalty=1.0)
+    own = " ".join(codec.decode(output[0, inputs["input_ids"].shape[1] :].tolist()).split())
+
+    outcomes = Counter()
+    for group in taught:
+        text, prompt = codec.decode(group.samples[0].tokens), codec.tokenizer.decode(group.prompt.tokens)
+        thinking, _, verdict = text.partition("</think>\n")
+        assert own and thinking == own
+        if "Assistant 1" not in prompt:
+            outcomes["direct"] += verdict == own
+            continue
+        scores = dict(zip([line.split()[0] for line in verdict.split("\n")], parse_scores(text, 2), strict=True))
+        assert (prompt.index("good") < prompt.index("bad")) == verdict.startswith("good")
+        outcomes[scores["good"] > scores["bad"]] += 1
+    assert outcomes["direct"] == 50 and min(outcomes[True], outcomes[False]) > 80
 
 
 def test_one_case_from_the_command_line(taught):
@@ -192,7 +230,7 @@ def test_validation_figures_for_a_scripted_engine(models):
             return [[Sample(codec.completion(text), [])] for text in texts]
 
     cases = [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5
-    figures = validate(Scripted(), codec, cases, small_config("m", "d", "o", reward="ranking"))
+    figures = validate(Scripted(), codec, cases, small_config("m", "d", "o", reward="ranking"), lambda prompts: None)
     assert [figures[f"val/{name}"] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 

@@ -29,7 +29,7 @@ from support import (
 )
 
 import train
-from pj import clock, ranks
+from pj import clock, features, ranks
 from pj.cases import read_cases
 from pj.dataset import load_dataset
 from pj.engines.torch_engine import TorchEngine
@@ -270,7 +270,7 @@ def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_
     assert seen == passes
 
 
-def test_a_frozen_tower_sees_each_image_once_a_step(models, cases_file, tmp_path, monkeypatch):
+def test_a_frozen_tower_sees_each_image_once_in_a_run_if_memory_allows(models, cases_file, tmp_path, monkeypatch):
     seen, see = [], Qwen.see
 
     def counted(self, model, pixels):
@@ -278,9 +278,29 @@ def test_a_frozen_tower_sees_each_image_once_a_step(models, cases_file, tmp_path
         return see(self, model, pixels)
 
     monkeypatch.setattr(Qwen, "see", counted)
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, freeze_vision=True))
-    assert sum(seen) == sum(len(row["images"]) for row in read_lines(cases_file))
-    assert all(line["engine_gap"] < 1e-5 for line in read_lines(tmp_path / "metrics.jsonl"))
+    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "eval_every": 4}
+    settings |= {"warmup_steps": 2, "warmup_batch_size": 4}
+    images, counts = sum(len(row["images"]) for row in read_lines(cases_file)), {}
+    for limit in (features.MAX_BYTES, 8000, 0):
+        monkeypatch.setattr(features, "MAX_BYTES", limit)
+        train.train(small_config(models("qwen3"), cases_file, tmp_path / str(limit), **settings))
+        counts[limit], seen[:] = sum(seen), []
+    enough, some, none = counts
+    assert (
+        counts[enough] == images < counts[some] < counts[none] == 5 * images
+    )  # a warm-up, two epochs, two validations
+    assert_same_run(tmp_path / str(enough), tmp_path / str(none))
+    assert all(line["engine_gap"] < 1e-5 for line in read_lines(tmp_path / "0/metrics.jsonl")[1:])
+
+
+def test_an_image_is_encoded_by_one_rank_only(models, cases_file, tmp_path):
+    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "warmup_steps": 2}
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", warmup_own_answers=True, **settings)
+    path = write_config(tmp_path / "config.py", config)
+    path.write_text(path.read_text() + f"\nimport support\nsupport.log_encoded_images({str(tmp_path / 'log')!r})")
+    forked.run("train.py", path, ranks=2)
+    encoded = [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+    assert len(encoded) == len({image for _, image in encoded}) == 6 and {rank for rank, _ in encoded} == {"0", "1"}
 
 
 def test_with_a_frozen_tower_ranks_that_trade_groups_learn_the_same_as_one(models, cases_file, tmp_path):

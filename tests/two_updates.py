@@ -12,6 +12,7 @@ from support import small_config
 import train
 from pj import devices, ranks
 from pj.cases import read_cases
+from pj.features import FeatureCache
 from pj.optimizer import make_optimizer
 from pj.packing import Group, Sample
 from pj.prompt import Codec
@@ -40,7 +41,7 @@ def record(folder, data, **changes):
     updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
     policy = load_policy(StoredWeights(folder), config)
     reference = load_reference(StoredWeights(folder), policy, config)
-    policy.look([group.prompt for groups in updates for group in groups])
+    FeatureCache().attach(policy, [group.prompt for groups in updates for group in groups])
     for name, parameter in reference.named_parameters() if reference and not config.lora_rank else ():
         parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from pj import devices, ranks
@@ -32,26 +32,14 @@ if not torch.distributed.is_initialized():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 from vllm import LLM, SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+from pj.engines.vllm_prompts import engine_input
 
 STEPS_BETWEEN_STOPS = 8
 MAX_JOBS = 256  # of a stream, whose pixels vLLM holds at once
 # vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
-
-
-class Request(NamedTuple):
-    """As much of a job as is worth sending to the engine's other ranks."""
-
-    name: str
-    unexpanded: list[int]
-    images: list[Image]
-    seed: int
-    tokens: list[int]  # what vLLM must expand them to
-
-    @classmethod
-    def of(cls, job: Job) -> "Request":
-        return cls(job.name, job.prompt.unexpanded, job.prompt.images, job.seed, job.prompt.tokens)
 
 
 class VllmEngine:
@@ -66,13 +54,14 @@ class VllmEngine:
         memory: float,
         tensor_parallel: int,
     ) -> None:
-        self.codec, self.asleep, self.peers = codec, False, None
+        self.codec, self.asleep, self.peers, self.request_ids = codec, False, None, count()
         if tensor_parallel > 1:
             self.peers, _ = torch.distributed.new_subgroups(tensor_parallel, timeout=devices.TIMEOUT, backend="gloo")
         placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
         if not torch.cuda.is_available():
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
             placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
+            placement["block_size"] = 32  # a group shares only whole blocks of its prompt, and the default is 128
         # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
         try:
             self.llm = LLM(
@@ -104,15 +93,16 @@ class VllmEngine:
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
+        prompts = [replace(prompt, pixels=[]) for prompt in prompts]  # not worth sending to the engine's other ranks
         asked = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
-        mine = [Request.of(Job(f"{ranks.rank()}/{n}", prompt, seed)) for n, (prompt, seed) in enumerate(asked)]
-        requests = self._from_all_peers(mine)
-        by_name = dict(self._run(iter(requests), sampling, room=len(requests)))
-        samples = (by_name[request.name] for request in mine)
+        mine = [Job(f"{ranks.rank()}/{n}", prompt, seed) for n, (prompt, seed) in enumerate(asked)]
+        jobs = self._from_all_peers(mine)
+        by_name = dict(self._run(iter(jobs), sampling, room=len(jobs)))
+        samples = (by_name[job.name] for job in mine)
         return [list(islice(samples, len(own))) for own in seeds]
 
     def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
-        return self._run(map(Request.of, jobs), sampling, room=MAX_JOBS)
+        return self._run(jobs, sampling, room=MAX_JOBS)
 
     def sleep(self) -> None:
         self.llm.sleep(level=2)  # drops the weights too, since new ones are coming
@@ -131,15 +121,15 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self.llm.llm_engine.reset_encoder_cache()
 
-    def _run(self, requests: Iterator[Request], sampling: Sampling, room: int) -> Iterator[tuple[str, Sample]]:
+    def _run(self, jobs: Iterator[Job], sampling: Sampling, room: int) -> Iterator[tuple[str, Sample]]:
         """What LLM.generate does, but with `room` requests at a time, and looking up to see if the run should stop."""
         running: dict[str, tuple[str, list[int]]] = {}  # a request's name and tokens, by vLLM's id
         for step in count():
-            for request in islice(requests, room - len(running)):
-                images = {"image": request.images} if request.images else {}
-                prompt = {"prompt_token_ids": request.unexpanded, "multi_modal_data": images}
-                [long_id] = self.llm.enqueue([prompt], self._parameters(sampling, request.seed), use_tqdm=False)
-                running[long_id.partition("-")[0]] = request.name, request.tokens
+            for job in islice(jobs, room - len(running)):
+                prompt = engine_input(job.prompt, self.codec.family, self.llm.renderer)
+                request_id = str(next(self.request_ids))
+                self.llm.llm_engine.add_request(request_id, prompt, self._parameters(sampling, job.seed))
+                running[request_id] = job.name, job.prompt.tokens
             if not running:
                 return
             if step % STEPS_BETWEEN_STOPS == 0 and any(self._from_all_peers([stop_requested()])):
@@ -163,6 +153,7 @@ class VllmEngine:
             stop_token_ids=sorted(self.codec.stop_tokens),
             logprobs=0,  # of the sampled token alone
             detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
             structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,
         )
 

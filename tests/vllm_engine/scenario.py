@@ -16,6 +16,7 @@ from support import small_config
 from pj import devices
 from pj.cases import read_cases
 from pj.engines import start_engine
+from pj.features import FeatureCache
 from pj.packing import Group, pack
 from pj.prompt import Codec
 from pj.sampling import Sampling
@@ -33,12 +34,12 @@ def scenario(folder, data, lora_rank):
     engine = start_engine("vllm", StoredWeights(folder), codec, max_length=1024, max_images=2, memory=0.3)
     llm, results = engine.llm, {}
 
-    def sample():
+    def sample(prompts=prompts):
         seeds = [[seed_for(row, i) for i in range(4)] for row in range(len(prompts))]
         return engine.generate(prompts, seeds, Sampling(8, temperature=0.6, top_p=0.9, top_k=20))
 
-    def gap():
-        batch = pack(list(map(Group, prompts, sample())))
+    def gap(prompts=prompts):
+        batch = pack(list(map(Group, prompts, sample(prompts))))
         return (policy(batch)[1] - batch.engine_logprobs).abs().max().item()
 
     def move(part=""):
@@ -65,6 +66,12 @@ def scenario(folder, data, lora_rank):
     results["synced"] = gap_after_sync()
     move("vis")
     results["synced, only the tower moved"] = gap_after_sync()
+
+    # A frozen tower's features come with the prompts, so vLLM must do without its own tower.
+    with patch.object(policy, "frozen_tower", True):
+        FeatureCache().attach(policy, encoded := [replace(prompt) for prompt in prompts])
+    engine.sync((name, torch.zeros_like(weight) if "vis" in name else weight) for name, weight in policy.full_weights())
+    results["given features"], results["no tower"] = gap(encoded), gap()
 
     # On a CPU sleep discards nothing, so do that here: whatever the sync leaves out stays ruined.
     if not torch.cuda.is_available():

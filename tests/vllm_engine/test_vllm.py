@@ -16,11 +16,11 @@ ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any 
 def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, lora_rank, models, cases_file, tmp_path):
     launch_ranks("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json", lora_rank)
     results = json.loads((tmp_path / "results.json").read_text())
-    for state in ("fresh", "synced", "synced, only the tower moved", "synced after sleep"):
+    for state in ("fresh", "synced", "synced, only the tower moved", "given features", "synced after sleep"):
         assert results[state] < ROUNDING, state
     assert results["no sync"] > ROUNDING and results["answered in a crowd"] == 40
     if not torch.cuda.is_available():  # bf16's rounding would hide these
-        assert min(results["prefix cache kept"], results["image cache kept"]) > 10 * ROUNDING
+        assert min(results["prefix cache kept"], results["image cache kept"], results["no tower"]) > 10 * ROUNDING
 
     first, again = results["samples"]
     samples = [tuple(tokens) for group in first for tokens in group]
