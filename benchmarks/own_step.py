@@ -10,7 +10,6 @@ import train
 from benchmarks.measure import median_gap, now, peak_bytes
 from benchmarks.workloads import Workload
 from pj import clock, devices
-from pj.config import Config
 from pj.run import Run
 
 IN_THE_MODEL = ("vision", "generate", "old", "reference", "update", "sync")
@@ -20,8 +19,8 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
     config, gather_inputs, close_step = workload.config(folder), train.gather_inputs, Run.close_step
     stamps, lines, trained = [now()], [], []
 
-    def inputs_that_never_stop(config: Config, run: Run) -> Any:
-        codec, data, start = gather_inputs(config, run)
+    def inputs_that_never_stop(*arguments: Any) -> Any:
+        codec, data, start = gather_inputs(*arguments)
         codec.stop_tokens = set()  # so that both sides generate the same number of tokens
         return codec, data, start
 
