@@ -39,7 +39,7 @@ from pj.messages import read_system_messages
 from pj.model import Policy
 from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
 from pj.packing import Group
-from pj.plan import plan_for_dry_run, plan_for_run
+from pj.plan import plan_for_dry_run, plan_for_run, require_gpu
 from pj.prompt import Codec
 from pj.rollout import describe, prepare, sample_groups, validate
 from pj.run import Run
@@ -60,10 +60,9 @@ def train(config: Config) -> None:
     run.restore(policy, optimizer)
 
     max_length = config.max_prompt_tokens + config.max_response_tokens
-    engine = start_engine(
-        config.engine, start, codec, max_length, data.max_images, config.engine_memory, config.tensor_parallel
-    )
-    engine.sleep()  # a resumed run needs this sync; a new one finds out now, not after its first rollout, that it works
+    placement = (config.engine_memory, config.tensor_parallel)
+    engine = start_engine(config.engine, start, codec, max_length, data.max_images, *placement, will_sync=True)
+    engine.sleep()  # so that a run finds out now, not after its first rollout, that sleep and sync work
     engine.sync(policy.full_weights())
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)
     encode_images = partial(features.attach, policy)  # a frozen tower sees each image once in the whole run
@@ -174,6 +173,7 @@ def gather_inputs(config: Config, run: Run, features: FeatureCache) -> tuple[Cod
 def main(config: Config, dry_run: bool) -> None:
     with short_errors():
         if not dry_run:
+            require_gpu(config)
             with devices.process_group(), watch(), claim(config.out_dir):
                 train(config)
         elif int(os.environ.get("RANK", 0)) == 0:

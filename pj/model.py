@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from pj import devices, lora
-from pj.attention import DELEGATED, Attend, flash_attn
+from pj.attention import DELEGATED, Attend
 from pj.families import Pixels, family_of
 from pj.fast_layers import use_fast_layers
 from pj.packing import Batch, joined
@@ -27,12 +27,11 @@ def empty_model(folder: Path) -> PreTrainedModel:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    vision_attention = "flash_attention_2" if flash_attn else "sdpa"
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForImageTextToText.from_config(
             read_model_config(folder),
             dtype=torch.float32,
-            attn_implementation={"": "sdpa", "vision_config": vision_attention, "text_config": DELEGATED},
+            attn_implementation={"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED},
         )
     use_fast_layers(model)
     for buffer in model.buffers():

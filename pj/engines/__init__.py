@@ -55,12 +55,16 @@ def start_engine(
     max_images: int,
     memory: float,
     tensor_parallel: int = 1,
+    will_sync: bool = False,
 ) -> Engine:
-    """`max_length` and `max_images` bound one prompt with its sample; `memory` is the engine's share of the GPU."""
+    """`max_length` and `max_images` bound one prompt with its sample; `memory` is the engine's share of the GPU.
+
+    `will_sync` promises a sync before the first sample, which spares vLLM reading weights that would be replaced.
+    """
     if choose_engine(name) == "vllm":
         from pj.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(weights, codec, max_length, max_images, memory, tensor_parallel)
+        return VllmEngine(weights, codec, max_length, max_images, memory, tensor_parallel, will_sync)
     from pj.engines.torch_engine import TorchEngine
 
     return TorchEngine(weights, codec, memory)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pj import devices, ranks
 from pj.engines import CPU_CACHE_BYTES, Job
+from pj.engines.vllm_weights import load_weights, merged
 from pj.errors import UserError, first_line
 from pj.packing import Sample
 from pj.prompt import Codec, Prompt
@@ -23,11 +24,14 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if torch.cuda.is_available() else "ERROR")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc at start, and takes no seeded request
 os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # see ONLY_NCCL
 os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
 if not torch.cuda.is_available():
     os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM would take that for a GPU still to come, and use Triton
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 if not torch.distributed.is_initialized():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -37,6 +41,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from pj.engines.vllm_prompts import engine_input
 
 STEPS_BETWEEN_STOPS = 8
+MAX_RUNNING = 320  # samples decoded at once: a whole step of the paper's
 MAX_JOBS = 256  # of a stream, whose pixels vLLM holds at once
 # vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
@@ -53,6 +58,7 @@ class VllmEngine:
         max_images: int,
         memory: float,
         tensor_parallel: int,
+        will_sync: bool,
     ) -> None:
         self.codec, self.asleep, self.peers, self.request_ids = codec, False, None, count()
         if tensor_parallel > 1:
@@ -62,17 +68,17 @@ class VllmEngine:
             placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
             placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
             placement["block_size"] = 32  # a group shares only whole blocks of its prompt, and the default is 128
-        # It loads the real weights even if a sync follows: dummy ones would leave its buffers random.
         try:
             self.llm = LLM(
                 str(weights.folder),
-                load_format="safetensors",  # never a pickle
+                load_format="dummy" if will_sync or weights.adapters else "safetensors",  # never a pickle
                 dtype=devices.compute_dtype(),
                 distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
                 tensor_parallel_size=tensor_parallel,
                 distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
                 cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
                 max_model_len=min(max_length, codec.context_length),
+                max_num_seqs=MAX_RUNNING,
                 limit_mm_per_prompt={"image": max(1, max_images), "video": 0},
                 mm_processor_kwargs=codec.pixel_limit,
                 enable_prefix_caching=True,  # this is what lets a group share its prefill
@@ -88,8 +94,8 @@ class VllmEngine:
                 f"vLLM did not start: {first_line(error)} "
                 "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
             ) from None
-        if weights.adapters:
-            self.sync(weights.read_all())
+        if weights.adapters and not will_sync:
+            self.sync(merged(weights))
 
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
@@ -112,7 +118,7 @@ class VllmEngine:
         torch.cuda.empty_cache()  # vLLM can't use what the trainer's allocator is sitting on
         if self.asleep:
             self.llm.wake_up(["weights"])
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        load_weights(self.llm, weights)
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])

@@ -85,7 +85,7 @@ def test_vllm_starts_frees_its_memory_and_takes_new_weights(models, cases_file, 
     run("tests/vllm_engine/scenario.py", models("qwen3"), cases_file, tmp_path / "results.json", env=expandable)
     results = json.loads((tmp_path / "results.json").read_text())
     assert not GPUS or results["share freed by sleep"] > 0.2  # of the 0.3 that it was given
-    for state in ("text alone, after sleep", "synced after sleep"):
+    for state in ("given features", "text alone, after sleep", "synced after sleep"):
         assert results[state] < 0.3 < results["no sync"], state
 
 

@@ -4,9 +4,12 @@ A script, because a process can start only one engine.
 """
 
 import json
+import logging
+import re
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,8 +34,25 @@ def scenario(folder, data, lora_rank):
     prompts = [codec.prompt(case) for case in cases[:3]]  # one image, none, two
     assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
     policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank))
-    engine = start_engine("vllm", StoredWeights(folder), codec, max_length=1024, max_images=2, memory=0.3)
+    limits = {"max_length": 1024, "max_images": 2, "memory": 0.3}
+    engine = start_engine("vllm", StoredWeights(folder), codec, **limits, will_sync=bool(lora_rank))
     llm, results = engine.llm, {}
+    settings = llm.llm_engine.vllm_config
+    results["loaded"], results["most running"] = (
+        settings.load_config.load_format,
+        settings.scheduler_config.max_num_seqs,
+    )
+    loader = logging.getLogger("vllm.model_executor.model_loader")
+    loader.setLevel(logging.WARNING)
+    loader.addHandler(log := BufferingHandler(capacity=10**6))
+
+    def complaints():
+        return sorted(
+            {text for entry in log.buffer if re.search("Failed to load|not loaded", text := entry.getMessage())}
+        )
+
+    if lora_rank:  # as a trainer starts it: with no weights
+        engine.sync(policy.full_weights())
 
     def sample(prompts=prompts):
         seeds = [[seed_for(row, i) for i in range(4)] for row in range(len(prompts))]
@@ -70,19 +90,26 @@ def scenario(folder, data, lora_rank):
     # A frozen tower's features come with the prompts, so vLLM must do without its own tower.
     with patch.object(policy, "frozen_tower", True):
         FeatureCache().attach(policy, encoded := [replace(prompt) for prompt in prompts])
-    engine.sync((name, torch.zeros_like(weight) if "vis" in name else weight) for name, weight in policy.full_weights())
-    results["given features"], results["no tower"] = gap(encoded), gap()
+        engine.sync((name, 0 * weight if "vis" in name else weight) for name, weight in policy.full_weights())
+        results["given features"], results["no tower"] = gap(encoded), gap()
 
     # On a CPU sleep discards nothing, so do that here: whatever the sync leaves out stays ruined.
     if not torch.cuda.is_available():
         llm.apply_model(lambda model: [parameter.data.fill_(torch.nan) for parameter in model.parameters()])
+        with torch.inference_mode():
+            llm.apply_model(lambda model: [b.fill_(torch.nan) for b in getattr(model, "deepstack_input_embeds", ())])
     free = torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else None
     engine.sleep()
     if free is not None:
         now_free, total = torch.cuda.mem_get_info()
         results["share freed by sleep"] = (now_free - free) / total
     move()
-    results["synced after sleep"] = gap_after_sync()
+    engine.sync(policy.full_weights())
+    # First, since a prompt with an image would overwrite those buffers.
+    alone = pack([Group(prompts[1], engine.generate(prompts[1:2], [[0]], Sampling(2, temperature=0))[0])])
+    results["text alone, after sleep"] = (policy(alone)[1] - alone.engine_logprobs).abs().max().item()
+    results["synced after sleep"] = gap()
+    results["complaints"] = complaints()
 
     move()
     results["prefix cache kept"] = gap_after_sync((llm, "reset_prefix_cache"))

@@ -16,8 +16,17 @@ ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any 
 def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, lora_rank, models, cases_file, tmp_path):
     launch_ranks("tests/vllm_engine/scenario.py", models(name), cases_file, tmp_path / "results.json", lora_rank)
     results = json.loads((tmp_path / "results.json").read_text())
-    for state in ("fresh", "synced", "synced, only the tower moved", "given features", "synced after sleep"):
+    for state in (
+        "fresh",
+        "synced",
+        "synced, only the tower moved",
+        "given features",
+        "text alone, after sleep",
+        "synced after sleep",
+    ):
         assert results[state] < ROUNDING, state
+    assert results["complaints"] == [] and results["most running"] == 320
+    assert results["loaded"] == ("dummy" if lora_rank else "safetensors")
     assert results["no sync"] > ROUNDING and results["answered in a crowd"] == 40
     if not torch.cuda.is_available():  # bf16's rounding would hide these
         assert min(results["prefix cache kept"], results["image cache kept"], results["no tower"]) > 10 * ROUNDING
@@ -50,6 +59,13 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
         )
     by_vllm, by_torch = read_lines(tmp_path / "vllm"), read_lines(tmp_path / "torch")
     assert len(by_vllm) == 8 and (by_vllm == by_torch or torch.cuda.is_available())
+
+
+def test_vllm_compiles_no_sampler_at_start():
+    import pj.engines.vllm_engine  # noqa: F401, I001
+    from vllm import envs
+
+    assert envs.VLLM_USE_FLASHINFER_SAMPLER is False
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from forked import launch_ranks
 from serve import vllm_serve
-from small_models import write_adapter
 from support import evaluated, launch, read_lines, shared, small_config, write_lines
 
 import train
@@ -24,11 +22,15 @@ def texts(folder):
 
 
 def test_two_judges_take_turns_in_one_tensor_parallel_engine(models, cases_file, tmp_path):
+    """With no torchrun, and no --tensor_parallel: the second judge's run has it, and the first must follow."""
     model = models("qwen2.5")
-    adapter = write_adapter(model, tmp_path / "adapter", target_modules="all-linear")
+    train.train(small_config(model, cases_file, tmp_path / "run", max_steps=1, lora_rank=2, lr=0.03, tensor_parallel=2))
+    adapter = tmp_path / "run/final/adapter"
     flags = ["--ckpt", model, adapter, "--data", cases_file, "--limit", 3, "--max_response_tokens", 6]
     flags += ["--max_prompt_tokens", 1024, "--max_pixels", 80 * 80]
-    launch_ranks("evaluate.py", *flags, "--engine", "vllm", "--tensor_parallel", 2, "--out", tmp_path / "out", ranks=2)
+    on_vllm = ["--engine", "vllm", "--ranks", 2, "--out", tmp_path / "out"]
+    launch("evaluate.py", *flags, *on_vllm)
+    assert len(list(tmp_path.glob("out/replies/*"))) == 2  # a file for each judge and engine
     evaluated(tmp_path / "torch", *flags, "--engine", "torch")
     found = texts(tmp_path)
     assert found == texts(tmp_path / "torch") and len(found) >= 24
