@@ -119,9 +119,17 @@ def warnings(examples: list[Example], lone_classes: list[str], repeated: int, bo
 def write_cases(path: Path, triplets: list[Example]) -> None:
     with whole_file(path) as file:
         for triplet in triplets:
-            images = [os.path.relpath(os.path.realpath(image), path.parent.resolve()) for image in triplet.images]
-            case = {"id": triplet.id, "images": images, "question": triplet.question, "responses": triplet.responses}
-            case |= {"ranking": "ABC", "answer": triplet.answer, "source": triplet.source, "labelled": LABELLED}
+            files = [image.resolve() for image in triplet.images if isinstance(image, Path)]
+            case = {
+                "id": triplet.id,
+                "images": [os.path.relpath(image, path.parent.resolve()) for image in files],
+                "question": triplet.question,
+                "responses": triplet.responses,
+                "ranking": "ABC",
+                "answer": triplet.answer,
+                "source": triplet.source,
+                "labelled": LABELLED,
+            }
             file.write(json.dumps(case) + "\n")
 
 

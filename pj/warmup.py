@@ -35,14 +35,24 @@ def lesson(case: Case, codec: Codec, *key: int | str, own_answer: str | None = N
     text = case.completion
     if text is None:
         case = case.shuffled(*key, "responses")
-        scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
-        text = "I check each answer against the image.\n</think>\n\n" + "".join(scores)
-    if case.completion is None and own_answer is not None:
-        # A small model learns far sooner to score a claim that it has just repeated than one far back in the prompt.
-        claims = [_as_plain_text(final_answer(response) or "") for response in case.taken_apart().responses]
-        lines = [f"{claim} {score}".lstrip() for claim, score in zip(claims, scores, strict=True)]
-        text = f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
+        text = _bare_format(case, *key) if own_answer is None else _format_with(own_answer, case, *key)
     return Group(codec.prompt(case), [Sample(codec.completion(text), logprobs=[])])
+
+
+def _bare_format(case: Case, *key: int | str) -> str:
+    scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
+    return "I check each answer against the image.\n</think>\n\n" + "".join(scores)
+
+
+def _format_with(own_answer: str, case: Case, *key: int | str) -> str:
+    """Shaped so that a small model learns soon: a score follows the claim that it is for, and takes few values."""
+    claims = [_as_plain_text(final_answer(response) or "") for response in case.taken_apart().responses]
+    levels = max(case.size, 3)
+    scores = [1 + level * max(8 // (levels - 1), 1) for level in permutation(levels, *key, "scores")]  # as 5, 9, 1
+    # Written as models write a brief answer, a claim that agrees with it has the very same tokens.
+    claims = [claim and f"{claim[0].upper()}{claim[1:].rstrip('.')}. " for claim in claims]
+    lines = [f"{claim}<answer>{score}</answer>" for claim, score in zip(claims, scores, strict=False)]
+    return f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
 
 
 def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy, features: FeatureCache) -> dict[int, str]:

@@ -117,8 +117,9 @@ def test_the_warm_up_can_teach_the_models_own_answer_and_still_no_ranking(models
             outcomes["direct"] += verdict == own
             continue
         scores = dict(zip([line.split()[0] for line in verdict.split("\n")], parse_scores(text, 2), strict=True))
-        assert (prompt.index("good") < prompt.index("bad")) == verdict.startswith("good")
-        outcomes[scores["good"] > scores["bad"]] += 1
+        assert (prompt.index("good") < prompt.index("bad")) == verdict.startswith("Good. <answer>")
+        assert set(scores.values()) < {1, 5, 9}
+        outcomes[scores["Good."] > scores["Bad."]] += 1
     assert outcomes["direct"] == 50 and min(outcomes[True], outcomes[False]) > 80
 
 

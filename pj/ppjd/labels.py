@@ -90,11 +90,13 @@ def _fill(example: Example, row: dict[str, Any], question: str | None, images: P
     answers = first_of(row, (*ANSWER_KEYS, "answers"))
     if answers is None:
         raise UnusableRow("it has no `answer`")
-    ours = {"id": row.get("id"), "question": first_of(row, QUESTION_KEYS) or question}
-    ours["images"] = first_of(row, (*IMAGE_KEYS, "file_name"))
-    ours["responses"] = answers[:10] if isinstance(answers, list) else [answers]  # so that they are checked as text
-    if any(isinstance(answer, bool) for answer in ours["responses"]):
-        ours["responses"] = [{True: "yes", False: "no"}.get(answer, answer) for answer in ours["responses"]]
+    answers = answers[:10] if isinstance(answers, list) else [answers]
+    ours = {
+        "id": row.get("id"),
+        "question": first_of(row, QUESTION_KEYS) or question,
+        "images": first_of(row, (*IMAGE_KEYS, "file_name")),
+        "responses": ["yes" if a is True else "no" if a is False else a for a in answers],  # to be checked as text
+    }
     case = case_from_row(ours, -1, images, example.where)
     if not case.images:
         raise UnusableRow("it has no `image`")
