@@ -55,11 +55,13 @@ def read_examples(source: Path, arguments: argparse.Namespace) -> list[Example]:
         if arguments.classes:
             raise UserError(f"--classes is for a folder of class folders, and {source} is a file")
         images, embedded = arguments.images or source.parent, arguments.out / "images"
-        return list(read_labelled_rows(source, arguments.question, images, embedded))
+        if not (examples := list(read_labelled_rows(source, arguments.question, images, embedded))):
+            raise UserError(f"{source} has no rows")
+        return examples
     if not (arguments.question or "").strip():
         raise UserError(f'{source} is a folder: give the --question that its classes answer, such as "What is this?"')
     try:
-        return list(read_folders(source, arguments.question, arguments.classes))
+        return list(read_folders(source, arguments.question, [name.rstrip("/") for name in arguments.classes]))
     except OSError as error:
         raise UserError(f"{source} can't be read: {first_line(error)}") from None
 
@@ -68,7 +70,7 @@ def drop_repeats(examples: list[Example]) -> None:
     """Of those with the same images and question, one stays: a held-out one first. If they disagree, none does."""
     repeats = defaultdict(list)
     for example in sorted(alive(examples), key=lambda example: example.split != "validation"):
-        repeats[example.subject, example.question].append(example)
+        repeats[example.subject, example.question_key].append(example)
     for first, *others in repeats.values():
         for other in others:
             other.dropped = Drop("another row has the same image and question", first.where)
@@ -83,7 +85,10 @@ def choose_held_out(examples: list[Example], share: float, seed: int, spared: li
     ordered = sorted(by_image.values(), key=lambda example: (example.accepted[0], seed_for(seed, example.subject)))
     wanted = max(2, round(share * len(ordered))) if share else 0  # it takes two to swap answers
     count = min(wanted, MOST_VALIDATION_IMAGES, len(ordered) - 2)
-    return [ordered[(2 * i + 1) * len(ordered) // (2 * count)] for i in range(count)]
+    chosen = [ordered[(2 * i + 1) * len(ordered) // (2 * count)] for i in range(count)]
+    if len(answers := {example.accepted[0] for example in chosen}) == 1:  # the others are too rare for a share
+        chosen += [example for example in ordered if example.accepted[0] not in answers][:1]
+    return chosen
 
 
 def divide(examples: list[Example], held_out: list[Example]) -> None:
@@ -100,7 +105,7 @@ def divide(examples: list[Example], held_out: list[Example]) -> None:
     apply(place, examples)
 
 
-def warnings(examples: list[Example], lone_classes: list[str], repeated: int, borrowed: int) -> Iterator[str]:
+def about_folders(examples: list[Example], lone_classes: list[str]) -> Iterator[str]:
     def dropped_as(reason: str) -> list[str]:
         return [example.where for example in examples if example.dropped and example.dropped.reason == reason]
 
@@ -110,8 +115,19 @@ def warnings(examples: list[Example], lone_classes: list[str], repeated: int, bo
             yield f"{what} were left out ({len(names)}): {', '.join(names[:10])}{more}"
     if lone_classes:
         yield f"classes with one photo can't be in both splits ({len(lone_classes)}): {', '.join(lone_classes)}"
-    if repeated > 0.1 * len(alive(examples)):
-        yield f"{repeated} cases show an image again, so that a common answer is as often wrong as right"
+    trained_on = {example.answer for example in examples if example.split == "train"}
+    if untrained := sorted({str(example.answer) for example in alive(examples) if example.answer not in trained_on}):
+        yield f"classes that are only in validation ({len(untrained)}): {', '.join(untrained)}"
+
+
+def about_swaps(triplets: dict[str, list[Example]], borrowed: int) -> Iterator[str]:
+    for split, own in triplets.items():
+        uses = Counter(triplet.where for triplet in own)
+        if (repeated := len(own) - len(uses)) > 0.1 * len(uses):
+            yield (
+                f"{repeated} of {len(own)} {split} cases show an image again (one is shown {max(uses.values())} "
+                "times), so that a common answer is as often wrong as right"
+            )
     if borrowed:
         yield f"in {borrowed} cases the wrong answer is another question's and may be implausible: check blind_accuracy"
 
@@ -143,6 +159,8 @@ def build(arguments: argparse.Namespace) -> None:
     apply(partial(checks.check_images, excluded={}), examples)
     drop_repeats(examples)
     photos = Counter(example.answer or "" for example in alive(examples) if source.is_dir())
+    if photos:  # so that a source one level off shows at once
+        print(f"{len(photos)} classes:", ", ".join(f"{name} ({count})" for name, count in photos.most_common(20)))
     lone_classes = [name for name, count in photos.items() if count == 1]
     given = [example for example in alive(examples) if example.split == "validation"]
     divide(
@@ -163,10 +181,11 @@ def build(arguments: argparse.Namespace) -> None:
 
     for split in SPLITS:
         write_cases(out / f"{split}.jsonl", triplets[split])
-    settings = {name: getattr(arguments, name) for name in ("source", "question", "classes", "seed")}
+    settings = {name: getattr(arguments, name) for name in ("question", "classes", "seed")}
+    settings["source"] = str(source.resolve())
     settings["validation_share"] = None if given else arguments.validation_share
-    noticed = warnings(examples, lone_classes, len(kept) - len(alive(examples)), borrowed)
-    write_summary(out, store, None, settings, rows_in=len(examples), warnings=list(noticed))
+    warnings = [*(about_folders(examples, lone_classes) if source.is_dir() else []), *about_swaps(triplets, borrowed)]
+    write_summary(out, store, None, settings, rows_in=len(examples), warnings=warnings)
 
 
 def main() -> None:
@@ -176,7 +195,7 @@ def main() -> None:
         if out.is_relative_to(source) or source in [out / f"{split}.jsonl" for split in SPLITS]:
             raise UserError(f"--out {arguments.out} would write into the source: name another folder")
         require_writable(arguments.out)
-        require_ours(arguments.out, arguments.source, is_ours)
+        require_ours(arguments.out, str(source), is_ours)
         with claim(str(arguments.out)):
             build(arguments)
 

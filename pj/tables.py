@@ -11,7 +11,7 @@ from pj.errors import UnusableRow
 from pj.json_rows import parse_row
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
-KNOWN_COLUMN = re.compile(r"question|instruction|prompt|(response|image)(s|_\d+)?")
+KNOWN_COLUMN = re.compile(r"question|instruction|prompt|(response|image)(s|_\d+)?|image_path|file_?name")
 HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
 
 
@@ -84,8 +84,8 @@ def _separator(header: str, line: int) -> str:
         raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in fits)}; use one separator")
     if not fits:
         raise ValueError(
-            f"line {line} is {header.strip()[:60]!r}, but it must be a header such as question,response_1,response_2, "
-            "with commas, semicolons, tabs or pipes as its separator"
+            f"line {line} is {header.strip()[:60]!r}, but it must be a header such as question,response_1,response_2 "
+            "or image,question,answer, with commas, semicolons, tabs or pipes as its separator"
         )
     return fits[0]
 

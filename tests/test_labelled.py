@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -44,7 +45,9 @@ def write_rows(folder, questions_and_answers, **more):
     return rows
 
 
-@pytest.mark.parametrize("sizes", [{"cat": 80, "dog": 12, "sea_lion": 8}, {"yes": 70, "no": 30}])
+@pytest.mark.parametrize(
+    "sizes", [{"cat": 80, "dog": 12, "sea_lion": 8}, {"yes": 70, "no": 30}, {"cat": 100, "dog": 50}]
+)
 def test_the_order_is_true_and_no_rule_on_the_text_can_find_it(sizes, tmp_path):
     source, out = write_class_folders(tmp_path / "photos", sizes), tmp_path / "out"
     summary, training, validation = built(source, out)
@@ -61,6 +64,56 @@ def test_the_order_is_true_and_no_rule_on_the_text_can_find_it(sizes, tmp_path):
     held_out = Counter(path.parent.name for path in photos_of(validation, out))
     assert all(abs(held_out[name] - size / 5) < 1 for name, size in sizes.items())
     assert any("show an image again" in warning for warning in summary["warnings"])
+    assert not any("the rule" in warning for warning in summary["warnings"])
+
+
+def test_a_rare_class_still_gives_a_validation_split(tmp_path):
+    summary, training, validation = built(write_class_folders(tmp_path / "p", {"cat": 30, "dog": 2}), tmp_path / "out")
+    assert all({case["answer"] for case in cases} == {"cat", "dog"} for cases in (training, validation))
+    assert any("validation cases show an image again (one is shown 6 times)" in text for text in summary["warnings"])
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("seg_train", "seg_test"), ("Training Set", "Validation Set")])
+def test_split_folders_never_become_classes(names, tmp_path, monkeypatch, capsys):
+    sizes = {f"{split}/{name}": 3 for split in names for name in ("cat", "dog", "@eaDir")}
+    source = write_class_folders(tmp_path / "photos", sizes | {f"{names[1]}/unknown": 1, "more": 0})
+    noise(12, 12, seed=99).save(source / names[0] / "preview.jpg")
+    (source / names[0] / "cat/phone.HEIC").write_text("")
+    summary, training, validation = built(source, tmp_path / "out", "--classes", "cat/", "dog/", "unknown")
+    assert {case["answer"] for case in training} == {"cat", "dog"}
+    assert {path.parent.parent.name for path in photos_of(validation, tmp_path / "out")} == {names[1]}
+    assert "3 classes: " in capsys.readouterr().out
+    assert "classes that are only in validation (1): unknown" in summary["warnings"]
+    dropped = reasons(tmp_path / "out")
+    assert "convert it" in dropped["phone.HEIC"] and {"preview.jpg", "more"} < dropped.keys()
+
+    monkeypatch.chdir(source / names[0])  # the same source by another name
+    assert built(Path(".."), tmp_path / "out")[1] == training
+
+
+def test_an_option_is_named_by_its_letter_or_its_text_and_never_guessed_from_a_number(tmp_path):
+    given = ["(a)", "B.", "3", "B. 2", 1, "4", "A"]
+    rows = write_rows(tmp_path, [(f"Question {i}?", answer) for i, answer in enumerate(given)], choices=["1", "2", "3"])
+    rows[-1]["choices"] = "1; 2; 3"
+    _, cases, _ = built(write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "out", "--validation_share", 0)
+    assert {case["id"][:2]: case["answer"] for case in cases} == {"q0": "A", "q1": "B", "q2": "C", "q3": "B"}
+    details = [row["detail"] for row in read_lines(tmp_path / "out/dropped.jsonl")]
+    assert all(map(str.__contains__, details, ["give the letter", "none of its options", "no JSON list"]))
+    assert len(details) == 3
+
+
+@pytest.mark.parametrize(
+    "cells", ['navy,"[""blue""]"', ',"[""navy"", ""blue""]"', ',"[{""answer"": ""navy""}, {""answer"": ""blue""}]"']
+)
+def test_an_accepted_answer_is_never_the_wrong_one(cells, tmp_path):
+    write_rows(tmp_path, [("", "")] * 4)
+    lines = ["file_name,answer,answers", f"0.png,{cells}", "1.png,blue,", "2.png,cr\u00e8me,", "3.png,cre\u0300me,"]
+    (tmp_path / "rows.csv").write_text("\n".join(lines), "utf-8")
+    for seed in range(4):
+        flags = ["--question", "Colour?", "--validation_share", 0, "--seed", seed]
+        _, cases, _ = built(tmp_path / "rows.csv", tmp_path / "out", *flags)
+        assert {"navy", "blue"} < {case["answer"] for case in cases}
+        assert all([claim[:2] for claim in claims(case)[:2]].count("cr") == 1 for case in cases)
 
 
 def test_real_photos_pass_the_shortcut_check_and_keep_their_own_split(tmp_path):
@@ -181,6 +234,13 @@ def test_a_mistake_is_named_and_changes_nothing(flags, message, tmp_path, monkey
     assert "responses" not in mine.read_text() and not (tmp_path / "photos/out").exists()
 
 
+def test_a_source_one_level_too_high_is_told_so(tmp_path, capsys):
+    source = write_class_folders(tmp_path / "archive", {"PetImages/cat": 3, "PetImages/dog": 3})
+    with pytest.raises(SystemExit, match="2"):
+        built(source, tmp_path / "out")
+    assert "has only the class PetImages" in capsys.readouterr().err
+
+
 def test_neither_builder_replaces_the_others_files(tmp_path, capsys):
     source = write_lines(tmp_path / "rows.jsonl", write_rows(tmp_path, [("Q", i % 2) for i in range(8)]))
     built(source, tmp_path / "labelled")
@@ -189,3 +249,11 @@ def test_neither_builder_replaces_the_others_files(tmp_path, capsys):
         with pytest.raises(SystemExit, match="2"):
             run_script(script, "--source", source, "--out", out)
         assert "was not built by this command" in capsys.readouterr().err
+
+
+def test_a_build_in_the_first_format_is_still_read_and_can_be_rebuilt(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored/labelled-1", tmp_path / "stored")
+    cases, skipped = read_cases(str(stored / "built"), "train")
+    assert not skipped and sorted(case.answer for case in cases) == ["blue", "red"]
+    assert all(case.responses[0].endswith(case.images[0].parent.name) and case.ranking == "ABC" for case in cases)
+    assert len(built(stored / "photos", stored / "built", "--validation_share", 0)[1]) == 2

@@ -1,7 +1,9 @@
 """Labelled images as drafts with no responses yet: from class folders, or from rows of image, question and answer."""
 
 import os
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +16,17 @@ from pj.cases import case_from_row
 from pj.errors import UnusableRow, UserError
 from pj.files import SPLIT_NAMES, as_object, is_unicode, read_rows
 from pj.images import digest
+from pj.json_rows import parse_row
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.sources import ANSWER_KEYS, IMAGE_KEYS, QUESTION_KEYS, first_of, with_options
 from pj.storage import writing
 
 MAX_ANSWER_CHARACTERS = 100
+HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # how such names begin
 SPLIT_OF = dict.fromkeys(["train", "training"], "train")
 SPLIT_OF |= dict.fromkeys([*SPLIT_NAMES["validation"], "testing"], "validation")
 STRAY, EMPTY = "it is not a photo in a class folder", "the folder holds no photo"
+HEIC = "it is in HEIC, which can't be read: convert it to JPEG"
 
 
 @dataclass
@@ -29,50 +34,68 @@ class Example(Draft):
     split: str = ""  # until it is chosen, empty if the source names none
     accepted: list[str] = field(default_factory=list)  # the keys of its right answers, `answer` first
 
+    @property
+    def question_key(self) -> str:
+        return " ".join(unicodedata.normalize("NFKC", self.question).casefold().split())
+
 
 def answer_key(answer: str) -> str:
     """The same for "Two", "2" and "2.0"."""
-    key = normalized(answer) or answer
+    key = normalized(unicodedata.normalize("NFKC", answer)) or answer
     with suppress(ValueError):
         return repr(float(key))
     return key
 
 
 def read_folders(root: Path, question: str, classes: list[str]) -> Iterator[Example]:
-    """Every file under `root` is accounted for. A class may be called "train": a split holds folders, not photos."""
-    has_splits = any(
-        SPLIT_OF.get(path.name.lower()) == "train" and path.is_dir() and not any(map(_is_photo, path.iterdir()))
-        for path in root.iterdir()
-        if path.is_dir() and any(inner.is_dir() for inner in path.iterdir())
-    )
-    places: list[tuple[Path, str | None]] = [(path, "") for path in sorted(root.iterdir())]  # each with its split
-    if has_splits:
-        places = []
-        for path in sorted(root.iterdir()):
-            split = SPLIT_OF.get(path.name.lower()) if path.is_dir() else None
-            places += [(inner, split) for inner in sorted(path.iterdir()) or [path]] if split else [(path, None)]
-    names = {path.name for path, split in places if split is not None and path.is_dir() and not _is_hidden(path)}
+    """Every file under `root` is accounted for."""
+    places, source = list(_places(root)), root.resolve().name
+    names = {path.name for path, split in places if split is not None}
     if unknown := set(classes) - names:
         raise UserError(f"{root} has no class {', '.join(sorted(unknown))}. It has {', '.join(sorted(names))}")
+    if len(names) == 1:
+        raise UserError(f"{root} has only the class {min(names)}. Give as --source the folder that holds the classes")
 
     for place, split in places:
-        is_class = split is not None and place.name in names and place.is_dir()
-        if is_class and classes and place.name not in classes:
+        if split is not None and classes and place.name not in classes:
             continue
         files = _files_under(place)
-        photos = {file for file in files if is_class and _is_photo(file) and not _is_hidden(file, place)}
-        if is_class and not photos:
-            yield Example(str(place), root.name, dropped=Drop(EMPTY))
+        photos = set() if split is None else set(_photos_under(place))
+        if not files or (split is not None and not photos):
+            yield Example(str(place), source, dropped=Drop(EMPTY))
         for file in files:
-            example = Example(
-                str(file), root.name, file.relative_to(root).as_posix(), question, (file,), split=split or ""
-            )
+            example = Example(str(file), source, file.relative_to(root).as_posix(), question, (file,))
+            example.split = split or ""
             if file not in photos:
-                example.dropped = Drop(STRAY)
+                example.dropped = Drop(HEIC if file.suffix.lower() in (".heic", ".heif") else STRAY)
             elif not is_unicode(str(file)):
                 example.dropped = Drop("its name is not valid Unicode")
             _set_answers(example, [place.name.replace("_", " ")])
             yield example
+
+
+def _places(root: Path) -> Iterator[tuple[Path, str | None]]:
+    """Each class folder with its split, empty if there are none; and each other file or folder with None."""
+    entries = sorted(root.iterdir())
+    has_splits = any(
+        _split_named(path) and _holds_folders_of_photos(path) for path in entries
+    )  # "train" may be a class
+    for path in entries:
+        split = _split_named(path) if has_splits else ""
+        for place in (sorted(path.iterdir()) if split else []) or [path]:
+            is_class = place.is_dir() and not _is_hidden(place) and (place != path or not has_splits)
+            yield place, split if is_class else None
+
+
+def _split_named(path: Path) -> str | None:
+    """As in train, seg_train and Training Set."""
+    words = re.findall("[a-z]+", path.name.lower()) if path.is_dir() else []
+    return next((SPLIT_OF[word] for word in words if word in SPLIT_OF), None)
+
+
+def _holds_folders_of_photos(folder: Path) -> bool:
+    photos = _photos_under(folder)
+    return sum(photo.parent != folder for photo in photos) > len(photos) / 2
 
 
 def read_labelled_rows(path: Path, question: str | None, images: Path, embedded: Path) -> Iterator[Example]:
@@ -87,15 +110,11 @@ def read_labelled_rows(path: Path, question: str | None, images: Path, embedded:
 
 
 def _fill(example: Example, row: dict[str, Any], question: str | None, images: Path, embedded: Path) -> None:
-    answers = first_of(row, (*ANSWER_KEYS, "answers"))
-    if answers is None:
-        raise UnusableRow("it has no `answer`")
-    answers = answers[:10] if isinstance(answers, list) else [answers]
     ours = {
         "id": row.get("id"),
         "question": first_of(row, QUESTION_KEYS) or question,
-        "images": first_of(row, (*IMAGE_KEYS, "file_name")),
-        "responses": ["yes" if a is True else "no" if a is False else a for a in answers],  # to be checked as text
+        "images": first_of(row, (*IMAGE_KEYS, "file_name", "filename")),
+        "responses": _answers_in(row),  # to be checked as text
     }
     case = case_from_row(ours, -1, images, example.where)
     if not case.images:
@@ -109,8 +128,38 @@ def _fill(example: Example, row: dict[str, Any], question: str | None, images: P
     if not is_unicode(example.question + example.source):
         raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
     example.images = tuple(_as_file(image, embedded) for image in case.images if isinstance(image, Path | bytes))
-    letters = {answer_key(text): letter for letter, text in OPTION.findall(example.question)}
-    _set_answers(example, [letters.get(answer_key(answer), answer) for answer in case.responses])
+    options = OPTION.findall(example.question)
+    _set_answers(example, _as_letters(case.responses, options) if len(options) > 1 else list(case.responses))
+
+
+def _answers_in(row: dict[str, Any]) -> list[Any]:
+    """The main one first."""
+    answers = []
+    for given in (first_of(row, (*ANSWER_KEYS, "label")), first_of(row, ("answers",))):
+        if isinstance(given, str) and re.fullmatch(r"""(?s)\s*\[\s*["'{].*]\s*""", given):  # a list in a CSV's cell
+            if not isinstance(given := parse_row(given), list):
+                raise UnusableRow('its answers are no JSON list, such as ["navy", "blue"]')
+        answers += given if isinstance(given, list) else [] if given is None else [given]
+    if not answers:
+        raise UnusableRow("it has no `answer`")
+    if (options := first_of(row, ("options", "choices"))) is not None:
+        if not isinstance(options, list | dict):
+            raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
+        if type(answers[0]) is int:
+            raise UnusableRow("its answer is a number, which may count the options or be one of them: give the letter")
+    answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as VQA has them
+    return ["yes" if answer is True else "no" if answer is False else answer for answer in answers[:10]]
+
+
+def _as_letters(answers: Sequence[str], options: list[tuple[str, str]]) -> list[str]:
+    """The answers "B", "(b)", "blue" and "B. blue" are all B."""
+    letters = {}
+    for letter, text in options:
+        letters |= {answer_key(form): letter for form in (text, f"{letter}. {text}", f"({letter}) {text}")}
+    letters |= {answer_key(letter): letter for letter, _ in options}
+    if unknown := [answer for answer in answers if answer_key(answer) not in letters]:
+        raise UnusableRow(f"its answer {unknown[0]!r} is none of its options")
+    return [letters[answer_key(answer)] for answer in answers]
 
 
 def _set_answers(example: Example, answers: list[str]) -> None:
@@ -134,10 +183,11 @@ def _files_under(place: Path) -> list[Path]:
     return sorted(Path(folder, name) for folder, _, names in os.walk(place, followlinks=True) for name in names)
 
 
-def _is_photo(path: Path) -> bool:
-    return path.suffix.lower() in Image.registered_extensions() and not _is_hidden(path)
+def _photos_under(folder: Path) -> list[Path]:
+    kinds = Image.registered_extensions()
+    return [file for file in _files_under(folder) if file.suffix.lower() in kinds and not _is_hidden(file, folder)]
 
 
 def _is_hidden(path: Path, under: Path | None = None) -> bool:
     """What an operating system or an editor leaves behind."""
-    return any(part.startswith((".", "__MACOSX")) for part in path.relative_to(under or path.parent).parts)
+    return any(part.startswith(HIDDEN) for part in path.relative_to(under or path.parent).parts)

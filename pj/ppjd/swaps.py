@@ -23,7 +23,8 @@ INFERENCES = (  # sound, and unsound
     ("so I go with that", "so I exclude that"),
     ("so it must be that", "so it can't be that"),
 )
-NO_THIRD_ANSWER = ("neither", "both", "unknown")  # for r_pr. If it repeated r_p's answer, r_c would be the odd one out
+# For r_pr, a word of each length. If it repeated r_p's answer, r_c would be the odd one out.
+NO_THIRD_ANSWER = ("nil", "both", "other", "unsure", "neither", "anything", "uncertain")
 
 OPENINGS = (8, 6, 5, 4, 3, 2, 1)  # words. Questions that begin alike are taken to have answers of one kind
 VAGUE = set("what which is are was were do does the a an this that these those it of in on s kind type".split())  # noqa: SIM905
@@ -36,8 +37,7 @@ def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[E
     for pool in _pools(examples):
         answers = list({example.accepted[0]: example.answer or "" for example in pool}.values())
         for one, other in _pairs(pool, rng):
-            wrong = (answer for answer in rng.sample(answers, min(len(answers), 32)) + list(NO_THIRD_ANSWER))
-            third = next(answer for answer in wrong if answer_key(answer) not in one.accepted + other.accepted)
+            third = _third_answer(one, other, rng.sample(answers, min(len(answers), 32)))
             mine, theirs, unsound = _worded([one.answer or "", other.answer or "", third], rng)
             triplets += [_triplet(one, other, [mine, theirs, unsound]), _triplet(other, one, [theirs, mine, unsound])]
             borrowed += 2 * (one.question != other.question)
@@ -51,7 +51,7 @@ def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[E
 def _pools(examples: list[Example]) -> Iterator[list[Example]]:
     """Examples that can trade answers: those of one question if it has several, else those of the likest questions."""
     left = []
-    for pool in _grouped(examples, lambda example: example.question.casefold()):
+    for pool in _grouped(examples, lambda example: example.question_key):
         if _has_several_answers(pool):
             yield pool
         elif len(pool) >= TELLING or _names_its_answer(pool[0]):
@@ -74,7 +74,7 @@ def _kind(example: Example, length: int) -> Hashable:
         return tuple(letters) if example.answer in letters else None
     if example.accepted[0] in ("yes", "no"):
         return "yes or no"
-    opening = re.findall(r"\w+", example.question.casefold())[:length]
+    opening = re.findall(r"\w+", example.question_key)[:length]
     return (example.accepted[0][-1].isdigit(), *opening) if set(opening) - VAGUE else None
 
 
@@ -98,6 +98,12 @@ def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, E
         for example in alike:
             if partner := next((other for other in islice(in_turn, len(others)) if _differ(example, other)), None):
                 yield example, partner
+
+
+def _third_answer(one: Example, other: Example, answers: list[str]) -> str:
+    length = (len(one.answer or "") + len(other.answer or "")) / 2
+    candidates = answers + sorted(NO_THIRD_ANSWER, key=lambda filler: abs(len(filler) - length))
+    return next((answer for answer in candidates if answer_key(answer) not in one.accepted + other.accepted), "none")
 
 
 def _worded(answers: list[str], rng: random.Random) -> list[str]:
