@@ -48,7 +48,7 @@ def why_no_gpu() -> str:
     causes, driver, visible = [], _cuda_of_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
     needed = int((torch.version.cuda or "0").partition(".")[0])
     if not needed:
-        causes.append(f"torch {torch.__version__} is a CPU build: pip install --force-reinstall torch")
+        causes.append(f"torch {torch.__version__} is a CPU build: pip install --force-reinstall -r requirements.txt")
     if driver is None:
         causes.append("there is no NVIDIA device or driver: check nvidia-smi, and give a container --gpus all")
     elif driver[0] < needed:
@@ -57,9 +57,10 @@ def why_no_gpu() -> str:
             f"the NVIDIA driver is too old: it runs CUDA {driver[0]}.{driver[1]}, and this torch is built for "
             f"{torch.version.cuda}. Use {newer}, or builds of torch and vLLM for CUDA {driver[0]}"
         )
-    if visible is not None and (visible.strip() in ("", "-1") or not causes):
-        causes.append(f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU of this machine: unset it")
-    return ". Also, ".join(causes) or "the NVIDIA driver offers no device that works: check nvidia-smi"
+    if visible is not None and visible.strip() in ("", "-1"):
+        causes.append(f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU: unset it")
+    among = "" if visible is None else f" among CUDA_VISIBLE_DEVICES={visible!r}"
+    return ". Also, ".join(causes) or f"the NVIDIA driver offers no device that works{among}: check nvidia-smi"
 
 
 def slow_on_cpu(model: str) -> str:
@@ -105,7 +106,7 @@ def process_group() -> Iterator[None]:
     backend = "gloo"
     if torch.cuda.is_available():
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
-            raise UserError(f"there are more ranks than GPUs on this node: use --nproc_per_node {gpus}")
+            raise UserError(f"there are more ranks than GPUs on this node: give {gpus} as --nproc_per_node or --ranks")
         torch.cuda.set_device(device())
         backend = "nccl"
     if int(os.environ.get("WORLD_SIZE", 1)) == int(os.environ.get("LOCAL_WORLD_SIZE", 1)):

@@ -1,5 +1,7 @@
 """How `make test-gpu` reports: a line per check, within a time limit, and at the end what it had to skip."""
 
+import faulthandler
+import os
 import subprocess
 import time
 
@@ -10,10 +12,11 @@ from pj import devices
 
 LONGEST_COMMAND = 300  # seconds; one that takes longer has hung
 WINDING_DOWN = 75  # seconds, for the imports before the clock starts and for a command that is cut short to end
+HANG = 50  # seconds past the deadline, within WINDING_DOWN
 
 
 def pytest_addoption(parser):
-    parser.addoption("--minutes", type=float, default=10, help="checks that don't fit in this time are skipped")
+    parser.addoption("--minutes", type=float, default=10, help="checks that don't fit in this time are not run")
     parser.addoption("--rehearse", action="store_true", help="try the checks' own code on a CPU, with small models")
 
 
@@ -23,7 +26,7 @@ def pytest_configure(config):
 
 class Checklist:
     def __init__(self, config):
-        self.config, self.skipped = config, []
+        self.config, self.skipped, self.is_incomplete = config, [], False
         self.deadline = time.monotonic() + 60 * config.getoption("minutes") - WINDING_DOWN
 
     def say(self, line):
@@ -33,7 +36,8 @@ class Checklist:
         return self.deadline - time.monotonic()
 
     def out_of_time(self):
-        pytest.skip("out of time; for these too, use make test-gpu MINUTES=30")
+        self.is_incomplete = True
+        pytest.skip("out of time")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
@@ -42,6 +46,13 @@ class Checklist:
             self.skipped.append(f"all {len(session.items)} checks: they need a GPU")
             session.testsfailed = 1
             return True
+        # A check that hangs in this process, on a kernel or a collective, ends it with a traceback.
+        faulthandler.dump_traceback_later(max(self.seconds_left(), 0) + HANG, exit=True, file=os.dup(2))
+
+    def pytest_sessionfinish(self, session):
+        faulthandler.cancel_dump_traceback_later()
+        if self.is_incomplete:  # what was cut short may have hung
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self):
@@ -62,6 +73,8 @@ class Checklist:
             self.skipped.append(f"{name}: {report.longrepr[2].removeprefix('Skipped: ')}")
 
     def pytest_unconfigure(self):
+        if self.is_incomplete:
+            self.say("INCOMPLETE: the time ran out. For the rest, use make test-gpu MINUTES=30")
         if self.config.getoption("rehearse"):
             self.say("this was a rehearsal, which says nothing about any GPU")
         self.say("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
@@ -79,6 +92,7 @@ def run(request):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         result = subprocess.run(command, cwd=ROOT, env=environment(**env or {}), **output)
         if result.returncode and checklist.seconds_left() < 0:
+            checklist.say(f"{arguments[0]} was cut short after {seconds:.0f} s, at:\n{result.stdout[-1000:]}")
             checklist.out_of_time()
         if result.returncode:
             ending = f"hung for {seconds} seconds" if result.returncode == 124 else f"ended with {result.returncode}"

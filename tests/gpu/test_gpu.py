@@ -33,6 +33,7 @@ DEVICE, GPUS = devices.device(), devices.gpu_count()
 RANKS = GPUS or 2  # without a GPU this is a rehearsal
 # Where eight GPUs would share them, the weights, gradients, moments and reference of the 4B are 80 GB.
 OFFLOAD = {"offload_optimizer": True, "offload_reference": True} if GPUS < 2 else {}
+MEMORY_OF_EACH_GPU = "from torch import cuda; print([list(cuda.mem_get_info(i)) for i in range(cuda.device_count())])"
 
 needs_vllm = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed, and the recipes need it")
 needs_two = pytest.mark.skipif(RANKS < 2, reason="there is only one GPU")
@@ -62,14 +63,15 @@ def qwen3_4b(tmp_path_factory, models):
     return folder
 
 
-def test_torch_has_kernels_for_the_gpu_and_its_memory_is_free(record_property):
+def test_torch_has_kernels_for_the_gpu_and_its_memory_is_free(run, record_property):
     ones = torch.ones(64, 64, dtype=torch.bfloat16, device=DEVICE)
     assert (ones @ ones).eq(64).all()
     if GPUS:
         record_property("GPUs", f"{GPUS} x {torch.cuda.get_device_name()}")
         assert torch.cuda.get_device_capability() >= (8, 0), "bf16 and flash attention need an A100 or later"
-        free, total = torch.cuda.mem_get_info()
-        assert total - free < 4 * 2**30, "another process is using the GPU: see nvidia-smi"
+        # Asked in another process, since asking leaves a CUDA context on each GPU.
+        for gpu, (free, total) in enumerate(json.loads(run("-c", MEMORY_OF_EACH_GPU).splitlines()[-1])):
+            assert total - free < 4 * 2**30, f"another process is using GPU {gpu}: see nvidia-smi"
 
 
 def test_flash_attn_imports_if_it_is_installed(record_property):
@@ -89,19 +91,13 @@ def test_vllm_starts_frees_its_memory_and_takes_new_weights(models, cases_file, 
         assert results[state] < 0.3 < results["no sync"], state
 
 
-def test_torchrun_trains_on_every_gpu_and_evaluate_uses_them_all(models, cases_file, tmp_path, run):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", freeze_vision=True)
+def test_torchrun_trains_on_every_gpu_and_evaluate_uses_them_all(models, cases_file, tmp_path, run, record_property):
+    engine = "vllm" if find_spec("vllm") else "torch"
+    record_property("engine", engine)
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", engine=engine)
     run("train.py", write_config(tmp_path / "config.py", config), ranks=RANKS)
-    assert max(gaps_in(tmp_path / "run")) < 0.03
-    flags = [
-        "--data",
-        cases_file,
-        "--engine",
-        "torch",
-        "--out",
-        tmp_path / "out",
-        *([] if GPUS else ["--ranks", RANKS]),
-    ]
+    assert max(gaps_in(tmp_path / "run")) < {"torch": 0.03, "vllm": 0.1}[engine]
+    flags = ["--data", cases_file, "--engine", engine, "--out", tmp_path / "out", *([] if GPUS else ["--ranks", RANKS])]
     output = run("evaluate.py", "--ckpt", tmp_path / "run", *flags)
     assert (f"starting {RANKS} ranks" in output) == (RANKS > 1) and (tmp_path / "out/report.html").exists()
 
