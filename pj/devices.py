@@ -6,7 +6,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import TypeVar
@@ -23,6 +23,7 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=24)
 GPU_SIZED = 3e9  # parameters, from which a model needs a GPU
 FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+before_leaving_the_group = ExitStack()  # for what has process groups of its own, which must end before ours
 
 # On recent GPUs SDPA may choose cuDNN, which plans anew for each shape, and ours change at every decoding pass.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -117,6 +118,7 @@ def process_group() -> Iterator[None]:
         dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
     yield
     time.sleep(0.1)  # gloo's threads abort the process if Python is gone before they have let go of the last tensors
+    before_leaving_the_group.close()
     # Not after an error, when it would wait for ranks that are elsewhere. vLLM may have done it as it shut down.
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -208,4 +208,5 @@ def launch(*arguments, ranks=None, check=True, cwd=ROOT, env=None):
         command, cwd=cwd, env=environment(**env or {}), capture_output=True, text=True, timeout=1800
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    assert not check or "in _exitfunc" not in result.stderr, result.stderr[-6000:]  # a finalizer failed at exit
     return result

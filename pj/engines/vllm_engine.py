@@ -94,6 +94,7 @@ class VllmEngine:
                 f"vLLM did not start: {first_line(error)} "
                 "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
             ) from None
+        devices.before_leaving_the_group.callback(self.llm.llm_engine.engine_core.shutdown)
         if weights.adapters and not will_sync:
             self.sync(merged(weights))
 
