@@ -206,7 +206,7 @@ def test_a_rebuild_repeats_and_train_py_takes_it_after_a_move(models, tmp_path):
     assert {case["answer"] for case in built(source, out, "--classes", "a", "c")[1]} == {"a", "c"}
     data = (tmp_path / "here").rename(tmp_path / "there") / "out"
     train.train(small_config(models("qwen3"), data, tmp_path / "run", val_data=str(data), max_steps=1))
-    assert not read_lines(tmp_path / "run/skipped.jsonl") and len(read_lines(tmp_path / "run/metrics.jsonl")) == 2
+    assert not (tmp_path / "run/skipped.jsonl").exists() and len(read_lines(tmp_path / "run/metrics.jsonl")) == 2
 
 
 @pytest.mark.parametrize(

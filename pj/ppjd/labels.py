@@ -136,9 +136,9 @@ def _answers_in(row: dict[str, Any]) -> list[Any]:
     """The main one first."""
     answers = []
     for given in (first_of(row, (*ANSWER_KEYS, "label")), first_of(row, ("answers",))):
-        if isinstance(given, str) and re.fullmatch(r"""(?s)\s*\[\s*["'{].*]\s*""", given):  # a list in a CSV's cell
-            if not isinstance(given := parse_row(given), list):
-                raise UnusableRow('its answers are no JSON list, such as ["navy", "blue"]')
+        is_list_in_a_cell = isinstance(given, str) and re.fullmatch(r"""(?s)\s*\[\s*["'{].*]\s*""", given)
+        if is_list_in_a_cell and not isinstance(given := parse_row(given), list):
+            raise UnusableRow('its answers are no JSON list, such as ["navy", "blue"]')
         answers += given if isinstance(given, list) else [] if given is None else [given]
     if not answers:
         raise UnusableRow("it has no `answer`")
