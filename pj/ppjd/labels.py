@@ -153,7 +153,7 @@ def _answers_in(row: dict[str, Any]) -> list[Any]:
 
 def _as_letters(answers: Sequence[str], options: list[tuple[str, str]]) -> list[str]:
     """The answers "B", "(b)", "blue" and "B. blue" are all B."""
-    letters = {}
+    letters: dict[str, str] = {}
     for letter, text in options:
         letters |= {answer_key(form): letter for form in (text, f"{letter}. {text}", f"({letter}) {text}")}
     letters |= {answer_key(letter): letter for letter, _ in options}
