@@ -198,3 +198,9 @@ def test_no_rank_is_left_behind(target, number, status, message, run, cases_file
         assert re.fullmatch(f"starting 2 ranks.*\n{message}", process.communicate(timeout=60)[1])
     time.sleep(0.2)
     assert process.returncode == status and not any(map(is_running, pids))
+
+
+@pytest.mark.slow
+def test_the_gpu_check_fails_if_it_is_cut_short():
+    result = launch("-m", "pytest", "tests/gpu", "-k", "torchrun_trains", "--rehearse", "--minutes", 1.4, check=False)
+    assert result.returncode == 1 and "INCOMPLETE" in result.stdout and "out of time" in result.stdout

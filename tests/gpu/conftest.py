@@ -35,9 +35,9 @@ class Checklist:
     def seconds_left(self):
         return self.deadline - time.monotonic()
 
-    def out_of_time(self):
+    def out_of_time(self, how="not started"):
         self.is_incomplete = True
-        pytest.skip("out of time")
+        pytest.skip(f"out of time, {how}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
@@ -92,8 +92,7 @@ def run(request):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         result = subprocess.run(command, cwd=ROOT, env=environment(**env or {}), **output)
         if result.returncode and checklist.seconds_left() < 0:
-            checklist.say(f"{arguments[0]} was cut short after {seconds:.0f} s, at:\n{result.stdout[-1000:]}")
-            checklist.out_of_time()
+            checklist.out_of_time(f"{arguments[0]} was cut short after {seconds:.0f} s, at {result.stdout[-300:]!r}")
         if result.returncode:
             ending = f"hung for {seconds} seconds" if result.returncode == 124 else f"ended with {result.returncode}"
             pytest.fail(f"{arguments[0]} {ending}:\n{result.stdout[-6000:]}", pytrace=False)
