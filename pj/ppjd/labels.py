@@ -77,9 +77,8 @@ def read_folders(root: Path, question: str, classes: list[str]) -> Iterator[Exam
 def _places(root: Path) -> Iterator[tuple[Path, str | None]]:
     """Each class folder with its split, empty if there are none; and each other file or folder with None."""
     entries = sorted(root.iterdir())
-    has_splits = any(
-        _split_named(path) and _holds_folders_of_photos(path) for path in entries
-    )  # "train" may be a class
+    # The name alone won't do: "train" may be a class.
+    has_splits = any(_split_named(path) and _holds_folders_of_photos(path) for path in entries)
     for path in entries:
         split = _split_named(path) if has_splits else ""
         for place in (sorted(path.iterdir()) if split else []) or [path]:
