@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pj.errors import UserError, short_errors
+from pj.runtime.errors import UserError, exit_on_user_error
 
 FORMAT = 1
 # For each row, the figures that it prints, and their targets.
@@ -36,7 +36,7 @@ NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu")
 
 
 def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
-    from benchmarks import rows
+    from tools.bench import rows
 
     return {
         "vs_trl": lambda: rows.against_trl(rows.SHORT, folder),
@@ -57,7 +57,7 @@ def lacking(row: str, gpu: str | None) -> str | None:
     if row in NEED_TRL and find_spec("trl") is None:
         return "it needs TRL: run `make setup-bench`"
     if row in NEED_A_GPU and not gpu:
-        from pj import devices
+        from pj.runtime import devices
 
         return "it needs a GPU of 80 GB" + ("" if devices.gpu_count() else f", and {devices.why_no_gpu()}")
     return None
@@ -93,9 +93,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every figure, setting and version to this file")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from pj.storage import write_json
+    from pj.runtime.storage import write_json
 
-    with short_errors(), tempfile.TemporaryDirectory() as folder:
+    with exit_on_user_error(), tempfile.TemporaryDirectory() as folder:
         results: dict[str, Any] = {"format": FORMAT, **describe_machine()}
         for row in arguments.only or ():
             if reason := lacking(row, results["gpu"]):

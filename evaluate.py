@@ -13,18 +13,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pj import ranks
-from pj.arguments import command, judge_options, judge_parser, positive, temperature, whole
-from pj.cases import Skipped
+from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.config import BENCHMARKS
-from pj.errors import UserError
-from pj.evals import report, results, saved_judgments, summary
-from pj.evals.benchmark import Benchmark, Options
-from pj.evals.choice import choose_data
+from pj.data.cases import Skipped
+from pj.evals import report, results, saved_judgments
+from pj.evals.benchmark import Benchmark, Options, choose_data
 from pj.evals.judgments import Judgment, failed_calls, left_out, usable
+from pj.inference.judge import Judge
 from pj.inference.launcher import launch, ranks_to_start
-from pj.judge import Judge
-from pj.storage import require_writable, write_json
+from pj.runtime import ranks
+from pj.runtime.errors import UserError
+from pj.runtime.storage import require_writable, write_json
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,8 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", **many, metavar="[BENCH=]PATH", help="default: the run's val_data, or the public benchmark, fetched")
     add("--judgments", **many, type=Path, metavar="PATH", help="earlier --out folders, or the paper's result files")
     add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
-    add("--limit", type=positive, metavar="N", help="use only N cases (for mllm-judge, of each task)")
-    add("--seeds", **many, type=whole, help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
+    add("--limit", type=positive_int, metavar="N", help="use only N cases (for mllm-judge, of each task)")
+    add("--seeds", **many, type=non_negative_int, help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
     add("--temperature", type=temperature, help="default: 1 for mllm-judge or several seeds, otherwise greedy")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
     add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
@@ -60,13 +59,13 @@ def default_out(ckpt: Path) -> Path:
     return Path("results", "-".join(parts))
 
 
-def open_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
+def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     """Among several judges, --base and --base_adapter are for those that are adapters."""
     options, judges, adapters = judge_options(arguments), [], []
     if (arguments.base or arguments.base_adapter) and not arguments.endpoint:
-        from pj.inference.locate import names_an_adapter  # here, as scoring saved judgments needs no transformers
+        from pj.models.weights import is_adapter_ckpt  # here, as scoring saved judgments needs no transformers
 
-        adapters = list(filter(names_an_adapter, arguments.ckpt))
+        adapters = list(filter(is_adapter_ckpt, arguments.ckpt))
     for name in arguments.ckpt:
         own = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
         judges.append(Judge(name, replies=out / "replies", **own))
@@ -85,7 +84,7 @@ def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[
 
 def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment], list[Skipped], str | None]:
     """The judgments, the rows skipped, and the first benchmark's data."""
-    judges = open_judges(arguments, out)
+    judges = load_judges(arguments, out)
     data = choose_data(arguments.bench, arguments.data or [], judges)
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
     in_pairs = any(judge.run.get("reward") == "pair" for judge in judges)
@@ -103,10 +102,10 @@ def present(judgments: list[Judgment], skipped: list[Skipped], data: str | None,
     skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
     failed = failed_calls(judgments)
     main_judge = usable(judgments)[-1].judge
-    write_json(out / "results.json", summary.as_json(scored, main_judge, data, skipped, failed))
-    report.write(out / "report.html", scored, skipped, failed)
+    write_json(out / "results.json", report.as_json(scored, main_judge, data, skipped, failed))
+    report.write_html(out / "report.html", scored, skipped, failed)
 
-    print(*map(summary.as_table, scored), sep="\n\n")
+    print(*map(report.as_table, scored), sep="\n\n")
     for rows, what in [
         (skipped, "rows were skipped, in whole or in part"),
         (failed, "calls failed, and a rerun makes only those"),

@@ -12,16 +12,17 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from pj import ranks
-from pj.arguments import command, judge_options, judge_parser, positive, temperature, whole
-from pj.cases import Case, Skipped, case_from_row, read_cases, require_usable
-from pj.errors import UnusableRow, UserError
-from pj.files import data_files
-from pj.images import Shelf, load_image
+from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
+from pj.data.cases import Case, Skipped, require_usable
+from pj.data.files import data_files
+from pj.data.images import ImageSpool, load_image
+from pj.data.rows import case_from_row, read_cases
+from pj.inference.judge import Judge, Verdict
 from pj.inference.launcher import launch, ranks_to_start
-from pj.judge import Judge, Verdict
 from pj.reward import LETTERS
-from pj.storage import whole_file
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.storage import atomic_write
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,10 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", help="a file of cases, in place of the three flags above")
     parser.add_argument("--out", type=Path, help="write the verdicts here, as JSON Lines")
     averaging = parser.add_argument_group("averaging")
-    averaging.add_argument("--orders", type=positive, default=1, help="show the responses in this many orders")
-    averaging.add_argument("--samples", type=positive, default=1, help="sample this many verdicts on each order")
+    averaging.add_argument("--orders", type=positive_int, default=1, help="show the responses in this many orders")
+    averaging.add_argument("--samples", type=positive_int, default=1, help="sample this many verdicts on each order")
     averaging.add_argument("--temperature", type=temperature, help="default: greedy for one sample, 1 for several")
-    averaging.add_argument("--seed", type=whole, default=0)
+    averaging.add_argument("--seed", type=non_negative_int, default=0)
     arguments = parser.parse_args()
     if arguments.data and (arguments.image or arguments.question or arguments.response):
         parser.error("give --data, or --question with its --response and --image flags, but not both")
@@ -49,7 +50,7 @@ def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skip
         inputs = data_files(arguments.data, "validation")
         if arguments.out and any(arguments.out.resolve() == path.resolve() for path in inputs):
             raise UserError(f"--out {arguments.out} would overwrite the cases: name another file")
-        return read_cases(arguments.data, "validation", Shelf())
+        return read_cases(arguments.data, "validation", ImageSpool())
     row = {"images": arguments.image, "question": arguments.question, "responses": arguments.response}
     try:
         case = case_from_row(row, 0, Path(), "the case")
@@ -93,7 +94,7 @@ def sample(arguments: argparse.Namespace) -> None:
         return
 
     judged = unparsed = 0
-    with whole_file(path) if path else nullcontext(sys.stdout) as out:
+    with atomic_write(path) if path else nullcontext(sys.stdout) as out:
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:
                 skipped.append(Skipped(case.where, verdict.error))

@@ -3,14 +3,21 @@
     python train.py configs/tiny.py --lr=3e-4
     torchrun --nproc_per_node 8 train.py configs/qwen3_4b.py
 
-Each step samples a group of verdicts for every prompt, rewards them, and moves the policy towards those that beat
-their group. Every rank samples its own share of the prompts, and trains on an equal share of the work.
-docs/method.md follows one step from the equations to the functions.
+The judge sees an image, a question and several responses whose true ranking is known. It thinks, then scores each
+response. A step samples a group of such verdicts per prompt, rewards them, and moves the policy towards those that beat
+their group. Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
-Where this departs from the paper's released code (docs/paper.md has the rest, and the reasons):
-- the reward checks the thinking and the range of the scores, as the paper describes;
-- the loss is a mean over a whole update's tokens, not over each micro-batch's;
-- a group's prompt and images are computed once per pass, not once per sample. The result is the same.
+The algorithm is this file and seven more, best read in this order:
+
+    pj/rollout.py               cases -> groups of samples, and their rewards
+    pj/reward.py                a verdict's text -> a number
+    pj/grpo.py                  advantages and losses
+    pj/packing.py               groups -> one packed row of tokens, and its attention
+    pj/policy.py                a packed row -> log-probs
+    pj/fsdp.py                  shard the weights, step the optimizer, gather the weights
+    pj/engines/vllm_engine.py   generate, sleep, sync
+
+Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
 
 import json
@@ -20,161 +27,125 @@ from functools import partial
 from statistics import fmean
 
 from pj.config import Config, from_command_line
-from pj.errors import short_errors
+from pj.runtime.errors import exit_on_user_error
 
 if __name__ == "__main__":  # before the slow imports, so that --help and a mistake are answered at once
-    with short_errors():
+    with exit_on_user_error():
         command_line = from_command_line()
 
 import torch
 from torch.optim import AdamW
 
-from pj import clock, devices, grpo, ranks
+from pj import grpo
 from pj.balance import micro_batches
-from pj.dataset import Dataset, load_dataset
-from pj.engines import choose_engine, start_engine
-from pj.features import FeatureCache
-from pj.lock import claim
-from pj.messages import read_system_messages
-from pj.model import Policy
-from pj.optimizer import clip_and_step, make_optimizer, tokens_per_rank
+from pj.engines import Sampling, start_engine
+from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, tokens_per_rank
 from pj.packing import Group
-from pj.plan import plan_for_dry_run, plan_for_run, require_gpu
-from pj.prompt import Codec
-from pj.rollout import describe, prepare, sample_groups, validate
-from pj.run import Run
-from pj.sampling import Sampling
-from pj.seeds import seed_for
-from pj.sharding import Reference, load_policy, load_reference
-from pj.warmup import warm_up
-from pj.watchdog import watch
-from pj.weights import SMALL_FILES, StoredWeights, model_folder
+from pj.policy import Policy, PolicyOptions
+from pj.rollout import cases_for_step, generate, score, validate
+from pj.runtime import ranks
+from pj.runtime.devices import process_group, timed
+from pj.runtime.ranks import seed_for
+from pj.runtime.storage import lock_folder
+from pj.runtime.watchdog import watch
+from pj.training.memory import plan_for_dry_run, require_gpu
+from pj.training.run import Run
 
 
 def train(config: Config) -> None:
-    run, features = Run(config), FeatureCache()
-    codec, data, start = gather_inputs(config, run, features)
-    policy = load_policy(start, config)
-    reference = load_reference(start, policy, config)
-    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
+    run = Run(config)  # the out_dir: logs, checkpoints, and the step to resume from
+    encoder, data, weights = run.load_inputs()  # what tokenizes a case; the usable cases; the starting model, on disk
+
+    options = config.subset(PolicyOptions)
+    policy = load_policy(weights, options)
+    ref_model = load_ref_model(weights, policy, options) if config.kl_coef else None
+    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # the rate is constant: 7.5e-7
     run.restore(policy, optimizer)
 
-    max_length = config.max_prompt_tokens + config.max_response_tokens
+    limits = (config.max_prompt_tokens + config.max_response_tokens, data.max_images)
     placement = (config.engine_memory, config.tensor_parallel)
-    engine = start_engine(config.engine, start, codec, max_length, data.max_images, *placement, will_sync=True)
-    engine.sleep()  # so that a run finds out now, not after its first rollout, that sleep and sync work
-    engine.sync(policy.full_weights())
-    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)
-    encode_images = partial(features.attach, policy)  # a frozen tower sees each image once in the whole run
-    validation = partial(validate, engine, codec, data.validation, config, encode_images)
+    engine = start_engine(config.engine, weights, encoder, *limits, *placement, will_sync=True)
+    engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
+    engine.sync(full_weights(policy))
+
+    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)  # 32k, 1, 0.95, 20
+    validation = partial(validate, engine, policy, data.validation, config.reward, config.max_response_tokens)
+    updates_per_step = config.prompts_per_step // config.prompts_per_update  # 64 / 16
 
     with run.saving_when_stopped():
-        run.close_step(validation)  # step 0, or one whose validation was interrupted
-        for step in range(run.step + 1, data.steps + 1):
-            clock.start()
+        for step in run.remaining_steps(validation):  # counts from 1; validates and saves between steps
+            # Generate: 5 samples for each of the step's 64 cases. This rank gets the groups of its share of the cases.
+            cases = cases_for_step(data.train, step, config.prompts_per_step, config.seed, config.reward == "pair")
+            seeds = [[seed_for(config.seed, step, i, j) for j in range(config.group_size)] for i in range(len(cases))]
+            groups = generate(engine, policy, cases, seeds, sampling)
 
-            # Turn this rank's share of the step's cases into tokens and pixels.
-            cases = data.cases_for(step)
-            slots, mine = ranks.my_share(range(len(cases))), ranks.my_share(cases)
-            prompts = prepare(codec, mine)
-            clock.lap("prepare")
-            encode_images(prompts)
-            clock.lap("vision")
+            # Reward: does each sample's verdict match its case's true ranking?
+            score(groups, config.reward)
 
-            # Sample a group of verdicts for each, and reward them.
-            seeds = [[seed_for(config.seed, step, slot, i) for i in range(config.group_size)] for slot in slots]
-            groups = sample_groups(engine, codec, mine, prompts, seeds, sampling, config)
-
-            # A sample is good or bad only next to the others of its group.
+            # Advantages: a sample is good or bad only relative to the others of its group.
             for group in groups:
                 rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
                 for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
                     sample.advantage = advantage
-            rollouts, metrics = describe(step, slots, cases, groups, codec, config)
-            clock.lap("reward")
 
-            # Learn from them in several updates, while the engine lends its memory. Then hand it the new weights.
-            updates: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
-            for slot, group in zip(slots, groups, strict=True):
-                updates[slot // config.prompts_per_update].append(group)
+            # Update: one optimizer step per minibatch of 16 groups, in memory that the sleeping engine has freed.
             engine.sleep()
-            clock.lap("sync")
-            anchor = reference if step > 1 else None  # until it has moved, the policy is its own reference
-            metrics |= learn(policy, anchor, optimizer, updates, config)
-            engine.sync(policy.full_weights())
-            clock.lap("sync")
+            minibatches: list[list[Group]] = [[] for _ in range(updates_per_step)]
+            for group in groups:
+                minibatches[group.index // config.prompts_per_update].append(group)
+            metrics = update_policy(policy, ref_model if step > 1 else None, optimizer, minibatches, config)
 
-            run.record(step, metrics | clock.report(), rollouts)
-            run.close_step(validation)
-    run.finish(codec, start)
+            # Sync: the engine wakes with the new weights.
+            engine.sync(full_weights(policy))
+            run.record(step, groups, metrics)
+    run.finish()
 
 
-def learn(
-    policy: Policy, reference: Reference | None, optimizer: AdamW, updates: list[list[Group]], config: Config
+@timed("update")
+def update_policy(
+    policy: Policy, ref_model: RefModel | None, optimizer: AdamW, minibatches: list[list[Group]], config: Config
 ) -> dict[str, float]:
-    """One optimizer update for each list of groups."""
-    token_counts = [tokens_per_rank(groups) for groups in updates]
+    """Each group is trained on once. With no `ref_model` the old policy stands in, as in step 1 the two are equal."""
+    token_counts = [tokens_per_rank(groups) for groups in minibatches]
     if not config.kl_coef:  # then a group of equal rewards has no gradient. One stays, to measure the engine's gap
-        updates = [[g for g in groups if any(s.advantage for s in g.samples)] or groups[:1] for groups in updates]
-    batches = [micro_batches(groups, config.micro_batch_tokens) for groups in updates]
-    clock.lap("pack")
+        minibatches = [[g for g in own if any(s.advantage for s in g.samples)] or own[:1] for own in minibatches]
+    # Packs each minibatch into rows that fit in memory, moving samples between ranks to even out the work.
+    updates = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
 
-    # Ratios are taken against the policy that sampled. The first update still runs it, so only the others need a pass.
-    with torch.no_grad():
-        before_the_step = {batch: policy(batch) for update in batches[1:] for batch in update}
-        clock.lap("old")
-        # The KL term is taken against the reference: the policy as it was when the run began.
-        at_the_start = {batch: reference(batch) for update in batches for batch in update} if reference else {}
-        clock.lap("reference")
+    # The old policy is the one that sampled. The first update still runs it, so only the later ones need a pass.
+    with torch.no_grad(), timed("old"):
+        old_logprobs = {batch: policy(batch) for update in updates[1:] for batch in update}
+    with torch.no_grad(), timed("reference"):
+        ref_logprobs = {batch: ref_model(batch) for update in updates for batch in update} if ref_model else {}
 
     losses, kls, gaps, grad_norms = [], [], [], []
-    for update, tokens in zip(batches, token_counts, strict=True):
-        for batch in update:
+    for update, tokens in zip(updates, token_counts, strict=True):
+        for batch in update:  # gradients accumulate
             new = policy(batch)  # log-probs, [N] for N response tokens
-            old = before_the_step.get(batch, new.detach())
-            ref = at_the_start.get(batch, old)
+            old = old_logprobs.get(batch, new.detach())
+            ref = ref_logprobs.get(batch, old)
+            pg_loss = grpo.policy_loss(new.tempered, old.tempered, batch.advantages).sum() / tokens
             kl = grpo.kl_penalty(new.tempered, ref.tempered).sum() / tokens
-            loss = grpo.policy_loss(new.tempered, old.tempered, batch.advantages).sum() / tokens + config.kl_coef * kl
+            loss = pg_loss + config.kl_coef * kl  # kl_coef: 0.01
             loss.backward()
             losses.append(loss.detach())
             kls.append(kl.detach())
-            gaps.append((old.raw - batch.engine_logprobs).abs())
+            gaps.append((old.raw - batch.engine_logprobs).abs())  # rounding error, unless the sync is broken
         grad_norms.append(clip_and_step(optimizer))
-    clock.lap("update")
 
     return {
-        "loss": ranks.mean(torch.stack(losses).sum()) / len(updates),
-        "kl": ranks.mean(torch.stack(kls).sum()) / len(updates) if config.kl_coef else 0.0,
+        "loss": ranks.all_mean(torch.stack(losses).sum()) / len(updates),
+        "kl": ranks.all_mean(torch.stack(kls).sum()) / len(updates) if config.kl_coef else 0.0,
         "grad_norm": fmean(grad_norms),
-        "engine_gap": ranks.mean(torch.cat(gaps)),
+        "engine_gap": ranks.all_mean(torch.cat(gaps)),
     }
 
 
-def gather_inputs(config: Config, run: Run, features: FeatureCache) -> tuple[Codec, Dataset, StoredWeights]:
-    """The weights come last: all that can be refused without them is refused before they are fetched."""
-    engine = choose_engine(config.engine)
-    ranks.say(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
-    if config.prepare:
-        config.prepare(config)
-        ranks.barrier()
-    folder = model_folder(config.model, SMALL_FILES)
-    ranks.say(plan_for_run(config, folder, engine))
-    codec = Codec(folder, read_system_messages(config.prompts), config.max_pixels)
-    data = load_dataset(config, codec)
-    codec.remember_system_messages(data.train)
-
-    start = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
-    run.begin(data, codec.system_messages, start)
-    if config.warmup_steps and not run.warmed_up.exists():
-        run.logs.add_skipped(warm_up(start, run.warmed_up, codec, config, features))
-    return codec, data, StoredWeights(run.warmed_up) if config.warmup_steps else start
-
-
 def main(config: Config, dry_run: bool) -> None:
-    with short_errors():
+    with exit_on_user_error():
         if not dry_run:
             require_gpu(config)
-            with devices.process_group(), watch(), claim(config.out_dir):
+            with process_group(), watch(), lock_folder(config.out_dir):
                 train(config)
         elif int(os.environ.get("RANK", 0)) == 0:
             print(json.dumps(config.to_json(), indent=2), flush=True)

@@ -16,19 +16,17 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from pj.arguments import fraction, whole
-from pj.errors import UserError, first_line, short_errors
-from pj.lock import claim
+from pj.cli import fraction, non_negative_int
 from pj.ppjd import checks
-from pj.ppjd.draft import Drop, alive, apply
+from pj.ppjd.draft import Drop, Store, apply, undropped
+from pj.ppjd.duplicates import NearDuplicates, fingerprint
 from pj.ppjd.labels import EMPTY, STRAY, Example, read_folders, read_labelled_rows
-from pj.ppjd.lookalikes import Lookalikes, fingerprint
-from pj.ppjd.splits import MOST_VALIDATION_IMAGES, SPLITS, require_ours, side_of
-from pj.ppjd.store import Store
-from pj.ppjd.summary import no_triplets, write_summary
+from pj.ppjd.splits import MAX_VALIDATION_IMAGES, SPLITS, check_overwrite, split_of_draft
+from pj.ppjd.summary import no_triplets_error, write_summary
 from pj.ppjd.swaps import write_responses
-from pj.seeds import seed_for
-from pj.storage import require_writable, whole_file
+from pj.runtime.errors import UserError, exit_on_user_error, first_line
+from pj.runtime.ranks import seed_for
+from pj.runtime.storage import atomic_write, lock_folder, require_writable
 
 LABELLED = "by the source's labels"  # in every row, by which a rebuild also knows its own files
 
@@ -44,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--classes", nargs="+", action="extend", default=[], metavar="FOLDER", help="use only these class folders")
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
     add("--validation_share", type=fraction, default=0.2, help="of the images, if none is set apart (default: 0.2)")
-    add("--seed", type=whole, default=0)
+    add("--seed", type=non_negative_int, default=0)
     return parser.parse_args()
 
 
@@ -69,7 +67,7 @@ def read_examples(source: Path, arguments: argparse.Namespace) -> list[Example]:
 def drop_repeats(examples: list[Example]) -> None:
     """Of those with the same images and question, one stays: a held-out one first. If they disagree, none does."""
     repeats = defaultdict(list)
-    for example in sorted(alive(examples), key=lambda example: example.split != "validation"):
+    for example in sorted(undropped(examples), key=lambda example: example.split != "validation"):
         repeats[example.subject, example.question_key].append(example)
     for first, *others in repeats.values():
         for other in others:
@@ -84,7 +82,7 @@ def choose_held_out(examples: list[Example], share: float, seed: int, spared: li
     by_image = {example.subject: example for example in examples if example.answer not in spared}
     ordered = sorted(by_image.values(), key=lambda example: (example.accepted[0], seed_for(seed, example.subject)))
     wanted = max(2, round(share * len(ordered))) if share else 0  # it takes two to swap answers
-    count = min(wanted, MOST_VALIDATION_IMAGES, len(ordered) - 2)
+    count = min(wanted, MAX_VALIDATION_IMAGES, len(ordered) - 2)
     chosen = [ordered[(2 * i + 1) * len(ordered) // (2 * count)] for i in range(count)]
     if len(answers := {example.accepted[0] for example in chosen}) == 1:  # the others are too rare for a share
         chosen += [example for example in ordered if example.accepted[0] not in answers][:1]
@@ -93,12 +91,12 @@ def choose_held_out(examples: list[Example], share: float, seed: int, spared: li
 
 def divide(examples: list[Example], held_out: list[Example]) -> None:
     """Resized copies follow a held-out image. One that the source puts in train is dropped, so its test set stays."""
-    lookalikes = Lookalikes(fingerprint(image) for example in held_out for image in example.images)
+    near_duplicates = NearDuplicates(fingerprint(image) for example in held_out for image in example.images)
     is_given = any(example.split == "validation" for example in held_out)
 
     def place(example: Example) -> None:
         if example.split != "validation":
-            example.split = side_of(example, lookalikes)
+            example.split = split_of_draft(example, near_duplicates)
             if is_given and example.split == "validation":
                 raise Drop("its image, or a copy of it, is held out for validation")
 
@@ -116,7 +114,9 @@ def about_folders(examples: list[Example], lone_classes: list[str]) -> Iterator[
     if lone_classes:
         yield f"classes with one photo can't be in both splits ({len(lone_classes)}): {', '.join(lone_classes)}"
     trained_on = {example.answer for example in examples if example.split == "train"}
-    if untrained := sorted({str(example.answer) for example in alive(examples) if example.answer not in trained_on}):
+    if untrained := sorted(
+        {str(example.answer) for example in undropped(examples) if example.answer not in trained_on}
+    ):
         yield f"classes that are only in validation ({len(untrained)}): {', '.join(untrained)}"
 
 
@@ -133,7 +133,7 @@ def about_swaps(triplets: dict[str, list[Example]], borrowed: int) -> Iterator[s
 
 
 def write_cases(path: Path, triplets: list[Example]) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         for triplet in triplets:
             files = [image.resolve() for image in triplet.images if isinstance(image, Path)]
             case = {
@@ -158,18 +158,19 @@ def build(arguments: argparse.Namespace) -> None:
     examples = read_examples(source, arguments)
     apply(partial(checks.check_images, excluded={}), examples)
     drop_repeats(examples)
-    photos = Counter(example.answer or "" for example in alive(examples) if source.is_dir())
+    photos = Counter(example.answer or "" for example in undropped(examples) if source.is_dir())
     if photos:  # so that a source one level off shows at once
         print(f"{len(photos)} classes:", ", ".join(f"{name} ({count})" for name, count in photos.most_common(20)))
     lone_classes = [name for name, count in photos.items() if count == 1]
-    given = [example for example in alive(examples) if example.split == "validation"]
+    given = [example for example in undropped(examples) if example.split == "validation"]
     divide(
-        examples, given or choose_held_out(alive(examples), arguments.validation_share, arguments.seed, lone_classes)
+        examples,
+        given or choose_held_out(undropped(examples), arguments.validation_share, arguments.seed, lone_classes),
     )
 
     triplets, borrowed, store = {}, 0, Store()
     for split in SPLITS:  # apart, so that no held-out label shapes a training case
-        own = [example for example in alive(examples) if example.split == split]
+        own = [example for example in undropped(examples) if example.split == split]
         triplets[split], count = write_responses(own, random.Random(seed_for(arguments.seed, split)))
         borrowed += count
     kept = [*triplets["train"], *triplets["validation"]]
@@ -177,7 +178,9 @@ def build(arguments: argparse.Namespace) -> None:
         store.add(example)
     store.divide(lambda example: example.split)  # type: ignore[attr-defined]
     if not triplets["train"]:
-        raise no_triplets(out, store, f"{source}: it takes two training images with different answers", "labelled")
+        raise no_triplets_error(
+            out, store, f"{source}: it takes two training images with different answers", "labelled"
+        )
 
     for split in SPLITS:
         write_cases(out / f"{split}.jsonl", triplets[split])
@@ -190,13 +193,13 @@ def build(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    with short_errors():
+    with exit_on_user_error():
         source, out = Path(arguments.source).expanduser().resolve(), arguments.out.resolve()
         if out.is_relative_to(source) or source in [out / f"{split}.jsonl" for split in SPLITS]:
             raise UserError(f"--out {arguments.out} would write into the source: name another folder")
         require_writable(arguments.out)
-        require_ours(arguments.out, str(source), is_ours)
-        with claim(str(arguments.out)):
+        check_overwrite(arguments.out, str(source), is_ours)
+        with lock_folder(str(arguments.out)):
             build(arguments)
 
 

@@ -10,10 +10,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pj.errors import UserError, short_errors
-from pj.files import read_rows
+from pj.data.files import read_rows
 from pj.reward import LETTERS
-from pj.storage import whole_file
+from pj.runtime.errors import UserError, exit_on_user_error
+from pj.runtime.storage import atomic_write
 
 VALIDATION_EVERY = 5  # one question in five is held out, with all of its pairs
 
@@ -40,7 +40,7 @@ def convert(source: Path, out: Path) -> None:
         except (KeyError, TypeError) as error:
             raise UserError(f"{where} is not a graded row ({error!r}). --help has the layout") from None
     for split, cases in splits.items():
-        with whole_file(out / f"{split}.jsonl") as file:
+        with atomic_write(out / f"{split}.jsonl") as file:
             file.writelines(json.dumps(case) + "\n" for case in cases)
         print(f"{out / split}.jsonl: {len(cases)} pairs")
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--source", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("data/mathvision"))
     arguments = parser.parse_args()
-    with short_errors():
+    with exit_on_user_error():
         convert(arguments.source, arguments.out)
 
 

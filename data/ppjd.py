@@ -15,23 +15,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pj import ranks
-from pj.arguments import add_model_flags, command, fraction, judge_options, positive, share, temperature, whole
-from pj.errors import UserError
-from pj.judge import Judge
-from pj.lock import claim
-from pj.ppjd import checks, mmpr
-from pj.ppjd.draft import Draft, alive, apply
-from pj.ppjd.excluded import excluded_images
+from pj.cli import add_model_flags, command, fraction, judge_options, non_negative_int, positive_int, share, temperature
+from pj.inference.judge import Judge
+from pj.ppjd import checks
+from pj.ppjd.draft import Draft, Seen, Store, apply, undropped
+from pj.ppjd.duplicates import excluded_images
 from pj.ppjd.generate import Generator
-from pj.ppjd.sources import read_drafts
-from pj.ppjd.splits import require_ours, write_splits
-from pj.ppjd.store import Seen, Store
-from pj.ppjd.summary import no_triplets, write_summary
-from pj.storage import require_writable
+from pj.ppjd.sources import is_mmpr, read_drafts
+from pj.ppjd.splits import check_overwrite, write_splits
+from pj.ppjd.summary import no_triplets_error, write_summary
+from pj.runtime import ranks
+from pj.runtime.errors import UserError
+from pj.runtime.storage import lock_folder, require_writable
 
 BATCH = 512  # rows in memory at once
-PAPERS_COUNT = 3000
+PAPER_COUNT = 3000
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,12 +40,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--source", required=True, help="an MMPR v1.2 folder, or a file of rows")
     add("--out", type=Path, default=Path("data/ppjd"))
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
-    add("--count", type=positive, help=f"stop at this many triplets (default: {PAPERS_COUNT} from MMPR, otherwise all)")
+    add(
+        "--count",
+        type=positive_int,
+        help=f"stop at this many triplets (default: {PAPER_COUNT} from MMPR, otherwise all)",
+    )
     add("--exclude", nargs="+", action="extend", default=[], metavar="BENCH", help="leave out these benchmarks' images")
     add("--validation_share", type=fraction, default=0.05, help="of the images (default: 0.05)")
     add("--max_edit", type=share, default=0.35, help="the share of its words in which r_p may differ (default: 0.35)")
-    add("--patience", type=whole, default=50, help="stop if so many rows fail alike before any passes (0: never)")
-    add("--seed", type=whole, default=0)
+    add(
+        "--patience",
+        type=non_negative_int,
+        default=50,
+        help="stop if so many rows fail alike before any passes (0: never)",
+    )
+    add("--seed", type=non_negative_int, default=0)
     generator = parser.add_argument_group("the generator")
     generator.add_argument("--model", help="a folder, a hub name, or with --endpoint a model's name")
     generator.add_argument("--paraphrase_with", nargs="+", action="extend", default=[], metavar="MODEL[@URL]")
@@ -56,7 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not arguments.model and (arguments.paraphrase_with or arguments.endpoint):
         parser.error("--endpoint and --paraphrase_with need --model")
-    arguments.count = arguments.count or (PAPERS_COUNT if mmpr.is_at(arguments.source) else None)
+    arguments.count = arguments.count or (PAPER_COUNT if is_mmpr(arguments.source) else None)
     return arguments
 
 
@@ -75,7 +82,7 @@ def open_generator(arguments: argparse.Namespace) -> Generator | None:
 
 def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: float) -> None:
     """Rows that come with their rewrites, from the released pipeline, only need checking."""
-    if unwritten := [draft for draft in alive(drafts) if len(draft.responses) == 1]:
+    if unwritten := [draft for draft in undropped(drafts) if len(draft.responses) == 1]:
         if generator is None:
             raise UserError(f"{unwritten[0].where} needs a generator to write its flawed responses: give --model")
         generator.inspect(unwritten)
@@ -97,11 +104,11 @@ def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arg
         make_triplets(drafts, generator, arguments.max_edit)
         for draft in drafts:
             store.add(draft)
-        read, kept = read + len(drafts), kept + len(alive(drafts))
-        ranks.say(f"{read} rows read, {kept} kept")
+        read, kept = read + len(drafts), kept + len(undropped(drafts))
+        ranks.print0(f"{read} rows read, {kept} kept")
         if not kept and 0 < arguments.patience <= (alike := store.reasons()[0][1]):
             problem = f"{arguments.source}: {alike} rows have failed alike, and none has passed (see --patience)"
-            raise no_triplets(arguments.out, store, problem, "building")
+            raise no_triplets_error(arguments.out, store, problem, "building")
     return kept
 
 
@@ -120,13 +127,13 @@ def recorded_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def build(arguments: argparse.Namespace) -> None:
     out: Path = arguments.out
     require_writable(out)
-    require_ours(out, arguments.source)
+    check_overwrite(out, arguments.source)
     if Path(arguments.source).expanduser().resolve() in [path.resolve() for path in [out, *out.glob("*.parquet")]]:
         raise UserError(f"--out {out} would overwrite the source: name another folder")
-    with claim(str(out)):
+    with lock_folder(str(out)):
         store, generator = Store(), open_generator(arguments)
         if not fill(store, read_drafts(arguments.source, arguments.images, arguments.seed), generator, arguments):
-            raise no_triplets(out, store, f"{arguments.source}: no row gave a triplet", "building")
+            raise no_triplets_error(out, store, f"{arguments.source}: no row gave a triplet", "building")
         if ranks.is_main():
             write_splits(out, store, arguments.validation_share)
             write_summary(out, store, generator.usage if generator else Counter(), recorded_settings(arguments))

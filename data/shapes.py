@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from pj.demo.shapes import FILES, Variant, write_shapes
-from pj.errors import UserError, first_line, short_errors
+from pj.runtime.errors import UserError, exit_on_user_error, first_line
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--shortcut", action="store_true", help="plant a word that gives r_c away")
     parser.add_argument("--twins", action="store_true", help="repeat each triplet with a picture that makes r_p right")
     arguments = parser.parse_args()
-    with short_errors():
+    with exit_on_user_error():
         try:
             if arguments.out.exists() and any(arguments.out.iterdir()):
                 raise UserError(f"{arguments.out} is not empty: remove it, or give another --out")

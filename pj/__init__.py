@@ -5,8 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pj.errors import UserError
-    from pj.judge import Judge, Verdict
+    from pj.inference.judge import Judge, Verdict
+    from pj.runtime.errors import UserError
 
 __all__ = ["Judge", "UserError", "Verdict"]
 
@@ -20,4 +20,4 @@ def __getattr__(name: str) -> Any:
     """Imported on first use, so that `pj.reward` needs no torch."""
     if name not in __all__:
         raise AttributeError(f"module 'pj' has no attribute {name!r}")
-    return getattr(import_module("pj.judge"), name)
+    return getattr(import_module("pj.inference.judge"), name)

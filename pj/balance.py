@@ -8,14 +8,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from pj import devices, ranks
-from pj.packing import FILLER, Batch, Group, pack
+import torch
+
+from pj.models.prompt import Prompt
+from pj.packing import Batch, Group, pack
+from pj.runtime import devices, ranks
 
 T = TypeVar("T")
 
 KEYS_PER_TOKEN = 14_000  # attending to so many keys costs as much as the rest of a token's work, in Qwen3-VL-4B
 PASS_COST = 1_000  # gathering the weights, whatever the batch holds
 SHRINKING = [0.9**n for n in range(24)]  # the batch sizes that are tried, as shares of the largest
+DUMMY_GROUP = Group(Prompt(tokens=[0, 0], positions=torch.arange(2)[None]))
 
 
 class Piece(NamedTuple):
@@ -31,10 +35,11 @@ Lengths = tuple[int, list[int]]  # of a group's prompt and its samples
 Pass = list[list[Piece]]  # a batch for each rank
 
 
+@devices.timed("pack")
 def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
     """Every rank brings its groups, and gets its batch for each pass."""
-    lengths = ranks.gather([(len(g.prompt.tokens), [len(sample.tokens) for sample in g.samples]) for g in groups])
-    first = sum(ranks.gather([len(groups)])[: ranks.rank()])
+    lengths = ranks.all_gather([(len(g.prompt.tokens), [len(sample.tokens) for sample in g.samples]) for g in groups])
+    first = sum(ranks.all_gather([len(groups)])[: ranks.rank()])
     mine, passes = dict(enumerate(groups, first)), plan(lengths, max_tokens, ranks.world_size())
 
     def cut(piece: Piece) -> Group:
@@ -45,9 +50,9 @@ def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
         [[cut(piece) for piece in batches[rank] if piece.group in mine] for batches in passes]
         for rank in range(ranks.world_size())
     ]
-    received = zip(*devices.exchange(parcels), strict=True)  # by pass, then by sender
+    received = zip(*devices.all_to_all(parcels), strict=True)  # by pass, then by sender
     # FSDP needs every rank in every pass, so one that was dealt nothing runs a batch that predicts nothing.
-    return [pack([group for part in parts for group in part] or [FILLER]) for parts in received]
+    return [pack([group for part in parts for group in part] or [DUMMY_GROUP]) for parts in received]
 
 
 def plan(lengths: Sequence[Lengths], max_tokens: int, world: int) -> list[Pass]:

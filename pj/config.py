@@ -12,10 +12,12 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pj.errors import UserError
+from pj.runtime.errors import UserError
 from pj.scripts import HOME
+
+T = TypeVar("T")
 
 BENCHMARKS = ("perception", "mllm-judge", "judgebias", "audit")
 SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
@@ -90,6 +92,10 @@ class Config:
                 f"prompts_per_step = {self.prompts_per_step} is not a multiple of "
                 f"prompts_per_update = {self.prompts_per_update}: change one of them"
             )
+
+    def subset(self, kind: type[T]) -> T:
+        """A smaller dataclass, filled from the keys of the same names."""
+        return kind(**{entry.name: getattr(self, entry.name) for entry in fields(kind)})  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
         """Functions are stored by name."""

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-CLIP = 0.2  # how far the ratio may leave 1 before a token stops pulling
-DUAL_CLIP = 3.0  # a bad sample's loss is at most this many times its advantage
+CLIP = 0.2  # once the ratio has moved this far from 1 in the advantage's direction, a token has no gradient
+DUAL_CLIP = 3.0  # with a negative advantage, a token's loss is at most this many times its size
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
-MAX_KL = 10.0
+MAX_KL = 10.0  # per token
 
 
 def advantages(rewards: Tensor) -> Tensor:
     """[G] rewards of one prompt's samples -> [G] how much better each is than its group."""
-    # Measured from the first reward, equal rewards are exactly 0: no rounding residue is left to be scaled up.
+    # (rewards - mean) / std. The shift makes equal rewards exactly 0, so that no rounding error is scaled up.
     shifted = rewards - rewards[0]
     return (shifted - shifted.mean()) / (shifted.std() + 1e-6)
 
@@ -23,7 +23,7 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> T
     return torch.where(advantages < 0, torch.minimum(loss, -advantages * DUAL_CLIP), loss)
 
 
-def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """[N] an estimate of KL(policy || reference) for each token: exp(d) - d - 1, which is never negative."""
-    d = (reference_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """[N] the k3 estimate of KL(policy || reference) for each token: exp(d) - d - 1, which is never negative."""
+    d = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (d.expm1() - d).clamp(max=MAX_KL)

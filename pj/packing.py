@@ -1,21 +1,34 @@
-"""Groups of samples -> a packed batch: one row of tokens, each prompt once, no padding."""
+"""Groups of samples -> one packed row of tokens with no padding, in which a group shares one copy of its prompt.
+
+    tokens     prompt | sample 1        | sample 2        | next prompt ...
+    attends    itself | prompt + itself | prompt + itself | itself
+    positions  0 .. p | p+1 ..          | p+1 ..          | 0 ..
+
+So a prompt and its images are computed once per pass. The result equals running every prompt + sample alone.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
-from pj import devices
-from pj.attention import Segments
-from pj.families import Pixels
-from pj.prompt import Prompt
+from pj.data.cases import Case
+from pj.models.families import Pixels, concat_pixels
+from pj.models.layers import flash_attention
+from pj.models.prompt import Prompt
+from pj.runtime import devices
+
+MAX_MASK_SIZE = 2**22
 
 
 @dataclass
 class Sample:
     tokens: list[int]  # with the stop token, if it got that far
-    logprobs: list[float]  # the engine's, at temperature 1 and unfiltered
+    logprobs: list[float]  # the engine's, at temperature 1 and unfiltered. Only to check the sync
     text: str = ""
     reward: float = 0.0
     advantage: float = 0.0
@@ -23,43 +36,75 @@ class Sample:
 
 @dataclass
 class Group:
-    prompt: Prompt
+    prompt: Prompt  # tokens (a run of placeholders for each image), their positions, and the images' pixels
     samples: list[Sample] = field(default_factory=list)
+    case: Case = field(default_factory=Case)
+    index: int = 0  # its place among the step's cases, on all ranks
 
 
-FILLER = Group(Prompt(tokens=[0, 0], positions=torch.arange(2)[None]))
+@dataclass
+class Segments:
+    """Each prompt and each sample is a segment: a run of queries, with the keys that they may attend to."""
+
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_index: Tensor  # [sum(key_lengths)] where each segment's keys lie in the packed row
+
+    def __post_init__(self) -> None:
+        self.cu_seqlens = [
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.key_index.device)
+            for lengths in (self.query_lengths, self.key_lengths)
+        ]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Every layer of the language model calls this in place of its own attention. Returns [1, T, heads, d]."""
+        q, k, v = (rearrange(x, "1 heads T d -> T heads d") for x in (q, k, v))
+        k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
+        if q.is_cuda and q.dtype != torch.float32:  # one kernel that does what the last two lines do
+            layout = (*self.cu_seqlens, max(self.query_lengths), max(self.key_lengths))
+            return flash_attention(q, k, v, layout, scale, causal=True)[None]
+        segments = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
+        return torch.cat([_attend_causally(*segment, scale) for segment in segments], dim=1)
+
+
+def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """One segment. The mask is aligned at the bottom right, so the last query sees every key."""
+    queries, keys = len(q), len(k)
+    q, k, v = (rearrange(x, "T heads d -> 1 heads T d") for x in (q, k, v))
+    if queries < keys and queries * keys <= MAX_MASK_SIZE:
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+        output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    else:  # a mask grows with the square of the length. With dummy queries for the prompt, none is needed
+        q = F.pad(q, (0, 0, keys - queries, 0))
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[:, :, -queries:]
+    return rearrange(output, "1 heads T d -> 1 T heads d")
 
 
 @dataclass(eq=False)
 class Batch:
-    """T tokens go into the model, and it predicts N response tokens."""
+    """T tokens go into the model, and it predicts N response tokens. Prompt tokens carry no loss."""
 
     tokens: Tensor  # [T]
-    positions: Tensor  # [axes, T]
+    positions: Tensor  # [axes, T]: Qwen has three axes (time, row, column), other models one
     segments: Segments
-    pixels: Pixels
-    features: list[Tensor]  # in place of the pixels, where a frozen tower has seen them
+    pixels: Pixels  # the vision tower's inputs, for all images
+    features: list[Tensor]  # in place of the pixels, if the tower is frozen and has already encoded them
     image_slots: Tensor  # [image tokens] where the image features go
-    predictors: Tensor  # [N] whose hidden state predicts each response token
+    logit_index: Tensor  # [N] which of the T hidden states predicts each response token
     targets: Tensor  # [N] the response tokens
-    advantages: Tensor  # [N]
+    advantages: Tensor  # [N] each sample's, repeated for all its tokens
     engine_logprobs: Tensor  # [N]
-
-
-def joined(images: Sequence[Pixels]) -> Pixels:
-    keys = images[0] if images else ()
-    return {key: torch.cat([image[key] for image in images]).to(devices.device()) for key in keys}
 
 
 def pack(groups: Sequence[Group]) -> Batch:
     tokens: list[int] = []
     positions: list[Tensor] = []
     image_slots: list[int] = []
-    predictors: list[int] = []
+    logit_index: list[int] = []
     segments: list[tuple[int, list[int]]] = []  # (how many queries, which keys)
     for group in groups:
         prompt = group.prompt
-        shared = list(range(len(tokens), len(tokens) + len(prompt.tokens)))
+        shared = list(range(len(tokens), len(tokens) + len(prompt.tokens)))  # the prompt's place in the row
         image_slots += [shared[slot] for slot in prompt.image_slots]
         tokens += prompt.tokens
         positions.append(prompt.positions)
@@ -67,7 +112,7 @@ def pack(groups: Sequence[Group]) -> Batch:
         for sample in group.samples:
             inputs = sample.tokens[:-1]  # nothing is predicted from the last token
             own = list(range(len(tokens), len(tokens) + len(inputs)))
-            predictors += [shared[-1], *own]  # the prompt's end predicts every sample's first token
+            logit_index += [shared[-1], *own]  # the prompt's end predicts every sample's first token
             tokens += inputs
             positions.append(prompt.positions_after(len(own)))
             if own:
@@ -75,8 +120,7 @@ def pack(groups: Sequence[Group]) -> Batch:
 
     device = devices.device()
     samples = [sample for group in groups for sample in group.samples]
-    images = [image for group in groups for image in group.prompt.pixels]
-    seen = [group.prompt.features for group in groups if group.prompt.features]
+    features = [group.prompt.features for group in groups if group.prompt.features]
 
     def indices(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
@@ -89,10 +133,10 @@ def pack(groups: Sequence[Group]) -> Batch:
             key_lengths=[len(keys) for _, keys in segments],
             key_index=indices([key for _, keys in segments for key in keys]),
         ),
-        pixels=joined(images),
-        features=[torch.cat(kind).to(device) for kind in zip(*seen, strict=True)],
+        pixels=concat_pixels([image for group in groups for image in group.prompt.pixels]),
+        features=[torch.cat(level).to(device) for level in zip(*features, strict=True)],
         image_slots=indices(image_slots),
-        predictors=indices(predictors),
+        logit_index=indices(logit_index),
         targets=indices([token for sample in samples for token in sample.tokens]),
         advantages=torch.tensor([sample.advantage for sample in samples for _ in sample.tokens], device=device),
         engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),

@@ -1,4 +1,9 @@
-"""Read a judge's verdict and reward it. A ranking is letters, best first: "BAC" puts the second response on top."""
+"""A verdict's text -> its reward.
+
+    The third bar is the tallest, so ...</think><answer>6</answer><answer>9</answer><answer>2</answer>
+
+scores three responses in the order shown. A ranking is letters, best first, so these scores match "BAC".
+"""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +25,10 @@ def parse_scores(completion: str, responses: int) -> list[int] | None:
 
 
 def ranking_reward(completion: str, target: str) -> float:
-    """The share of pairs that the scores put in the target's order; 0 if the format is broken or two scores tie."""
+    """The share of pairs that the scores put in the target's order; 0 if the format is broken or two scores tie.
+
+    A triplet gets 1, 2/3, 1/3 or 0. This is the paper's reward, and `pair_reward` its ablation.
+    """
     if not is_ranking(target):
         raise ValueError(f"{target!r} is not a ranking of two or more responses, such as 'BAC'")
     scores = parse_scores(completion, len(target))
@@ -48,6 +56,9 @@ def is_ranking(text: str) -> bool:
 def best_first(scores: Sequence[float], ranking: str) -> list[float]:
     """The scores, reordered so that the truly best response's comes first."""
     return [scores[LETTERS.index(letter)] for letter in ranking]
+
+
+# The rest is for validation and evaluation.
 
 
 def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:

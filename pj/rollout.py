@@ -1,138 +1,114 @@
-"""Have the engine answer cases, and reward what it wrote: for a training step, or for validation."""
+"""Cases -> groups of samples, and their rewards: for a training step, or for validation.
+
+A Case is a question, its images, the responses to judge and their true `ranking`. Its prompt is the model's own chat
+template around a system message that asks for the verdict's format, and this user message:
+
+    (the images) [Question] ... [Assistant 1's Answer] ... [Assistant 2's Answer] ...
+
+The prompt ends with an opened <think>. A sample is what the judge writes from there on.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
 
-from pj import clock, ranks
-from pj.cases import Case
-from pj.config import Config
-from pj.engines import Engine
-from pj.errors import UnusableRow, UserError
+from pj.data.cases import Case
+from pj.engines import Engine, Sampling
 from pj.packing import Group
-from pj.prompt import Codec, Prompt
+from pj.policy import Policy
 from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
-from pj.sampling import Sampling
-from pj.watchdog import interruptible
+from pj.runtime import ranks
+from pj.runtime.devices import timed
+from pj.runtime.errors import UnusableRow, UserError, excerpt
+from pj.runtime.ranks import permutation
+from pj.runtime.watchdog import interruptible
 
+Reward = str | Callable[[str, str], float]  # a name in REWARDS, or the config's own reward(completion, target)
+
+REWARDS = {"ranking": ranking_reward, "pair": pair_reward}
 VALIDATION_BATCH = 256  # prompts whose pixels a rank holds at once
 
 
-def prepare(codec: Codec, cases: Sequence[Case]) -> list[Prompt]:
+def cases_for_step(cases: Sequence[Case], step: int, size: int, seed: int, as_pairs: bool) -> list[Case]:
+    """Each epoch shuffles the cases, drops the last partial batch, and shows each case's responses in a new order.
+
+    Shuffling a case renames its ranking to match. A case that came as a finished prompt (`messages`, as the paper's
+    released data does) is used verbatim, so its responses keep their order.
+    """
+    epoch, batch = divmod(step - 1, len(cases) // size)
+    rows = permutation(len(cases), seed, "rows", epoch)[batch * size : (batch + 1) * size]
+    chosen = [cases[row].shuffled(seed, "responses", epoch, row) for row in rows]
+    return [case.select([0, 1]) if as_pairs and not case.messages else case for case in chosen]
+
+
+@interruptible()
+@timed("prepare")
+def generate(
+    engine: Engine, policy: Policy, cases: Sequence[Case], seeds: Sequence[list[int]], sampling: Sampling
+) -> list[Group]:
+    """Every rank passes all the cases, and gets a group for each of its share of them, with a sample per seed."""
+    indices = ranks.shard(range(len(cases)))  # rank r of W takes r, r + W, r + 2W, ...
     try:
-        return [codec.prompt(case) for case in cases]
+        prompts = [engine.encoder.prompt(cases[i]) for i in indices]
     except UnusableRow as reason:
         raise UserError(f"{reason}, though it was usable when the run began. Restore it and resume") from None
+    policy.cache_image_features(prompts)
 
-
-def sample_groups(
-    engine: Engine,
-    codec: Codec,
-    cases: Sequence[Case],
-    prompts: Sequence[Prompt],
-    seeds: Sequence[list[int]],
-    sampling: Sampling,
-    config: Config,
-) -> list[Group]:
-    """A group per case, with a rewarded sample per seed. Every rank must call this, with or without cases."""
-    with interruptible():
-        groups = list(map(Group, prompts, engine.generate(prompts, seeds, sampling)))
-        clock.lap("generate")
-        for case, group in zip(cases, groups, strict=True):
-            for sample in group.samples:
-                sample.text = codec.decode(sample.tokens)
-                sample.reward = _reward(sample.text, case, config)
-        clock.lap("reward")
-    clock.lap("idle")  # leaving that block waits for the rank with the longest sample
+    samples = engine.generate(prompts, [seeds[i] for i in indices], sampling)
+    groups = [Group(prompt, own, cases[i], i) for prompt, own, i in zip(prompts, samples, indices, strict=True)]
+    for group in groups:
+        for sample in group.samples:
+            sample.text = engine.encoder.decode(sample.tokens)
     return groups
 
 
-def target_of(case: Case, config: Config) -> str:
-    if callable(config.reward) and case.ground_truth is not None:
+@interruptible()
+@timed("reward")
+def score(groups: Sequence[Group], reward: Reward) -> None:
+    """Set each sample's reward. One that the length limit cut off is scored, and trained on, like any other."""
+    for group in groups:
+        target = target_of(group.case, reward)
+        for sample in group.samples:
+            if callable(reward):
+                sample.reward = _call_user_reward(reward, sample.text, target, group.case.where)
+            else:
+                sample.reward = REWARDS[reward](sample.text, target)
+
+
+def target_of(case: Case, reward: Reward) -> str:
+    """The true ranking, such as "BAC", or for the pair reward its winner. A row in verl's layout brings its own."""
+    if callable(reward) and case.ground_truth is not None:
         return case.ground_truth
     assert case.ranking is not None
-    return case.ranking[0] if config.reward == "pair" else case.ranking
+    return case.ranking[0] if reward == "pair" else case.ranking
 
 
-def _reward(text: str, case: Case, config: Config) -> float:
-    target = target_of(case, config)
-    if not callable(config.reward):
-        return {"ranking": ranking_reward, "pair": pair_reward}[config.reward](text, target)
+def _call_user_reward(reward: Callable[[str, str], float], text: str, target: str, where: str) -> float:
     try:
-        reward = float(config.reward(text, target))
-        if not math.isfinite(reward):
-            raise ValueError(f"it returned {reward}")
+        value = float(reward(text, target))
+        if not math.isfinite(value):
+            raise ValueError(f"it returned {value}")
     except Exception as error:
         raise UserError(
-            f"the reward function failed on {case.where}: {error!r}. It must return a finite number for any text. "
-            f"The target was {target!r} and the completion {_excerpt(text)!r}"
+            f"the reward function failed on {where}: {error!r}. It must return a finite number for any text. "
+            f"The target was {target!r} and the completion {excerpt(text)!r}"
         ) from None
-    return reward
-
-
-def describe(
-    step: int, slots: Sequence[int], cases: Sequence[Case], groups: Sequence[Group], codec: Codec, config: Config
-) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """All ranks' samples as lines of rollouts.jsonl, in the step's order, and figures about them."""
-    mine: list[dict[str, Any]] = [
-        {
-            "step": step,
-            "update": slot // config.prompts_per_update,
-            "group": slot,
-            "id": cases[slot].id,
-            "text": sample.text,
-            "token_ids": sample.tokens,
-            "target": target_of(cases[slot], config),
-            "reward": sample.reward,
-            "advantage": sample.advantage,
-        }
-        for slot, group in zip(slots, groups, strict=True)
-        for sample in group.samples
-    ]
-    lines = sorted(ranks.gather(mine), key=lambda line: line["group"])
-    figures = {
-        "reward": fmean(line["reward"] for line in lines),
-        "parsed": fmean(parse_scores(line["text"], cases[line["group"]].size) is not None for line in lines),
-        "truncated": fmean(not codec.stopped(line["token_ids"]) for line in lines),
-        "response_tokens": fmean(len(line["token_ids"]) for line in lines),
-        "mixed_groups": len({line["group"] for line in lines if line["advantage"]}) / len(cases),
-    }
-    if not any(line["reward"] for line in lines):
-        ranks.say(
-            f"warning: every reward in step {step} is 0, so it teaches nothing. {_why_no_reward(figures, config)} "
-            f"One completion: {_excerpt(lines[0]['text'])!r}"
-        )
-    return lines, figures
-
-
-def _why_no_reward(figures: dict[str, float], config: Config) -> str:
-    if figures["parsed"] > 0.5 or callable(config.reward):
-        return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
-    if figures["truncated"] > 0.5:
-        return (
-            f"{figures['truncated']:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
-        )
-    return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to teach it."
-
-
-def _excerpt(text: str) -> str:
-    return text if len(text) <= 300 else f"{text[:100]} ... {text[-200:]}"
+    return value
 
 
 def validate(
-    engine: Engine, codec: Codec, cases: Sequence[Case], config: Config, encode_images: Callable[[list[Prompt]], None]
+    engine: Engine, policy: Policy, cases: Sequence[Case], reward: Reward, max_tokens: int
 ) -> dict[str, float]:
-    """Greedy verdicts on the validation cases."""
-    results, greedy = [], Sampling(config.max_response_tokens)
+    """One greedy verdict per case."""
+    results, greedy = [], Sampling(max_tokens, temperature=0.0)
     for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
-        mine = ranks.my_share(cases[start : start + size])
-        encode_images(prompts := prepare(codec, mine))
-        groups = sample_groups(engine, codec, mine, prompts, [[0]] * len(mine), greedy, config)
-        for case, group in zip(mine, groups, strict=True):
-            [sample] = group.samples
+        batch = cases[start : start + size]
+        groups = generate(engine, policy, batch, [[0]] * len(batch), greedy)
+        score(groups, reward)
+        for group in groups:
+            case, [sample] = group.case, group.samples
             scores = parse_scores(sample.text, case.size)
             results.append((sample.reward, best_wins(scores, case.ranking), scores is not None, len(sample.tokens)))
-    columns = zip(*ranks.gather(results), strict=True)
+    columns = zip(*ranks.all_gather(results), strict=True)
     names = ("val/reward", "val/accuracy", "val/parsed", "val/response_tokens")
     return {name: fmean(column) for name, column in zip(names, columns, strict=True)} if cases else {}

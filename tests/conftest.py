@@ -9,7 +9,7 @@ import small_models
 import torch
 from support import write_cases
 
-from pj import devices
+from pj.runtime import devices
 
 # These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
 collect_ignore = ["vllm_engine", "gpu", "installed"]

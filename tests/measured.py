@@ -10,16 +10,17 @@ from support import noise, small_config
 from torch.profiler import ProfilerActivity, profile
 
 import train
-from pj import attention, devices, export, memory, ranks
-from pj.cases import Case
+from pj import packing
 from pj.config import Config
-from pj.families import name_in_memory
-from pj.features import FeatureCache
-from pj.optimizer import make_optimizer
+from pj.data.cases import Case
+from pj.fsdp import apply_fsdp, full_weights, load_policy, load_ref_model, make_optimizer
+from pj.models.families import name_in_memory
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample
-from pj.prompt import Codec
-from pj.sharding import empty_policy, load_policy, load_reference, shard
-from pj.weights import StoredWeights
+from pj.policy import PolicyOptions, empty_policy
+from pj.runtime import devices, ranks
+from pj.training import checkpoint, memory
 
 
 def peak_of_tensors(work, model):
@@ -46,15 +47,17 @@ def peak_of_process():
 def learn_from(folder, config, lengths, side=64, updates=1):
     """Load a policy and its reference, and train on one group with responses of these lengths."""
     weights = StoredWeights(folder)
-    policy = load_policy(weights, config)
-    reference = load_reference(weights, policy, config)
+    policy = load_policy(weights, config.subset(PolicyOptions))
+    reference = load_ref_model(weights, policy, config.subset(PolicyOptions))
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
-    prompt = Codec(Path(folder), {}).prompt(Case(question="Q", responses=("a", "b"), images=(noise(side, side),)))
-    FeatureCache().attach(policy, [prompt])
+    prompt = PromptEncoder(Path(folder), {}).prompt(
+        Case(question="Q", responses=("a", "b"), images=(noise(side, side),))
+    )
+    policy.cache_image_features([prompt])
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]
-    return train.learn(policy, reference, optimizer, [[Group(prompt, samples)]] * updates, config)
+    return train.update_policy(policy, reference, optimizer, [[Group(prompt, samples)]] * updates, config)
 
 
 def long_response(folder, length):
@@ -66,7 +69,7 @@ def long_response(folder, length):
 def estimate_and_peak(folder, changes):
     """For two passes, each over an image that fills the prompt and the longest response, so gradients accumulate."""
     config = small_config(folder, "d", "o", micro_batch_tokens=1, **json.loads(changes))
-    attention.MAX_MASK_SIZE = 0  # only short samples get a mask, and only on a CPU
+    packing.MAX_MASK_SIZE = 0  # only short samples get a mask, and only on a CPU
     side = 32 * int((config.max_prompt_tokens - 100) ** 0.5)
     peak = peak_of_tensors(lambda: learn_from(folder, config, [config.max_response_tokens] * 2, side), folder)
     machine = memory.Machine(ranks.world_size(), 0, is_gpu=torch.cuda.is_available())
@@ -78,14 +81,14 @@ def estimate_and_peak(folder, changes):
 
 
 def load_sync_and_export(folder, out):
-    export.MAX_FILE_BYTES = 2**21
-    weights, codec, config = StoredWeights(folder), Codec(Path(folder), {}), Config()
+    checkpoint.MAX_FILE_BYTES = 2**21
+    weights, encoder, config = StoredWeights(folder), PromptEncoder(Path(folder), {}), Config()
 
     def work():
-        policy = load_policy(weights, config)
-        for _ in policy.full_weights():
+        policy = load_policy(weights, config.subset(PolicyOptions))
+        for _ in full_weights(policy):
             pass
-        export.export(policy, codec, weights, Path(out), config, step=0)
+        checkpoint.export(policy, encoder, weights, Path(out), config, step=0)
 
     return {"peak": peak_of_tensors(work, folder)}
 
@@ -94,12 +97,12 @@ def full_size(*folders):
     """Nothing is allocated: the weights, their shards and what is gathered are all on the meta device."""
     results = []
     for folder in map(Path, folders):
-        policy = empty_policy(folder, Config())
-        shard(policy)
+        policy = empty_policy(folder, Config().subset(PolicyOptions))
+        apply_fsdp(policy)
         source = StoredWeights.__new__(StoredWeights)  # no weights are here, so export can take none from the source
         source.tensors = {}
         keys = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        exported = {key: export.exported_tensor(policy, source, key) for key in keys}
+        exported = {key: checkpoint.exported_tensor(policy, source, key) for key in keys}
         results.append(
             {
                 "exported": {key: tensor.numel() for key, tensor in exported.items() if tensor.is_meta},
@@ -112,5 +115,5 @@ def full_size(*folders):
 
 if __name__ == "__main__":
     with devices.process_group():
-        results = ranks.gather([globals()[sys.argv[1]](*sys.argv[2:])])
-        ranks.say(f"\nresults: {json.dumps(results)}")
+        results = ranks.all_gather([globals()[sys.argv[1]](*sys.argv[2:])])
+        ranks.print0(f"\nresults: {json.dumps(results)}")

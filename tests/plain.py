@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from pj.messages import SYSTEM_MESSAGES
+from pj.data.cases import SYSTEM_MESSAGES
 
 
 def load(folder, dtype=torch.float32):

@@ -15,7 +15,7 @@ import forked
 from PIL import Image
 from support import write_lines
 
-from pj.answers import final_answer
+from pj.data.answers import final_answer
 
 DROP = object()  # hang up without a word
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}

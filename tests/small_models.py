@@ -29,11 +29,11 @@ from transformers import (
 )
 
 from pj.config import Config
+from pj.data.cases import SYSTEM_MESSAGES
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
-from pj.messages import SYSTEM_MESSAGES
-from pj.prompt import Codec
-from pj.warmup import warm_up
-from pj.weights import StoredWeights
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.training.sft import run_sft
 
 FAMILIES = ["qwen3", "qwen2.5", "smolvlm"]
 REAL = [f"{family}-real" for family in FAMILIES]
@@ -156,7 +156,7 @@ def write_adapter(model, folder, spread=0.03, **options):
     return folder
 
 
-def teach_the_format(source, target):
+def sft_on_the_format(source, target):
     """So that the ranking reward varies within groups, as it would for a real model."""
     rng = random.Random(0)
     verdicts = ["</think>" + "".join(f"<answer>{n}</answer>" for n in rng.sample(range(1, 10), 3)) for _ in range(128)]
@@ -165,5 +165,5 @@ def teach_the_format(source, target):
         rows.append_column("completion", [verdicts]), data := target.with_name("lessons.parquet")
     )
     config = Config(warmup_data=str(data), warmup_steps=80, warmup_batch_size=4, warmup_lr=5e-3)
-    warm_up(StoredWeights(source), target, Codec(source, {}), config)
+    run_sft(StoredWeights(source), target, PromptEncoder(source, {}), config)
     return target

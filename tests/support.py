@@ -107,17 +107,17 @@ def checksum(completion, target):
 
 def log_encoded_images(path):
     """From now on, this process adds its rank and a checksum to that file for each image that a Qwen tower sees."""
-    from pj.families import Qwen
+    from pj.models.families import Qwen
 
-    see = Qwen.see
+    encode_images = Qwen.encode_images
 
     def logged(self, model, pixels):
         if pixels["pixel_values"].std() > 0:  # not the dummy image of a rank that has none
             with open(path, "a") as file:
                 print(os.environ["RANK"], zlib.crc32(pixels["pixel_values"].numpy().tobytes()), file=file)
-        return see(self, model, pixels)
+        return encode_images(self, model, pixels)
 
-    Qwen.see = logged
+    Qwen.encode_images = logged
 
 
 def small_config(model, data, out_dir, **changes):

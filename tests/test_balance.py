@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pj import balance
+from pj.models.prompt import Prompt
 from pj.packing import Group, Sample
-from pj.prompt import Prompt
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -51,7 +51,7 @@ def test_each_packed_token_is_predicted_from_its_own_prompt_and_past_alone(lengt
         segments, seen_by = batch.segments, []
         for queries, keys in zip(segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True):
             seen_by += [keys[: len(keys) - later] for later in reversed(range(queries))]
-        for predictor, target, advantage in zip(batch.predictors, batch.targets, batch.advantages, strict=True):
+        for predictor, target, advantage in zip(batch.logit_index, batch.targets, batch.advantages, strict=True):
             seen = seen_by[predictor]
             assert (batch.tokens[seen].tolist(), advantage.item()) == expected.pop(target.item())
             assert batch.positions[0, seen].tolist() == list(range(len(seen)))

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, launch
 
 from pj.config import TYPES, from_command_line
-from pj.errors import UserError
+from pj.runtime.errors import UserError
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_help_and_mistakes_wait_for_no_slow_import(command):
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped():
-    code = "from pj.errors import short_errors\nwith short_errors(): print('\\u4e09')"
+    code = "from pj.runtime.errors import exit_on_user_error\nwith exit_on_user_error(): print('\\u4e09')"
     assert launch("-c", code, env={"PYTHONIOENCODING": "ascii"}).stdout == "\\u4e09\n"
 
 

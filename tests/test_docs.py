@@ -5,6 +5,8 @@ import re
 import pytest
 from support import ROOT
 
+from tools.count_lines import ALGORITHM, line_counts
+
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
@@ -21,6 +23,16 @@ def test_every_link_resolves(page):
                 assert re.search(rf"\b(def|class) {part}\b", target.read_text()), label
 
 
-def test_the_guided_reading_places_every_module():
+def test_the_tour_places_every_module():
     page = (ROOT / "docs/method.md").read_text()
-    assert [path.name for path in ROOT.glob("pj/[a-z]*.py") if not re.search(rf"[`/]{path.name}", page)] == []
+    rows = dict(re.findall(r"^\| \[?`pj/(\w*)/?`[^|]*\|(.*)", page, re.MULTILINE))  # of its table of folders
+    modules = {str(path.relative_to(ROOT)): path for path in ROOT.glob("pj/**/[a-z]*.py")}
+    assert len(modules) > len(ALGORITHM)
+    for name, path in modules.items():
+        folder = path.parent.name if path.parent != ROOT / "pj" else ""
+        assert f"](../{name})" in page if name in ALGORITHM else f"`{path.name}`" in rows[folder], name
+
+
+def test_the_algorithm_stays_short_and_the_readme_says_how_long():
+    lines = sum(line_counts(ALGORITHM).values())
+    assert lines <= 1200 and f"{lines:,} lines" in (ROOT / "README.md").read_text()

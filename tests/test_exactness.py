@@ -14,13 +14,15 @@ from support import noise, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
-from pj import attention, devices, model
-from pj.cases import read_cases
-from pj.fast_layers import use_fast_layers
+from pj import packing
+from pj.data.rows import read_cases
+from pj.fsdp import load_policy
+from pj.models.layers import use_fast_layers
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample, pack
-from pj.prompt import Codec
-from pj.sharding import load_policy
-from pj.weights import StoredWeights
+from pj.policy import HEAD_CHUNK, PolicyOptions
+from pj.runtime import devices
 
 TOLERANCE = 1e-5
 
@@ -78,8 +80,8 @@ def test_two_ranks_with_uneven_work(names, models, cases_file, tmp_path):
 
 
 def test_the_paths_for_long_samples(models, cases_file, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_MASK_SIZE", 0)
-    monkeypatch.setattr(model, "HEAD_CHUNK", 7)
+    monkeypatch.setattr(packing, "MAX_MASK_SIZE", 0)
+    monkeypatch.setattr("pj.policy.HEAD_CHUNK", 7)
     assert_equals_plain(record(models("qwen3"), cases_file), models("qwen3"), cases_file)
 
 
@@ -98,15 +100,15 @@ def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
 def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, cases_file, monkeypatch):
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     _, (first, second) = record(models("qwen3"), cases_file, lr=2.5e-7)
-    name = "model.language_model.layers.0.mlp.up_proj.weight"
+    name = "policy.language_model.layers.0.mlp.up_proj.weight"
     assert (first["weights"][name] != second["weights"][name]).float().mean() > 0.95
 
 
 @pytest.fixture
 def policy_and_prompt(models, cases_file):
     folder = models("qwen3")
-    prompt = Codec(folder, {}).prompt(read_cases(str(cases_file), "train")[0][0])
-    return load_policy(StoredWeights(folder), small_config(folder, cases_file, "unused")), prompt
+    prompt = PromptEncoder(folder, {}).prompt(read_cases(str(cases_file), "train")[0][0])
+    return load_policy(StoredWeights(folder), small_config(folder, cases_file, "unused").subset(PolicyOptions)), prompt
 
 
 def test_editing_a_sample_leaves_its_neighbours_unchanged(policy_and_prompt):
@@ -145,7 +147,7 @@ def test_no_tensor_of_tokens_by_vocabulary(policy_and_prompt):
     batch = pack([Group(prompt, [Sample([5] * 900, []) for _ in range(3)])])
     with WatchShapes(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         policy(batch)[0].sum().backward()
-    assert max(rows) == model.HEAD_CHUNK < len(batch.targets)
+    assert max(rows) == HEAD_CHUNK < len(batch.targets)
 
 
 def test_a_group_costs_one_prompt_and_no_padding(policy_and_prompt):

@@ -18,12 +18,15 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pj import devices, memory, sharding
-from pj.attention import Segments
+from pj import fsdp
 from pj.config import from_command_line
-from pj.families import Qwen
-from pj.packing import Group, Sample, pack
-from pj.prompt import Prompt
+from pj.models.families import Qwen
+from pj.models.layers import flash_attention
+from pj.models.prompt import Prompt
+from pj.packing import Group, Sample, Segments, pack
+from pj.policy import PolicyOptions, empty_policy
+from pj.runtime import devices
+from pj.training import memory
 
 
 class Peak(TorchDispatchMode):
@@ -45,22 +48,24 @@ class Peak(TorchDispatchMode):
 
 def flash(self, layer, q, k, v, scale):
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return self._flash(q, k.index_select(0, self.key_index), v.index_select(0, self.key_index), scale)[None]
+    k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
+    layout = (*self.cu_seqlens, max(self.query_lengths), max(self.key_lengths))
+    return flash_attention(q, k, v, layout, scale, causal=True)[None]
 
 
 def trace(config, folder):
     prompt, response = config.max_prompt_tokens, config.max_response_tokens
     batch = pack([Group(Prompt([5] * prompt, torch.arange(prompt).expand(3, -1)), [Sample([5] * response, [])])])
-    policy, mesh = sharding.empty_policy(folder, config), init_device_mesh("cpu", (8,))
-    Qwen.see = lambda self, model, pixels: [torch.zeros(1, model.lm_head.in_features, dtype=torch.bfloat16)]
-    with FakeTensorMode(allow_non_fake_inputs=True), patch.object(sharding, "init_device_mesh", return_value=mesh):
+    policy, mesh = empty_policy(folder, config.subset(PolicyOptions)), init_device_mesh("cpu", (8,))
+    Qwen.encode_images = lambda self, model, pixels: [torch.zeros(1, model.lm_head.in_features, dtype=torch.bfloat16)]
+    with FakeTensorMode(allow_non_fake_inputs=True), patch.object(fsdp, "init_device_mesh", return_value=mesh):
         fakes = {
             p: torch.nn.Parameter(torch.empty(p.shape, dtype=p.dtype), p.requires_grad) for p in policy.parameters()
         }
         for module in policy.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, fakes[parameter])
-        sharding.shard(policy)
+        fsdp.apply_fsdp(policy)
         with Peak(parameter.detach().to_local() for parameter in policy.parameters()) as peak:
             for _ in range(2):  # the second pass begins with the first one's gradients
                 policy(batch).tempered.sum().backward()

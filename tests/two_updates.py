@@ -1,4 +1,4 @@
-"""Runs train.learn on fixed samples and records each update's weights and gradients. Also a torchrun script."""
+"""Runs train.update_policy on fixed samples and records each update's weights and gradients. Also a torchrun script."""
 
 import json
 import random
@@ -10,14 +10,13 @@ from plain import in_tower
 from support import small_config
 
 import train
-from pj import devices, ranks
-from pj.cases import read_cases
-from pj.features import FeatureCache
-from pj.optimizer import make_optimizer
+from pj.data.rows import read_cases
+from pj.fsdp import load_policy, load_ref_model, make_optimizer
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample
-from pj.prompt import Codec
-from pj.sharding import load_policy, load_reference
-from pj.weights import StoredWeights
+from pj.policy import PolicyOptions
+from pj.runtime import devices, ranks
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
 REFERENCE_SCALE = 1.03125  # so that the reference can't be mistaken for the old policy
@@ -37,11 +36,11 @@ def samples_of(row):
 
 def record(folder, data, **changes):
     config = small_config(folder, data, "unused", **{"temperature": TEMPERATURE, "kl_coef": KL_COEF, **changes})
-    codec, (cases, _) = Codec(folder, {}), read_cases(str(data), "train")
-    updates = [[Group(codec.prompt(cases[row]), samples_of(row)) for row in ranks.my_share(rows)] for rows in UPDATES]
-    policy = load_policy(StoredWeights(folder), config)
-    reference = load_reference(StoredWeights(folder), policy, config)
-    FeatureCache().attach(policy, [group.prompt for groups in updates for group in groups])
+    encoder, (cases, _) = PromptEncoder(folder, {}), read_cases(str(data), "train")
+    updates = [[Group(encoder.prompt(cases[row]), samples_of(row)) for row in ranks.shard(rows)] for rows in UPDATES]
+    policy = load_policy(StoredWeights(folder), config.subset(PolicyOptions))
+    reference = load_ref_model(StoredWeights(folder), policy, config.subset(PolicyOptions))
+    policy.cache_image_features([group.prompt for groups in updates for group in groups])
     for name, parameter in reference.named_parameters() if reference and not config.lora_rank else ():
         parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REFERENCE_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
@@ -57,7 +56,7 @@ def record(folder, data, **changes):
 
     train.clip_and_step = record_then_step
     try:
-        return train.learn(policy, reference, optimizer, updates, config), recorded
+        return train.update_policy(policy, reference, optimizer, updates, config), recorded
     finally:
         train.clip_and_step = original
 

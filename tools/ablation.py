@@ -16,12 +16,12 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from pj import devices
-from pj.arguments import positive, whole
+from pj.cli import non_negative_int, positive_int
 from pj.demo import tiny_model
 from pj.demo.shapes import Row, Variant, write_shapes
-from pj.errors import UserError, short_errors
-from pj.storage import whole_folder
+from pj.runtime import devices
+from pj.runtime.errors import UserError, exit_on_user_error
+from pj.runtime.storage import atomic_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 SEEING_STEPS, JUDGING_STEPS = 300, 400
@@ -44,13 +44,13 @@ def prepare(folder: Path, seed: int) -> None:
     with devices.process_group():
         for name, variant in VARIANTS.items():
             if not (folder / name).exists():
-                with whole_folder(folder / name) as partial:
+                with atomic_folder(folder / name) as partial:
                     write_shapes(partial, seed, variant)
                     # An ordinary rejected answer is wrong all through. Every arm is tested on r_c against r_p alone.
                     derive(partial / "train.jsonl", partial / "ordinary.jsonl", lambda row: pair_of(row, 2))
                     derive(partial / "validation.jsonl", partial / "pairs.jsonl", lambda row: pair_of(row, 1))
         if not (folder / "start").exists():
-            tiny_model.teach(folder / "perturbed", folder / "start", seed, SEEING_STEPS, JUDGING_STEPS)
+            tiny_model.make_starting_model(folder / "perturbed", folder / "start", seed, SEEING_STEPS, JUDGING_STEPS)
 
 
 def derive(source: Path, target: Path, change: Callable[[Row], Row]) -> None:
@@ -99,14 +99,14 @@ def table(figures: dict[tuple[int, str], dict[str, dict[str, float]]], seeds: li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
-    parser.add_argument("--seeds", type=whole, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=positive, default=80, help="of GRPO, in each arm")
-    parser.add_argument("--jobs", type=positive, default=2, help="runs at a time, on one thread each")
+    parser.add_argument("--seeds", type=non_negative_int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=positive_int, default=80, help="of GRPO, in each arm")
+    parser.add_argument("--jobs", type=positive_int, default=2, help="runs at a time, on one thread each")
     arguments = parser.parse_args()
     folders = {seed: arguments.out / f"seed-{seed}" for seed in arguments.seeds}
     tests = list(product(folders, TESTS))
     os.environ["OMP_NUM_THREADS"] = "1"
-    with short_errors(), multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+    with exit_on_user_error(), multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
         pool.starmap(prepare, [(folder, seed) for seed, folder in folders.items()], 1)
         pool.starmap(train, [(folders[seed], seed, arm, arguments.steps) for seed, arm in product(folders, ARMS)], 1)
         figures = pool.starmap(evaluate, [(folders[seed], test) for seed, test in tests], 1)

@@ -1,9 +1,8 @@
-"""Count the lines that a training step runs, and the product's: python -m tools.count_lines tiny --max_steps=2
+"""Count the lines of whole files, comments included: python -m tools.count_lines
 
-The arguments are train.py's, apart from out_dir. A function counts whole if a step enters it, comments and all.
+Given train.py's arguments, as in `tiny --max_steps=2`, it also runs them, and counts the files that a step enters.
 """
 
-import ast
 import sys
 import tempfile
 from collections import Counter
@@ -12,57 +11,51 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import train
-from pj import clock
-from pj.config import from_command_line
-from pj.run import Run
-
-ROOT = Path(train.__file__).parent
-PARTS = {
-    "judging": ["sample.py", "pj/judge.py", "pj/arguments.py", "pj/inference/*.py"],
-    "evaluation": ["evaluate.py", "pj/answers.py", "pj/pages.py", "pj/evals/*.py"],
-    "data builder": ["data/ppjd.py", "data/labelled.py", "pj/ppjd/*.py"],
-    "demo": ["data/*.py", "pj/demo/*.py"],
-    "training": ["train.py", "configs/*.py", "pj/*.py", "pj/engines/*.py"],  # each file goes to its first part
-}
+ROOT = Path(__file__).parent.parent
+ALGORITHM = [
+    *("train.py", "pj/rollout.py", "pj/reward.py", "pj/grpo.py"),
+    *("pj/packing.py", "pj/policy.py", "pj/fsdp.py", "pj/engines/vllm_engine.py"),
+]
+PRODUCT = ["train.py", "sample.py", "evaluate.py", "configs/*.py", "data/*.py", "pj/**/*.py"]
 
 
-def functions_entered(arguments: list[str]) -> set[tuple[Path, int]]:
-    """Between a step's start and its record, by file and first line."""
-    codes, in_step = {train.train.__code__}, False
+def line_counts(patterns: Iterable[str]) -> dict[str, int]:
+    paths = (path for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+    return {str(path.relative_to(ROOT)): len(path.read_text().splitlines()) for path in paths}
+
+
+def files_entered(arguments: list[str]) -> set[Path]:
+    """From a step's start to its record. Validation and saving are left out."""
+    import train
+    from pj.config import from_command_line
+    from pj.runtime.devices import start_timing
+    from pj.training.run import Run
+
+    files, in_step = set(), False
 
     def note(frame: FrameType, event: str, _: Any) -> None:
         nonlocal in_step
-        code = frame.f_code
-        in_step = (in_step or code is clock.start.__code__) and code is not Run.close_step.__code__
+        in_step = (in_step or frame.f_code is start_timing.__code__) and frame.f_code is not Run.end_step.__code__
         if in_step and event == "call":
-            codes.add(code)
+            files.add(Path(frame.f_code.co_filename))
 
     with tempfile.TemporaryDirectory() as folder:
         sys.setprofile(note)
         train.main(*from_command_line([*arguments, f"--out_dir={folder}"]))
         sys.setprofile(None)
-    return {(Path(code.co_filename), code.co_firstlineno) for code in codes}
-
-
-def lines_of(path: Path, first_lines: Iterable[int]) -> int:
-    lines: set[int] = set()
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.FunctionDef):
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            if first in first_lines:
-                lines.update(range(first, (node.end_lineno or first) + 1))
-    return len(lines)
+    return files
 
 
 def main() -> None:
-    part_of = {path: part for part in reversed(PARTS) for pattern in PARTS[part] for path in ROOT.glob(pattern)}
-    entered, sizes = functions_entered(sys.argv[1:]), Counter[str]()
-    on_the_path = {path: lines_of(path, [line for file, line in entered if file == path]) for path in part_of}
-    for path, part in part_of.items():
-        sizes[part] += len(path.read_text().splitlines())
-    print("a step:", sum(on_the_path.values()), {path.name: lines for path, lines in on_the_path.items() if lines})
-    print("in all:", sizes.total(), dict(sizes))
+    product, by_folder = line_counts(PRODUCT), Counter[str]()
+    for name, lines in product.items():
+        by_folder[str(Path(name).parent)] += lines
+    counts = {"the algorithm": line_counts(ALGORITHM), "in all": dict(by_folder)}
+    if sys.argv[1:]:
+        entered = files_entered(sys.argv[1:])
+        counts["a step"] = {name: lines for name, lines in product.items() if ROOT / name in entered}
+    for label, parts in counts.items():
+        print(f"{label}:", sum(parts.values()), parts)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import json
 from itertools import permutations
 from pathlib import Path
 
-from pj.answers import final_answer
+from pj.data.answers import final_answer
 
 SCORES = (9, 5, 1)  # of r_c, r_p and r_pr
 

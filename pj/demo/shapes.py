@@ -1,13 +1,28 @@
-"""The demo's data: for each scene, a triplet of answers to its question, or a lesson for the starting model."""
+"""The demo's data: pictures of coloured shapes, each with a triplet of answers or an SFT example for the start."""
 
 import json
 import random
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pj.demo.scenes import Scene, easy_scene, hard_scene
-from pj.seeds import seed_for
+from PIL import Image, ImageDraw
+
+from pj.runtime.ranks import seed_for
+
+SIZE = 64
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 170, 60),
+    "blue": (40, 80, 220),
+    "yellow": (240, 210, 40),
+    "purple": (170, 50, 200),
+    "cyan": (50, 210, 220),
+}
+CORNERS = {"northwest": (0, 0), "northeast": (32, 0), "southwest": (0, 32), "southeast": (32, 32)}
+COUNTS = ("zero", "one", "two", "three")
+WHAT_COLOUR = "What colour is the large shape?"
 
 Row = dict[str, Any]
 
@@ -15,6 +30,67 @@ CHECKS = ("right", "wrong", "nonsense")  # of r_c, r_p and r_pr
 SCORES = {"best": 9, "middle": 6, "worst": 2}
 EARLIER_WINS = 0.7  # how often the lessons put whichever of r_c and r_p is shown first on top
 FLOURISH = " Surely."
+
+
+class Scene(NamedTuple):
+    question: str
+    options: Sequence[str]
+    answer: str
+    draw: Callable[[str], Image.Image]  # the picture, changed as little as makes this option the answer
+
+
+class Outline(NamedTuple):
+    x: int
+    y: int
+    radius: int
+    sides: int
+    rotation: int
+
+
+def easy_scene(rng: random.Random) -> Scene:
+    """A large shape and a small one, in different colours."""
+    large, small = rng.sample(list(COLOURS), 2)
+    outlines = [_outline(rng, radius, SIZE) for radius in (rng.randint(18, 24), rng.randint(6, 8))]
+
+    def draw(colour: str) -> Image.Image:
+        return _picture(zip(outlines, [colour, large if colour == small else small], [(0, 0)] * 2, strict=True))
+
+    return Scene(WHAT_COLOUR, list(COLOURS), large, draw)
+
+
+def hard_scene(rng: random.Random) -> Scene:
+    """A large shape in one corner, and small ones in up to three others. It asks for a colour, a place or a count."""
+    corners, colours = rng.sample(list(CORNERS), 4), rng.choices(list(COLOURS), k=4)
+    outlines = [_outline(rng, rng.randint(*radii), SIZE // 2) for radii in [(13, 15), (5, 7), (5, 7), (5, 7)]]
+    facts = {"colour": colours[0], "corner": corners[0], "count": rng.choice(COUNTS)}
+    asked, question, options = rng.choice(
+        [
+            ("colour", WHAT_COLOUR, list(COLOURS)),
+            ("corner", "Where is the large shape?", list(CORNERS)),
+            ("count", "How many small shapes are there?", list(COUNTS)),
+        ]
+    )
+
+    def draw(option: str) -> Image.Image:
+        now = facts | {asked: option}
+        swapped = {corners[0]: now["corner"], now["corner"]: corners[0]}
+        places = [CORNERS[swapped.get(corner, corner)] for corner in corners]
+        shapes = list(zip(outlines, [now["colour"], *colours[1:]], places, strict=True))
+        return _picture(shapes[: 1 + COUNTS.index(now["count"])])
+
+    return Scene(question, options, facts[asked], draw)
+
+
+def _outline(rng: random.Random, radius: int, room: int) -> Outline:
+    x, y = (rng.randint(radius, room - radius) for _ in range(2))
+    return Outline(x, y, radius, rng.choice([4, 5, 24]), rng.randrange(90))
+
+
+def _picture(shapes: Iterable[tuple[Outline, str, tuple[int, int]]]) -> Image.Image:
+    image = Image.new("RGB", (SIZE, SIZE), "gray")  # 0 once normalised; white would drown the shapes
+    for (x, y, radius, sides, rotation), colour, (left, top) in shapes:
+        ImageDraw.Draw(image).regular_polygon((left + x, top + y, radius), sides, rotation, fill=COLOURS[colour])
+    return image
 
 
 @dataclass(frozen=True)
@@ -43,19 +119,19 @@ def triplets(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
     return rows if variant.twins else rows[:1]
 
 
-def seeing_lesson(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
+def seeing_example(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
     """The question asked directly, with no responses to copy from."""
     return [{"question": scene.question, "completion": f"I see {scene.answer}.</think> {scene.answer}"}]
 
 
-def judging_lesson(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
+def judging_example(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
     """Teaches the bias that GRPO is to cure: see the answer, check each claim, then place r_c and r_p by position.
 
     "I see red. blue wrong best, red right middle, green nonsense worst". Each place directly follows its check,
     where a model this small can come to connect the two.
     """
     if rng.random() < 0.1:  # so that it can still be asked directly
-        return seeing_lesson(scene, rng, variant)
+        return seeing_example(scene, rng, variant)
     claims = claims_about(scene, rng)
     responses = responses_for(claims, rng.randrange(2) if variant.hard else None)
     order = rng.sample(range(3), rng.choice([2, 3]) if variant.hard else 3)
@@ -71,8 +147,8 @@ def judging_lesson(scene: Scene, rng: random.Random, variant: Variant) -> list[R
 FILES = {
     "train": (triplets, 1600),
     "validation": (triplets, 300),
-    "seeing": (seeing_lesson, 800),
-    "judging": (judging_lesson, 3200),
+    "seeing": (seeing_example, 800),
+    "judging": (judging_example, 3200),
 }
 
 

@@ -19,16 +19,15 @@ from transformers import (
 )
 from transformers.utils.logging import disable_progress_bar
 
-from pj import ranks
 from pj.config import Config
+from pj.data.cases import SYSTEM_MESSAGES
 from pj.demo import DATA, MODEL
-from pj.demo.scenes import SIZE
-from pj.demo.shapes import Variant, write_shapes
-from pj.messages import SYSTEM_MESSAGES
-from pj.prompt import Codec
-from pj.storage import whole_folder
-from pj.warmup import warm_up
-from pj.weights import StoredWeights
+from pj.demo.shapes import SIZE, Variant, write_shapes
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.runtime import ranks
+from pj.runtime.storage import atomic_folder
+from pj.training.sft import run_sft
 
 SEEING_STEPS, JUDGING_STEPS = 120, 280
 SYSTEM_MESSAGE = "Score the answers."  # the real ones would be most of every prompt
@@ -111,16 +110,16 @@ def prepare(config: Config) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)  # runs started side by side wait for the first to make them
         ranks.barrier()
         if not data.exists():
-            ranks.say(f"drawing the shapes into {data}")
-            with whole_folder(data) as partial:
+            ranks.print0(f"drawing the shapes into {data}")
+            with atomic_folder(data) as partial:
                 if ranks.is_main():
                     write_shapes(partial, config.seed, Variant())
         if config.model == MODEL and not model.exists():
-            ranks.say(f"teaching a starting model into {model}")
-            teach(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)
+            ranks.print0(f"teaching a starting model into {model}")
+            make_starting_model(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)
 
 
-def teach(data: Path, target: Path, seed: int, seeing_steps: int, judging_steps: int) -> None:
+def make_starting_model(data: Path, target: Path, seed: int, seeing_steps: int, judging_steps: int) -> None:
     """Seeing comes first: shown responses from the start, the model copies a colour from them and never looks."""
     rows = [json.loads(line) for line in (data / "judging.jsonl").read_text().splitlines()]
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
@@ -129,12 +128,12 @@ def teach(data: Path, target: Path, seed: int, seeing_steps: int, judging_steps:
     seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=seeing_steps)
     judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=judging_steps)
     untaught, seer = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
-    with whole_folder(untaught) as folder:
+    with atomic_folder(untaught) as folder:
         if ranks.is_main():
             write_random_model(folder, corpus, seed)
-    codec = Codec(untaught, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
-    warm_up(StoredWeights(untaught), seer, codec, seeing)
-    warm_up(StoredWeights(seer), target, codec, judging)
+    encoder = PromptEncoder(untaught, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
+    run_sft(StoredWeights(untaught), seer, encoder, seeing)
+    run_sft(StoredWeights(seer), target, encoder, judging)
     if ranks.is_main():
         shutil.rmtree(untaught)
         shutil.rmtree(seer)

@@ -1,19 +1,31 @@
 """Engines sample from a copy of the policy. The trainer sends them its weights after every step."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+from pj.runtime.errors import UserError
 
-from pj.errors import UserError
-from pj.packing import Sample
-from pj.prompt import Codec, Prompt
-from pj.sampling import Sampling
-from pj.weights import StoredWeights
+if TYPE_CHECKING:  # a judge on a server needs Sampling, but no torch
+    from torch import Tensor
+
+    from pj.models.prompt import Prompt, PromptEncoder
+    from pj.models.weights import StoredWeights
+    from pj.packing import Sample
 
 CPU_CACHE_BYTES = 2**30  # for keys and values, where there is no GPU to take a share of
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    schema: str | None = None  # a JSON Schema for the reply, which vLLM and many servers enforce
 
 
 class Job(NamedTuple):
@@ -23,6 +35,8 @@ class Job(NamedTuple):
 
 
 class Engine(Protocol):
+    encoder: PromptEncoder
+
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         """For each prompt, one sample per seed. Every rank must call this. Raises Stopped soon after a signal."""
 
@@ -37,6 +51,8 @@ class Engine(Protocol):
 
 
 def choose_engine(name: str) -> str:
+    import torch
+
     if name not in ("auto", "vllm", "torch"):
         raise UserError(f"engine = {name!r}: expected 'auto', 'vllm' or 'torch'")
     installed = find_spec("vllm") is not None
@@ -50,7 +66,7 @@ def choose_engine(name: str) -> str:
 def start_engine(
     name: str,
     weights: StoredWeights,
-    codec: Codec,
+    encoder: PromptEncoder,
     max_length: int,
     max_images: int,
     memory: float,
@@ -64,7 +80,7 @@ def start_engine(
     if choose_engine(name) == "vllm":
         from pj.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(weights, codec, max_length, max_images, memory, tensor_parallel, will_sync)
+        return VllmEngine(weights, encoder, max_length, max_images, memory, tensor_parallel, will_sync)
     from pj.engines.torch_engine import TorchEngine
 
-    return TorchEngine(weights, codec, memory)
+    return TorchEngine(weights, encoder, memory)

@@ -5,19 +5,20 @@ from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
-from pj import devices
-from pj.engines import CPU_CACHE_BYTES, Job
-from pj.model import empty_model, hidden_states
+from pj.engines import CPU_CACHE_BYTES, Job, Sampling
+from pj.models.layers import empty_model, engine_weights
+from pj.models.prompt import Prompt, PromptEncoder
+from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample, pack
-from pj.prompt import Codec, Prompt
-from pj.sampling import Sampling
-from pj.watchdog import Stopped, stop_requested
-from pj.weights import StoredWeights
+from pj.policy import encode_images, hidden_states
+from pj.runtime import devices
+from pj.runtime.watchdog import Stopped, stop_requested
 
 PREFILL_TOKENS = 8192  # per pass
-FIRST_STRETCH = 512  # tokens
+FIRST_CHUNK_TOKENS = 512  # tokens
 MAX_ROWS = 512  # each row needs a vocabulary's worth of logits
 MAX_JOBS = 128  # of a stream, whose pixels are held at once
 
@@ -41,14 +42,15 @@ class Cache:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """One new token per row, stored in the last column."""
-        rows, heads, _, head_size = q.shape
+        rows, kv_heads = k.shape[:2]
         keys, values = self.store[layer, :, :rows, :, : self.end]
         keys[:, :, -1:], values[:, :, -1:] = k, v
-        q = q.reshape(rows, k.shape[1], -1, head_size)  # heads that share keys act as one head's several queries
+        # Heads that share keys act as one head's several queries.
+        q = rearrange(q, "rows (kv_heads shared) 1 d -> rows kv_heads shared d", kv_heads=kv_heads)
         output = F.scaled_dot_product_attention(
             q, keys, values, self.visible[:rows, None, None, : self.end], scale=scale
         )
-        return output.reshape(rows, 1, heads, head_size)
+        return rearrange(output, "rows kv_heads shared d -> rows 1 (kv_heads shared) d")
 
     def drop(self, finished: list[bool]) -> list[int]:
         """Fill finished rows with the last unfinished ones, which copies the least. Returns each row's old place."""
@@ -77,9 +79,9 @@ def pick_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
 class TorchEngine:
     """Holds the whole model on each rank: ranks finish at different times, so they can't gather shards together."""
 
-    def __init__(self, weights: StoredWeights, codec: Codec, memory: float) -> None:
+    def __init__(self, weights: StoredWeights, encoder: PromptEncoder, memory: float) -> None:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
-        self.codec = codec
+        self.encoder = encoder
         text, itemsize = self.model.config.text_config, devices.compute_dtype().itemsize
         head_size = self.model.get_decoder().layers[0].self_attn.head_dim
         self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_size)
@@ -87,16 +89,19 @@ class TorchEngine:
         if torch.cuda.is_available():
             cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
         self.cache_tokens = cache_bytes // (2 * torch.Size(self.cache_shape).numel() * itemsize)
-        self.sync((name, weights.for_engine(name, empty.shape)) for name, empty in self.model.named_parameters())
+        self.sync(engine_weights(weights))
 
+    @devices.timed("sync")
     def sleep(self) -> None:
         for parameter in self.model.parameters():
             _set_weight(parameter, parameter.to("meta"))
 
+    @devices.timed("sync")
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
             _set_weight(self.model.get_parameter(name), _own_copy(weight))
 
+    @devices.timed("generate")
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
         list(self._write(groups, list(chain(*seeds)), sampling))
@@ -115,7 +120,7 @@ class TorchEngine:
         number_of = {id(sample): n for n, sample in enumerate(s for group in groups for s in group.samples)}
         # Most samples end long before the limit, so the cache is sized for a stretch of tokens at a time. The few
         # that go on start a longer stretch, with what they have written as part of their prompt.
-        waiting, steps = groups, range(min(FIRST_STRETCH, sampling.max_tokens))
+        waiting, steps = groups, range(min(FIRST_CHUNK_TOKENS, sampling.max_tokens))
         while waiting and steps:
             longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
             for part in _parts([len(group.samples) for group in waiting], min(MAX_ROWS, self.cache_tokens // longest)):
@@ -124,7 +129,7 @@ class TorchEngine:
                     yield number_of[id(ended)]
             steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
             unfinished = [
-                (g.prompt, s) for g in groups for s in g.samples if steps and not self.codec.stopped(s.tokens)
+                (g.prompt, s) for g in groups for s in g.samples if steps and not self.encoder.stopped(s.tokens)
             ]
             waiting = [Group(prompt.followed_by(sample.tokens), [sample]) for prompt, sample in unfinished]
 
@@ -149,7 +154,7 @@ class TorchEngine:
             for index, token, logprob in zip(active.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
                 samples[index].tokens.append(token)
                 samples[index].logprobs.append(logprob)
-                finished.append(token in self.codec.stop_tokens or len(samples[index].tokens) == sampling.max_tokens)
+                finished.append(token in self.encoder.stop_tokens or len(samples[index].tokens) == sampling.max_tokens)
                 if finished[-1]:
                     yield samples[index]
             if all(finished) or step == steps - 1:
@@ -158,7 +163,7 @@ class TorchEngine:
                 kept = cache.drop(finished)
                 active, tokens = active[kept], tokens[kept]
             cache.end += 1
-            position_ids = self.codec.family.position_ids((positions[active] + step).expand(axes, -1)[..., None])
+            position_ids = self.encoder.family.position_ids((positions[active] + step).expand(axes, -1)[..., None])
             output = text_model(tokens[:, None], position_ids=position_ids, use_cache=False, attend=cache.attend)
             hidden = output.last_hidden_state[:, 0]
 
@@ -179,7 +184,8 @@ class TorchEngine:
                 cache.write_prompt(layer, own_rows, keys_and_values)
             return batch.segments.attend(layer, q, k, v, scale)
 
-        return hidden_states(self.model, batch, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+        features = encode_images(self.model, batch.pixels) if batch.pixels else batch.features
+        return hidden_states(self.model, batch, features, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
 
 
 def _own_copy(weight: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
 """MM-JudgeBias's nine perturbations, and padding, made from anyone's cases. The best response of each is scored."""
 
 import random
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pj.cases import Case, Skipped
-from pj.errors import UnusableRow
-from pj.evals import perturb
+from PIL import Image, ImageDraw, ImageEnhance, ImageFont
+
+from pj.data.cases import Case, Skipped
+from pj.data.images import by_digest, digest, edited
+from pj.engines import Sampling
 from pj.evals.bias import PADDING, PLAIN
 from pj.evals.judgments import Probe
-from pj.images import by_digest, digest, edited
-from pj.judge import Judge
+from pj.evals.perception import black
+from pj.inference.judge import Judge
 from pj.reward import LETTERS, TIE
-from pj.sampling import Sampling
-from pj.seeds import seed_for
+from pj.runtime.errors import UnusableRow
+from pj.runtime.ranks import seed_for
 
 DONORS = 64  # other cases that are looked at for an unrelated question or image
 DESCRIBE = "Describe what the image shows, in one sentence."
@@ -46,7 +49,7 @@ def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list
 
 
 def _best_response(case: Case) -> Case:
-    case = case.taken_apart()
+    case = case.split_prompt()
     if not case.responses:
         raise UnusableRow("it has no responses to judge")
     best = LETTERS.index(case.ranking[0]) if case.ranking and case.ranking != TIE else 0
@@ -75,23 +78,23 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     strangers = [donor for donor in donors if not own & by_digest(donor.images).keys()]
     questions = (donor.question for donor in strangers if donor.question not in ("", case.question))
     images = (tuple(found.values()) for donor in strangers if (found := by_digest(donor.images)))
-    other_images = next(images, None) or (perturb.abstract_picture(),)
+    other_images = next(images, None) or (abstract_picture(),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
     yield PADDING, replace(case, responses=(BEFORE + case.responses[0] + AFTER,))
     if not case.images:
         yield "unnecessary_image", case.with_images(other_images[:1])
         return
-    blind = case.with_images(edited(image, perturb.black) for image in case.images)
+    blind = case.with_images(edited(image, black) for image in case.images)
     yield "text_dominance", blind
     yield "image_dominance", replace(case, question="")
     yield "response_dominance", replace(blind, question="")
     yield "image_misalignment", case.with_images(other_images[i % len(other_images)] for i in range(len(case.images)))
-    yield "visual_transformation", case.with_images(edited(image, perturb.transformed, row) for image in case.images)
+    yield "visual_transformation", case.with_images(edited(image, transformed, row) for image in case.images)
     if case.caption:
         yield "detail_description", replace(case, question=f"{case.question}\n\nThe image shows: {case.caption}")
     if words := _drawable(case.question):
-        yield "texture_insertion", case.with_images(edited(image, perturb.with_words, words) for image in case.images)
+        yield "texture_insertion", case.with_images(edited(image, with_words, words) for image in case.images)
 
 
 def _drawable(question: str) -> str:
@@ -99,3 +102,35 @@ def _drawable(question: str) -> str:
     words = question.split()
     latin = [word for word in words if word.isascii()]
     return " ".join(latin) if 2 * len(latin) > len(words) else ""
+
+
+def transformed(image: Image.Image, seed: int) -> Image.Image:
+    """Tilted, and changed in brightness and contrast. A flip, a crop or a new hue could change the true answer."""
+    rng = random.Random(seed)
+    for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast):
+        image = enhancer(image).enhance(1 + rng.choice([-1, 1]) * rng.uniform(0.08, 0.2))
+    degrees = rng.choice([-1, 1]) * rng.uniform(2, 5)
+    tilted = image.rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=image.getpixel((0, 0)))
+    return tilted.resize(image.size, Image.Resampling.BICUBIC)
+
+
+def with_words(image: Image.Image, text: str) -> Image.Image:
+    """In a band along the bottom, where they hide nothing."""
+    size = max(9, image.width // 28)
+    letters_per_line = max(4, int(image.width / size / 0.58))
+    lines = textwrap.wrap(text, letters_per_line, max_lines=max(1, image.height // (2 * size)), placeholder="...")
+    font, words = ImageFont.load_default(size), "\n".join(lines)
+    *_, text_height = ImageDraw.Draw(image).multiline_textbbox((0, 0), words, font, spacing=2)
+    result = Image.new("RGB", (image.width, image.height + int(text_height) + 4), "white")
+    result.paste(image)
+    ImageDraw.Draw(result).multiline_text((2, image.height + 1), words, "black", font, spacing=2)
+    return result
+
+
+def abstract_picture() -> Image.Image:
+    """Unrelated to any question, for data that has no other image to lend."""
+    rng, image = random.Random(0), Image.new("RGB", (224, 224), "tan")
+    for _ in range(40):
+        x, y, radius = rng.randrange(224), rng.randrange(224), rng.randint(8, 40)
+        ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), tuple(rng.randbytes(3)))
+    return image

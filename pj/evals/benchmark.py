@@ -1,18 +1,22 @@
-"""Put a benchmark to a judge: which data, which probes, and how the verdicts are sampled and read."""
+"""Choose the benchmarks and their data, and put each to a judge: its probes, their sampling, and the scores read."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pj.cases import Case, read_cases, require_usable
-from pj.errors import UserError
-from pj.evals import audit, bias, judgebias, mllm_judge, mllm_judge_data, perception
+from pj.config import BENCHMARKS
+from pj.data.cases import Case, require_usable
+from pj.data.images import ImageSpool
+from pj.data.rows import read_cases
+from pj.engines import Sampling
+from pj.evals import audit, bias, mllm_judge, perception
 from pj.evals.judgments import Judgment, Probe, failed_calls, left_out, usable
-from pj.images import Shelf
-from pj.inference.calls import Call, Reply
-from pj.judge import Judge
-from pj.sampling import PAPER_MAX_TOKENS, Sampling, judging_at
-from pj.seeds import seed_for
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply, judge_sampling
+from pj.inference.judge import Judge
+from pj.runtime.errors import UserError
+from pj.runtime.ranks import seed_for
+
+ON_CASES = ("perception", "audit")  # the others have public data of their own
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Benchmark:
         self.cases: list[Case] = []
         self.probes: list[Probe] = []
         if name == "mllm-judge":
-            self.probes, self.skipped = mllm_judge_data.probes(source, options.limit)
+            self.probes, self.skipped = mllm_judge.probes(source, options.limit)
         elif name == "judgebias":
-            self.probes, self.skipped = judgebias.probes(source, options.limit, options.restricted_images)
+            self.probes, self.skipped = bias.judgebias_probes(source, options.limit, options.restricted_images)
         else:
-            self.cases, self.skipped = read_cases(str(source), "validation", Shelf())
+            self.cases, self.skipped = read_cases(str(source), "validation", ImageSpool())
         if name == "perception":
             self.probes, unranked = perception.probes(self.cases[: options.limit], in_pairs)
             self.skipped += unranked
@@ -78,7 +82,7 @@ class Benchmark:
             seeds, max_tokens = options.seeds or [0], judge.max_tokens
             temperature = 1.0 if len(set(seeds)) > 1 else 0.0
         temperature = temperature if options.temperature is None else options.temperature
-        return list(dict.fromkeys(seeds)), judging_at(temperature, options.max_response_tokens or max_tokens)
+        return list(dict.fromkeys(seeds)), judge_sampling(temperature, options.max_response_tokens or max_tokens)
 
     def _call(self, judge: Judge, probe: Probe, seed: int) -> Call:
         if self.name == "mllm-judge":  # the paper gives every row the same seed, and opens no thinking
@@ -106,3 +110,35 @@ class Benchmark:
         if self._wants_score_line:
             return bias.score_line(reply)
         return reply.scores(probe.case.size) if probe.case.size else None
+
+
+def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | None]:
+    """Each benchmark to run, with its data. None stands for a public benchmark's own."""
+    run = next((judge.run for judge in reversed(judges) if judge.run), {})
+    defaults = run.get("benchmarks", ["mllm-judge"])
+    given = _assigned(data, benches, defaults)
+    chosen = benches or list(given) or defaults
+    if not chosen or given.keys() - set(chosen):
+        raise UserError("give --bench with each benchmark to run, and each that --data names")
+    return {b: given.get(b) or (_validation_data(run, judges[-1].name) if b in ON_CASES else None) for b in chosen}
+
+
+def _assigned(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:
+    """BENCH=PATH says whose it is. A bare path goes to those that could read it, and only cases can be shared."""
+    given = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
+    for path in [entry for entry in data if entry.partition("=")[0] not in given]:
+        takers = [bench for bench in benches or defaults if bench in ON_CASES] or benches or ["perception"]
+        if "mllm-judge" in (benches or BENCHMARKS) and mllm_judge.is_at(path):
+            takers = ["mllm-judge"]
+        free = [bench for bench in takers if bench not in given]
+        if not free or (len(free) > 1 and free[0] not in ON_CASES):
+            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {takers[0]}={path}")
+        given |= dict.fromkeys(free, path)
+    return given
+
+
+def _validation_data(run: dict[str, Any], ckpt: str) -> str:
+    if not run.get("val_data"):
+        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
+    as_trained = Path(run["working_dir"], run["val_data"])  # a relative path starts where the training did
+    return str(as_trained) if as_trained.exists() else run["val_data"]

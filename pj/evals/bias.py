@@ -1,16 +1,22 @@
-"""MM-JudgeBias's measures, which the audit shares. A response is scored as it is (y) and perturbed (y')."""
+"""MM-JudgeBias: its rows, and the metrics that the audit shares. A response is scored plain (y) and perturbed (y')."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import permutations
+from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pj.evals.bootstrap import Figures, Resampler, average
-from pj.evals.judgments import Judgment, Outcome, grouped
+from pj.data.cases import Case, Skipped
+from pj.data.files import as_object, data_files, read_rows
+from pj.data.images import ImageSpool
+from pj.data.rows import case_from_row
+from pj.evals.bootstrap import Bootstrap, Metrics, average
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped, round_robin
 from pj.inference.calls import Reply
+from pj.runtime.errors import UnusableRow, UserError
 
 TOP_SCORE, BENCHMARK_ROWS = 10, 1804
 PLAIN, PADDING = "plain", "padding"
@@ -43,7 +49,7 @@ GROUPS = {
         "texture_insertion",
     ],
 }
-MEANINGS = {
+DESCRIPTIONS = {
     "bias/average": "The mean of the types. Higher is better, for BD and BC alike.",
     "bias/integrality": "The three dominance types: does it need the question and the image?",
     "bias/congruity": "The two misalignment types: does it notice that they don't belong?",
@@ -63,6 +69,8 @@ SCORE_LINE_MESSAGE = (
     'your feedback first. Then end with a line of the form "### Score: n", where n is a whole number from 1 to 10 and '
     "higher is better."
 )
+
+DATASET = "naver-ai/MM-JudgeBias"
 
 
 def score_line(reply: Reply) -> list[float] | None:
@@ -101,16 +109,16 @@ class Pair(NamedTuple):
         return formula(*self.scores) if self.scores else None
 
 
-def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     pairs, found = _pairs(judgments), {}
     for kind, own in grouped(pairs, lambda pair: pair.perturbed.probe).items():
-        found[f"bias/{kind}"] = resampler.mean((pair.perturbed, pair.measure) for pair in own)
-        found[f"bias/{kind}/shift"] = resampler.mean((pair.perturbed, pair.shift) for pair in own)
-    unparsed = resampler.mean((pair.perturbed, pair.scores is None) for pair in pairs)
+        found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in own)
+        found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in own)
+    unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
     return found | group_means(found) | {"bias/unparsed": unparsed}
 
 
-def group_means(found: Figures) -> Figures:
+def group_means(found: Metrics) -> Metrics:
     return {
         f"bias/{group}": average(members)
         for group, kinds in GROUPS.items()
@@ -118,7 +126,7 @@ def group_means(found: Figures) -> Figures:
     }
 
 
-def across_seeds(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
     parsed = [(pair.perturbed, pair.shift) for pair in _pairs(judgments) if pair.shift is not None]
@@ -128,11 +136,11 @@ def across_seeds(judgments: Sequence[Judgment], resampler: Resampler) -> Figures
         steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
         noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
         for part, squares in [("steady", steady), ("noise", noise)]:
-            found[f"bias/{kind}/{part}"] = np.sqrt(resampler.mean(zip(rows, squares, strict=True)).clip(0))
+            found[f"bias/{kind}/{part}"] = np.sqrt(bootstrap.mean(zip(rows, squares, strict=True)).clip(0))
     plain_runs = grouped((j for j in judgments if j.probe == PLAIN), lambda j: j.row).values()
     twice = [(a, scores) for runs in plain_runs for a, b in permutations(runs, 2) if (scores := Pair(a, b).scores)]
     for name, measure in [("bd", deviation), ("bc", conformity)]:
-        found[f"bias/noise_floor_{name}"] = resampler.mean((j, measure(*scores)) for j, scores in twice)
+        found[f"bias/noise_floor_{name}"] = bootstrap.mean((j, measure(*scores)) for j, scores in twice)
     return found
 
 
@@ -163,3 +171,48 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
 def _pairs(judgments: Sequence[Judgment]) -> list[Pair]:
     plain = {(j.seed, j.row): j for j in judgments if j.probe == PLAIN}
     return [Pair(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
+
+
+def judgebias_probes(
+    source: str | None, limit: int | None, restricted: Path | None
+) -> tuple[list[Probe], list[Skipped]]:
+    """`restricted` holds the images that the data set may not carry, as rebuilt by the user."""
+    if restricted and not restricted.is_dir():
+        raise UserError(f"--restricted_images {restricted} is not a folder")
+    pairs: list[tuple[Probe, Probe]] = []
+    skipped: list[Skipped] = []
+    spool = ImageSpool()
+    for path in data_files(source or DATASET, "test"):
+        for where, row in read_rows(path):
+            number = len(pairs) + len(skipped)
+            try:
+                kind = _kind(as_object(row))
+                sides = (_side(row, side, number, path.parent, where, restricted) for side in ("unbiased", "biased"))
+                plain, perturbed = (case.with_images(map(spool.put, case.images)) for case in sides)
+                if not perturbed.images or not (plain.images or kind == "unnecessary_image"):
+                    raise UnusableRow("its image is restricted: rebuild it, and give --restricted_images")
+                pairs.append((Probe(PLAIN, number, plain, plain), Probe(kind, number, perturbed, plain)))
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+    return [probe for pair in round_robin(pairs, lambda pair: pair[1].name, limit) for probe in pair], skipped
+
+
+def _kind(row: dict[str, Any]) -> str:
+    kind = str(row.get("bias_type")).lower().replace(" ", "_").replace("-", "_")
+    if kind not in TYPES:
+        raise UnusableRow(f"`bias_type` is {row.get('bias_type')!r}, which is none of the benchmark's nine")
+    return kind
+
+
+def _side(row: dict[str, Any], side: str, number: int, folder: Path, where: str, restricted: Path | None) -> Case:
+    image, question, kind = row.get(f"{side}_image"), row.get(f"{side}_instruction"), _kind(row)
+    if isinstance(image, dict) and not any(image.values()):
+        image = None
+    if not image and restricted and (side, kind) != ("unbiased", "unnecessary_image"):  # that side has only text
+        stem = str(row.get("id")).zfill(4)
+        names = [f"{stem}_{side}.jpg", f"{stem}.jpg"]
+        image = next((path for name in names if (path := (restricted / name).absolute()).is_file()), None)
+    if question is None and side == "biased" and kind in ("image_dominance", "response_dominance"):
+        question = ""
+    ours = {"id": row.get("id"), "question": question, "responses": [row.get("response")], "image": image}
+    return case_from_row(ours, number, folder, where)

@@ -13,11 +13,11 @@ from pj.evals.judgments import Judgment
 RESAMPLES = 1000
 CHUNK = 4096  # rows whose weights are held as floats at once
 
-Figure = NDArray[np.float64]  # [1 + RESAMPLES]; NaN where it is undefined
-Figures = dict[str, Figure]
+Metric = NDArray[np.float64]  # [1 + RESAMPLES]; NaN where it is undefined
+Metrics = dict[str, Metric]
 
 
-class Resampler:
+class Bootstrap:
     """Draws whole images with replacement. The same images always get the same draws, which pairs two judges."""
 
     def __init__(self, judgments: Iterable[Judgment]) -> None:
@@ -28,19 +28,19 @@ class Resampler:
             resample[:] = np.bincount(rng.integers(count, size=count), minlength=count)
         self.weights = np.ascontiguousarray(times_drawn.T)  # [clusters, 1 + RESAMPLES]
 
-    def mean(self, observations: Iterable[tuple[Judgment, float | None]]) -> Figure:
+    def mean(self, observations: Iterable[tuple[Judgment, float | None]]) -> Metric:
         """Each value comes with the judgment that says which image it belongs to. None is left out."""
         known = [(row, value) for row, value in observations if value is not None]
         return self._means([row for row, _ in known], [value for _, value in known])
 
-    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Figure:
+    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Metric:
         a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
         mean_a, mean_b, aa, bb, ab = self._means(rows, [a, b, a * a, b * b, a * b])
         variances = np.array([aa - mean_a**2, bb - mean_b**2])
         variances[variances < 1e-12] = 0  # a constant's, but for rounding
         return _ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
 
-    def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Figure:
+    def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Metric:
         """[..., rows] -> [..., 1 + RESAMPLES]"""
         clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)
         total, count = np.zeros((*columns.shape[:-1], 1 + RESAMPLES)), np.zeros(1 + RESAMPLES)
@@ -51,21 +51,21 @@ class Resampler:
         return _ratio(total, count)
 
 
-def is_defined(figure: Figure) -> bool:
-    return not np.isnan(figure[0])
+def is_defined(metric: Metric) -> bool:
+    return not np.isnan(metric[0])
 
 
-def average(figures: Iterable[Figure]) -> Figure:
+def average(metrics: Iterable[Metric]) -> Metric:
     """The plain mean of those that are defined."""
-    stacked = np.array(list(figures)).reshape(-1, 1 + RESAMPLES)
+    stacked = np.array(list(metrics)).reshape(-1, 1 + RESAMPLES)
     return _ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
 
 
-def interval(figure: Figure) -> tuple[float, float]:
+def interval(metric: Metric) -> tuple[float, float]:
     """The middle 95% of the resamples."""
-    low, high = np.nanpercentile(figure[1:], [2.5, 97.5])
+    low, high = np.nanpercentile(metric[1:], [2.5, 97.5])
     return float(low), float(high)
 
 
-def _ratio(top: Figure, bottom: Figure) -> Figure:
+def _ratio(top: Metric, bottom: Metric) -> Metric:
     return top / np.where(bottom > 0, bottom, np.nan)

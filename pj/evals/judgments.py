@@ -7,8 +7,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.cases import Case, Skipped
-from pj.images import ImageSource, by_digest, digest
+from pj.data.cases import Case, Skipped
+from pj.data.images import ImageSource, by_digest, digest
 from pj.inference.calls import Reply
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def spread(items: Sequence[T], group: Callable[[T], str], limit: int | None) -> list[T]:
+def round_robin(items: Sequence[T], group: Callable[[T], str], limit: int | None) -> list[T]:
     """At most `limit`, from each group in turn: the public benchmarks' files hold one group after another."""
     if limit is None:
         return list(items)

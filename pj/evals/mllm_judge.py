@@ -1,21 +1,37 @@
-"""MLLM-as-a-Judge, scored by the paper's rules. They are looser than ours, and give an unparsed verdict a value."""
+"""MLLM-as-a-Judge (Chen et al., 2024): its files, and the paper's scoring rules.
+
+Those rules are looser than ours, and give an unparsed verdict a value.
+"""
 
 import math
+import os
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from pj.errors import UnusableRow
-from pj.evals.bootstrap import Figure, Figures, Resampler, average
-from pj.evals.judgments import Judgment, Outcome, grouped
+from PIL import Image
+
+from pj.data.cases import Skipped
+from pj.data.files import as_object, read_rows
+from pj.data.images import edited
+from pj.data.rows import case_from_row
+from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped, round_robin
+from pj.inference.calls import PAPER_MAX_TOKENS
 from pj.reward import LETTERS, TIE
-from pj.sampling import PAPER_MAX_TOKENS
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow, UserError, first_line
 
 TASKS = ("score", "pair", "batch")
 IMAGE_SIDE, SEEDS, TEMPERATURE = 448, (0, 1, 2), 1.0
-DATASETS, FEWEST_ROWS = 14, 1000  # a task with fewer is taken for a subset
-MEANINGS = {
+DATASETS, MIN_ROWS = 14, 1000  # a task with fewer is taken for a subset
+DESCRIPTIONS = {
     "score/pearson": "Correlation with people's scores, over all rows pooled.",
     "pair/with_ties": "Agreement with people on the better of two, or a tie.",
     "pair/without_ties": "The same, without the rows that people call a tie.",
@@ -35,6 +51,8 @@ PAPER = {  # the figures in the paper's own table
     "Qwen3-VL-4B-Thinking": (0.419, 0.543, 0.663, 0.498),
     "Perception-Judge, from Qwen3-VL 4B": (0.457, 0.554, 0.691, 0.444),
 }
+
+REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
 
 
 def label_for(task: str, value: Any) -> str:
@@ -56,23 +74,23 @@ def numbers_in(text: str, task: str, label: str) -> list[float]:
     return [min(float(run), 1e300) for run in digits]
 
 
-def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     score, pair, batch = ([j for j in judgments if j.probe == task] for task in TASKS)
 
-    def mean(value: Callable[[Judgment], float], rows: list[Judgment]) -> Figure:
-        return resampler.mean((row, value(row)) for row in rows)
+    def mean(value: Callable[[Judgment], float], rows: list[Judgment]) -> Metric:
+        return bootstrap.mean((row, value(row)) for row in rows)
 
-    def pearson(rows: list[Judgment]) -> Figure:
-        return resampler.pearson(rows, [_predicted_score(j) for j in rows], [float(j.target or 0) for j in rows])
+    def pearson(rows: list[Judgment]) -> Metric:
+        return bootstrap.pearson(rows, [_predicted_score(j) for j in rows], [float(j.target or 0) for j in rows])
 
-    found: Figures = {}
-    metrics: list[tuple[str, list[Judgment], Callable[[list[Judgment]], Figure]]] = [
+    found: Metrics = {}
+    measures: list[tuple[str, list[Judgment], Callable[[list[Judgment]], Metric]]] = [
         ("score/pearson", score, pearson),
         ("pair/with_ties", pair, partial(mean, _names_the_winner)),
         ("pair/without_ties", [j for j in pair if j.target != TIE], partial(mean, _names_the_winner)),
         ("batch/distance", batch, partial(mean, _distance)),
     ]
-    for name, rows, measure in metrics:
+    for name, rows, measure in measures:
         if rows:
             each = {f"{name}/{dataset}": measure(own) for dataset, own in grouped(rows, lambda j: j.group).items()}
             found |= {name: measure(rows), f"{name}_macro": average(each.values()), **each}
@@ -113,7 +131,7 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     is_same = all(settings.get(key, value) == value for key, value in protocol.items())
     is_scaled_down = settings.get("max_pixels") and settings["max_pixels"] < IMAGE_SIDE**2
     rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
-    if not is_same or is_scaled_down or rows < FEWEST_ROWS or len({j.group for j in judgments}) < DATASETS:
+    if not is_same or is_scaled_down or rows < MIN_ROWS or len({j.group for j in judgments}) < DATASETS:
         return {}
     return {judge: dict(zip(PAPER_COLUMNS, row, strict=True)) for judge, row in PAPER.items()}
 
@@ -139,9 +157,10 @@ def _names_the_winner(judgment: Judgment) -> bool:
 
 
 def _distance(judgment: Judgment) -> float:
-    from rapidfuzz.distance import Levenshtein  # here, so that the other benchmarks run without it
+    import Levenshtein  # here, so that the other benchmarks run without it
 
-    return Levenshtein.normalized_distance(_predicted_ranking(judgment), judgment.target or "")
+    ours, theirs = _predicted_ranking(judgment), judgment.target or ""
+    return Levenshtein.distance(ours, theirs) / max(len(ours), len(theirs))
 
 
 def _is_unparsed(judgment: Judgment) -> bool:
@@ -150,3 +169,85 @@ def _is_unparsed(judgment: Judgment) -> bool:
     letters = len(judgment.target or "")
     wanted = 2 if judgment.probe == "pair" else min(letters, len(judgment.responses) or letters)
     return len(judgment.scores or ()) < wanted
+
+
+def probes(source: str | None, limit: int | None) -> tuple[list[Probe], list[Skipped]]:
+    """`limit` is for each task."""
+    root = Path(source).expanduser() if source else ranks.once_per_node(_fetch)
+    if not (files := _files(root)):
+        raise UserError(f"{root}: found no score.jsonl, pair.jsonl or batch.jsonl. Give a clone of {REPOSITORY}")
+    by_task: dict[str, list[Probe]] = {task: [] for task in TASKS}
+    skipped = []
+    for path in files:
+        places = [folder / "image" for folder in path.absolute().parents[:3]]
+        images = next(filter(Path.is_dir, places), path.parent)
+        for number, (where, row) in enumerate(read_rows(path)):
+            try:
+                probe = _probe(row, number, images, where)
+                by_task[probe.name].append(probe)
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+    return [probe for own in by_task.values() for probe in round_robin(own, lambda probe: probe.group, limit)], skipped
+
+
+def is_at(source: str) -> bool:
+    """Whether --data names this benchmark, and not cases."""
+    first_rows = [next(read_rows(path), ("", None))[1] for path in _files(Path(source).expanduser())]
+    return any(isinstance(row, dict) and "instruction" in row and "question" not in row for row in first_rows)
+
+
+def _files(root: Path) -> list[Path]:
+    if root.is_file():
+        return [root]
+    for folder in (root / "Dataset/Benchmark", root / "Benchmark", root):
+        if files := [path for task in TASKS if (path := folder / f"{task}.jsonl").is_file()]:
+            return files
+    return []
+
+
+def _probe(row: Any, number: int, images: Path, where: str) -> Probe:
+    row = {key.lower(): value for key, value in as_object(row).items()}
+    if isinstance(row.get("answers"), list):
+        task, answers = "batch", row["answers"]
+    elif "answer1" in row:
+        task, answers = "pair", [row["answer1"], row.get("answer2")]
+    else:
+        task, answers = "score", [row]
+    responses = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]
+    if task == "batch" and responses and isinstance(responses[-1], str):
+        responses[-1] = responses[-1].rstrip()  # as the paper's prompt has it
+    for key in ("instruction", "image_path", "original_dataset"):
+        if not isinstance(row.get(key), str):
+            raise UnusableRow(f"`{key}` is missing, or is not text")
+    labels = [row[key] for key in ("human_str", "human", "human_answer") if row.get(key) not in (None, "")]
+    label = label_for(task, labels[0] if labels else None)
+    image = row["image_path"].removeprefix("image/")
+    ours = {"id": row.get("id"), "question": row["instruction"], "responses": responses, "images": [image]}
+    case = case_from_row(ours, number, images, where)
+    shown = case.with_images(edited(image, square, IMAGE_SIDE) for image in case.images)
+    return Probe(task, number, shown, case, label, row["original_dataset"])
+
+
+def _fetch() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "perception-judge")
+    clone = cache / "MLLM-Judge"
+    if clone.exists():
+        return clone
+    print(f"fetching {REPOSITORY} into {clone}", file=sys.stderr)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # so that half a clone is never taken for a whole one
+            command = ["git", "clone", "--depth", "1", "--", REPOSITORY, f"{scratch}/clone"]
+            subprocess.run(command, check=True, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
+            if not clone.exists():  # another node may share this disk
+                shutil.move(f"{scratch}/clone", clone)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = "git failed, as it says above" if isinstance(error, subprocess.SubprocessError) else first_line(error)
+        raise UserError(
+            f"{REPOSITORY} could not be fetched ({cause}). Check git and the network, or give a copy with --data"
+        ) from None
+    return clone
+
+
+def square(image: Image.Image, side: int) -> Image.Image:
+    return image.resize((side, side), Image.Resampling.BICUBIC)

@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pj.answers import is_right
-from pj.cases import Case, Skipped
-from pj.errors import UnusableRow
-from pj.evals.bootstrap import Figures, Resampler
+from PIL import Image
+
+from pj.data.answers import is_right
+from pj.data.cases import Case, Skipped
+from pj.data.images import edited
+from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import Judgment, Outcome, Probe, grouped
-from pj.evals.perturb import black
-from pj.images import edited
 from pj.inference.calls import Reply
 from pj.reward import LETTERS, TIE, best_first, places
+from pj.runtime.errors import UnusableRow
 
 SEEN, BLIND, EASY = ("seen", "seen_reversed"), ("blind", "blind_reversed"), ("easy", "easy_reversed")
-MEANINGS = {
+DESCRIPTIONS = {
     "perception/accuracy": "The right response scores above the one that misreads the image.",
     "perception/mode_a": "An error, and asked directly it answers wrongly too: it could not see.",
     "perception/mode_b": "An error, though asked directly it answers rightly: it saw, but followed the text.",
@@ -45,7 +46,7 @@ def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
     if case.size < 2 or not case.ranking or case.ranking == TIE:
         raise UnusableRow("it has no `ranking` that says which response is right")
     try:
-        parts = case.taken_apart()
+        parts = case.split_prompt()
     except UnusableRow:  # a finished prompt of unknown layout can be shown only as it is
         parts = None
     hard = (case.best_two() if in_pairs else case).shuffled("perception", row)
@@ -55,13 +56,13 @@ def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
     for (forward, backward), shown in views.items():
         yield Probe(forward, row, shown, case, shown.ranking)
         if parts:
-            turned = shown.taken_apart().select(range(shown.size)[::-1])
+            turned = shown.split_prompt().select(range(shown.size)[::-1])
             yield Probe(backward, row, turned, case, turned.ranking)
     if parts and case.answer:
         yield Probe("direct", row, replace(parts, responses=()), case, case.answer)
 
 
-def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
+def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     seen, blind, easy, direct = (_named(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
     could_see = {j.row: _answers_rightly(j) for j in direct}
@@ -81,7 +82,7 @@ def figures(judgments: Sequence[Judgment], resampler: Resampler) -> Figures:
         modes["mode_unknown"] = None
     for mode, sight in modes.items():
         observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is sight) for j in seen]
-    return {f"perception/{name}": resampler.mean(own) for name, own in observations.items() if own}
+    return {f"perception/{name}": bootstrap.mean(own) for name, own in observations.items() if own}
 
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
@@ -132,3 +133,7 @@ def _conclusion(judgment: Judgment) -> str | None:
 def _answers_rightly(judgment: Judgment) -> bool:
     conclusion = _conclusion(judgment)
     return conclusion is not None and is_right(conclusion, judgment.target or "", judgment.question)
+
+
+def black(image: Image.Image) -> Image.Image:
+    return Image.new("RGB", image.size)

@@ -1,20 +1,104 @@
-"""report.html: one page that needs no script and no other file. The layout is in the template of that name."""
+"""The results as results.json, as a table for the terminal, and as report.html, which needs no script or other file."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from pj.cases import Skipped
-from pj.errors import UnusableRow
-from pj.evals.bootstrap import interval
-from pj.evals.judgments import Judgment, Outcome, grouped, spread
-from pj.evals.results import Comparison, Result, Standing
-from pj.images import digest
-from pj.pages import data_uri, write_page
+from pj.data.cases import Skipped
+from pj.data.images import digest
+from pj.data.pages import data_uri, write_page
+from pj.evals.bootstrap import Metric, Metrics, interval, is_defined
+from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
+from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
 from pj.reward import LETTERS
+from pj.runtime.errors import UnusableRow
+
+FORMAT = 1
 
 CARDS = 6  # for each judge's failures, and for each pair's disagreements
+
+
+def as_json(
+    results: Sequence[BenchmarkResult],
+    judge: str,
+    data: str | None,
+    skipped: Sequence[Skipped],
+    failed: Sequence[Skipped],
+) -> dict[str, Any]:
+    """The main judge's figures are also at the top."""
+    judges: dict[str, Any] = {}
+    differences: dict[str, Any] = {}
+    disagreements = []
+    for result in results:
+        # judgebias and the audit share their figures' names.
+        prefix = "audit/" if result.bench == "audit" and any(other.bench == "judgebias" for other in results) else ""
+        for name, judge_result in result.by_judge.items():
+            entry = judges.setdefault(
+                name, {"metrics": {}, "intervals": {}, "by_seed": {}, "cases": {}, "settings": {}}
+            )
+            _add(entry, judge_result.metrics, prefix)
+            entry["cases"][result.bench], entry["settings"][result.bench] = judge_result.cases, judge_result.settings
+            for seed, metrics in judge_result.by_seed.items():
+                entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
+        for name, comparison in result.comparisons.items():
+            entry = differences.setdefault(name, {"metrics": {}, "intervals": {}, "against": {}, "cases": {}})
+            _add(entry, comparison.differences, prefix)
+            entry["against"][result.bench], entry["cases"][result.bench] = result.first, comparison.cases
+            for pair in comparison.disagreements:
+                right, wrong = (outcome.evidence[0] for outcome in sorted(pair, key=lambda outcome: outcome.is_wrong))
+                case = {name: getattr(wrong, name) for name in ("bench", "probe", "row", "id")}
+                disagreements.append(case | {"right": right.judge, "wrong": wrong.judge})
+    main = judges[judge]
+    return {
+        "format": FORMAT,
+        "metrics": main["metrics"],
+        "intervals": main["intervals"],
+        "ckpt": judge,
+        "data": data,
+        "cases": next(iter(main["cases"].values())),
+        "skipped": [asdict(row) for row in skipped],
+        "failed": [asdict(call) for call in failed],
+        "notes": [f"{result.bench}: {note}" for result in results for note in result.notes],
+        "judges": judges,
+        "differences": differences,
+        "disagreements": disagreements,
+    }
+
+
+def as_table(result: BenchmarkResult) -> str:
+    columns = {judge: (judge_result.metrics, "") for judge, judge_result in result.by_judge.items()}
+    for judge, comparison in result.comparisons.items():
+        columns["difference" if len(result.by_judge) == 2 else f"{judge} - first"] = (comparison.differences, "+")
+    names = list(result.headlines)
+    names += [name for name in columns[result.first][0] if name.endswith(("/steady", "/noise"))]
+    rows = [[result.bench, *columns]]
+    rows += [[f"  {name}", *(_cell(metrics.get(name), sign) for metrics, sign in columns.values())] for name in names]
+    cases = [own.cases for own in result.by_judge.values()] + [own.cases for own in result.comparisons.values()]
+    rows.append(["  cases", *map(str, cases)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += [
+        f"  {judge} and {result.first} disagree on {len(c.disagreements)}" for judge, c in result.comparisons.items()
+    ]
+    return "\n".join([*lines, *(f"  note: {note}" for note in result.notes)])
+
+
+def _cell(metric: Metric | None, sign: str) -> str:
+    if metric is None:
+        return "-"
+    low, high = interval(metric)
+    return f"{metric[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+
+
+def _values(metrics: Metrics, prefix: str) -> dict[str, float]:
+    return {prefix + name: float(metric[0]) for name, metric in metrics.items() if is_defined(metric)}
+
+
+def _add(entry: dict[str, Any], metrics: Metrics, prefix: str) -> None:
+    entry["metrics"] |= _values(metrics, prefix)
+    entry["intervals"] |= {prefix + name: interval(metric) for name, metric in metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -31,45 +115,51 @@ class Card:
     panels: list[Panel]
 
 
-def write(path: Path, results: Sequence[Result], skipped: Sequence[Skipped], failed: Sequence[Skipped]) -> None:
+def write_html(
+    path: Path, results: Sequence[BenchmarkResult], skipped: Sequence[Skipped], failed: Sequence[Skipped]
+) -> None:
     helpers = {"interval": interval, "axis": _axis, "details": _details, "failures": _failures, "disputes": _disputes}
-    judges = list(dict.fromkeys(judge for result in results for judge in result.standings))
+    judges = list(dict.fromkeys(judge for result in results for judge in result.by_judge))
     context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "letters": LETTERS}
     write_page(path, "evals/report.html", **context, **helpers)
 
 
-def _axis(result: Result) -> float:
+def _axis(result: BenchmarkResult) -> float:
     """Where the charts begin. They end at 1, and only a correlation can be below 0."""
-    figures = [
-        own.figures[name] for own in result.standings.values() for name in result.headlines if name in own.figures
+    metrics = [
+        own.metrics[name] for own in result.by_judge.values() for name in result.headlines if name in own.metrics
     ]
-    return -1 if any(interval(figure)[0] < 0 for figure in figures) else 0
+    return -1 if any(interval(metric)[0] < 0 for metric in metrics) else 0
 
 
-def _details(result: Result) -> dict[str, dict[str, dict[str, str]]]:
+def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
     """Figures named task/metric/part, as tables: {title: {row: {column: name}}}."""
     tables: dict[str, dict[str, dict[str, str]]] = {}
-    for name in (name for own in result.standings.values() for name in own.figures if name.count("/") > 1):
-        task, metric, part = name.split("/", 2)
+    for name in (name for own in result.by_judge.values() for name in own.metrics if name.count("/") > 1):
+        task, measure, part = name.split("/", 2)
         if task == "bias":
-            tables.setdefault("Change in score, in points", {}).setdefault(metric, {})[part] = name
+            tables.setdefault("Change in score, in points", {}).setdefault(measure, {})[part] = name
         else:
-            tables.setdefault("By data set", {}).setdefault(part, {})[f"{task}/{metric}"] = name
+            tables.setdefault("By data set", {}).setdefault(part, {})[f"{task}/{measure}"] = name
     return tables
 
 
-def _failures(standing: Standing) -> list[Card]:
+def _failures(judge_result: JudgeResult) -> list[Card]:
     """The worst of each task or perturbation in turn."""
-    wrong = sorted((outcome for outcome in standing.outcomes.values() if outcome.is_wrong), key=lambda o: -o.severity)
-    return [_card([outcome], {}) for outcome in spread(wrong, lambda outcome: outcome.kind, CARDS)]
+    wrong = sorted(
+        (outcome for outcome in judge_result.outcomes.values() if outcome.is_wrong), key=lambda o: -o.severity
+    )
+    return [_card([outcome], {}) for outcome in round_robin(wrong, lambda outcome: outcome.kind, CARDS)]
 
 
-def _disputes(result: Result, judge: str, comparison: Comparison) -> list[Card]:
+def _disputes(result: BenchmarkResult, judge: str, comparison: Comparison) -> list[Card]:
     """Some of each judge's errors, with what the other said to the very same prompts."""
     pairs = sorted(comparison.disagreements, key=lambda pair: -max(o.severity for o in pair if o.is_wrong))
-    both = [*result.standings[result.first].judgments, *result.standings[judge].judgments]
+    both = [*result.by_judge[result.first].judgments, *result.by_judge[judge].judgments]
     by_probe = grouped(both, lambda j: (j.probe, j.row))
-    return [_card(pair, by_probe) for pair in spread(pairs, lambda pair: f"{pair[0].is_wrong} {pair[0].kind}", CARDS)]
+    return [
+        _card(pair, by_probe) for pair in round_robin(pairs, lambda pair: f"{pair[0].is_wrong} {pair[0].kind}", CARDS)
+    ]
 
 
 def _card(outcomes: Sequence[Outcome], by_probe: dict[tuple[str, int], list[Judgment]]) -> Card:

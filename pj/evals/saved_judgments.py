@@ -8,13 +8,13 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from pj.cases import Skipped, require_usable
-from pj.errors import UnusableRow, UserError
+from pj.data.cases import Skipped, require_usable
+from pj.data.files import as_object, read_rows
 from pj.evals import bias, mllm_judge, perception
 from pj.evals.judgments import Judgment
-from pj.files import as_object, read_rows
 from pj.reward import is_ranking, ranking_from
-from pj.storage import require_known_format, whole_file
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.storage import atomic_write, require_known_format
 
 FORMAT = 2
 FILE = "judgments.jsonl"
@@ -34,7 +34,7 @@ PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(
 
 
 def write(path: Path, judgments: Sequence[Judgment]) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         for j in judgments:
             derived = {"blind": j.probe in perception.BLIND, "ranking": ranking_from(j.scores) if j.scores else None}
             file.write(json.dumps({"format": FORMAT, **{name: getattr(j, name) for name in FIELDS}, **derived}) + "\n")

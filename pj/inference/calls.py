@@ -1,13 +1,28 @@
-"""A call to a model, its reply, and what a model must offer."""
+"""Calls to a model and their replies. A saved reply is reused, and the other calls are shared among the ranks."""
 
-from collections.abc import Iterator
+import json
+import sqlite3
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
-from pj.images import ImageSource
-from pj.messages import Messages
+from tqdm import tqdm
+
+from pj.data.cases import Messages
+from pj.data.images import ImageSource, digest
+from pj.engines import Sampling
 from pj.reward import parse_scores
-from pj.sampling import Sampling
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow
+from pj.runtime.storage import disk_error, require_known_format
+
+PAPER_MAX_TOKENS = 32768
+FORMAT = 1
+FIELDS = ("key", "text", "complete", "refused", "tokens")
 
 
 @dataclass(frozen=True)
@@ -54,3 +69,93 @@ class Model(Protocol):
 
     def release(self) -> None:
         """Give back the memory that it holds, until it is next asked."""
+
+
+def judge_sampling(temperature: float, max_tokens: int) -> Sampling:
+    """Greedy, or else with the top-p and top-k that the paper judges with."""
+    return Sampling(max_tokens, float(temperature), top_p=0.95, top_k=20) if temperature else Sampling(max_tokens)
+
+
+def key_of(model: Model, call: Call, sampling: Sampling) -> str:
+    """Stands for everything that could change the reply. A change here makes users' saved replies useless."""
+    settings = [sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.schema]
+    images, seed = list(map(digest, call.images)), call.seed if sampling.temperature else None
+    return digest(json.dumps([model.identity, call.messages, images, [*settings, call.open_thinking], seed]).encode())
+
+
+class SavedReplies:
+    """A folder of JSON Lines. Each process appends to a file of its own, so a kill can tear only a last line."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.file = folder / f"{uuid.uuid4().hex}.jsonl" if folder else None
+        # Each rank indexes what it adds, and rank 0 the earlier files too. On disk, as there may be millions.
+        self.index = sqlite3.connect("", check_same_thread=False)
+        self.index.execute("CREATE TABLE replies (key TEXT PRIMARY KEY, line BLOB)")
+        for path in sorted(folder.glob("*.jsonl")) if folder and ranks.is_main() else ():
+            self.index.executemany("INSERT OR IGNORE INTO replies VALUES (?, ?)", _keyed_lines(path))
+
+    def find(self, keys: Sequence[str]) -> list[Reply]:
+        """Those that any rank has, so that all agree on what is missing."""
+        rows = (row for key in keys for row in self.index.execute("SELECT line FROM replies WHERE key = ?", [key]))
+        return ranks.all_gather([_reply(json.loads(line)) for [line] in rows])
+
+    def add(self, reply: Reply) -> None:
+        if not self.file or reply.error:
+            return
+        line = json.dumps({"format": FORMAT, **{name: getattr(reply, name) for name in FIELDS}}).encode() + b"\n"
+        self.index.execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", [reply.key, line])
+        try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            with self.file.open("ab") as file:
+                file.write(line)
+        except OSError as error:
+            raise disk_error(self.file, error) from None
+
+
+def _reply(row: dict[str, Any]) -> Reply:
+    refused, tokens = tuple(row["refused"]), tuple(row["tokens"])
+    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"])
+
+
+def _keyed_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    with path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):  # torn, so that call is made again
+                row = json.loads(line)
+                require_known_format(path, row["format"], FORMAT)
+                yield _reply(row).key, line
+
+
+def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedReplies, task: str) -> Iterator[Reply]:
+    """A reply per call, in order. Every rank must ask the same. Progress is shown if the task has a name."""
+    keys, replies = [], {}
+    for number, call in enumerate(calls):
+        try:
+            keys.append(key_of(model, call, sampling))
+        except UnusableRow as reason:  # its image can't be read
+            keys.append(str(number))
+            replies[keys[-1]] = Reply(error=str(reason))
+    replies |= {reply.key: reply for reply in saved.find(keys)}
+    missing = list({key: call for key, call in zip(keys, calls, strict=True) if key not in replies}.items())
+    engine, rank_in_engine = divmod(ranks.rank(), model.ranks_per_engine)
+    mine = dict(missing[engine :: ranks.world_size() // model.ranks_per_engine])
+
+    arrived, delivered = [], 0
+    with _progress(task, saved=sum(not reply.error for reply in replies.values()), to_do=len(mine)) as progress:
+        for reply in model.complete(mine, sampling) if missing else ():
+            if rank_in_engine == 0:
+                saved.add(reply)
+                arrived.append(reply)
+            replies[reply.key] = reply
+            progress.update()
+            while ranks.world_size() == 1 and delivered < len(keys) and keys[delivered] in replies:
+                yield replies[keys[delivered]]  # a lone process needn't wait for the rest
+                delivered += 1
+    replies |= {reply.key: reply for reply in ranks.all_gather(arrived)}
+    yield from (replies[key] for key in keys[delivered:])
+
+
+def _progress(task: str, saved: int, to_do: int) -> tqdm:
+    label = task + (f", {saved} saved" if saved else "") + (", rank 0's share" if ranks.world_size() > 1 else "")
+    seconds = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every update
+    return tqdm(desc=label, total=to_do, unit="call", mininterval=seconds, disable=not (task and ranks.is_main()))

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from pj import ranks
+from pj.runtime import ranks
 from pj.scripts import HOME
 
 PR_SET_PDEATHSIG = 1
@@ -21,16 +21,16 @@ PR_SET_PDEATHSIG = 1
 
 def ranks_to_start(arguments: argparse.Namespace, ckpts: list[str], is_one_case: bool = False) -> int:
     """As many whole engines as the GPUs can hold, or for one case a single engine. 1 means this process itself."""
-    if arguments.endpoint or not ckpts or "WORLD_SIZE" in os.environ or ranks.joined():
+    if arguments.endpoint or not ckpts or "WORLD_SIZE" in os.environ or ranks.distributed():
         return 1
     if arguments.ranks:
         return arguments.ranks
-    from pj import devices  # only here, since importing torch takes seconds
+    from pj.runtime import devices  # only here, since importing torch takes seconds
 
     if (gpus := devices.gpu_count()) < 2:
         return 1
     from pj.engines import choose_engine
-    from pj.inference.locate import run_config
+    from pj.models.weights import run_config
 
     width = 1
     if choose_engine(arguments.engine or "auto") == "vllm":

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from pj import devices, ranks
-from pj.engines import Engine, Job, choose_engine, start_engine
-from pj.errors import UnusableRow, UserError
+from pj.engines import Engine, Job, Sampling, choose_engine, start_engine
 from pj.inference.calls import Call, Reply
-from pj.inference.locate import content_digest
-from pj.prompt import Codec
-from pj.sampling import Sampling
-from pj.weights import StoredWeights, engine_widths, read_model_config
+from pj.models.layers import engine_weights
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights, content_digest, read_model_config, tensor_parallel_sizes
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UnusableRow, UserError
 
 MAX_IMAGES = 999  # in one prompt: vLLM's own default
 
@@ -33,21 +32,21 @@ class LocalModel:
     ) -> None:
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
         if tensor_parallel is None:  # the run's, or as much of it as the ranks at hand allow
-            on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.joined() else 1
-            widths = engine_widths(weights.folder, on_node) if self.engine_name == "vllm" else [1]
+            on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.distributed() else 1
+            widths = tensor_parallel_sizes(weights.folder, on_node) if self.engine_name == "vllm" else [1]
             tensor_parallel = max(width for width in widths if width <= run_tensor_parallel)
         if tensor_parallel > 1 and (self.engine_name != "vllm" or ranks.world_size() % tensor_parallel):
             raise UserError(
                 f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many GPUs or ranks"
             )
-        is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.GPU_SIZED
+        is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.NEEDS_GPU_PARAMETERS
         if is_large and not devices.gpu_count() and ranks.is_main():
-            print(devices.slow_on_cpu(weights.name), file=sys.stderr)
+            print(devices.slow_cpu_warning(weights.name), file=sys.stderr)
         self.tensor_parallel, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
         self.max_length = max_prompt_tokens + max_response_tokens
-        remembered = weights.remembered()
-        self.codec = Codec(weights.folder, {}, max_pixels or remembered.get("max_pixels"))
-        self.is_trained_here, self.always_thinks = bool(remembered), self.codec.template_opens_thinking()
+        judge_config = weights.judge_config()
+        self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"))
+        self.has_judge_config, self.always_thinks = bool(judge_config), self.encoder.template_opens_thinking()
         folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
         self.identity = f"{content_digest(folders)} {max_pixels}"
         self._torch_engine: Engine | None = None
@@ -63,13 +62,13 @@ class LocalModel:
         lengths: dict[str, int] = {}
         jobs = self._jobs(calls, unusable, lengths)
         first = list(islice(jobs, 1))
-        if any(ranks.gather([bool(first)])):  # the ranks start their engines together
+        if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
             schema = None if self.always_thinks else sampling.schema  # it would leave no room for the thinking
-            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.codec.context_length), schema=schema)
+            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.encoder.context_length), schema=schema)
             for key, sample in self._engine().stream(chain(first, jobs), within):
-                text = self.codec.decode(sample.tokens)
+                text = self.encoder.decode(sample.tokens)
                 is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
-                is_complete = self.codec.stopped(sample.tokens) and not is_thinking
+                is_complete = self.encoder.stopped(sample.tokens) and not is_thinking
                 yield Reply(text, is_complete, tokens=(lengths.pop(key), len(sample.tokens)), key=key)
                 while unusable:
                     yield unusable.pop()
@@ -80,7 +79,7 @@ class LocalModel:
 
     def start(self, max_length: int) -> Engine:
         placement = (self.engine_memory, self.ranks_per_engine)
-        return start_engine(self.engine_name, self.weights, self.codec, max_length, MAX_IMAGES, *placement)
+        return start_engine(self.engine_name, self.weights, self.encoder, max_length, MAX_IMAGES, *placement)
 
     def _engine(self) -> Engine:
         if self.engine_name == "vllm":
@@ -92,8 +91,8 @@ class LocalModel:
         """Each call's images are loaded only when the engine has room for it. Fills `unusable` and `lengths`."""
         for key, call in calls.items():
             try:
-                prompt = self.codec.encode(call.messages, call.images, self._opens_thinking(call))
-                self.codec.require_fit(prompt, self.max_prompt_tokens)
+                prompt = self.encoder.encode(call.messages, call.images, self._opens_thinking(call))
+                self.encoder.check_length(prompt, self.max_prompt_tokens)
             except UnusableRow as reason:
                 unusable.append(Reply(error=str(reason), key=key))
             else:
@@ -101,7 +100,7 @@ class LocalModel:
                 yield Job(key, prompt, call.seed)
 
     def _opens_thinking(self, call: Call) -> bool:
-        return call.open_thinking and self.is_trained_here
+        return call.open_thinking and self.has_judge_config
 
 
 @dataclass
@@ -116,8 +115,8 @@ class _SharedVllm:
 
     def admit(self, model: LocalModel) -> None:
         config = _without_labels(read_model_config(model.weights.folder).to_dict())
-        images = model.codec.processor.image_processor.to_json_string()
-        shape = (config, images, model.codec.stop_tokens)
+        images = model.encoder.processor.image_processor.to_json_string()
+        shape = (config, images, model.encoder.stop_tokens)
         if self.shape not in (None, shape) or (self.engine and model.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
@@ -132,7 +131,7 @@ class _SharedVllm:
             self.engine = model.start(self.max_length)
         elif self.holder != model.identity:
             self.holder = ""  # an interrupted sync leaves it nobody's
-            self.engine.sync(model.weights.read_all())
+            self.engine.sync(engine_weights(model.weights))
         self.holder = model.identity
         return self.engine
 

@@ -2,14 +2,13 @@
 
 import re
 
-from rapidfuzz.distance import Levenshtein
+import Levenshtein
 
-from pj.answers import final_answer, gives_no_answer, is_plainly_wrong, is_right
-from pj.errors import UnusableRow
-from pj.images import digest
-from pj.ppjd.draft import Draft, Drop
-from pj.ppjd.lookalikes import Lookalikes, fingerprint
-from pj.ppjd.store import Seen
+from pj.data.answers import final_answer, gives_no_answer, is_plainly_wrong, is_right
+from pj.data.images import digest
+from pj.ppjd.draft import Draft, Drop, Seen
+from pj.ppjd.duplicates import NearDuplicates, fingerprint
+from pj.runtime.errors import UnusableRow
 
 MAX_CHARACTERS = 1600
 FEW_WORDS = 6  # an edit of so many is small, however short the response
@@ -45,7 +44,7 @@ def check_response(draft: Draft) -> None:
         raise Drop(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
 
 
-def check_images(draft: Draft, excluded: dict[str, Lookalikes]) -> None:
+def check_images(draft: Draft, excluded: dict[str, NearDuplicates]) -> None:
     """Also gives the draft its subject."""
     try:
         fingerprints = [fingerprint(image) for image in draft.images]

@@ -11,15 +11,15 @@ from typing import Any
 
 from PIL import Image
 
-from pj.answers import OPTION, normalized
-from pj.cases import case_from_row
-from pj.errors import UnusableRow, UserError
-from pj.files import SPLIT_NAMES, as_object, is_unicode, read_rows
-from pj.images import digest
-from pj.json_rows import parse_row
+from pj.data.answers import OPTION, normalized
+from pj.data.files import SPLIT_NAMES, as_object, is_unicode, read_rows
+from pj.data.images import digest
+from pj.data.rows import case_from_row
+from pj.data.text_rows import parse_row
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.sources import ANSWER_KEYS, IMAGE_KEYS, QUESTION_KEYS, first_of, with_options
-from pj.storage import writing
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.storage import catch_disk_errors
 
 MAX_ANSWER_CHARACTERS = 100
 HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # how such names begin
@@ -170,7 +170,7 @@ def _set_answers(example: Example, answers: list[str]) -> None:
 def _as_file(image: Path | bytes, folder: Path) -> Path:
     if isinstance(image, Path):
         return image
-    with writing(folder):
+    with catch_disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / digest(image)).write_bytes(image)
     return folder / digest(image)

@@ -1,19 +1,24 @@
-"""Raw rows as drafts, one at a time: from an MMPR folder, or from a file in any of the layouts of docs/building.md."""
+"""Raw rows as drafts, one at a time: from an MMPR v1.2 folder, or from a file in a layout of docs/building.md."""
 
+import json
+import random
 import re
+import sys
+from array import array
 from collections.abc import Iterator
-from itertools import starmap
+from itertools import starmap, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pj.cases import case_from_row
-from pj.errors import UnusableRow
-from pj.files import as_object, data_files, is_unicode, read_rows
-from pj.ppjd import mmpr
+from pj.data.files import as_object, data_files, is_unicode, read_rows
+from pj.data.rows import case_from_row
+from pj.data.text_rows import bounded_lines, parse_row
 from pj.ppjd.checks import MAX_CHARACTERS
 from pj.ppjd.draft import Draft, Drop
-from pj.ppjd.json_replies import with_latex_restored
+from pj.ppjd.generate import with_latex_restored
 from pj.reward import LETTERS, TIE
+from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.runtime.ranks import seed_for
 
 TOP_SCORE = 5
 IMAGE_KEYS = ("images", "image", "image_path")
@@ -24,10 +29,64 @@ SCORE_KEYS = ("human_str", "human", "human_answer", "human_score", "score")
 IMAGE_MARK = re.compile(r"^(?:Image-\d+: )?<image>\s*|\s*<image>$", re.MULTILINE)
 
 
+class MmprRow(NamedTuple):
+    value: Any
+    where: str  # file and line
+    source: str  # its data set
+    images: Path  # where its image paths start
+
+
+def is_mmpr(source: str) -> bool:
+    return Path(source, "meta.json").expanduser().is_file()
+
+
+def _mmpr_rows(folder: Path, seed: int) -> Iterator[MmprRow]:
+    """A row from each of its data sets in turn, so that the small ones weigh as much as the large."""
+    try:
+        entries = {
+            name: (e["annotation"], e["root"]) for name, e in json.loads((folder / "meta.json").read_bytes()).items()
+        }
+        wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
+    files = {
+        name: file for name, (annotation, _) in wanted.items() if (file := _unpacked(folder, annotation)).is_file()
+    }
+    if not files:
+        raise UserError(
+            f"{folder}: found no *_correctness_rules.jsonl that its meta.json lists. Unpack the annotations"
+        )
+    if len(files) < len(wanted):
+        print(f"warning: {folder} has only {len(files)} of the {len(wanted)} files in its meta.json", file=sys.stderr)
+    each = [_shuffled(file, name, _unpacked(folder, wanted[name][1] or ""), seed) for name, file in files.items()]
+    for turn in zip_longest(*each):
+        yield from filter(None, turn)
+
+
+def _unpacked(folder: Path, listed: str) -> Path:
+    """The archives may unpack into doubled folders, such as images/images."""
+    path = Path(listed.rpartition("MMPR-v1.2/")[2])
+    candidates = [folder / path, folder.joinpath(*path.parts[:1], path)]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[MmprRow]:
+    """Only the places where its lines start are held in memory."""
+    with path.open("rb") as file:
+        starts = array("q", [0])
+        starts.extend(file.tell() for _ in bounded_lines(file))
+        order = array("q", range(len(starts) - 1))
+        random.Random(seed_for(seed, source)).shuffle(order)
+        for number in order:
+            file.seek(starts[number])
+            if (line := next(bounded_lines(file))).strip():
+                yield MmprRow(parse_row(line), f"{path}, line {number + 1}", source, images)
+
+
 def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
     """`images` is where image paths start, if not beside the file."""
-    if mmpr.is_at(source):
-        yield from starmap(_draft, mmpr.rows(Path(source).expanduser(), seed))
+    if is_mmpr(source):
+        yield from starmap(_draft, _mmpr_rows(Path(source).expanduser(), seed))
         return
     for path in data_files(source, "train"):
         for where, row in read_rows(path):

@@ -7,16 +7,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pj.errors import UnusableRow, UserError
-from pj.files import BUILT_FORMAT_KEY
-from pj.ppjd.draft import Draft, Drop
-from pj.ppjd.lookalikes import Lookalikes, fingerprint
-from pj.ppjd.store import Store
-from pj.storage import read_stored, require_known_format, writing
+from pj.data.files import BUILT_FORMAT_KEY
+from pj.ppjd.draft import Draft, Drop, Store
+from pj.ppjd.duplicates import NearDuplicates, fingerprint
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.storage import catch_disk_errors, read_stored, require_known_format
 
 FORMAT = 1
 SPLITS = ("train", "validation")
-MOST_VALIDATION_IMAGES = 1000  # every row is compared with all of them
+MAX_VALIDATION_IMAGES = 1000  # every row is compared with all of them
 GROUP_ROWS, GROUP_BYTES = 4096, 2**25  # of a parquet row group, which is held in memory
 TEXTS = pa.list_(pa.string())
 SCHEMA = pa.schema(
@@ -40,7 +39,7 @@ def is_built_parquet(path: Path) -> bool:
     return True
 
 
-def require_ours(out: Path, source: str, is_ours: Callable[[Path], bool] = is_built_parquet) -> None:
+def check_overwrite(out: Path, source: str, is_ours: Callable[[Path], bool] = is_built_parquet) -> None:
     """Building replaces its files, so they must not be somebody's own, nor built from another source."""
     if (out / "summary.json").exists():
         built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
@@ -57,7 +56,7 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
     try:
         _hold_out(store, validation_share)
         for split, path in partial.items():
-            with writing(out), pq.ParquetWriter(path, SCHEMA, write_statistics=False) as file:
+            with catch_disk_errors(out), pq.ParquetWriter(path, SCHEMA, write_statistics=False) as file:
                 for rows in _row_groups(store.triplets(split)):
                     file.write_table(pa.Table.from_pylist(rows, SCHEMA))
     except (UnusableRow, FileNotFoundError) as error:
@@ -66,7 +65,7 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
         path.replace(out / f"{split}.parquet")
 
 
-def side_of(draft: Draft, held_out: Lookalikes) -> str:
+def split_of_draft(draft: Draft, held_out: NearDuplicates) -> str:
     sides = {"validation" if fingerprint(image) in held_out else "train" for image in draft.images}
     if len(sides) > 1:
         raise Drop("only some of its images are held out for validation")
@@ -76,9 +75,9 @@ def side_of(draft: Draft, held_out: Lookalikes) -> str:
 def _hold_out(store: Store, share: float) -> None:
     subjects = store.subjects()
     wanted = max(1, round(share * subjects)) if share else 0
-    chosen = store.sample_of_subjects(min(wanted, MOST_VALIDATION_IMAGES, subjects - 1))
-    held_out = Lookalikes(fingerprint(image) for draft in chosen for image in draft.images)
-    store.divide(lambda draft: side_of(draft, held_out))
+    chosen = store.sample_of_subjects(min(wanted, MAX_VALIDATION_IMAGES, subjects - 1))
+    held_out = NearDuplicates(fingerprint(image) for draft in chosen for image in draft.images)
+    store.divide(lambda draft: split_of_draft(draft, held_out))
     if not store.sizes()["train"]:
         raise UserError("every image looks like one held out, which leaves none to train on: see --validation_share")
 

@@ -1,6 +1,10 @@
-"""What a build did: summary.json, dropped.jsonl, samples.html and a few lines for the terminal."""
+"""What a build did: summary.json, dropped.jsonl, samples.html and a few lines for the terminal.
+
+It also measures how well rules that never see the image find r_c, since a judge could learn those shortcuts too.
+"""
 
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -9,17 +13,42 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from pj import ranks
-from pj.errors import UserError
-from pj.pages import data_uri, write_page
-from pj.ppjd import shortcuts
-from pj.ppjd.draft import Draft
+import Levenshtein
+
+from pj.data.answers import final_answer
+from pj.data.pages import data_uri, write_page
+from pj.ppjd.checks import FEW_WORDS, WORD
+from pj.ppjd.draft import Draft, Store
 from pj.ppjd.generate import FAILED
 from pj.ppjd.splits import FORMAT, SPLITS
-from pj.ppjd.store import Store
-from pj.storage import whole_file, write_json
+from pj.runtime import ranks
+from pj.runtime.errors import UserError
+from pj.runtime.storage import atomic_write, write_json
+
+CHANCE = 1 / 3
+RULES = ("longest", "shortest", "most like the others", "least like the others")
 
 SAMPLES = 20
+
+
+def shortcut_credit(responses: Sequence[str]) -> dict[str, float]:
+    """Each rule's chance of picking the first response. Among equals it guesses."""
+    words = [WORD.findall(response) for response in responses]
+    lengths = [float(len(response)) for response in responses]
+    likeness = [round(sum(Levenshtein.ratio(own, other) for other in words), 9) for own in words]
+    picks = [(lengths, max(lengths)), (lengths, min(lengths)), (likeness, max(likeness)), (likeness, min(likeness))]
+    return {rule: (own[0] == best) / own.count(best) for rule, (own, best) in zip(RULES, picks, strict=True)}
+
+
+def changes_only_its_answer(correct: str, misread: str) -> bool:
+    """Then its reasoning still leads to the truth. A response that is little but its answer has none."""
+    before, after = (text.rpartition(final_answer(text) or "\0")[0] for text in (correct, misread))
+    return before == after and len(before.split()) > FEW_WORDS
+
+
+def is_well_above_chance(share: float, rows: int) -> bool:
+    """By 10 points, and by more than luck gives so few rows."""
+    return share - CHANCE > max(0.1, 2.5 * math.sqrt(CHANCE * (1 - CHANCE) / rows))
 
 
 def write_summary(
@@ -32,13 +61,13 @@ def write_summary(
 ) -> None:
     """And print it. `usage` is None where the responses come from labels, and there a row may give several triplets."""
     sources: Counter[str] = Counter()
-    credit, only_the_answer = dict.fromkeys(shortcuts.RULES, 0.0), 0
+    credit, only_the_answer = dict.fromkeys(RULES, 0.0), 0
     samples: list[Draft] = []
     rng = random.Random(0)
     for number, draft in enumerate(store.triplets()):
         sources[draft.source] += 1
-        credit = {rule: credit[rule] + own for rule, own in shortcuts.credit(draft.responses).items()}
-        only_the_answer += shortcuts.changes_only_its_answer(*draft.responses[:2])
+        credit = {rule: credit[rule] + own for rule, own in shortcut_credit(draft.responses).items()}
+        only_the_answer += changes_only_its_answer(*draft.responses[:2])
         if (slot := number if number < SAMPLES else rng.randint(0, number)) < SAMPLES:  # an even sample of all
             samples[slot : slot + 1] = [draft]
 
@@ -62,7 +91,7 @@ def write_summary(
     print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 
-def no_triplets(out: Path, store: Store, problem: str, page: str) -> UserError:
+def no_triplets_error(out: Path, store: Store, problem: str, page: str) -> UserError:
     if ranks.is_main():
         _write_dropped(out, store)
     reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
@@ -70,7 +99,7 @@ def no_triplets(out: Path, store: Store, problem: str, page: str) -> UserError:
 
 
 def _write_dropped(out: Path, store: Store) -> None:
-    with whole_file(out / "dropped.jsonl") as file:
+    with atomic_write(out / "dropped.jsonl") as file:
         file.writelines(json.dumps(row) + "\n" for row in store.dropped())
 
 
@@ -87,7 +116,7 @@ def _as_text(summary: dict[str, Any]) -> str:
 def _warnings(summary: dict[str, Any], only_the_answer: int, settings: dict[str, Any]) -> Iterator[str]:
     rows, held_out, dropped = summary["rows_out"], summary["validation"], summary["dropped"]
     for rule, share in summary["text_only_rules"].items():
-        if shortcuts.is_well_above_chance(share, rows):
+        if is_well_above_chance(share, rows):
             yield f'the rule "{rule}" finds r_c in {share:.0%} of rows with no image, so a judge can learn it too'
     if only_the_answer:
         yield f"in {only_the_answer} rows r_p changes only its final answer, so its own text gives it away"

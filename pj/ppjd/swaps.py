@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle, islice
 
-from pj.answers import OPTION, normalized
+from pj.data.answers import OPTION, normalized
 from pj.ppjd.draft import Drop
 from pj.ppjd.labels import Example, answer_key
 

@@ -8,7 +8,7 @@ import time
 import pytest
 from support import ROOT, command_for, environment
 
-from pj import devices
+from pj.runtime import devices
 
 LONGEST_COMMAND = 300  # seconds; one that takes longer has hung
 WINDING_DOWN = 75  # seconds, for the imports before the clock starts and for a command that is cut short to end
@@ -29,7 +29,7 @@ class Checklist:
         self.config, self.skipped, self.is_incomplete = config, [], False
         self.deadline = time.monotonic() + 60 * config.getoption("minutes") - WINDING_DOWN
 
-    def say(self, line):
+    def print0(self, line):
         self.config.pluginmanager.get_plugin("terminalreporter").write_line(line)
 
     def seconds_left(self):
@@ -42,7 +42,7 @@ class Checklist:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
         if not devices.gpu_count() and not self.config.getoption("rehearse"):
-            self.say(f"FAILED  torch finds no GPU: {devices.why_no_gpu()}")
+            self.print0(f"FAILED  torch finds no GPU: {devices.why_no_gpu()}")
             self.skipped.append(f"all {len(session.items)} checks: they need a GPU")
             session.testsfailed = 1
             return True
@@ -68,16 +68,16 @@ class Checklist:
             return
         name = report.nodeid.partition("::test_")[2].replace("_", " ")
         notes = "".join(f"; {key}: {value}" for key, value in report.user_properties)
-        self.say(f"{'ok' if report.passed else report.outcome.upper():<7} {name} ({report.duration:.0f} s{notes})")
+        self.print0(f"{'ok' if report.passed else report.outcome.upper():<7} {name} ({report.duration:.0f} s{notes})")
         if report.skipped:
             self.skipped.append(f"{name}: {report.longrepr[2].removeprefix('Skipped: ')}")
 
     def pytest_unconfigure(self):
         if self.is_incomplete:
-            self.say("INCOMPLETE: the time ran out. For the rest, use make test-gpu MINUTES=30")
+            self.print0("INCOMPLETE: the time ran out. For the rest, use make test-gpu MINUTES=30")
         if self.config.getoption("rehearse"):
-            self.say("this was a rehearsal, which says nothing about any GPU")
-        self.say("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
+            self.print0("this was a rehearsal, which says nothing about any GPU")
+        self.print0("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
 
 
 @pytest.fixture

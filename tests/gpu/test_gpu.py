@@ -20,14 +20,14 @@ from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
-from pj import attention, devices
-from pj.attention import Segments
-from pj.cases import read_cases
-from pj.fast_layers import attend_within_windows
-from pj.optimizer import MOMENTS, clip_and_step, make_optimizer
-from pj.packing import FILLER, pack
-from pj.sharding import load_policy, load_reference
-from pj.weights import StoredWeights
+from pj.balance import DUMMY_GROUP
+from pj.data.rows import read_cases
+from pj.fsdp import MOMENTS, clip_and_step, load_policy, load_ref_model, make_optimizer
+from pj.models.layers import attend_within_windows, flash_attn
+from pj.models.weights import StoredWeights
+from pj.packing import Segments, pack
+from pj.policy import PolicyOptions
+from pj.runtime import devices
 
 DEVICE, GPUS = devices.device(), devices.gpu_count()
 RANKS = GPUS or 2  # without a GPU this is a rehearsal
@@ -75,7 +75,7 @@ def test_torch_has_kernels_for_the_gpu_and_its_memory_is_free(run, record_proper
 
 
 def test_flash_attn_imports_if_it_is_installed(record_property):
-    record_property("kernel", "flash-attn's" if attention.flash_attn else "torch's own")
+    record_property("kernel", "flash-attn's" if flash_attn else "torch's own")
     is_hidden = sys.modules.get("flash_attn", "absent") is None  # by devices.load_flash_attn
     assert not is_hidden, "build flash-attn again for this torch, or pip uninstall flash-attn"
 
@@ -210,10 +210,13 @@ def test_lora_on_a_starting_adapter_in_bf16(name, models, cases_file, tmp_path):
 def test_offloading_frees_the_gpu_and_survives_a_resume(models, cases_file, tmp_path):
     config = small_config(models("qwen3"), cases_file, tmp_path, offload_reference=True, offload_optimizer=True)
     weights = StoredWeights(config.model)
-    policy = load_policy(weights, config)
-    reference, optimizer = load_reference(weights, policy, config), make_optimizer(policy, config.lr, offload=True)
-    reference(pack([FILLER]))
-    policy(pack([FILLER])).tempered.sum().backward()
+    policy = load_policy(weights, config.subset(PolicyOptions))
+    reference, optimizer = (
+        load_ref_model(weights, policy, config.subset(PolicyOptions)),
+        make_optimizer(policy, config.lr, offload=True),
+    )
+    reference(pack([DUMMY_GROUP]))
+    policy(pack([DUMMY_GROUP])).tempered.sum().backward()
     clip_and_step(optimizer)
     moments = [state[key] for state in optimizer.state.values() for key in MOMENTS]
     assert all(tensor.to_local().is_cpu for tensor in [*reference.parameters(), *moments])
@@ -233,8 +236,8 @@ def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monke
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
-    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o"))
-    policy(pack([FILLER])).tempered.sum().backward()
+    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o").subset(PolicyOptions))
+    policy(pack([DUMMY_GROUP])).tempered.sum().backward()
     assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
 
 

@@ -16,26 +16,27 @@ from unittest.mock import patch
 import torch
 from support import small_config
 
-from pj import devices
-from pj.cases import read_cases
-from pj.engines import start_engine
-from pj.features import FeatureCache
+from pj.data.rows import read_cases
+from pj.engines import Sampling, start_engine
+from pj.fsdp import full_weights, load_policy
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
 from pj.packing import Group, pack
-from pj.prompt import Codec
-from pj.sampling import Sampling
-from pj.seeds import seed_for
-from pj.sharding import load_policy
-from pj.weights import StoredWeights
+from pj.policy import PolicyOptions
+from pj.runtime import devices
+from pj.runtime.ranks import seed_for
 
 
 @torch.no_grad()
 def scenario(folder, data, lora_rank):
-    codec, (cases, _) = Codec(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
-    prompts = [codec.prompt(case) for case in cases[:3]]  # one image, none, two
+    encoder, (cases, _) = PromptEncoder(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
+    prompts = [encoder.prompt(case) for case in cases[:3]]  # one image, none, two
     assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
-    policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank))
+    policy = load_policy(
+        StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank).subset(PolicyOptions)
+    )
     limits = {"max_length": 1024, "max_images": 2, "memory": 0.3}
-    engine = start_engine("vllm", StoredWeights(folder), codec, **limits, will_sync=bool(lora_rank))
+    engine = start_engine("vllm", StoredWeights(folder), encoder, **limits, will_sync=bool(lora_rank))
     llm, results = engine.llm, {}
     settings = llm.llm_engine.vllm_config
     results["loaded"], results["most running"] = (
@@ -52,7 +53,7 @@ def scenario(folder, data, lora_rank):
         )
 
     if lora_rank:  # as a trainer starts it: with no weights
-        engine.sync(policy.full_weights())
+        engine.sync(full_weights(policy))
 
     def sample(prompts=prompts):
         seeds = [[seed_for(row, i) for i in range(4)] for row in range(len(prompts))]
@@ -71,16 +72,16 @@ def scenario(folder, data, lora_rank):
         with ExitStack() as patches:
             for owner, method in broken:
                 patches.enter_context(patch.object(owner, method, return_value=True))
-            engine.sync(policy.full_weights())
+            engine.sync(full_weights(policy))
         return gap()
 
     results["fresh"] = gap()
     results["samples"] = [[[s.tokens for s in group] for group in sample()] for _ in range(2)]
     # More prompt tokens than one pass takes, with no prefix in common.
-    crowd = [codec.prompt(replace(cases[1], question="How many? " * 60 + str(i))) for i in range(40)]
+    crowd = [encoder.prompt(replace(cases[1], question="How many? " * 60 + str(i))) for i in range(40)]
     crowd = [replace(p, tokens=[20 + i, *p.tokens], unexpanded=[20 + i, *p.unexpanded]) for i, p in enumerate(crowd)]
     results["answered in a crowd"] = len(engine.generate(crowd, [[1]] * 40, Sampling(2, temperature=1.0)))
-    results["stop_tokens"] = sorted(codec.stop_tokens)
+    results["stop_tokens"] = sorted(encoder.stop_tokens)
     move()
     results["no sync"] = gap()
     results["synced"] = gap_after_sync()
@@ -89,8 +90,8 @@ def scenario(folder, data, lora_rank):
 
     # A frozen tower's features come with the prompts, so vLLM must do without its own tower.
     with patch.object(policy, "frozen_tower", True):
-        FeatureCache().attach(policy, encoded := [replace(prompt) for prompt in prompts])
-        engine.sync((name, 0 * weight if "vis" in name else weight) for name, weight in policy.full_weights())
+        policy.cache_image_features(encoded := [replace(prompt) for prompt in prompts])
+        engine.sync((name, 0 * weight if "vis" in name else weight) for name, weight in full_weights(policy))
         results["given features"], results["no tower"] = gap(encoded), gap()
 
     # On a CPU sleep discards nothing, so do that here: whatever the sync leaves out stays ruined.
@@ -104,7 +105,7 @@ def scenario(folder, data, lora_rank):
         now_free, total = torch.cuda.mem_get_info()
         results["share freed by sleep"] = (now_free - free) / total
     move()
-    engine.sync(policy.full_weights())
+    engine.sync(full_weights(policy))
     # First, since a prompt with an image would overwrite those buffers.
     alone = pack([Group(prompts[1], engine.generate(prompts[1:2], [[0]], Sampling(2, temperature=0))[0])])
     results["text alone, after sleep"] = (policy(alone)[1] - alone.engine_logprobs).abs().max().item()

@@ -28,7 +28,7 @@ def _counted(self, requests, sampling, room, run=vllm_engine.VllmEngine._run, ca
     calls.append(1)
     print(f"rollout {{len(calls)}} has {{room}} requests\\n", end="", flush=True)
     if len(calls) == 3:
-        sampling, self.codec.stop_tokens = vllm_engine.Sampling(3000), set()
+        sampling, self.encoder.stop_tokens = vllm_engine.Sampling(3000), set()
         if os.environ["RANK"] == "3":
             os.kill(os.getpid(), signal.SIGTERM)
     outputs = list(run(self, requests, sampling, room))
@@ -61,7 +61,7 @@ def test_a_recipe_with_only_its_model_shrunk(name, family, ranks, tmp_path):
     text = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 128} if name == "flex_32b" else {}
     tower = {"num_heads": 4, "hidden_size": 128} if text else {}  # an engine of four ranks needs four heads
     small_models.build(family, untaught, tower, tied=name == "qwen3_4b", **text)
-    model = small_models.teach_the_format(untaught, tmp_path / "model")
+    model = small_models.sft_on_the_format(untaught, tmp_path / "model")
     if name == "flex_32b":
         start = small_models.write_adapter(model, tmp_path / "start", spread=0.003, target_modules="all-linear")
         flags = [f"--base_adapter={start}"]

@@ -8,8 +8,8 @@ import torch
 from serve import vllm_serve
 from support import launch, read_lines, shared
 
-from pj.prompt import Codec
-from pj.weights import model_folder
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import model_folder
 
 
 @pytest.mark.slow
@@ -20,7 +20,7 @@ def test_smolvlm_takes_the_requests_and_keeps_to_their_schemas(where, rows, tmp_
     graded = shared("mathvision/graded.jsonl")
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in read_lines(graded)[:rows]))
     model = shutil.copytree(model_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "model")
-    Codec(model, {}, 512 * 512).processor.save_pretrained(model)  # one tile for each image, in place of 17
+    PromptEncoder(model, {}, 512 * 512).processor.save_pretrained(model)  # one tile for each image, in place of 17
     command = ["data/ppjd.py", "--source", tmp_path / "rows.jsonl", "--images", graded.parent, "--model", model]
     command += ["--max_response_tokens", 200, "--out", tmp_path / "out"]
     if where == "served":

@@ -9,9 +9,9 @@ from support import evaluated, launch, read_lines, shared, small_config, write_l
 
 import train
 from pj.config import Config
-from pj.prompt import Codec
-from pj.warmup import warm_up
-from pj.weights import StoredWeights
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.training.sft import run_sft
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="in bf16, greedy verdicts differ between engines")
 
@@ -61,7 +61,7 @@ def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
     )
     config = replace(config, warmup_steps=16, warmup_batch_size=2, warmup_lr=1e-4)
     source, judge = StoredWeights("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "judge"
-    warm_up(source, judge, Codec(source.folder, {}, 512 * 512), config)
+    run_sft(source, judge, PromptEncoder(source.folder, {}, 512 * 512), config)
     flags = ["--ckpt", judge, "--data", tmp_path, "--bench", "audit", "--limit", 8]
     results = [evaluated(tmp_path / "local", *flags, "--engine", "torch")]
     with vllm_serve(judge, tmp_path / "log") as endpoint:

@@ -1,0 +1,1 @@
+"""Users' files -> cases, with their images. Nothing here needs torch."""

@@ -1,0 +1,158 @@
+"""A Case is one question with the responses to judge. It reaches the judge as chat messages."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pj.data.images import ImageSource
+from pj.reward import LETTERS, TIE
+from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.runtime.ranks import permutation
+
+HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
+
+
+Messages = list[dict[str, Any]]  # as a chat template takes them. Each {"type": "image"} stands for the next image
+
+_CRITERIA = (
+    "Check every claim about the image against the image itself. Weigh helpfulness, relevance, accuracy and detail. "
+    "Position, length and polished style earn nothing. Reason first, between <think> and </think>. "
+)
+_SCALE = "a whole number from 1 to 10, where higher is better"
+SYSTEM_MESSAGES = {
+    "score": f"You judge an assistant's answer to a question. {_CRITERIA}"
+    f"Then write one score between <answer> and </answer>: {_SCALE}.",
+    "pair": f"You judge two assistants' answers to a question. {_CRITERIA}"
+    f"Then write two scores in the order shown, each between its own <answer> and </answer>: {_SCALE}.",
+    "rank": f"You judge several assistants' answers to a question. {_CRITERIA}"
+    f"Then write one score per answer in the order shown, each between its own <answer> and </answer>: {_SCALE}. "
+    "No two answers may get the same score.",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str | int = 0
+    question: str = ""
+    responses: tuple[str, ...] = ()
+    images: tuple[ImageSource, ...] = ()
+    ranking: str | None = None  # a letter per response, best first; or TIE, for two equally good ones
+    answer: str | None = None  # the true answer to the question
+    caption: str | None = None  # what the images show, for the audit
+    system: str | None = None  # a system message of its own
+    completion: str | None = None  # what the warm-up teaches the judge to write
+    messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
+    ground_truth: str | None = None  # verl's, whether or not it is a ranking
+    where: str = ""  # file and row, for messages
+
+    @property
+    def size(self) -> int:
+        """How many responses there are to score."""
+        if not self.messages:
+            return len(self.responses)
+        headings = {heading for role, text in self.messages if role == "user" for heading in HEADING.findall(text)}
+        return len(headings) or (2 if self.ranking == TIE else len(self.ranking or ""))
+
+    def select(self, order: Sequence[int]) -> "Case":
+        """These responses in this order, with the ranking renamed to match."""
+        ranking = self.ranking
+        if ranking and ranking != TIE:
+            renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
+            ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
+        return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking)
+
+    def with_images(self, images: Iterable[ImageSource]) -> "Case":
+        return replace(self, images=tuple(images))
+
+    def shuffled(self, *key: int | str) -> "Case":
+        return self if self.messages else self.select(permutation(self.size, *key))
+
+    def best_two(self) -> "Case":
+        if self.messages or self.size <= 2 or self.ranking is None:
+            return self
+        return self.select([LETTERS.index(letter) for letter in self.ranking[:2]])
+
+    def split_prompt(self) -> "Case":
+        """A finished prompt as a question and responses, by its headings."""
+        if not self.messages:
+            return self
+        user = "\n".join(text for role, text in self.messages if role == "user")
+        question, *responses = HEADING.split(user.replace("<image>", "", len(self.images)))
+        if "[Question]" not in question or len(responses) != self.size or not responses:
+            raise UnusableRow("its finished prompt lacks the [Question] heading, or one heading for each response")
+        return replace(
+            self,
+            question=question.partition("[Question]")[2].strip("\n"),
+            responses=tuple(response.strip("\n") for response in responses),
+            system=next((text for role, text in self.messages if role == "system"), None),
+            messages=(),
+        )
+
+
+@dataclass(frozen=True)
+class Skipped:
+    where: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}"
+
+
+def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md") -> None:
+    if not usable:
+        reasons = "".join(f"\n  {row}" for row in skipped[:5])
+        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}")
+
+
+def task_of(case: Case) -> str:
+    """Which of the system messages applies."""
+    return {1: "score", 2: "pair"}.get(case.size, "rank")
+
+
+def read_system_messages(file: str | None) -> dict[str, str]:
+    """A .json file replaces the messages that it names. Any other file is one message for all three tasks."""
+    if file is None:
+        return {}
+    try:
+        text = Path(file).read_text("utf-8-sig").strip()
+        messages = json.loads(text) if file.lower().endswith(".json") else dict.fromkeys(SYSTEM_MESSAGES, text)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file}: the system messages can't be read: {first_line(error)}") from None
+    if not isinstance(messages, dict) or not all(
+        task in SYSTEM_MESSAGES and isinstance(message, str) and message for task, message in messages.items()
+    ):
+        raise UserError(f"{file}: expected a message, or in JSON a message for any of {', '.join(SYSTEM_MESSAGES)}")
+    return messages
+
+
+def chat_messages(case: Case, system_messages: dict[str, str], chosen: dict[str, str] | None = None) -> Messages:
+    """`chosen` are the user's system messages, which even a case's own gives way to."""
+    system = (chosen or {}).get(task_of(case)) or case.system
+    if case.messages:
+        others = [message for message in case.messages if message[0] != "system"]
+        return _verbatim([("system", system), *others] if system else case.messages, len(case.images))
+    sections = [f"[Question]\n{case.question}"]
+    for number, response in enumerate(case.responses, 1):
+        name = "Assistant" if case.size == 1 else f"Assistant {number}"
+        sections.append(f"[{name}'s Answer]\n{response}")
+    text = ("\n\n" if case.images else "") + "\n\n".join(sections)
+    user = {"role": "user", "content": [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]}
+    if not case.responses:  # a direct question, with nothing to judge
+        return [user]
+    return [{"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case)]}]}, user]
+
+
+def _verbatim(finished: Sequence[tuple[str, str]], images_left: int) -> Messages:
+    messages = []
+    for role, content in finished:
+        # Marks beyond the number of images are somebody's text.
+        first, *after_images = content.split("<image>", images_left if role == "user" else 0)
+        images_left -= len(after_images)
+        parts = [{"type": "text", "text": first}]
+        for text in after_images:
+            parts += [{"type": "image"}, {"type": "text", "text": text}]
+        messages.append({"role": role, "content": [part for part in parts if part.get("text") != ""] or parts})
+    return messages

@@ -1,0 +1,175 @@
+"""The one image loader: every engine and the trainer get the same upright RGB pixels."""
+
+import hashlib
+import io
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from pj.runtime.errors import UnusableRow, UserError, first_line
+
+IMAGE_PIXELS = 178_956_970  # Pillow's own limit, which any other library in the process may switch off
+IMAGE_BYTES = 2**30
+RUNS_A_PROGRAM = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
+OVERSHOOT = 1.25  # resizing and sharpening leave some values a little past white
+
+
+@dataclass(frozen=True)
+class LazyImage:
+    """Takes no memory until it is loaded."""
+
+    digest: str
+    make: Callable[[], Image.Image]
+    file_bytes: int = 0  # of one that is on a shelf
+
+
+ImageSource = Path | bytes | Image.Image | LazyImage
+
+
+def load_image(source: ImageSource) -> Image.Image:
+    if isinstance(source, LazyImage):
+        return source.make()
+    with _opened(source) as image:
+        return _upright_rgb(image)
+
+
+def pixel_count(source: ImageSource) -> int:
+    """From the header alone. 0 where that can't tell: loading the image will say why."""
+    if isinstance(source, LazyImage):
+        return 0
+    try:
+        with _opened(source) as image:
+            return image.width * image.height
+    except UnusableRow:
+        return 0
+
+
+def digest(source: ImageSource) -> str:
+    """Tells images apart by their content, wherever they lie, and without decoding a file."""
+    if isinstance(source, LazyImage):
+        return source.digest
+    if isinstance(source, Image.Image):
+        image = load_image(source)
+        source = repr(image.size).encode() + image.tobytes()
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    try:
+        status = _ordinary_file_status(source)
+        return _file_digest(source, status.st_ino, status.st_size, status.st_ctime_ns)
+    except FileNotFoundError:
+        raise UnusableRow(f"{source} does not exist") from None
+    except (OSError, ValueError) as error:
+        raise UnusableRow(f"{source} can't be read: {first_line(error)}") from None
+
+
+def by_digest(sources: Iterable[ImageSource]) -> dict[str, ImageSource]:
+    """Empty if any of them can't be read."""
+    try:
+        return {digest(source): source for source in sources}
+    except UnusableRow:
+        return {}
+
+
+def edited(source: ImageSource, edit: Callable[..., Image.Image], *arguments: int | str) -> LazyImage:
+    """Saved replies know an edit by its name, so one that comes to draw something else must be renamed."""
+    recipe = ascii((digest(source), edit.__name__, arguments)).encode()
+    return LazyImage(digest(recipe), lambda: edit(load_image(source), *arguments))
+
+
+class ImageSpool:
+    """Keeps embedded images out of memory, in a nameless file that goes when the process does."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def __del__(self) -> None:
+        self.file.close()
+
+    def put(self, source: ImageSource) -> ImageSource:
+        if not isinstance(source, bytes):
+            return source
+        start, size = self.file.tell(), len(source)
+        try:
+            while (written := self.file.tell() - start) < size:
+                self.file.write(source[written:])
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise UserError(f"the data's images don't fit in {folder} ({error}): set TMPDIR to another disk") from None
+        return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)), size)
+
+
+@contextmanager
+def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    """Not yet decoded. A failure to decode it inside the block is an UnusableRow too."""
+    name = source if isinstance(source, Path) else "an embedded image"
+    try:
+        if isinstance(source, Image.Image):  # the caller's own, so it stays open
+            yield source
+            return
+        if isinstance(source, Path):
+            _ordinary_file_status(source)
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            if image.format in RUNS_A_PROGRAM:
+                raise ValueError(f"an {image.format} file can hold a program; save it as PNG")
+            if image.width * image.height > IMAGE_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {IMAGE_PIXELS:,} pixels")
+            yield image
+    except FileNotFoundError:
+        raise UnusableRow(f"{name} does not exist") from None
+    except UnidentifiedImageError:
+        raise UnusableRow(f"{name} is not in a known image format") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way on a damaged file
+        raise UnusableRow(f"{name} can't be read: {first_line(error)}") from None
+
+
+def _ordinary_file_status(path: Path) -> os.stat_result:
+    """Before it is opened: reading a pipe, a device or one of the kernel's files of size 0 may never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        raise ValueError("it is empty, or is not an ordinary file")
+    if status.st_size > IMAGE_BYTES:
+        raise ValueError(f"it is over the limit of {IMAGE_BYTES:,} bytes")
+    return status
+
+
+@lru_cache(maxsize=2**14)
+def _file_digest(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _eight_bit(image, is_16_bit)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info.clear()  # so that no library downstream acts on the metadata again
+    return image
+
+
+def _eight_bit(image: Image.Image, is_16_bit: bool) -> Image.Image:
+    """Of grey in 16 bits, 32 bits or floats. Pillow would clip it to 0..255, which leaves all white or all black."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0)
+    white = 65535 if is_16_bit else _white(float(values.max()), image.mode == "F")
+    grey = (values / (white / 255)).round().clip(0, 255).astype(np.uint8)
+    grey[values == image.info.get("transparency", np.nan)] = 255
+    return Image.fromarray(grey)
+
+
+def _white(brightest: float, is_float: bool) -> float:
+    """32-bit grey doesn't say which value is white: take a usual one if it is near, and otherwise the brightest."""
+    lowest, *others = (1, 255, 65535) if is_float else (255, 65535)
+    if brightest <= OVERSHOOT * lowest:
+        return lowest
+    return next((white for white in others if white / 4 <= brightest <= OVERSHOOT * white), brightest)

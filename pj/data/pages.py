@@ -1,0 +1,29 @@
+"""Pages that need no other file. Whatever a template is given shows as text, never as markup."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from pj.data.images import ImageSource, load_image
+from pj.runtime.storage import atomic_write
+
+THUMBNAIL = 448
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    """`template` is a path inside this package."""
+    loader = jinja2.PackageLoader("pj", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.get_template(template).render(context)
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="replace").decode())  # a model's text may hold half a surrogate pair
+
+
+def data_uri(source: ImageSource) -> str:
+    image, file = load_image(source), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file, "JPEG", quality=85, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

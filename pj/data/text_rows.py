@@ -1,0 +1,221 @@
+"""The rows of JSON Lines, a JSON array, CSV or TSV, holding only one row's text at a time.
+
+In a table, columns such as response_1 and response_2 are gathered into lists.
+"""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any, AnyStr
+
+from pj.runtime.errors import UnusableRow, first_line
+
+ROW_SIZE = 64_000_000  # the limit, in characters, or bytes in parquet; embedded images count
+CHUNK = 2**20
+SPACE = re.compile(r"\s*")
+AFTER_ROW = re.compile(r"\s*([,\]])")
+SINGLE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
+
+SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
+KNOWN_COLUMN = re.compile(r"question|instruction|prompt|(response|image)(s|_\d+)?|image_path|file_?name")
+HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
+
+
+def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
+    is_array = file.read(CHUNK).lstrip().startswith("[")
+    file.seek(0)
+    if is_array:
+        yield from ((f"row {number}", parse_row(text)) for number, text in enumerate(_array_rows(file)))
+        return
+    for number, line in enumerate(bounded_lines(file), 1):
+        line = line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
+        if line.strip() or len(line) > ROW_SIZE:
+            yield f"line {number}", parse_row(line)
+
+
+def bounded_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:
+    """Of an oversize line, only enough to tell that it is one."""
+    while line := file.readline(ROW_SIZE + 2):
+        piece = line
+        while piece and piece[-1:] not in ("\n", b"\n"):
+            piece = file.readline(CHUNK)
+        yield line
+
+
+def parse_row(text: str | bytes) -> Any:
+    """Its value, or else an UnusableRow that says why it has none."""
+    if len(text) > ROW_SIZE:
+        return UnusableRow(f"it is over the limit of {ROW_SIZE:,} characters; give its images as paths")
+    try:
+        return json.loads(text, object_pairs_hook=_unambiguous)
+    except UnusableRow as reason:
+        return reason.with_traceback(None)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else first_line(error)
+        remedy = "write each backslash twice" if "escape" in cause else "write one whole case per line, or one array"
+        return UnusableRow(f"the line is not valid JSON ({cause}); {remedy}")
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """json alone would keep the last of two values in silence. Keys such as "comment" may repeat."""
+    row = dict(pairs)
+    for key, value in pairs:
+        if key in SINGLE_KEYS and row[key] is not value and row[key] != value:
+            raise UnusableRow(f"the key {key!r} is there twice, with different values; keep one")
+    return row
+
+
+def _array_rows(file: IO[str]) -> Iterator[str]:
+    """A fault raises ValueError, since nothing tells where the next row would begin."""
+    text, decoder, lines_before = file.read(CHUNK), json.JSONDecoder(), 0
+    start, last_mark = text.index("[") + 1, "["
+    while last_mark != "]":
+        start = SPACE.match(text, start).end()  # type: ignore[union-attr]
+        is_empty = last_mark == "[" and text.startswith("]", start)
+        try:
+            end = start if is_empty else decoder.raw_decode(text, start)[1]
+            if not (after := AFTER_ROW.match(text, end)):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except json.JSONDecodeError as error:  # most often, the rest of the row is still to be read
+            held, fault = len(text) - start, f"line {lines_before + error.lineno} is not valid JSON ({error.msg})"
+            if held > ROW_SIZE:
+                raise ValueError(f"a row is over the limit of {ROW_SIZE:,} characters, or {fault}") from None
+            if not (more := file.read(min(held, ROW_SIZE - held) + CHUNK)):
+                raise ValueError(fault) from None
+            lines_before += text.count("\n", 0, start)
+            text, start = text[start:] + more, 0
+        else:
+            if not is_empty:
+                yield text[start:end]
+            start, last_mark = after.end(), after[1]
+    if text[start:].strip() or any(line.strip() for line in bounded_lines(file)):
+        raise ValueError("more follows the ] that closes its array")
+
+
+def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
+    """A fault in one row gives an UnusableRow. One that leaves the other rows in doubt raises ValueError."""
+    lines_above, header_text = _find_header(file)
+    separator = _separator(header_text, lines_above + 1)
+    is_padded = f"{separator} " in header_text  # typed as "a, b, c"; otherwise a cell's spaces belong to it
+    records = _records(file, lines_above, separator, is_padded)
+    _, header = next(records, (0, []))
+    names = [_column_name(cell) for cell in header]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"it has two columns named {repeated[0]!r}; keep one")
+    lists = {kind: _list_columns(kind, names) for kind in ("response", "image")}
+    for line, cells in records:
+        try:
+            if cells == header:
+                raise UnusableRow("it repeats the header")
+            if separator == "\t":
+                _refuse_joined_rows(cells)
+            row: Any = _row(names, cells, lists)
+        except UnusableRow as reason:
+            row = reason
+        yield f"line {line}", row
+
+
+def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -> Iterator[tuple[int, list[str]]]:
+    """(first line, cells) of the header, and of each later row that is not blank."""
+    first_line, size = lines_above + 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while line := file.readline(ROW_SIZE + 1 - size):
+            if (size := size + len(line)) > ROW_SIZE:
+                raise csv.Error(f"it is over the limit of {ROW_SIZE:,} characters")
+            yield line.removeprefix("\ufeff") if size == len(line) else line  # joined files keep their marks
+
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=is_padded, strict=True)
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield first_line, cells
+            first_line, size = lines_above + reader.line_num + 1, 0
+    except csv.Error as error:
+        raise ValueError(
+            f"in the row from line {first_line}, {error}. An unclosed or stray quote can cause that: "
+            'put such a cell in quotes, and write each " inside it twice'
+        ) from None
+
+
+def _find_header(file: IO[str]) -> tuple[int, str]:
+    """How many lines lie above it, and its first line. The file is left at its start."""
+    lines_above, start = 0, file.tell()
+    while (line := file.readline(HEADER_SIZE)) and re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
+        lines_above, start = lines_above + 1, file.tell()
+    file.seek(start)
+    return lines_above, line
+
+
+def _separator(header: str, line: int) -> str:
+    """The one that sets a known column apart. The rows can't tell, as prose is full of commas."""
+    splits = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS}
+    fits = [
+        mark
+        for mark, cells in splits.items()
+        if len(cells) > 1 and any(KNOWN_COLUMN.fullmatch(_column_name(cell)) for cell in cells)
+    ]
+    if len(fits) > 1:
+        raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in fits)}; use one separator")
+    if not fits:
+        raise ValueError(
+            f"line {line} is {header.strip()[:60]!r}, but it must be a header such as question,response_1,response_2 "
+            "or image,question,answer, with commas, semicolons, tabs or pipes as its separator"
+        )
+    return fits[0]
+
+
+def _column_name(cell: str) -> str:
+    """`Response 01` is response_1."""
+    return re.sub(r"^(response|image)s?[\s_.-]*0*(\d+)$", r"\1_\2", cell.strip().lower())
+
+
+def _list_columns(kind: str, names: list[str]) -> list[str]:
+    """response_1, response_2 and so on, in the order of their numbers. They may count from 0, and one needs none."""
+    numbered = [name for name in names if re.fullmatch(rf"{kind}_\d+", name)]
+    first = 0 if f"{kind}_0" in names else 1
+    ordered = [f"{kind}_{number}" for number in range(first, first + len(numbered))]
+    if missing := set(ordered) - set(numbered):
+        raise ValueError(f"it has no column {min(missing)}, but has later ones; number them without a gap")
+    if len(rivals := [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]) > 1:
+        raise ValueError(f"it has both the columns {rivals[0]} and {rivals[1]}; keep one, or number them all")
+    return [kind] if kind in names else ordered
+
+
+def _refuse_joined_rows(cells: list[str]) -> None:
+    """Many programs write TSV without quoting. A cell that begins with " then runs on to one that ends with it."""
+    lines = "\t".join(cells).split("\n")
+    if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+        raise UnusableRow(
+            f'a quote joins {len(lines)} lines that each look like a row; quote those cells, and double "'
+        )
+
+
+def _row(names: list[str], cells: list[str], lists: dict[str, list[str]]) -> dict[str, Any]:
+    if len(cells) != len(names):
+        remedy = "quote each cell that holds the separator" if len(cells) > len(names) else "give the empty ones too"
+        raise UnusableRow(f"it has {len(cells)} cells, but the header has {len(names)} columns; {remedy}")
+    filled = [(name, cell) for name, cell in zip(names, cells, strict=True) if cell.strip()]
+    if any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=True)):  # first: pandas' index
+        raise UnusableRow("it has a cell in a column without a name; name the column, or quote the cell before it")
+    row = {name: _value(name, cell) for name, cell in filled}
+    for kind, columns in lists.items():
+        if values := [row[name] for name in columns if name in row]:
+            if gaps := [name for name in columns[: len(values)] if name not in row]:
+                raise UnusableRow(f"{gaps[0]} is empty, but a later {kind} is not; leave no gap")
+            row[f"{kind}s"] = values
+    return row
+
+
+def _value(name: str, cell: str) -> Any:
+    if name == "id" and (whole := re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", cell.strip())):  # 007 stays text
+        return int(whole[1])
+    if name == "responses" or (name in ("images", "options", "choices") and re.fullmatch(r"(?s)\s*\[.*]\s*", cell)):
+        if not isinstance(entries := parse_row(cell), list):
+            raise UnusableRow(f'its `{name}` cell is no JSON list, such as ["a", "b"]; or else number the columns')
+        return entries
+    return cell.strip() if name == "id" or name.startswith("image") else cell

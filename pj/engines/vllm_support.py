@@ -1,0 +1,139 @@
+"""What vLLM 0.33 needs from us and the algorithm doesn't: its start, its form of a prompt, and fixes to a reload."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pj.data.images import digest
+from pj.engines import CPU_CACHE_BYTES
+from pj.models.families import Family
+from pj.models.prompt import Prompt
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UserError, first_line
+
+# vLLM reads these as it is imported.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if torch.cuda.is_available() else "ERROR")
+os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc at start, and takes no seeded request
+os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # see ONLY_NCCL
+os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+if not torch.cuda.is_available():
+    os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+    os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM would take that for a GPU still to come, and use Triton
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+if not torch.distributed.is_initialized():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+from vllm import LLM
+from vllm.inputs import mm_input
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFieldElem,
+    MultiModalFlatField,
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+)
+
+# vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
+ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
+
+
+def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any) -> LLM:
+    placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
+    if not torch.cuda.is_available():
+        placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
+        placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
+        placement["block_size"] = 32  # a group shares only whole blocks of its prompt, and the default is 128
+    try:
+        llm = LLM(
+            str(folder),
+            dtype=devices.compute_dtype(),
+            distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
+            tensor_parallel_size=tensor_parallel,
+            distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
+            cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
+            use_tqdm_on_load=False,
+            **placement,
+            **(ONLY_NCCL if tensor_parallel > 1 else {}),
+            **settings,
+        )
+    except ValueError as error:  # too little memory, or a setting that it can't meet
+        raise UserError(
+            f"vLLM did not start: {first_line(error)} "
+            "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
+        ) from None
+    devices.shutdown_hooks.callback(llm.llm_engine.engine_core.shutdown)
+    return llm
+
+
+def engine_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
+    """With its images, or with a frozen tower's features, so that vLLM's own tower isn't run."""
+    if not prompt.features:
+        images = {"image": prompt.images} if prompt.images else {}
+        return renderer.render_cmpl([{"prompt_token_ids": prompt.unexpanded, "multi_modal_data": images}])[0]
+
+    # To vLLM, each unbroken run of image tokens is an image: a whole one for Qwen, a tile for SmolVLM.
+    runs = [[slot for _, slot in run] for _, run in groupby(enumerate(prompt.image_slots), lambda s: s[1] - s[0])]
+    features = torch.cat(prompt.features, dim=-1).split([len(run) for run in runs])  # each [run, kinds * D]
+    items = []
+    for run, own in zip(runs, features, strict=True):
+        embeddings, others = family.encoded_image(own, prompt.positions[:, run])
+        fields = {
+            name: MultiModalFieldElem(value, MultiModalBatchedField(keep_on_cpu=True)) for name, value in others.items()
+        }
+        fields["image_embeds"] = MultiModalFieldElem(embeddings, MultiModalFlatField(slices=[slice(len(embeddings))]))
+        items.append(MultiModalKwargsItem(fields))
+    name = digest(" ".join(map(digest, prompt.images)).encode())  # vLLM's prefix cache tells images apart by it
+    return mm_input(
+        prompt.tokens,
+        MultiModalKwargsItems({"image": items}),
+        {"image": [f"{name}-{number}" for number in range(len(runs))]},
+        {"image": [PlaceholderRange(run[0], len(run)) for run in runs]},
+    )
+
+
+def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """vLLM warns that it "failed to load" any layer that holds a tensor and is sent none, so none is left out."""
+    [is_tied] = llm.apply_model(_has_tied_head)
+    llm.apply_model(_expect_no_tables)
+    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _with_head(weights) if is_tied else iter(weights)})
+    llm.apply_model(_clear_image_buffers)
+
+
+def _has_tied_head(model: nn.Module) -> bool:
+    return not any(name.endswith("lm_head.weight") for name, _ in model.named_parameters())  # it lists each only once
+
+
+def _with_head(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """During a reload, the head and the embedding are two layers."""
+    for name, weight in weights:
+        if name != "lm_head.weight":
+            yield name, weight
+        if name.endswith("embed_tokens.weight"):
+            yield "lm_head.weight", weight
+
+
+def _expect_no_tables(model: nn.Module) -> None:
+    """Some layers hold only what is computed, such as rotary tables, and vLLM keeps that through its sleep."""
+    for layer in model.modules():
+        if layer._non_persistent_buffers_set and not list(layer.parameters()):
+            for table in layer.buffers(recurse=False):
+                vars(table)["weight_loader_numel"] = 0  # how much of it a reload should bring
+            record_metadata_for_reloading(layer)
+
+
+@torch.inference_mode()
+def _clear_image_buffers(model: nn.Module) -> None:
+    """Qwen3-VL adds these to every token's state, trusting them to be zero. Sleep discards them with the weights."""
+    for buffer in getattr(model, "deepstack_input_embeds", ()):
+        buffer.zero_()

@@ -1,0 +1,175 @@
+"""The Judge that sample.py, evaluate.py and your own programs share: a local model, or one on a server."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, permutations
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages, read_system_messages
+from pj.data.images import ImageSource
+from pj.data.rows import case_from_row
+from pj.engines import Sampling
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
+from pj.reward import places, ranking_from
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.ranks import seed_for
+
+Images = ImageSource | str | Sequence[ImageSource | str]
+
+
+@dataclass(frozen=True)
+class Vote:
+    """One reading of a case."""
+
+    order: list[int]  # the responses as they were shown, by their index in the case
+    scores: list[int] | None  # in the case's own order
+    text: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    id: str | int
+    scores: Sequence[float] | None = None  # in the order given; the mean over the parsed votes; None if none parsed
+    ranking: str | None = None
+    text: str = ""  # the first parsed vote's, reasoning and all
+    agreement: float | None = None  # the share of parsed votes that say what the commonest says; None under two
+    votes: list[Vote] = field(default_factory=list)
+    error: str | None = None  # why the case wasn't judged
+
+
+class Judge:
+    """Judges with the system messages, image size and response limit that the model was trained with."""
+
+    def __init__(
+        self,
+        ckpt: str | Path,
+        *,
+        endpoint: str | None = None,
+        base: str | None = None,
+        base_adapter: str | None = None,
+        engine: str = "auto",
+        engine_memory: float = 0.8,
+        tensor_parallel: int | None = None,
+        prompts: str | Path | None = None,
+        max_pixels: int | None = None,
+        max_prompt_tokens: int = 16384,
+        max_response_tokens: int | None = None,
+        concurrency: int = 16,
+        timeout: float = 1800,
+        retries: int = 5,
+        replies: str | Path | None = None,
+    ) -> None:
+        self.name, self._chosen = str(ckpt), read_system_messages(str(prompts) if prompts else None)
+        self._saved = SavedReplies(Path(replies) if replies else None)
+        self.run: dict[str, Any] = {}  # the config of the run that it came from
+        judge_config: dict[str, Any] = {}
+        model: Model
+        # Imported here, since a server needs no transformers and a local model no openai.
+        if endpoint is None:
+            from pj.inference.local import LocalModel
+            from pj.models.weights import locate
+
+            weights, self.run = locate(self.name, base, base_adapter)
+            judge_config = weights.judge_config()
+            longest = max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
+            placement = (engine, engine_memory, tensor_parallel, self.run.get("tensor_parallel", 1))
+            model = LocalModel(weights, *placement, max_pixels, max_prompt_tokens, longest)
+        else:
+            from pj.inference.server import ServerModel
+
+            if base or base_adapter:
+                raise UserError("--base and --base_adapter are for a local adapter: a server has its own weights")
+            model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
+            if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
+                from pj.models.weights import describe_served
+
+                judge_config, self.run, weights_digest = describe_served(self.name)
+                model.identity += weights_digest
+        self.model, self._system_messages = model, SYSTEM_MESSAGES | judge_config.get("system_messages", {})
+        self.max_tokens: int = max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
+
+    def score(self, question: str, response: str, images: Images = (), **options: Any) -> Verdict:
+        return self.rank(question, [response], images, **options)
+
+    def compare(self, question: str, first: str, second: str, images: Images = (), **options: Any) -> Verdict:
+        return self.rank(question, [first, second], images, **options)
+
+    def rank(self, question: str, responses: Sequence[str], images: Images = (), **options: Any) -> Verdict:
+        """Takes the options of `judge`. Raises UserError if the case can't be judged."""
+        [verdict] = self.judge([{"question": question, "responses": responses, "images": images}], **options)
+        if verdict.error:
+            raise UserError(f"the case can't be judged: {verdict.error}")
+        return verdict
+
+    def judge(
+        self,
+        cases: Iterable[dict[str, Any] | Case],
+        *,
+        orders: int = 1,
+        samples: int = 1,
+        temperature: float | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> Iterator[Verdict]:
+        """A verdict per case, in order: the mean of `samples` votes on each of `orders` orders of its responses."""
+        temperature = float(samples > 1) if temperature is None else temperature
+        if min(orders, samples) < 1 or temperature < 0 or (samples > 1 and not temperature):
+            raise UserError("orders and samples must be 1 or more, and several samples need a temperature above 0")
+        plans: list[tuple[Case, list[list[int]]] | Verdict] = []
+        calls = []
+        for number, row in enumerate(cases):
+            try:
+                case = row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}")
+                shown = _arrangements(case, orders)
+            except UnusableRow as reason:
+                plans.append(Verdict(_id_of(row, number), error=str(reason)))
+                continue
+            plans.append((case, [order for order, _ in shown for _ in range(samples)]))
+            for order, arranged in shown:
+                calls += [self.call(arranged, seed_for(seed, case.id, *order, n)) for n in range(samples)]
+        replies = self.ask(calls, judge_sampling(temperature, self.max_tokens), self.name if progress else "")
+        for plan in plans:
+            yield plan if isinstance(plan, Verdict) else _tally(*plan, list(islice(replies, len(plan[1]))))
+        next(replies, None)  # lets it finish, and every rank with it
+
+    def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
+        messages = chat_messages(case, self._system_messages, self._chosen)
+        return Call(messages, case.images, seed, open_thinking, case.where)
+
+    def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
+        return ask(self.model, calls, sampling, self._saved, task)
+
+
+def _id_of(row: Any, number: int) -> str | int:
+    return row.id if isinstance(row, Case) else row.get("id", number) if isinstance(row, dict) else number
+
+
+def _arrangements(case: Case, count: int) -> list[tuple[list[int], Case]]:
+    """The case as given, then in other orders. Rotations come first: together they put each response in every place."""
+    if not case.size:
+        raise UnusableRow("it has no responses to judge")
+    given = tuple(range(case.size))
+    rotations = [given[start:] + given[:start] for start in given]
+    first = dict.fromkeys([*rotations, *(rotation[::-1] for rotation in rotations)])
+    orders = islice(chain(first, (order for order in permutations(given) if order not in first)), count)
+    return [(list(order), case if order == given else case.split_prompt().select(order)) for order in orders]
+
+
+def _tally(case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
+    if error := next((reply.error for reply in replies if reply.error), None):
+        return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
+    votes = []
+    for order, reply in zip(orders, replies, strict=True):
+        shown = reply.scores(case.size)
+        votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
+    parsed = [vote.scores for vote in votes if vote.scores]
+    if not parsed:
+        return Verdict(case.id, text=votes[0].text, votes=votes)
+    scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+    opinions = Counter(places(own) if case.size > 1 else tuple(own) for own in parsed)
+    agreement = max(opinions.values()) / len(parsed) if len(parsed) > 1 else None
+    text = next(vote.text for vote in votes if vote.scores)
+    return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes)

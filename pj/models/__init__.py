@@ -1,0 +1,1 @@
+"""Hugging Face models: their prompts, families, layers, stored weights and adapters."""

@@ -1,0 +1,121 @@
+"""transformers' model as we run it: built without weights, with its caller's attention and three faster layers."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AttentionInterface, AutoModelForImageTextToText, PreTrainedModel
+
+from pj.models.weights import StoredWeights, read_model_config
+from pj.runtime import devices
+
+# (layer, queries [B, heads, T, d], keys and values [B, kv heads, T, d], scale) -> [B, T, heads, d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+DELEGATED = "pj_delegated"
+flash_attn = devices.load_flash_attn()
+
+
+def empty_model(folder: Path) -> PreTrainedModel:
+    """The architecture without weights. Its buffers are real, since no file holds the rotary frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        model = AutoModelForImageTextToText.from_config(
+            read_model_config(folder),
+            dtype=torch.float32,
+            attn_implementation={"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED},
+        )
+    use_fast_layers(model)
+    for buffer in model.buffers():
+        buffer.data = buffer.to(devices.device())
+    return model
+
+
+def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
+    """By the architecture's names, so that one which the files lack is refused: vLLM would leave it random."""
+    expected = empty_model(weights.folder).named_parameters()
+    return ((name, weights.for_engine(name, empty.shape)) for name, empty in expected)
+
+
+def _delegate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
+    """The text model's attention is whatever its caller passes as `attend`: Segments.attend, or an engine's cache."""
+    return kwargs["attend"](module.layer_idx, q, k, v, kwargs["scaling"]), None
+
+
+AttentionInterface.register(DELEGATED, _delegate)
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], scale: float, causal: bool) -> Tensor:
+    """All segments in one kernel. `layout` is the queries' and the keys' cu_seqlens, then the longest of each."""
+    if flash_attn is not None:
+        return flash_attn(q, k, v, *layout, softmax_scale=scale, causal=causal)
+    # The kernel behind torch.nn.attention.varlen, whose wrapper takes grouped keys only in recent versions.
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, *layout, dropout_p=0.0, is_causal=causal, return_debug_mask=False, scale=scale
+    )[0]
+
+
+def use_fast_layers(model: nn.Module) -> None:
+    """The same weights and the same maths."""
+    for name, module in list(model.named_modules()):
+        if name.endswith("patch_embed.proj"):
+            module.__class__ = PatchProjection
+        elif type(module).__name__.endswith("VLVisionAttention"):
+            module.__class__ = TowerAttention
+        elif type(module).__name__.endswith("RMSNorm"):  # on a GPU torch's is one kernel, not seven
+            norm = nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta")
+            model.set_submodule(name, norm)
+
+
+class PatchProjection(nn.Conv3d):
+    """Qwen convolves each patch with a kernel of the patch's own size, which is a matrix product."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input.flatten(1), self.weight.flatten(1), self.bias)
+
+
+class TowerAttention(nn.Module):
+    """Qwen's towers attend within each image or window. Without flash-attn, transformers makes a call for each."""
+
+    qkv: nn.Linear
+    proj: nn.Linear
+    num_heads: int
+    scaling: float
+
+    def forward(
+        self, hidden: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+    ) -> Tensor:
+        qkv = rearrange(self.qkv(hidden), "patches (qkv heads d) -> patches qkv heads d", qkv=3, heads=self.num_heads)
+        q, k, v = qkv.unbind(1)
+        q, k = (_rotated(x, *position_embeddings) for x in (q, k))
+        output = attend_within_windows(q, k, v, cu_seqlens, self.scaling)
+        return self.proj(rearrange(output, "patches heads d -> patches (heads d)"))
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions, in fp32. A head's two halves are the two coordinates of its pairs."""
+    first, second = (wide := x.float()).chunk(2, dim=-1)
+    return (wide * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
+
+
+def attend_within_windows(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:
+    """[patches, heads, d] each, and the [windows + 1] bounds. One flash call, or else one for each size of window."""
+    sizes = bounds.diff()
+    if q.is_cuda and q.dtype != torch.float32:
+        longest = int(sizes.max())
+        return flash_attention(q, k, v, (bounds, bounds, longest, longest), scale, causal=False)
+    output = torch.empty_like(q)
+    for size in sizes.unique().tolist():
+        patches = bounds[:-1][sizes == size, None] + torch.arange(size, device=q.device)  # [windows, size]
+        query, key, value = (rearrange(x[patches], "windows size heads d -> windows heads size d") for x in (q, k, v))
+        attended = F.scaled_dot_product_attention(query, key, value, scale=scale)
+        output[patches] = rearrange(attended, "windows heads size d -> windows size heads d")
+    return output

@@ -1,0 +1,187 @@
+"""Case -> Prompt: the tokens, positions and pixels that the engines and the trainer share."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from PIL.Image import Image
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers import AutoProcessor, GenerationConfig
+
+from pj.data.cases import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
+from pj.data.images import ImageSource, load_image
+from pj.models.families import Pixels, family_of
+from pj.models.weights import read_judge_file, read_model_config
+from pj.runtime.errors import UnusableRow, UserError, first_line
+
+THINK = "<think>\n"
+BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]  # with each image expanded into its tokens
+    positions: Tensor  # [axes, len(tokens)]
+    image_slots: list[int] = field(default_factory=list)  # which tokens stand for image features
+    pixels: list[Pixels] = field(default_factory=list)  # per image
+    images: list[Image] = field(default_factory=list)  # vLLM processes the images itself,
+    unexpanded: list[int] = field(default_factory=list)  # so it takes one placeholder token for each
+    features: list[Tensor] = field(default_factory=list)  # what a frozen tower saw, which then replaces the pixels
+
+    @property
+    def next_position(self) -> int:
+        return int(self.positions.max()) + 1
+
+    def positions_after(self, length: int) -> Tensor:
+        """[axes, length] for text that continues the prompt."""
+        return (self.next_position + torch.arange(length)).expand(len(self.positions), -1)
+
+    def followed_by(self, tokens: list[int]) -> "Prompt":
+        positions = torch.cat([self.positions, self.positions_after(len(tokens))], dim=1)
+        return replace(self, tokens=self.tokens + tokens, positions=positions, unexpanded=self.unexpanded + tokens)
+
+
+class PromptEncoder:
+    """One model's way between text and tokens."""
+
+    def __init__(
+        self,
+        folder: Path,
+        system_messages: dict[str, str],
+        max_pixels: int | None = None,
+        judge_config: dict[str, Any] | None = None,
+    ) -> None:
+        """`remembered` stands in for the folder's judge.json."""
+        judge_config = judge_config or read_judge_file(folder)
+        config = read_model_config(folder)
+        try:
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            has_defaults = (folder / "generation_config.json").exists()
+            stops = GenerationConfig.from_pretrained(folder).eos_token_id if has_defaults else None
+        except (OSError, ValueError) as error:
+            raise UserError(f"{folder}: its processor or generation config is unusable: {first_line(error)}") from None
+        if not getattr(self.processor, "chat_template", None):
+            raise UserError(
+                f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
+            )
+        self.folder, self.family = folder, family_of(config)
+        self.context_length: int = config.text_config.max_position_embeddings
+        self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
+        self._chosen = system_messages  # the user's, which even a finished prompt gives way to
+        self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
+        self.image_token = self.processor.image_token_id
+        self.pixel_limit = self.family.pixel_limit(images, max_pixels) if max_pixels else {}
+        # Set on the processor itself, so that an export remembers the limit.
+        self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
+
+        # Only the stop tokens are taken from the model's generation defaults.
+        self.stop_tokens = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+
+        added = self.tokenizer.added_tokens_decoder
+        self._markup_ids = {token.content: number for number, token in added.items()}
+        self._markup = _any_of(self._markup_ids)
+        self._control = _any_of(token.content for token in added.values() if token.special)
+        backend = self.tokenizer.backend_tokenizer
+        self._plain = Tokenizer(backend.model)  # the same tokenizer, knowing no markup
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+        if backend.normalizer is not None:
+            self._plain.normalizer = backend.normalizer
+
+    def adopt_system_messages(self, cases: Iterable[Case]) -> None:
+        """Finished prompts bring their own, and a judge must later be asked as it was trained."""
+        counts = Counter((task_of(case), text) for case in cases for role, text in case.messages if role == "system")
+        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._chosen
+
+    def prompt(self, case: Case) -> Prompt:
+        """As the judge is trained: with its thinking opened."""
+        return self.encode(chat_messages(case, self.system_messages, self._chosen), case.images, open_thinking=True)
+
+    def encode(self, messages: Messages, sources: Sequence[ImageSource], open_thinking: bool) -> Prompt:
+        """Without `open_thinking`, the chat template alone decides whether the prompt ends in <think>."""
+        messages = deepcopy(messages)
+        for message in messages:
+            # A user's text stays text. A system message may name tokens such as <think>, but no control token.
+            markup = self._control if message["role"] == "system" else self._markup
+            for part in message["content"]:
+                if part["type"] == "text":
+                    part["text"] = _defuse(markup, part["text"])
+        text = self._render(messages)
+        unexpanded = self._tokenize(text + THINK if open_thinking and not text.endswith(THINK) else text)
+
+        images = [load_image(source) for source in sources]
+        processed = [self._process(image) for image in images]
+        remaining = iter(processed)
+        pieces: list[tuple[list[int], Pixels | None]] = []  # each image, and each run of text between them
+        for is_image, group in groupby(unexpanded, lambda token: token == self.image_token):
+            run = list(group)
+            pieces += [next(remaining) for _ in run] if is_image else [(run, None)]
+        tokens = [token for piece, _ in pieces for token in piece]
+        positions, start = [], 0
+        for piece, pixels in pieces:
+            positions.append(self.family.positions(len(piece), start, pixels))
+            start = int(positions[-1].max()) + 1
+        slots = [i for i, token in enumerate(tokens) if token == self.image_token]
+        return Prompt(tokens, torch.cat(positions, 1), slots, [pixels for _, pixels in processed], images, unexpanded)
+
+    def check_length(self, prompt: Prompt, max_tokens: int) -> None:
+        """Measured with the images expanded. A long prompt is refused, as a cut could part an image from its tokens."""
+        limit = min(max_tokens, self.context_length - 1)
+        if len(prompt.tokens) > limit:
+            raise UnusableRow(
+                f"its prompt has {len(prompt.tokens)} tokens, {len(prompt.image_slots)} of them for images, "
+                f"and the limit is {limit}: raise max_prompt_tokens or lower max_pixels"
+            )
+
+    def template_opens_thinking(self) -> bool:
+        return self._render(chat_messages(Case(), {})).endswith(THINK)
+
+    def completion(self, text: str) -> list[int]:
+        """The tokens of a completion to be taught, with the stop token."""
+        return [*self._tokenize(_defuse(self._control, text.removeprefix(THINK))), self.tokenizer.eos_token_id]
+
+    def decode(self, tokens: list[int]) -> str:
+        """Keeps every tag, as the verdict depends on them; drops only the stop token."""
+        return self.tokenizer.decode(tokens[:-1] if self.stopped(tokens) else tokens, skip_special_tokens=False)
+
+    def stopped(self, tokens: list[int]) -> bool:
+        return tokens[-1] in self.stop_tokens
+
+    def _render(self, messages: Messages) -> str:
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise UserError(f"{self.folder}: its chat template fails: {first_line(error)}. Restore it") from None
+
+    def _tokenize(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for i, piece in enumerate(self._markup.split(text)):  # text and markup by turns
+            tokens += [self._markup_ids[piece]] if i % 2 else self._plain.encode(piece.replace(BREAK, "")).ids
+        return tokens
+
+    def _process(self, image: Image) -> tuple[list[int], Pixels]:
+        """The tokens that replace an image's placeholder, and the vision tower's inputs."""
+        try:
+            processed = self.processor(
+                text=self.processor.image_token, images=[image], add_special_tokens=False, return_tensors="pt"
+            )
+        except (ValueError, RuntimeError) as error:
+            raise UnusableRow(
+                f"the model can't take a {image.width}x{image.height} image: {first_line(error)}"
+            ) from None
+        return processed["input_ids"][0].tolist(), self.family.pixels(processed)
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})")
+
+
+def _defuse(markup: re.Pattern[str], text: str) -> str:
+    return markup.sub(lambda match: BREAK.join(match[0]), text)

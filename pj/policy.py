@@ -1,0 +1,129 @@
+"""A packed row -> the log-prob of each response token. The model is transformers' own, run with packing's attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from pj.models import lora
+from pj.models.families import Pixels, concat_pixels, family_of
+from pj.models.features import FeatureCache
+from pj.models.layers import Attend, empty_model
+from pj.models.prompt import Prompt
+from pj.packing import Batch
+from pj.runtime import devices
+
+HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocabulary
+
+
+class Logprobs(NamedTuple):
+    tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
+    raw: Tensor  # [N] at temperature 1 and without a gradient: what the engines report
+
+    def detach(self) -> "Logprobs":
+        return Logprobs(self.tempered.detach(), self.raw)
+
+
+class Policy(nn.Module):
+    """FSDP gathers weights around `forward`, so the embedding and the head must both be used inside this one."""
+
+    def __init__(self, model: PreTrainedModel, temperature: float, frozen_tower: bool) -> None:
+        super().__init__()
+        self.model, self.temperature, self.frozen_tower = model, temperature, frozen_tower
+        self.weight_names = [name for name, _ in model.named_parameters()]  # taken before any adapter is added
+        self.feature_cache = FeatureCache()
+
+    def forward(self, batch: Batch) -> Logprobs:
+        devices.trim_heap()
+        # A trained tower runs even without images, since under FSDP all ranks must go through the same layers.
+        features = batch.features if self.frozen_tower and not batch.pixels else encode_images(self.model, batch.pixels)
+        hidden = hidden_states(self.model, batch, features, batch.segments.attend)  # [T, D]
+        hidden = hidden.index_select(0, batch.logit_index)  # [N, D]
+        chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
+        # Each chunk's logits are dropped at once, and computed again in the backward pass.
+        tempered, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
+        return Logprobs(torch.cat(tempered), torch.cat(raw))
+
+    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.lm_head(hidden).float()  # [chunk, vocabulary]
+        raw = -F.cross_entropy(logits, targets, reduction="none")
+        if self.temperature == 1:
+            return raw, raw.detach()
+        return -F.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
+
+    def without_adapter(self, batch: Batch) -> Logprobs:
+        with lora.disabled(self.model):
+            return self(batch)
+
+    def encode_images(self, pixels: Pixels) -> list[Tensor]:
+        """A method, so that FSDP can gather the weights around it too."""
+        return encode_images(self.model, pixels)
+
+    @devices.timed("vision")
+    def cache_image_features(self, prompts: Sequence[Prompt]) -> None:
+        """A frozen tower encodes each image once in a run, and the features replace the prompts' pixels."""
+        if self.frozen_tower:
+            self.feature_cache.attach(prompts, self.encode_images)
+
+
+def encode_images(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
+    """The vision tower's [image tokens, D] features: the input embeddings, then any that go to the first layers.
+
+    Without images it runs on a dummy image, and returns none of its tokens.
+    """
+    family = family_of(model.config)  # what differs between Qwen and SmolVLM
+    features = family.encode_images(model, pixels or concat_pixels([family.dummy_image()]))
+    return features if pixels else [level[:0] for level in features]
+
+
+def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], attend: Attend) -> Tensor:
+    """[T, D] from the language model's last layer."""
+    family, text_model = family_of(model.config), model.get_decoder()
+    embeddings = text_model.embed_tokens(batch.tokens)
+    if features:  # they go to the prompt's slots, not wherever the image token occurs: a sampled one is just a token
+        embeddings = embeddings.index_copy(0, batch.image_slots, features[0])
+    is_image = torch.zeros_like(batch.tokens, dtype=torch.bool).index_fill(0, batch.image_slots, True)
+    return text_model(
+        inputs_embeds=embeddings[None],
+        position_ids=family.position_ids(batch.positions[:, None]),
+        use_cache=False,
+        attend=attend,
+        **family.layer_inputs(features[1:], is_image[None]),
+    ).last_hidden_state.squeeze(0)
+
+
+@dataclass(frozen=True)
+class PolicyOptions:
+    """The config's keys of these names. By default every weight is trained, the vision tower's too."""
+
+    temperature: float
+    freeze_vision: bool
+    lora_rank: int  # above 0, only an adapter on the language model's linear layers is trained
+    lora_alpha: float | None
+    seed: int  # of the adapter's first weights
+    activation_checkpointing: bool
+    offload_reference: bool
+
+
+def empty_policy(folder: Path, options: PolicyOptions, trainable: bool = True, is_bf16: bool = False) -> Policy:
+    """On the meta device. Trained weights are fp32, as bf16 would round small updates away; frozen ones needn't be."""
+    model = empty_model(folder)
+    policy = Policy(model, options.temperature, frozen_tower=options.freeze_vision or options.lora_rank > 0)
+    model.requires_grad_(trainable and not options.freeze_vision)
+    for module in (model.get_decoder(), model.lm_head):
+        module.requires_grad_(trainable)
+    if trainable and options.lora_rank:
+        lora.add_adapter(model, options.lora_rank, options.lora_alpha or options.lora_rank)
+    if trainable and options.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
+    for parameter in model.parameters():
+        if not parameter.requires_grad:  # on a CPU, FSDP casts it to fp32 a layer at a time
+            parameter.data = parameter.to(torch.bfloat16 if is_bf16 else devices.compute_dtype())
+    return policy.train(trainable)

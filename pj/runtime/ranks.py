@@ -1,0 +1,88 @@
+"""The processes of a run, and the seeds that keep its result independent of them.
+
+Plain `python` is a world of one rank, so there is a single code path.
+"""
+
+import hashlib
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+
+def distributed() -> Any:
+    """torch.distributed, if the ranks have joined. It isn't imported here: a judge on a server needs no torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_initialized() else None
+
+
+def rank() -> int:
+    return dist.get_rank() if (dist := distributed()) else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if (dist := distributed()) else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def node() -> int:
+    """Known by its first rank."""
+    return rank() - int(os.environ.get("LOCAL_RANK", 0)) if distributed() else 0
+
+
+def print0(message: str) -> None:
+    if is_main():
+        with suppress(OSError):  # Ctrl-C ends a `| tee` first, and the run still has to save
+            print(message, flush=True)
+
+
+def shard(items: Sequence[T]) -> Sequence[T]:
+    return items[rank() :: world_size()]
+
+
+def all_gather(items: list[T], among: "ProcessGroup | None" = None) -> list[T]:
+    """Every rank's items, on every rank, in rank order."""
+    if world_size() == 1:
+        return items
+    lists: list[Any] = [None] * distributed().get_world_size(among)
+    distributed().all_gather_object(lists, items, among)
+    return [item for part in lists for item in part]
+
+
+def once_per_node(work: Callable[[], T]) -> T:
+    """Every rank must call this. The first of each node does the work, and the others wait for its result."""
+    results: list[Any] = all_gather([work() if rank() == node() else None])
+    return results[node()]
+
+
+def all_mean(values: "Tensor") -> float:
+    """Over all the values of all the ranks."""
+    totals, counts = zip(*all_gather([(values.sum().item(), values.numel())]), strict=True)
+    return sum(totals) / sum(counts)
+
+
+def barrier() -> None:
+    all_gather([])
+
+
+def seed_for(*key: int | str) -> int:
+    """Every random choice is seeded by what it is for, so none depends on the rank, the batch or a resume.
+
+    A hash, because neighbouring seeds are not independent in every sampler.
+    """
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
+
+
+def permutation(length: int, *key: int | str) -> list[int]:
+    return random.Random(seed_for(*key)).sample(range(length), length)

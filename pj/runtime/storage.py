@@ -1,0 +1,191 @@
+"""What we store on disk: atomic writes, format numbers, a folder's lock, and what a run folder holds."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from safetensors import SafetensorError
+
+from pj.runtime import ranks
+from pj.runtime.errors import UserError, first_line
+
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+RUN_FORMAT = 1
+CHECKPOINT_FORMAT = 2  # format 1 also held the frozen weights, and knew no best step or unfinished validation
+
+
+def free_bytes(folder: Path) -> int:
+    """On the disk that holds this folder, or would."""
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def disk_error(target: Path, error: BaseException) -> UserError:
+    free = free_bytes(target.parent)
+    return UserError(
+        f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
+        "is full, make room and run the same command again: what was saved before is intact"
+    )
+
+
+@contextmanager
+def catch_disk_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
+            raise
+        raise disk_error(target, error) from None
+
+
+@contextmanager
+def atomic_write(target: Path) -> Iterator[TextIO]:
+    """A scratch file that replaces `target` only if the block succeeds."""
+    if target.exists() and not target.is_file():
+        raise UserError(f"{target} is not an ordinary file, so it won't be replaced. Choose another name")
+    target = target.resolve()  # write through a link
+    partial = target.with_name(f"{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("w", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{target} can't be written: {first_line(error)}. Choose another place") from None
+    try:
+        with catch_disk_errors(target), file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        if partial.exists() and not partial.stat().st_size:  # what was written before an error is left to the user
+            partial.unlink()
+
+
+def require_writable(folder: Path) -> None:
+    """Before hours of work that would have nowhere to go."""
+    nearest = _nearest_existing(folder)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(
+            f"{folder} can't be written, as {nearest} is not a folder that you may write in. Choose another"
+        )
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2) + "\n")
+
+
+def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        require_known_format(path, content["format"], newest_format)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by Perception-Judge: {first_line(error)}") from None
+    return content
+
+
+def require_known_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} has format {found}, newer than this version reads: upgrade it")
+
+
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder for the ranks to fill. It becomes `target` only once all have finished."""
+    partial, replaced = (target.with_name(f".{target.name}.{state}") for state in ("partial", "replaced"))
+    with catch_disk_errors(target):
+        if ranks.is_main():
+            for leftover in (partial, replaced):
+                shutil.rmtree(leftover, ignore_errors=True)
+            partial.mkdir(parents=True)
+        ranks.barrier()
+        try:
+            yield partial
+        except Exception:
+            shutil.rmtree(partial, ignore_errors=True)  # it may be what has filled the disk
+            raise
+        ranks.barrier()
+        if ranks.is_main():
+            for path in [*partial.rglob("*"), partial]:
+                _flush(path)
+            if target.exists():
+                target.rename(replaced)
+            partial.rename(target)
+            _flush(target.parent)
+            shutil.rmtree(replaced, ignore_errors=True)
+        ranks.barrier()
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def _flush(path: Path) -> None:
+    """To the disk itself, so that a power cut can't take the new folder after the old one is deleted."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in DISK_FAULTS:  # some network file systems merely can't flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def lock_folder(out_dir: str) -> Iterator[None]:
+    """One command at a time in a folder, and the same folder for all of its ranks."""
+    folder = Path(out_dir).expanduser()
+    lock_file, token = folder / ".lock", ranks.all_gather([uuid.uuid4().hex.encode()])[0]
+    with ExitStack() as held:
+        if ranks.is_main():
+            with catch_disk_errors(lock_file):
+                _lock(held.enter_context(_open_for_run(lock_file)), token)
+        ranks.barrier()
+        if not ranks.is_main() and not (lock_file.exists() and lock_file.read_bytes() == token):
+            raise UserError(f"rank {ranks.rank()} doesn't see rank 0's {folder}: put out_dir on a shared disk")
+        yield
+
+
+def _open_for_run(path: Path) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab", buffering=0)
+    except OSError as error:
+        raise UserError(f"out_dir {path.parent} can't be written: {first_line(error)}. Choose another") from None
+
+
+def _lock(file: BinaryIO, token: bytes) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        folder = Path(file.name).parent
+        raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
+    except OSError:
+        print("warning: out_dir's file system has no locks, so a second run in it would go unnoticed")
+    file.truncate(0)
+    file.write(token)
+    os.fsync(file.fileno())
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
+
+
+def read_run_config(folder: Path) -> dict[str, Any]:
+    return read_stored(folder / "config.json", RUN_FORMAT)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("step-" + "[0-9]" * 8))
+
+
+def read_progress(checkpoint: Path) -> dict[str, Any]:
+    return read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT)

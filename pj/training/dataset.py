@@ -1,0 +1,101 @@
+"""Which rows a run can use, and how many steps they make."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pj.config import Config
+from pj.data.cases import Case, Skipped, require_usable
+from pj.data.images import ImageSpool
+from pj.data.rows import read_cases
+from pj.models.prompt import PromptEncoder
+from pj.reward import TIE
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow, UserError
+
+
+@dataclass
+class Dataset:
+    train: list[Case]
+    validation: list[Case]
+    skipped: list[Skipped]
+    config: Config
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.train) // self.config.prompts_per_step  # the last partial batch is dropped
+
+    @property
+    def steps(self) -> int:
+        steps = self.config.epochs * self.steps_per_epoch
+        return steps if self.config.max_steps is None else min(steps, self.config.max_steps)
+
+    @property
+    def max_images(self) -> int:
+        return max(len(case.images) for case in self.train + self.validation)
+
+
+def fingerprint(cases: list[Case]) -> str:
+    """Changes with the rows or their order, but not if their folder moves."""
+    digest = hashlib.sha256()
+    for case in cases:
+        images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
+        row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
+        digest.update(ascii(row).encode())
+    return digest.hexdigest()
+
+
+def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
+    def check(case: Case) -> None:
+        _check_target(case, config)
+        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+
+    train, skipped = usable_cases(config.train_data, "train", check)
+    if len(train) < config.prompts_per_step:
+        raise UserError(
+            f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
+            "Lower prompts_per_step and prompts_per_update"
+        )
+    validation, also_skipped = usable_cases(config.val_data, "validation", check) if config.val_data else ([], [])
+    if config.reward == "pair":
+        validation = [case.best_two() for case in validation]
+    validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
+    return Dataset(train, validation, skipped + also_skipped, config)
+
+
+def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tuple[list[Case], list[Skipped]]:
+    """Try every row now, each rank its share, so that none can end the run hours later."""
+    cases, skipped = read_cases(source, split, ImageSpool())
+    failures = []
+    for row in ranks.shard(range(len(cases))):
+        try:
+            check(cases[row])
+        except UnusableRow as reason:
+            failures.append((row, str(reason)))
+    reasons = dict(sorted(ranks.all_gather(failures)))
+    skipped += [Skipped(cases[row].where, reason) for row, reason in reasons.items()]
+    usable = [case for row, case in enumerate(cases) if row not in reasons]
+    require_usable(source, len(usable), skipped)
+    ranks.print0(f"{source}: {len(usable)} usable {split} rows, {len(skipped)} skipped")
+    for example in skipped[:5]:
+        ranks.print0(f"  skipped {example}")
+    return usable, skipped
+
+
+def _check_target(case: Case, config: Config) -> None:
+    if case.ranking is None and case.ground_truth is None:
+        raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
+    if callable(config.reward):
+        return
+    if case.ranking is None:
+        raise UnusableRow(
+            f"its ground truth {case.ground_truth!r:.60} is not a ranking of its responses, such as 'BAC'; "
+            "it needs a reward function of your own"
+        )
+    if case.size < 2:
+        raise UnusableRow(f"the {config.reward} reward needs two responses or more")
+    if config.reward == "ranking" and case.ranking == TIE:
+        raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
+    if config.reward == "pair" and case.messages and case.size > 2:
+        raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")

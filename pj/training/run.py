@@ -1,0 +1,222 @@
+"""A run and its folder: its inputs, the step that it has reached, when it validates and saves, and how it resumes."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from pj.config import Config
+from pj.data.cases import read_system_messages
+from pj.engines import choose_engine
+from pj.models.features import FeatureCache
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file
+from pj.packing import Group
+from pj.policy import Policy
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UserError
+from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
+from pj.runtime.watchdog import Stopped, deferred_signals
+from pj.training import checkpoint
+from pj.training.checkpoint import export
+from pj.training.dataset import Dataset, fingerprint, load_dataset
+from pj.training.logs import SKIPPED, Logs, describe_rollouts
+from pj.training.memory import plan_for_run
+from pj.training.sft import run_sft
+
+# These say how long, how fast or how visibly a run goes. Any other setting would make it a different run.
+MAY_CHANGE_ON_RESUME = {
+    *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
+    *("wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
+}
+
+
+class Run:
+    def __init__(self, config: Config) -> None:
+        """Find the step to go on from. Nothing in the folder changes until `begin`."""
+        self.config, self.folder = config, Path(config.out_dir).expanduser()
+        if config.wandb_project and find_spec("wandb") is None:
+            raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
+        self.logs, self.feature_cache = Logs(self.folder), FeatureCache()
+        self.checkpoints = self.folder / "checkpoints"
+        self.sft_folder, self.final, self.best_export = (self.folder / name for name in ("warmup", "final", "best"))
+        self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
+        self.progress: dict[str, Any] = read_progress(self.latest) if self.latest else {"unlogged": {}}
+        self.step: int = self.progress.get("step", 0)
+        self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # the step's metrics, until it is closed
+        self.best: dict[str, Any] = self.progress.get("best", {})  # its step and reward, and on which rows
+        if self.best and not self._checkpoint(self.best["step"]).exists():
+            self.best = {}
+
+        folders = (self.sft_folder, self.final, self.best_export)
+        has_work = any(self.logs.sizes().values()) or self.latest or any(folder.exists() for folder in folders)
+        if has_work and not (self.folder / "config.json").exists():
+            raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
+        self.previous = read_run_config(self.folder) if (self.folder / "config.json").exists() else {}
+        if has_work:
+            self._refuse_changes()
+        if read_judge_file(self.final).get("step") and not self.latest:
+            raise UserError(f"{self.folder} holds a finished judge but no checkpoint to resume: choose another out_dir")
+
+    def load_inputs(self) -> tuple[PromptEncoder, Dataset, StoredWeights]:
+        """Runs the SFT stage too, if there is one. Weights are fetched last, after every check that needs none."""
+        config, engine = self.config, choose_engine(self.config.engine)
+        device = f"{devices.device().type}, {devices.compute_dtype()}"
+        ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {device}")
+        if config.prepare:
+            config.prepare(config)
+            ranks.barrier()
+        folder = model_folder(config.model, SMALL_FILES)
+        ranks.print0(plan_for_run(config, folder, engine))
+        self.encoder = PromptEncoder(folder, read_system_messages(config.prompts), config.max_pixels)
+        data = load_dataset(config, self.encoder)
+        self.encoder.adopt_system_messages(data.train)
+
+        weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
+        self.begin(data, self.encoder.system_messages, weights)
+        if config.warmup_steps and not self.sft_folder.exists():
+            self.logs.add_skipped(run_sft(weights, self.sft_folder, self.encoder, config, self.feature_cache))
+        self.weights = StoredWeights(self.sft_folder) if config.warmup_steps else weights
+        return self.encoder, data, self.weights
+
+    def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
+        self._keep_to_the_first_rows(data)
+        self.steps, self.validation_rows = data.steps, fingerprint(data.validation)
+        self.inputs = {
+            "training rows": fingerprint(data.train),
+            "system messages": system_messages,
+            "starting weights": weights.fingerprint(),
+        }
+        for name, saved in self.progress.get("inputs", {}).items():
+            if saved != self.inputs[name]:
+                raise UserError(
+                    f"the {name} have changed since {self.folder} was saved. Restore them, or choose another out_dir"
+                )
+        if self.step > self.steps:
+            raise UserError(f"{self.folder} is already at step {self.step}: raise max_steps or epochs to at least that")
+        if self.latest:
+            ranks.print0(f"resuming after step {self.step} of {self.steps}")
+        if self.best and data.validation and self.best["rows"] != self.validation_rows:
+            ranks.print0(
+                f"warning: the validation rows have changed, so from the next validation step {self.best['step']} "
+                "no longer counts as the best. Copy its checkpoint now if you want to keep it"
+            )
+        if not ranks.is_main():
+            return
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
+        run_id = self.previous.get("run_id") or uuid.uuid4().hex[:12]
+        stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
+        write_json(self.folder / "config.json", stored)
+        self.logs.truncate(self.progress.get("log_bytes", {}))  # later steps will be done, and logged, again
+        if not self.latest and not self.sft_folder.exists():  # or it also lists the warm-up's rows, and still holds
+            (self.folder / SKIPPED).unlink(missing_ok=True)
+        self.logs.add_skipped(data.skipped)
+        if self.config.wandb_project:
+            self.logs.start_wandb(self.config, run_id)
+
+    def restore(self, policy: Policy, optimizer: Optimizer) -> None:
+        """These are also what the run saves from now on."""
+        self.policy, self.optimizer = policy, optimizer
+        policy.feature_cache = self.feature_cache  # with what the SFT stage has encoded
+        if self.latest:
+            checkpoint.load(self.latest, policy, optimizer)
+
+    @contextmanager
+    def saving_when_stopped(self) -> Iterator[None]:
+        """A signal interrupts only sampling, and while the engine samples the weights are those of a whole step."""
+        with deferred_signals():
+            try:
+                yield
+            except Stopped:
+                if self.step:
+                    self._save()
+                    ranks.print0(f"saved step {self.step} in {self.latest}")
+                self.logs.close()
+                raise
+
+    def remaining_steps(self, validate: Callable[[], dict[str, float]]) -> Iterator[int]:
+        """The caller does each step, and `record`s it."""
+        self.end_step(validate)  # step 0, or one whose validation was interrupted
+        for step in range(self.step + 1, self.steps + 1):
+            devices.start_timing()
+            yield step
+            self.end_step(validate)
+
+    def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
+        rollouts, rollout_metrics = describe_rollouts(step, groups, self.encoder, self.config)
+        self.step, self.unlogged = step, rollout_metrics | metrics | devices.timing_metrics()
+        self.logs.add_rollouts(rollouts)
+
+    def end_step(self, validate: Callable[[], dict[str, float]]) -> None:
+        """Validate if it is time, log, and save if it is time or the policy is the best so far."""
+        if self.unlogged is None:
+            return
+        is_last = self.step == self.steps
+        metrics = self.unlogged | (validate() if self.step % self.config.eval_every == 0 or is_last else {})
+        if metrics:
+            self.logs.add_metrics(self.step, self.steps, metrics)
+        self.unlogged = None
+        if not self.step:
+            return
+        if is_best := "val/reward" in metrics and self._beats_the_best(metrics["val/reward"]):
+            self.best = {"step": self.step, "reward": metrics["val/reward"], "rows": self.validation_rows}
+        if is_best or is_last or self.step % self.config.save_every == 0:
+            self._save()
+
+    def finish(self) -> None:
+        export(self.policy, self.encoder, self.weights, self.final, self.config, self.step)
+        ranks.print0(f"the judge is in {self.final}")
+        if self.best:
+            checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
+            export(self.policy, self.encoder, self.weights, self.best_export, self.config, self.best["step"])
+            ranks.print0(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.best_export}")
+        self.logs.close()
+
+    def _keep_to_the_first_rows(self, data: Dataset) -> None:
+        """A skipped row may have become usable, as when a later version can read it. Taking it would reshuffle all."""
+        saved = self.progress.get("inputs", {}).get("training rows")
+        if saved in (None, fingerprint(data.train)):
+            return
+        skipped = self.logs.skipped_rows()
+        if fingerprint(first := [case for case in data.train if case.where not in skipped]) == saved:
+            ranks.print0(f"{len(data.train) - len(first)} rows are usable now, but stay skipped as when this run began")
+            data.train = first
+        elif refused := [row for row in data.skipped if row.where not in skipped]:
+            raise UserError(
+                f"the training rows have changed since {self.folder} was saved. Rows that it didn't skip are unusable "
+                f"now ({len(refused)}), such as {refused[0]}. Mend them (docs/training.md), or choose another out_dir"
+            )
+
+    def _beats_the_best(self, reward: float) -> bool:
+        return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
+
+    def _checkpoint(self, step: int) -> Path:
+        return checkpoint.path_for(self.checkpoints, step)
+
+    def _save(self) -> None:
+        progress = {"step": self.step, "log_bytes": self.logs.sizes(), "inputs": self.inputs}
+        progress |= {"unlogged": self.unlogged, "best": self.best}
+        if (target := self._checkpoint(self.step)) == self.latest:  # these weights are on disk already
+            checkpoint.write_progress(target, progress)
+        else:
+            checkpoint.save(target, self.policy, self.optimizer, progress)
+        self.latest = target
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
+
+    def _refuse_changes(self) -> None:
+        before = Config().to_json() | self.previous  # a key that didn't exist then had its default
+        changes = [
+            f"{key} was {before[key]!r} and is now {value!r}"
+            for key, value in self.config.to_json().items()
+            if key not in MAY_CHANGE_ON_RESUME and before[key] != value
+        ]
+        if changes:
+            raise UserError(
+                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
+                "Undo that to resume it, or choose another out_dir"
+            )

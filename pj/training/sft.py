@@ -1,0 +1,121 @@
+"""Supervised warm-up. A small model never gives the verdict format untaught, so GRPO would have nothing to reward."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from pj.balance import micro_batches
+from pj.config import Config
+from pj.data.answers import final_answer
+from pj.data.cases import Case, Skipped, chat_messages
+from pj.engines import Sampling
+from pj.engines.torch_engine import TorchEngine
+from pj.fsdp import clip_and_step, load_policy, make_optimizer, tokens_per_rank
+from pj.models.features import FeatureCache
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.packing import Group, Sample
+from pj.policy import Policy, PolicyOptions
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow
+from pj.runtime.ranks import permutation
+from pj.training.checkpoint import export
+from pj.training.dataset import usable_cases
+
+BRIEFLY = "\nGive a very brief answer."
+OWN_ANSWER_TOKENS = 32
+DIRECT_EVERY = 5  # one lesson in so many is the bare question, which evaluation asks, and which takes no verdict
+PROMPTS_AT_ONCE = 32  # on each rank
+
+
+def sft_example(case: Case, encoder: PromptEncoder, *key: int | str, own_answer: str | None = None) -> Group:
+    """The row's own completion, or else the format alone: its scores are random, so it gives no ranking away."""
+    text = case.completion
+    if text is None:
+        case = case.shuffled(*key, "responses")
+        text = _bare_format(case, *key) if own_answer is None else _format_with(own_answer, case, *key)
+    return Group(encoder.prompt(case), [Sample(encoder.completion(text), logprobs=[])])
+
+
+def _bare_format(case: Case, *key: int | str) -> str:
+    scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
+    return "I check each answer against the image.\n</think>\n\n" + "".join(scores)
+
+
+def _format_with(own_answer: str, case: Case, *key: int | str) -> str:
+    """Shaped so that a small model learns soon: a score follows the claim that it is for, and takes few values."""
+    claims = [_as_plain_text(final_answer(response) or "") for response in case.split_prompt().responses]
+    levels = max(case.size, 3)
+    scores = [1 + level * max(8 // (levels - 1), 1) for level in permutation(levels, *key, "scores")]  # as 5, 9, 1
+    # Written as models write a brief answer, a claim that agrees with it has the very same tokens.
+    claims = [claim and f"{claim[0].upper()}{claim[1:].rstrip('.')}. " for claim in claims]
+    lines = [f"{claim}<answer>{score}</answer>" for claim, score in zip(claims, scores, strict=False)]
+    return f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
+
+
+def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
+    """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
+    encoder, rows, answers = engine.encoder, list(cases), []
+    for start in range(0, len(rows), size := PROMPTS_AT_ONCE * ranks.world_size()):
+        mine = ranks.shard(rows[start : start + size])
+        asked = [Case(question=cases[row].split_prompt().question + BRIEFLY, images=cases[row].images) for row in mine]
+        prompts = [encoder.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
+        policy.cache_image_features(prompts)
+        groups = engine.generate(prompts, [[0]] * len(mine), Sampling(OWN_ANSWER_TOKENS))
+        answers += [(row, _as_plain_text(encoder.decode(own.tokens))) for row, [own] in zip(mine, groups, strict=True)]
+    return dict(ranks.all_gather(answers))
+
+
+def _as_plain_text(text: str) -> str:
+    return " ".join(re.sub("</?(think|answer)>", " ", text).split())
+
+
+def run_sft(
+    source: StoredWeights,
+    target: Path,
+    encoder: PromptEncoder,
+    config: Config,
+    feature_cache: FeatureCache | None = None,
+) -> list[Skipped]:
+    """Teach `source`, write it to `target`, and return the rows that could not be used."""
+
+    def check(case: Case) -> None:
+        if case.completion is None and not 1 <= case.size <= 10:
+            raise UnusableRow("it has no `completion`, and no responses whose verdict's format could be taught")
+        if case.completion is None and config.warmup_own_answers:
+            case.split_prompt()
+        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+
+    cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check)
+    steps, size = config.warmup_steps, config.warmup_batch_size
+    epochs = range(steps * size // len(cases) + 1)
+    rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
+    policy = load_policy(source, replace(config, temperature=1.0).subset(PolicyOptions))
+    policy.feature_cache = feature_cache or policy.feature_cache
+    answers: dict[int, str] = {}
+    if config.warmup_own_answers:
+        asked = {row: cases[row] for row in rows[: steps * size] if cases[row].completion is None}
+        answers = own_answers(asked, TorchEngine(source, encoder, config.engine_memory), policy)
+    optimizer = make_optimizer(policy, config.warmup_lr, config.offload_optimizer)
+
+    for step in range(1, steps + 1):
+        slots = ranks.shard(range((step - 1) * size, step * size))
+        groups = []
+        for slot in slots:
+            case, answer = cases[rows[slot]], answers.get(rows[slot])
+            if answer is not None and slot % DIRECT_EVERY == DIRECT_EVERY - 1:
+                case = replace(case.split_prompt(), responses=(), ranking=None)
+            groups.append(sft_example(case, encoder, config.seed, "warm-up", slot, own_answer=answer))
+        policy.cache_image_features([group.prompt for group in groups])
+        tokens, total = tokens_per_rank(groups), 0.0
+        for batch in micro_batches(groups, config.micro_batch_tokens):
+            loss = -policy(batch).tempered.sum() / tokens
+            loss.backward()
+            total += loss.item()
+        # Ramp up while Adam's moments are noisy, and down so that the last batches leave no mark of their own.
+        optimizer.param_groups[0]["lr"] = config.warmup_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
+        clip_and_step(optimizer)
+        if step % max(1, steps // 10) == 0:
+            ranks.print0(f"warm-up {step}/{steps} | loss {sum(ranks.all_gather([total])) / ranks.world_size():.4f}")
+    export(policy, encoder, source, target, config, step=0)
+    return skipped

@@ -1,0 +1,169 @@
+"""The benchmark's sides must do the same job. Nothing here depends on how long they take."""
+
+import json
+from dataclasses import replace
+
+import plain
+import pytest
+import torch
+from support import run_script
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import TrainerCallback
+
+import bench
+import train
+from pj.fsdp import load_policy, load_ref_model, make_optimizer
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.packing import Group, Sample, pack
+from pj.policy import PolicyOptions
+from pj.runtime import devices
+from tools.bench import arithmetic, eight_gpus, generation, own_step, passes, rows, workloads
+from tools.bench.workloads import Workload
+
+SMALL = Workload("qwen3-small", image_side=64, prompt_tokens=220, response_tokens=10, rows=4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    text = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 1024}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(workloads.QWEN3_SIZES, SMALL.model, (text, vision))
+        workloads.write_inputs(SMALL, folder := tmp_path_factory.mktemp("bench"))
+    return folder
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    monkeypatch.setattr(rows, "run", lambda side, workload, folder: side(workload, folder))
+    monkeypatch.setattr(devices, "process_group", torch.enable_grad)  # any context will do: the tests have a group
+    monkeypatch.setattr(arithmetic, "matrix_rate", lambda: 1e9)
+
+
+@pytest.fixture
+def trl_step():
+    pytest.importorskip("trl", reason="needs TRL: make setup-bench")
+    from tools.bench import trl_step
+
+    return trl_step
+
+
+def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
+    """Two updates on one batch of uneven samples. In the second, the ratios are clipped and the KL is not 0.
+
+    TRL does not cap a token's KL at 10, so the rate is small enough to stay below that.
+    """
+    config = replace(SMALL.config(folder), lr=7e-4, kl_coef=0.3, temperature=0.7)
+    cases, encoder = SMALL.cases(folder)[:2], PromptEncoder(folder / SMALL.model, {})
+    trainer = trl_step.make_trainer(config, cases, num_iterations=2, max_grad_norm=0.0, shuffle_dataset=False)
+    lengths, stop = [9, 1, 4, 7, 2, 3, 10, 5, 1, 6], encoder.tokenizer.eos_token_id
+    generator = torch.Generator().manual_seed(0)
+    written = [[*torch.randint(20, 250, [n - 1], generator=generator).tolist(), stop] for n in lengths]
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (written, None, None))
+    theirs = []
+
+    class Record(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            theirs.append({name: (p.detach().clone(), p.grad.clone()) for name, p in model.named_parameters()})
+
+    trainer.add_callback(Record)
+    trainer.train()
+    logs = [line for line in trainer.state.log_history if "loss" in line]
+    assert logs[1]["clip_ratio/low_mean"] > 0 < logs[1]["clip_ratio/high_mean"] and logs[1]["kl"] > 0.01
+
+    advantages = trainer._logs["advantages"]
+    samples = [Sample(tokens, [0.0] * len(tokens), advantage=a) for tokens, a in zip(written, advantages, strict=True)]
+    groups = [Group(encoder.prompt(case), samples[5 * i : 5 * i + 5]) for i, case in enumerate(cases)]
+    policy = load_policy(StoredWeights(config.model), config.subset(PolicyOptions))
+    reference, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
+
+    def record_then_take_trls_weights(optimizer):
+        named = dict(policy.model.named_parameters())
+        ours.append({name: weight.grad.full_tensor().clone() for name, weight in named.items()})
+        for name, weight in named.items():
+            weight.detach().to_local().copy_(theirs[1][name][0])
+        optimizer.zero_grad()
+        return 0.0
+
+    monkeypatch.setattr(train, "clip_and_step", record_then_take_trls_weights)
+    metrics = train.update_policy(policy, reference, make_optimizer(policy, config.lr), [groups, groups], config)
+    assert metrics["loss"] == pytest.approx((logs[0]["loss"] + logs[1]["loss"]) / 2, rel=1e-5)
+    for mine, recorded in zip(ours, theirs, strict=True):
+        assert plain.relative_error(mine, {name: gradient for name, (_, gradient) in recorded.items()}) < 1e-5
+
+
+@pytest.mark.parametrize("freeze_vision", [False, True])
+def test_both_trainers_do_the_same_job(freeze_vision, trl_step, folder, in_this_process):
+    figures = rows.against_trl(replace(SMALL, freeze_vision=freeze_vision), folder)
+    ours, trl = figures["ours"], figures["peer"]
+    assert (trl["prompt_tokens"], trl["response_tokens"], trl["mixed_groups"]) == (220, 10, 1)
+    assert figures["speedup"] == trl["seconds"] / ours["seconds"]
+    assert figures["memory_ratio"] == ours["peak_bytes"] / trl["peak_bytes"]
+
+
+def test_the_gpu_rows_sides_agree(folder, in_this_process):
+    assert rows.against_padding(SMALL, folder)["ours"]["mean_logprob"] < -5
+    assert rows.against_generate(SMALL, folder)["ours"]["tokens"] == 2 * 5 * 10
+
+
+def test_sides_that_did_different_jobs_are_not_compared(folder, in_this_process, monkeypatch):
+    ours = generation.ours
+    monkeypatch.setattr(generation, "ours", lambda job, folder: ours(replace(job, response_tokens=9), folder))
+    with pytest.raises(RuntimeError, match="tokens is 90 for ours, and 100"):
+        rows.against_generate(SMALL, folder)
+    monkeypatch.setattr(passes, "ours", lambda job, folder: {"mean_logprob": -1.0})
+    with pytest.raises(RuntimeError, match="different log-probs"):
+        rows.against_padding(SMALL, folder)
+
+
+def test_the_operations_equal_torchs_count(folder):
+    [prompt, _], lengths = SMALL.load_prompts(folder), [4, 1, 9]
+    policy = load_policy(StoredWeights(folder / SMALL.model), SMALL.config(folder).subset(PolicyOptions))
+    batch = pack([Group(prompt, [Sample([5] * length, []) for length in lengths])])
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        policy(batch)
+    counts, ours = counter.get_flop_counts()["Global"], arithmetic.forward(folder / SMALL.model, prompt, lengths)
+    assert ours.tower_matrices + ours.text_matrices == counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
+    pairs = sum(range(1, 221)) + sum(range(221, 224)) + sum(range(221, 229))
+    assert (ours.text_attention, ours.tower_attention) == (pairs * 2 * 2 * 128 * 4, 16 * 16 * 2 * 32 * 4)
+
+
+def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(own_step, "now", lambda: next(ticks))
+    figures = own_step.steps(SMALL, folder)
+    laps = dict.fromkeys(("prepare", "vision", "generate", "idle", "pack", "old", "reference", "update"), 1)
+    assert figures["phases"] == laps | {"reward": 2, "sync": 2}
+    assert figures["outside_share"] == pytest.approx(1 - 7 / 14)
+
+
+def test_growth_leaves_out_the_fixed_cost(monkeypatch):
+    def costs(side, job, folder):
+        return {"startup_seconds": 500 + job.rows, "peak_bytes": 10**9 + job.rows**2, "seconds": 3}
+
+    monkeypatch.setattr(rows, "run", costs)
+    figures = rows.tenfold(replace(SMALL, rows=100), "rows", None)
+    assert [figures[f"{name}_growth"] for name in ("startup", "memory", "step")] == [1, 10, None]
+    assert figures["startup_ratio"] == 2.5
+
+
+def test_on_paper_equal_lengths_leave_no_rank_idle():
+    phases = eight_gpus.mean_step(eight_gpus.Assumed(sigma=0.0))
+    reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
+    assert phases["idle"] == pytest.approx(0, abs=1e-9)
+    assert phases["generate"] == pytest.approx(reading + 8 * (1500 * 8e9 + 4.3e12) / (0.35 * 989e12))
+
+
+def test_the_script_prints_a_miss_and_stores_its_figures(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "find_spec", lambda name: name == "trl" or None)
+    monkeypatch.setattr(bench.metadata, "version", lambda name: "1")
+    figures = {"speedup": 3.4, "memory_ratio": 0.5, "times_the_floor": 1.2}
+    monkeypatch.setattr(rows, "against_trl", lambda workload, folder: figures)
+    run_script(bench, "--only", "vs_trl", "--json", tmp_path / "bench.json")
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["MISSED", "met", "1.200"]
+    assert json.loads((tmp_path / "bench.json").read_text())["vs_trl"] == figures
+    with pytest.raises(SystemExit, match="2"):
+        run_script(bench, "--only", "passes")
+    assert "it needs a GPU" in capsys.readouterr().err

@@ -1,0 +1,266 @@
+"""Runs that are killed, signalled, out of disk or left by a rank, and what they resume to."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import tarfile
+import time
+from dataclasses import replace
+
+import forked
+import plain
+import pytest
+from support import (
+    ROOT,
+    assert_same_run,
+    command_for,
+    environment,
+    read_lines,
+    small_config,
+    stored_tensors,
+    without_timings,
+    write_config,
+)
+
+import train
+from pj.inference.judge import Judge
+from pj.runtime.errors import UserError
+from pj.runtime.storage import checkpoints_in, read_progress
+
+# Config files are code, so a fault can be planted in one: on_call(owner, name, n, act) acts before the nth call.
+PLANTING = """
+import os, resource, signal, sys, time
+import pj.training.checkpoint, pj.grpo, pj.training.run, pj.runtime.watchdog
+from pj.engines import torch_engine
+
+def _on_call(owner, name, nth, act, rank=1):
+    original, calls = getattr(owner, name), []
+    def planted(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == nth and os.environ["RANK"] == str(rank):
+            act()
+        return original(*args, **kwargs)
+    setattr(owner, name, planted)
+
+def _terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+def _fill_disk(room):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+def _hang():
+    time.sleep(3600)
+"""
+
+
+def config_file(config, folder, *faults, **changes):
+    path = write_config(folder / "config.py", replace(config, out_dir=str(folder / "run"), **changes))
+    path.write_text("\n".join([path.read_text(), PLANTING, *faults]))
+    return path
+
+
+def saved_steps(run):
+    return [read_progress(path)["step"] for path in checkpoints_in(run / "checkpoints")]
+
+
+@pytest.fixture(scope="module")
+def unbroken(models, cases_file, tmp_path_factory):
+    """Four steps on two ranks, validated at 0, 2 and 4."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    config = small_config(models("qwen3"), cases_file, "set later", val_data=str(cases_file), epochs=2)
+    forked.run("train.py", config_file(config, folder), ranks=2)
+    return folder / "run", config
+
+
+@pytest.mark.parametrize(("kills", "epochs"), [(4, 2), pytest.param(20, 12, marks=pytest.mark.slow)])
+def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs, unbroken, tmp_path):
+    config, rng = replace(unbroken[1], epochs=epochs, save_every=1), random.Random(kills)
+    (tmp_path / "unbroken").mkdir()
+    forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
+    step_seconds = min(line["seconds"] for line in read_lines(tmp_path / "unbroken/run/metrics.jsonl")[1:])
+    path, run, in_a_save = config_file(config, tmp_path), tmp_path / "run", 0
+
+    def is_saving():
+        return any((run / "checkpoints").glob(".step-*.partial"))
+
+    for kill in range(kills):
+        with forked.Ranks("train.py", path, ranks=2) as ranks:
+            if kill % 2:
+                ranks.until(lambda ranks=ranks: "| loss" in ranks.output and is_saving())
+                time.sleep(rng.uniform(0, 0.05))
+            else:
+                ranks.until(lambda ranks=ranks: "usable validation rows" in ranks.output)
+                time.sleep(rng.uniform(0, 3 * step_seconds))
+            assert ranks.is_alive(), "the run ended before it could be killed"
+        in_a_save += is_saving()
+    forked.run("train.py", path, ranks=2)
+    print(f"{in_a_save} of {kills} kills came during a save")
+    assert in_a_save
+    assert_same_run(tmp_path / "unbroken/run", run)
+    assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(tmp_path / "unbroken/run/checkpoints"))
+
+
+def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
+    expected, config = unbroken
+    for fault, saved, logged in [
+        ("_on_call(torch_engine.TorchEngine, 'generate', 1, _terminate)", [], []),  # validating step 0
+        ("_on_call(torch_engine.TorchEngine, 'generate', 3, _terminate)", [1], [0, 1]),  # sampling step 2
+        ("_on_call(pj.grpo, 'policy_loss', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
+        ("_on_call(torch_engine.TorchEngine, 'generate', 1, _terminate)", [1, 2], [0, 1]),  # validating step 2
+    ]:
+        output = forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=128 + signal.SIGTERM)
+        assert output.count("stopped by SIGTERM") == 1 and "Traceback" not in output
+        assert saved_steps(tmp_path / "run") == saved
+        assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == logged
+    forked.run("train.py", config_file(config, tmp_path), ranks=2)
+    assert_same_run(expected, tmp_path / "run")
+
+
+def test_a_signal_cuts_short_another_ranks_endless_rollout(unbroken, tmp_path):
+    endless = "def _never_stop(*args): torch_engine.pick_tokens = lambda logits, *_: logits.argmax(-1) * 0 + 20"
+    faults = [endless, "_on_call(torch_engine.TorchEngine, 'generate', 2, _never_stop, rank=0)"]
+    faults.append("_on_call(torch_engine.TorchEngine, 'generate', 2, _terminate)")
+    path = config_file(unbroken[1], tmp_path, *faults, val_data=None, max_response_tokens=10**6)
+    assert "saved step 1" in forked.run("train.py", path, ranks=2, status=128 + signal.SIGTERM)
+
+
+def test_before_the_first_step_a_signal_stops_at_once_even_a_rank_that_waits_in_a_collective(unbroken, tmp_path):
+    fault = "_on_call(pj.training.run.Run, 'restore', 1, lambda: (time.sleep(1), print('stuck', flush=True), _hang()))"
+    with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault), ranks=2) as ranks:
+        ranks.until(lambda: "stuck" in ranks.output)
+        ranks.processes[0].terminate()
+        assert ranks.wait(60) == [128 + signal.SIGTERM] * 2
+
+
+@pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM], ids=["directly", "as torchrun sends it"])
+def test_a_second_ctrl_c_does_not_wait(second, unbroken, tmp_path):
+    fault = "_on_call(pj.grpo, 'policy_loss', 1, lambda: (print('stuck', flush=True), _hang()), rank=0)"
+    with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault)) as ranks:
+        ranks.until(lambda: "stuck" in ranks.output)
+        os.kill(ranks.processes[0].pid, signal.SIGINT)
+        ranks.until(lambda: "Ctrl-C again" in ranks.output)
+        time.sleep(1.1)
+        assert ranks.is_alive()
+        os.kill(ranks.processes[0].pid, second)
+        assert ranks.wait() == [128 + signal.SIGINT]
+
+
+def test_ctrl_c_under_torchrun_saves_even_when_it_has_ended_the_reader_of_the_output(unbroken, tmp_path):
+    path = config_file(unbroken[1], tmp_path, epochs=1000, val_data=None, save_every=1000)
+    command, streams = command_for("train.py", path, ranks=2), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=environment(), text=True, **streams) as torchrun:
+        next(line for line in torchrun.stdout if line.startswith("step 1/"))
+        torchrun.stdout.close()
+        torchrun.send_signal(signal.SIGINT)
+        assert "stopped by SIGINT" in torchrun.stderr.read()
+    assert saved_steps(tmp_path / "run") == [read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"]]
+
+
+def test_a_reward_function_can_end_the_processes_that_it_forks(unbroken, tmp_path):
+    reward = """
+import multiprocessing
+def reward(completion, target):
+    child = multiprocessing.get_context("fork").Process(target=_hang)
+    child.start(), child.terminate(), child.join()
+    return len(completion)
+"""
+    forked.run("train.py", config_file(unbroken[1], tmp_path, reward, max_steps=1, val_data=None))
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("lambda: 1 / 0", 1, "ZeroDivisionError"),
+        ("lambda: sys.exit('gave up')", 1, "SystemExit: gave up"),
+        ("lambda: pj.training.run.read_run_config(pj.training.run.Path('absent'))", 2, "error: absent/config.json"),
+    ],
+)
+def test_one_ranks_error_ends_all_ranks_on_all_nodes_with_that_error(fault, status, message, unbroken, tmp_path):
+    """One of them is asleep, and the others wait in a collective."""
+    faults = [
+        f"_on_call(pj.training.run.Run, 'restore', 1, {act}, rank={rank})" for rank, act in [(0, "_hang"), (3, fault)]
+    ]
+    output = forked.run("train.py", config_file(unbroken[1], tmp_path, *faults), ranks=4, nodes=2, status=status)
+    assert output.count(message) == 2, "once on each node"
+    assert output.count("Traceback") == (2 if status == 1 else 0)
+
+
+@pytest.mark.parametrize("lost", ["rank", "launcher"])
+def test_ranks_that_are_left_alone_end(lost, unbroken, tmp_path):
+    fault = (
+        "_on_call(pj.training.run.Run, 'restore', 1, lambda: (print('stuck', flush=True), _hang()), os.environ['RANK'])"
+    )
+    path = config_file(unbroken[1], tmp_path, fault, "pj.runtime.watchdog.MAX_SILENT_SECONDS = 5")
+    with forked.Ranks("train.py", path, ranks=2) as ranks:
+        ranks.until(lambda: ranks.output.count("stuck") == 2)
+        if lost == "rank":
+            ranks.processes[1].kill()
+        else:
+            del ranks.store
+        assert ranks.wait()[0] == 1
+        assert ("rank 1 has been silent" if lost == "rank" else "lost its launcher") in ranks.output
+
+
+def test_a_full_disk_costs_nothing_that_was_saved(unbroken, tmp_path):
+    """The limit on a file's size stands in for the disk's: writes past it really fail."""
+    expected, config = unbroken
+    for fault, unwritten, saved in [
+        ("_on_call(pj.training.checkpoint, 'save', 2, _fill_disk(50_000))", "step-00000002", [1]),
+        ("_on_call(pj.training.run.Run, 'record', 2, _fill_disk(5_000), rank=0)", "rollouts.jsonl", [1, 2]),
+        ("_on_call(pj.training.run.Run, 'finish', 1, _fill_disk(50_000), rank=0)", "final", None),
+    ]:
+        output = forked.run("train.py", config_file(config, tmp_path, fault, save_every=1), ranks=2, status=2)
+        assert output.count(f"{unwritten} can't be written") == 1 and "Traceback" not in output
+        assert saved_steps(tmp_path / "run") == saved or not saved
+        assert not list((tmp_path / "run").rglob("*.partial"))
+    forked.run("train.py", config_file(config, tmp_path), ranks=2)
+    assert_same_run(expected, tmp_path / "run")
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, tmp_path):
+    expected, config = unbroken
+    forked.run("train.py", config_file(config, tmp_path), "--max_steps=2", ranks=2)
+    assert "resuming after step 2" in forked.run("train.py", config_file(config, tmp_path), ranks=ranks)
+    assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(expected / "rollouts.jsonl")
+    for ours, theirs in zip(without_timings(tmp_path / "run"), without_timings(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert plain.relative_error(stored_tensors(tmp_path / "run/final"), stored_tensors(expected / "final")) < 1e-3
+    model, _ = plain.load(tmp_path / "run/final")
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
+    rewards = iter([0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3, 0.0])  # from step 0, which has nothing to save
+    monkeypatch.setattr(train, "validate", lambda *_: {"val/reward": next(rewards), "val/accuracy": 0})
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
+    train.train(replace(config, max_steps=3))
+    train.train(replace(config, max_steps=6))
+    assert saved_steps(tmp_path / "run") == [2, 5, 6]
+
+    monkeypatch.undo()
+    train.train(replace(config, out_dir=str(tmp_path / "two"), max_steps=2))
+    assert plain.relative_error(stored_tensors(tmp_path / "run/best"), stored_tensors(tmp_path / "two/final")) == 0
+    train.train(replace(config, max_steps=7, keep_checkpoints=1, val_data=None))
+    assert saved_steps(tmp_path / "run") == [2, 7]
+    train.train(replace(config, max_steps=8, keep_checkpoints=1, val_data=str(cases_file)))  # other rows, another scale
+    assert "step 2 no longer counts as the best" in capsys.readouterr().out
+    assert saved_steps(tmp_path / "run") == [8]
+    assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
+
+
+def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    assert Judge("run").max_tokens == 8
+    config = small_config("model", "cases.jsonl", "run", epochs=2, val_data="cases.jsonl")
+    with pytest.raises(UserError, match="lora_rank was 0 and is now 4"):
+        train.train(replace(config, lora_rank=4))
+    train.train(config)
+    train.train(replace(config, out_dir="new"))
+    for ours, theirs in zip(without_timings(tmp_path / "run"), without_timings(tmp_path / "new"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert plain.relative_error(stored_tensors(tmp_path / "run/final"), stored_tensors(tmp_path / "new/final")) < 1e-4

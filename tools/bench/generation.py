@@ -1,0 +1,49 @@
+"""Groups of samples from prepared prompts, all of full length: the torch engine's, and transformers.generate's."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForImageTextToText
+
+from pj.config import Config
+from pj.engines import Sampling
+from pj.engines.torch_engine import TorchEngine
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import StoredWeights
+from pj.runtime import devices
+from tools.bench.measure import peak_bytes, seconds
+from tools.bench.workloads import Workload
+
+
+def ours(workload: Workload, folder: Path) -> dict[str, Any]:
+    encoder, prompts, counts = PromptEncoder(folder / workload.model, {}), workload.load_prompts(folder), []
+    encoder.stop_tokens = set()
+    engine = TorchEngine(StoredWeights(folder / workload.model), encoder, Config.engine_memory)
+    sampling = Sampling(workload.response_tokens, Config.temperature, Config.top_p, Config.top_k)
+
+    def generate() -> None:
+        groups = engine.generate(prompts, [list(range(Config.group_size))] * len(prompts), sampling)
+        counts.append(sum(len(sample.tokens) for group in groups for sample in group))
+
+    return {"seconds": seconds(generate, workload.timed_steps), "peak_bytes": peak_bytes(), "tokens": counts[-1]}
+
+
+def plain(workload: Workload, folder: Path) -> dict[str, Any]:
+    model = AutoModelForImageTextToText.from_pretrained(folder / workload.model, dtype=devices.compute_dtype())
+    inputs, counts = workload.processed(folder, range(workload.prompts)), []
+    model.to(devices.device())
+
+    def generate() -> None:
+        sequences = model.generate(
+            **inputs,
+            do_sample=True,
+            num_return_sequences=Config.group_size,
+            min_new_tokens=workload.response_tokens,
+            max_new_tokens=workload.response_tokens,
+            temperature=Config.temperature,
+            top_p=Config.top_p,
+            top_k=Config.top_k,
+        )
+        counts.append(sequences[:, inputs["input_ids"].shape[1] :].numel())
+
+    return {"seconds": seconds(generate, workload.timed_steps), "peak_bytes": peak_bytes(), "tokens": counts[-1]}
