@@ -222,5 +222,5 @@ def test_a_model_folders_code_is_not_run(models, tmp_path):
 
 
 def test_the_readers_import_nothing_slow():
-    code = "import sys, pj.data.rows, pj.images, pj.reward; print(*sys.modules)"
+    code = "import sys, pj.data.rows, pj.data.images, pj.reward; print(*sys.modules)"
     assert not {"torch", "transformers", "pyarrow", "huggingface_hub"} & set(launch("-c", code).stdout.split())
