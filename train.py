@@ -3,9 +3,12 @@
     python train.py configs/tiny.py --lr=3e-4
     torchrun --nproc_per_node 8 train.py configs/qwen3_4b.py
 
-The judge sees an image, a question and several responses whose true ranking is known. It thinks, then scores each
-response. A step samples a group of such verdicts per prompt, rewards them, and moves the policy towards those that beat
-their group. Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
+The method is Perception-Judge (Park et al., ICML 2026). A case is an image, a question and three responses whose true
+ranking is known by construction: a correct one, one that misreads the image, and one that also reasons badly. The judge
+writes a verdict: it thinks, then scores each response. A step samples a group of verdicts per case, rewards them, and
+moves the policy towards those that beat their group. The paper trains for one epoch on 3,000 cases, which is 46 steps.
+
+Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
 The algorithm is this file and seven more, best read in this order:
 
@@ -42,7 +45,7 @@ from pj.engines import Sampling, start_engine
 from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, tokens_per_rank
 from pj.packing import Group
 from pj.policy import Policy, PolicyOptions
-from pj.rollout import cases_for_step, generate, score, validate
+from pj.rollout import cases_for_step, compute_rewards, generate, validate
 from pj.runtime import ranks
 from pj.runtime.devices import process_group, timed
 from pj.runtime.ranks import seed_for
@@ -54,7 +57,9 @@ from pj.training.run import Run
 
 def train(config: Config) -> None:
     run = Run(config)  # the out_dir: logs, checkpoints, and the step to resume from
-    encoder, data, weights = run.load_inputs()  # what tokenizes a case; the usable cases; the starting model, on disk
+    # The prompt encoder, the cases of train_data and val_data, and the starting model. A case that can't be read, has
+    # no ranking or has a prompt of over 4,096 tokens is skipped, never cut.
+    encoder, data, weights = run.load_inputs()
 
     options = config.subset(PolicyOptions)
     policy = load_policy(weights, options)
@@ -62,25 +67,33 @@ def train(config: Config) -> None:
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # the rate is constant: 7.5e-7
     run.restore(policy, optimizer)
 
-    limits = (config.max_prompt_tokens + config.max_response_tokens, data.max_images)
-    placement = (config.engine_memory, config.tensor_parallel)
-    engine = start_engine(config.engine, weights, encoder, *limits, *placement, will_sync=True)
+    engine = start_engine(
+        config.engine,
+        weights,
+        encoder,
+        max_length=config.max_prompt_tokens + config.max_response_tokens,
+        max_images=data.max_images,
+        memory=config.engine_memory,
+        tensor_parallel=config.tensor_parallel,
+        will_sync=True,
+    )
     engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
     engine.sync(full_weights(policy))
 
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)  # 32k, 1, 0.95, 20
     validation = partial(validate, engine, policy, data.validation, config.reward, config.max_response_tokens)
-    updates_per_step = config.prompts_per_step // config.prompts_per_update  # 64 / 16
+    updates_per_step = config.prompts_per_step // config.prompts_per_update  # 64 / 16; Config checks that it divides
 
+    # Steps count from 1. Validating (first at step 0) and saving happen between steps, also on a signal to stop.
     with run.saving_when_stopped():
-        for step in run.remaining_steps(validation):  # counts from 1; validates and saves between steps
+        for step in run.remaining_steps(validation):
             # Generate: 5 samples for each of the step's 64 cases. This rank gets the groups of its share of the cases.
             cases = cases_for_step(data.train, step, config.prompts_per_step, config.seed, config.reward == "pair")
             seeds = [[seed_for(config.seed, step, i, j) for j in range(config.group_size)] for i in range(len(cases))]
             groups = generate(engine, policy, cases, seeds, sampling)
 
             # Reward: does each sample's verdict match its case's true ranking?
-            score(groups, config.reward)
+            compute_rewards(groups, config.reward)  # "ranking"
 
             # Advantages: a sample is good or bad only relative to the others of its group.
             for group in groups:
@@ -93,7 +106,8 @@ def train(config: Config) -> None:
             minibatches: list[list[Group]] = [[] for _ in range(updates_per_step)]
             for group in groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
-            metrics = update_policy(policy, ref_model if step > 1 else None, optimizer, minibatches, config)
+            ref = ref_model if step > 1 else None  # in step 1 the reference equals the old policy, and needs no pass
+            metrics = update_policy(policy, ref, optimizer, minibatches, config)
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
@@ -105,22 +119,23 @@ def train(config: Config) -> None:
 def update_policy(
     policy: Policy, ref_model: RefModel | None, optimizer: AdamW, minibatches: list[list[Group]], config: Config
 ) -> dict[str, float]:
-    """Each group is trained on once. With no `ref_model` the old policy stands in, as in step 1 the two are equal."""
+    """One optimizer step per minibatch, so each sample is trained on once. The loss is a mean over response tokens."""
     token_counts = [tokens_per_rank(groups) for groups in minibatches]
-    if not config.kl_coef:  # then a group of equal rewards has no gradient. One stays, to measure the engine's gap
-        minibatches = [[g for g in own if any(s.advantage for s in g.samples)] or own[:1] for own in minibatches]
-    # Packs each minibatch into rows that fit in memory, moving samples between ranks to even out the work.
-    updates = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
+    if not config.kl_coef:  # groups with no advantage then have no gradient. Keep one at least, for engine_gap
+        minibatches = [[g for g in gs if any(s.advantage for s in g.samples)] or gs[:1] for gs in minibatches]
+    # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
+    # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no response tokens.
+    packed = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
 
-    # The old policy is the one that sampled. The first update still runs it, so only the later ones need a pass.
+    # The old policy is the one that sampled. For the first minibatch it is the current one, so that needs no pass.
     with torch.no_grad(), timed("old"):
-        old_logprobs = {batch: policy(batch) for update in updates[1:] for batch in update}
+        old_logprobs = {batch: policy(batch) for batches in packed[1:] for batch in batches}
     with torch.no_grad(), timed("reference"):
-        ref_logprobs = {batch: ref_model(batch) for update in updates for batch in update} if ref_model else {}
+        ref_logprobs = {batch: ref_model(batch) for batches in packed for batch in batches} if ref_model else {}
 
     losses, kls, gaps, grad_norms = [], [], [], []
-    for update, tokens in zip(updates, token_counts, strict=True):
-        for batch in update:  # gradients accumulate
+    for batches, tokens in zip(packed, token_counts, strict=True):
+        for batch in batches:  # gradients accumulate
             new = policy(batch)  # log-probs, [N] for N response tokens
             old = old_logprobs.get(batch, new.detach())
             ref = ref_logprobs.get(batch, old)
@@ -134,8 +149,8 @@ def update_policy(
         grad_norms.append(clip_and_step(optimizer))
 
     return {
-        "loss": ranks.all_mean(torch.stack(losses).sum()) / len(updates),
-        "kl": ranks.all_mean(torch.stack(kls).sum()) / len(updates) if config.kl_coef else 0.0,
+        "loss": ranks.all_mean(torch.stack(losses).sum()) / len(packed),
+        "kl": ranks.all_mean(torch.stack(kls).sum()) / len(packed) if config.kl_coef else 0.0,
         "grad_norm": fmean(grad_norms),
         "engine_gap": ranks.all_mean(torch.cat(gaps)),
     }

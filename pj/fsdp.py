@@ -138,6 +138,6 @@ def full_weight(policy: Policy, name: str) -> Tensor:
     module = policy.model.get_submodule(owner)
     weight = getattr(module, attribute).detach().to(devices.compute_dtype()).full_tensor()
     if attribute == "weight" and isinstance(module, lora.LoraLayer):
-        # Rounding to the nearest bf16 number would undo most of so small a change.
+        # The adapter's change is often below bf16's resolution. Stochastic rounding keeps it on average.
         return lora.stochastic_round(lora.full_update(module).added_to(weight), name)
     return weight

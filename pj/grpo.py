@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 CLIP = 0.2  # once the ratio has moved this far from 1 in the advantage's direction, a token has no gradient
-DUAL_CLIP = 3.0  # with a negative advantage, a token's loss is at most this many times its size
+DUAL_CLIP = 3.0  # dual-clip PPO: where the advantage is negative, a token's loss is at most DUAL_CLIP * |advantage|
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 MAX_KL = 10.0  # per token
 

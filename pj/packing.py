@@ -22,7 +22,7 @@ from pj.models.layers import flash_attention
 from pj.models.prompt import Prompt
 from pj.runtime import devices
 
-MAX_MASK_SIZE = 2**22
+MAX_MASK_SIZE = 2**22  # queries x keys of one segment
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Segments:
         """Every layer of the language model calls this in place of its own attention. Returns [1, T, heads, d]."""
         q, k, v = (rearrange(x, "1 heads T d -> T heads d") for x in (q, k, v))
         k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
-        if q.is_cuda and q.dtype != torch.float32:  # one kernel that does what the last two lines do
+        if q.is_cuda and q.dtype != torch.float32:  # varlen FlashAttention: the same result as the code below it
             layout = (*self.cu_seqlens, max(self.query_lengths), max(self.key_lengths))
             return flash_attention(q, k, v, layout, scale, causal=True)[None]
         segments = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
@@ -80,7 +80,7 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return rearrange(output, "1 heads T d -> 1 T heads d")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False)  # hashed by identity, so that a batch can key its log-probs
 class Batch:
     """T tokens go into the model, and it predicts N response tokens. Prompt tokens carry no loss."""
 
@@ -111,12 +111,12 @@ def pack(groups: Sequence[Group]) -> Batch:
         segments.append((len(shared), shared))
         for sample in group.samples:
             inputs = sample.tokens[:-1]  # nothing is predicted from the last token
-            own = list(range(len(tokens), len(tokens) + len(inputs)))
-            logit_index += [shared[-1], *own]  # the prompt's end predicts every sample's first token
+            slots = list(range(len(tokens), len(tokens) + len(inputs)))
+            logit_index += [shared[-1], *slots]  # the prompt's end predicts every sample's first token
             tokens += inputs
-            positions.append(prompt.positions_after(len(own)))
-            if own:
-                segments.append((len(own), shared + own))
+            positions.append(prompt.positions_after(len(slots)))
+            if slots:
+                segments.append((len(slots), shared + slots))
 
     device = devices.device()
     samples = [sample for group in groups for sample in group.samples]

@@ -73,7 +73,7 @@ class Policy(nn.Module):
 
 
 def encode_images(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
-    """The vision tower's [image tokens, D] features: the input embeddings, then any that go to the first layers.
+    """The vision tower's [image tokens, D] features: the input embeddings, then Qwen3-VL's DeepStack levels.
 
     Without images it runs on a dummy image, and returns none of its tokens.
     """
@@ -126,4 +126,4 @@ def empty_policy(folder: Path, options: PolicyOptions, trainable: bool = True, i
     for parameter in model.parameters():
         if not parameter.requires_grad:  # on a CPU, FSDP casts it to fp32 a layer at a time
             parameter.data = parameter.to(torch.bfloat16 if is_bf16 else devices.compute_dtype())
-    return policy.train(trainable)
+    return policy.train(trainable)  # for checkpointing; these models use no dropout

@@ -62,7 +62,7 @@ def best_first(scores: Sequence[float], ranking: str) -> list[float]:
 
 
 def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
-    """Whether the best response scored above the second best, or equal scores met a TIE. No verdict is an error."""
+    """Whether the best response scored above the second best, or equal scores met a TIE. Unparsed counts as wrong."""
     if scores is None or ranking is None or len(scores) < 2:
         return False
     if ranking == TIE:
@@ -72,7 +72,7 @@ def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
 
 
 def places(scores: Sequence[float]) -> tuple[int, ...]:
-    """How many responses score above each one: the order, ties included, whatever the scale."""
+    """Each response's rank from 0, which equal scores share."""
     return tuple(sum(other > score for other in scores) for score in scores)
 
 

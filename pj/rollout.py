@@ -1,11 +1,13 @@
 """Cases -> groups of samples, and their rewards: for a training step, or for validation.
 
 A Case is a question, its images, the responses to judge and their true `ranking`. Its prompt is the model's own chat
-template around a system message that asks for the verdict's format, and this user message:
+template around two messages, with the images at the size that the model's processor gives them:
 
-    (the images) [Question] ... [Assistant 1's Answer] ... [Assistant 2's Answer] ...
+    system   Check each claim against the image, reason in <think>, then give each answer a different score, 1 to 10.
+    user     (the images) [Question] ... [Assistant 1's Answer] ... [Assistant 2's Answer] ...
 
-The prompt ends with an opened <think>. A sample is what the judge writes from there on.
+That is the gist of the system message, which the config's `prompts` can replace. The prompt ends with an opened
+<think>. A sample, or completion, is what the judge writes from there on: "response tokens" are a sample's tokens.
 """
 
 import math
@@ -34,6 +36,9 @@ def cases_for_step(cases: Sequence[Case], step: int, size: int, seed: int, as_pa
 
     Shuffling a case renames its ranking to match. A case that came as a finished prompt (`messages`, as the paper's
     released data does) is used verbatim, so its responses keep their order.
+
+    The pair reward is only ever given two responses: here the first two after shuffling, in validation the best two.
+    A finished prompt with more has been skipped.
     """
     epoch, batch = divmod(step - 1, len(cases) // size)
     rows = permutation(len(cases), seed, "rows", epoch)[batch * size : (batch + 1) * size]
@@ -42,7 +47,7 @@ def cases_for_step(cases: Sequence[Case], step: int, size: int, seed: int, as_pa
 
 
 @interruptible()
-@timed("prepare")
+@timed("prepare")  # the engine times its own part, as "generate"
 def generate(
     engine: Engine, policy: Policy, cases: Sequence[Case], seeds: Sequence[list[int]], sampling: Sampling
 ) -> list[Group]:
@@ -55,16 +60,16 @@ def generate(
     policy.cache_image_features(prompts)
 
     samples = engine.generate(prompts, [seeds[i] for i in indices], sampling)
-    groups = [Group(prompt, own, cases[i], i) for prompt, own, i in zip(prompts, samples, indices, strict=True)]
+    groups = [Group(prompts[n], samples[n], cases[i], index=i) for n, i in enumerate(indices)]
     for group in groups:
         for sample in group.samples:
-            sample.text = engine.encoder.decode(sample.tokens)
+            sample.text = engine.encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
     return groups
 
 
 @interruptible()
 @timed("reward")
-def score(groups: Sequence[Group], reward: Reward) -> None:
+def compute_rewards(groups: Sequence[Group], reward: Reward) -> None:
     """Set each sample's reward. One that the length limit cut off is scored, and trained on, like any other."""
     for group in groups:
         target = target_of(group.case, reward)
@@ -99,12 +104,12 @@ def _call_user_reward(reward: Callable[[str, str], float], text: str, target: st
 def validate(
     engine: Engine, policy: Policy, cases: Sequence[Case], reward: Reward, max_tokens: int
 ) -> dict[str, float]:
-    """One greedy verdict per case."""
+    """One greedy verdict per case. Accuracy is how often the correct response scores above the misreading one."""
     results, greedy = [], Sampling(max_tokens, temperature=0.0)
     for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
         batch = cases[start : start + size]
         groups = generate(engine, policy, batch, [[0]] * len(batch), greedy)
-        score(groups, reward)
+        compute_rewards(groups, reward)
         for group in groups:
             case, [sample] = group.case, group.samples
             scores = parse_scores(sample.text, case.size)

@@ -26,11 +26,11 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 
 STOP_CHECK_EVERY = 8  # decoding passes
 MAX_RUNNING = 320  # samples decoded at once: a whole step of the paper's
-MAX_JOBS = 256  # of a stream, whose pixels vLLM holds at once
+MAX_JOBS = 256  # requests in flight while judging, since vLLM holds the images of all of them
 
 
 class VllmEngine:
-    """An engine spans `tensor_parallel` neighbouring ranks. Each runs its own scheduler, so all must act alike."""
+    """An engine spans `tensor_parallel` neighbouring ranks. Each has a scheduler, so all submit the same requests."""
 
     def __init__(
         self,
@@ -65,18 +65,19 @@ class VllmEngine:
     @devices.timed("generate")
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
         """For each prompt, one sample per seed."""
-        prompts = [replace(prompt, pixels=[]) for prompt in prompts]  # not worth sending to the engine's other ranks
+        # vLLM takes a prompt's images and runs the same processor itself, or else takes a frozen tower's features.
+        prompts = [replace(prompt, pixels=[]) for prompt in prompts]  # so the engine's other ranks aren't sent these
         # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
-        requests = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
+        requests = [(prompt, seed) for prompt, group in zip(prompts, seeds, strict=True) for seed in group]
         mine = [Job(f"{ranks.rank()}/{n}", prompt, seed) for n, (prompt, seed) in enumerate(requests)]
         jobs = self._gather_from_peers(mine)
-        by_name = dict(self._run(iter(jobs), sampling, room=len(jobs)))
+        by_name = dict(self._run(iter(jobs), sampling, max_in_flight=len(jobs)))
         samples = (by_name[job.name] for job in mine)
-        return [list(islice(samples, len(own))) for own in seeds]
+        return [list(islice(samples, len(group))) for group in seeds]
 
     def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
         """For judging, not training: takes jobs as there is room, and yields each sample as it ends."""
-        return self._run(jobs, sampling, room=MAX_JOBS)
+        return self._run(jobs, sampling, max_in_flight=MAX_JOBS)
 
     @devices.timed("sync")
     def sleep(self) -> None:
@@ -99,11 +100,11 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self.llm.llm_engine.reset_encoder_cache()
 
-    def _run(self, jobs: Iterator[Job], sampling: Sampling, room: int) -> Iterator[tuple[str, Sample]]:
-        """What LLM.generate does, but with at most `room` requests at a time, and a signal can stop it."""
+    def _run(self, jobs: Iterator[Job], sampling: Sampling, max_in_flight: int) -> Iterator[tuple[str, Sample]]:
+        """What LLM.generate does, but with a limit on the requests in flight, and a signal can stop it."""
         running: dict[str, tuple[str, list[int]]] = {}  # a request's name and tokens, by vLLM's id
         for step in count():
-            for job in islice(jobs, room - len(running)):
+            for job in islice(jobs, max_in_flight - len(running)):
                 prompt = engine_input(job.prompt, self.encoder.family, self.llm.renderer)
                 request_id = str(next(self.request_ids))
                 self.llm.llm_engine.add_request(request_id, prompt, self._sampling_params(sampling, job.seed))
@@ -121,14 +122,14 @@ class VllmEngine:
         return ranks.all_gather(items, self.peers) if self.peers else items
 
     def _sampling_params(self, sampling: Sampling, seed: int) -> SamplingParams:
-        """How each token is drawn: temperature, then top-k, then top-p."""
+        """The sampler: temperature, then top-k, then top-p. A new setting goes here, and in the Sampling dataclass."""
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             max_tokens=sampling.max_tokens,
             seed=seed,
-            ignore_eos=True,  # in favour of the same stop tokens as the torch engine's
+            ignore_eos=True,  # for the stop tokens below: those of the tokenizer and the generation config
             stop_token_ids=sorted(self.encoder.stop_tokens),
             logprobs=0,  # of the sampled token alone
             detokenize=False,
