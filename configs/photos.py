@@ -6,11 +6,11 @@ model = "HuggingFaceTB/SmolVLM-256M-Instruct"
 train_data = "data/photos"
 val_data = "data/photos"
 out_dir = "runs/photos"
-prompts = str(Path(__file__).with_suffix(".txt"))  # the usual message is a third of the prompt, and lost on this model
+prompts = str(Path(__file__).with_suffix(".txt"))  # the default is a third of the prompt, and no help to this model
 max_pixels = 512 * 512  # one tile of 64 tokens per image, in place of 17
 lora_rank = 16  # which also freezes the tower, so that each photo is encoded once
 
-warmup_steps = 30  # untaught, it never gives the verdict format
+warmup_steps = 30  # without SFT, the model never produces the verdict format
 warmup_own_answers = True
 warmup_batch_size = 4
 warmup_lr = 1e-3

@@ -9,7 +9,7 @@ val_data = f"{demo.DATA}/validation.jsonl"
 out_dir = "runs/tiny"
 
 epochs = 10
-max_steps = 70  # solved by about 40; long past that, the samples can begin to decay
+max_steps = 70  # solved by about 40; long past that, the samples can degrade
 eval_every = 10
 save_every = 35
 
@@ -17,8 +17,8 @@ engine = "torch"
 prompts_per_step = 16
 prompts_per_update = 16
 max_response_tokens = 48
-top_p = 1.0  # a cut tail would never again try a verdict that it had come to doubt
+top_p = 1.0  # with less, a verdict that has become unlikely is never sampled again
 activation_checkpointing = False
 
 lr = 1e-4
-kl_coef = 0.1  # with less, the thinking decays
+kl_coef = 0.1  # with less, the thinking degrades

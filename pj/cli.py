@@ -1,10 +1,10 @@
-"""What the scripts that ask a model share: the flags that say which to use and how, and the way they start."""
+"""Command-line flags and start-up code shared by the scripts that run a judge or a generator."""
 
 import argparse
 import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from pj.runtime.errors import exit_on_user_error
@@ -16,44 +16,28 @@ JUDGE_OPTIONS = (
 )
 
 
-def non_negative_int(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
-    return int(text)
+def _number(kind: type, is_valid: Callable[[float], bool], expected: str) -> Callable[[str], Any]:
+    """An argparse `type` for an int or a float within a range."""
+
+    def parse(text: str) -> Any:
+        with suppress(ValueError):
+            if (kind is float or text.isdecimal()) and is_valid(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return parse
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
-
-
-def share(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"expected more than 0 and at most 1, not {text}")
-    return float(text)
-
-
-def fraction(text: str) -> float:
-    if not 0 <= float(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 0 or more, and less than 1, not {text}")
-    return float(text)
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected more than 0 seconds, not {text}")
-    return float(text)
-
-
-def temperature(text: str) -> float:
-    if float(text) != 0 and not 0.01 <= float(text) <= 2:
-        raise argparse.ArgumentTypeError(f"expected 0 for greedy decoding, or from 0.01 to 2, not {text}")
-    return float(text)
+non_negative_int = _number(int, lambda n: n >= 0, "a whole number")
+positive_int = _number(int, lambda n: n >= 1, "a whole number of 1 or more")
+share = _number(float, lambda x: 0 < x <= 1, "more than 0 and at most 1")
+fraction = _number(float, lambda x: 0 <= x < 1, "0 or more, and less than 1")
+seconds = _number(float, lambda x: 0 < x < math.inf, "more than 0 seconds")
+temperature = _number(float, lambda x: x == 0 or 0.01 <= x <= 2, "0 for greedy decoding, or from 0.01 to 2")
 
 
 def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
-    """`ckpt` holds argparse's settings for that flag. Those left out of a command take the Judge's defaults."""
+    """`ckpt` holds the argparse settings for --ckpt. A flag that is not given takes the Judge's default."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
@@ -72,10 +56,10 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
     model.add_argument("--max_response_tokens", type=positive_int, help="default: as in training, or else 32768")
 
     local = parser.add_argument_group("a local model (several ranks share the work)")
-    local.add_argument("--base", help="the model that an adapter sits on (default: the one that it names)")
+    local.add_argument("--base", help="the adapter's base model (default: the one in its config)")
     local.add_argument("--base_adapter", help="an adapter to merge into that model first")
     local.add_argument("--engine", choices=["auto", "vllm", "torch"], help="default: auto")
-    local.add_argument("--engine_memory", type=share, help="its share of the GPU (default: 0.8)")
+    local.add_argument("--engine_memory", type=share, help="the engine's fraction of GPU memory (default: 0.8)")
     local.add_argument(
         "--tensor_parallel", type=positive_int, help="GPUs per vLLM engine (default: as in training, or else 1)"
     )
@@ -83,9 +67,9 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
 
     server = parser.add_argument_group("an OpenAI-compatible server (the key comes from OPENAI_API_KEY)")
     server.add_argument("--endpoint", metavar="URL", help="such as http://localhost:8000/v1")
-    server.add_argument("--concurrency", type=positive_int, help="calls under way at once (default: 16)")
+    server.add_argument("--concurrency", type=positive_int, help="concurrent requests (default: 16)")
     server.add_argument("--timeout", type=seconds, help="seconds to wait for a reply (default: 1800)")
-    server.add_argument("--retries", type=non_negative_int, help="further tries of a call that failed (default: 5)")
+    server.add_argument("--retries", type=non_negative_int, help="retries of a failed request (default: 5)")
     return local
 
 
@@ -95,7 +79,7 @@ def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 @contextmanager
 def command() -> Iterator[None]:
-    """Short errors; and under torchrun, ranks that work together and end together."""
+    """Report user errors without a traceback. Under torchrun, also start the process group and the watchdog."""
     with exit_on_user_error(), ExitStack() as stack:
         if "WORLD_SIZE" in os.environ:
             from pj.runtime import devices  # only here, since importing torch takes seconds

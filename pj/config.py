@@ -45,7 +45,7 @@ class Config:
     max_steps: int | None = None  # stop here if the epochs last longer
     eval_every: int = 2  # also before the first step and after the last
     save_every: int = 30  # also after the last step, at a new best val/reward, and on SIGTERM or Ctrl-C
-    keep_checkpoints: int = 2  # the last so many, beside the best
+    keep_checkpoints: int = 2  # how many of the latest to keep, besides the best
     wandb_project: str | None = None  # log to this Weights & Biases project too
     benchmarks: list[str] = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
 
@@ -72,10 +72,10 @@ class Config:
     offload_reference: bool = False  # keep the reference model in host memory
     offload_optimizer: bool = False  # keep Adam's moments in host memory
 
-    # Supervised warm-up before GRPO, for models that never give the verdict format untaught
+    # SFT before GRPO, for models that don't produce the verdict format on their own
     warmup_steps: int = 0
-    warmup_data: str | None = None  # None: train_data. A row teaches its `completion`, or else the format alone
-    warmup_own_answers: bool = False  # the format's thinking is the model's own answer to the question
+    warmup_data: str | None = None  # None: train_data. The target is a row's `completion`, or else the bare format
+    warmup_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
     warmup_batch_size: int = 16
     warmup_lr: float = 1e-5
 
@@ -83,9 +83,9 @@ class Config:
         for key, kind in TYPES.items():
             if not _fits(getattr(self, key), kind):
                 raise UserError(f"{key} = {getattr(self, key)!r}: expected {_describe(kind)}")
-        for keys, holds, expected in LIMITS:
+        for keys, is_valid, expected in LIMITS:
             for key in keys.split():
-                if (value := getattr(self, key)) is not None and not holds(value):
+                if (value := getattr(self, key)) is not None and not is_valid(value):
                     raise UserError(f"{key} = {value!r}: expected {expected}")
         if self.prompts_per_step % self.prompts_per_update:
             raise UserError(

@@ -14,9 +14,6 @@ from pj.runtime.ranks import permutation
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
 
-
-Messages = list[dict[str, Any]]  # as a chat template takes them. Each {"type": "image"} stands for the next image
-
 _CRITERIA = (
     "Check every claim about the image against the image itself. Weigh helpfulness, relevance, accuracy and detail. "
     "Position, length and polished style earn nothing. Reason first, between <think> and </think>. "
@@ -32,6 +29,8 @@ SYSTEM_MESSAGES = {
     "No two answers may get the same score.",
 }
 
+Messages = list[dict[str, Any]]  # in chat template format. Each {"type": "image"} stands for the next image
+
 
 @dataclass(frozen=True)
 class Case:
@@ -42,11 +41,11 @@ class Case:
     ranking: str | None = None  # a letter per response, best first; or TIE, for two equally good ones
     answer: str | None = None  # the true answer to the question
     caption: str | None = None  # what the images show, for the audit
-    system: str | None = None  # a system message of its own
-    completion: str | None = None  # what the warm-up teaches the judge to write
+    system: str | None = None  # overrides the default system message
+    completion: str | None = None  # the SFT target
     messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
-    ground_truth: str | None = None  # verl's, whether or not it is a ranking
-    where: str = ""  # file and row, for messages
+    ground_truth: str | None = None  # verl's reward_model.ground_truth, which need not be a ranking
+    where: str = ""  # file and row, for error messages
 
     @property
     def size(self) -> int:
@@ -76,7 +75,7 @@ class Case:
         return self.select([LETTERS.index(letter) for letter in self.ranking[:2]])
 
     def split_prompt(self) -> "Case":
-        """A finished prompt as a question and responses, by its headings."""
+        """Split a finished prompt (`messages`) at its headings into a question and responses."""
         if not self.messages:
             return self
         user = "\n".join(text for role, text in self.messages if role == "user")
@@ -128,9 +127,9 @@ def read_system_messages(file: str | None) -> dict[str, str]:
     return messages
 
 
-def chat_messages(case: Case, system_messages: dict[str, str], chosen: dict[str, str] | None = None) -> Messages:
-    """`chosen` are the user's system messages, which even a case's own gives way to."""
-    system = (chosen or {}).get(task_of(case)) or case.system
+def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[str, str] | None = None) -> Messages:
+    """The system message comes from the user's `overrides`, else from the case, else from `system_messages`."""
+    system = (overrides or {}).get(task_of(case)) or case.system
     if case.messages:
         others = [message for message in case.messages if message[0] != "system"]
         return _verbatim([("system", system), *others] if system else case.messages, len(case.images))
@@ -148,7 +147,7 @@ def chat_messages(case: Case, system_messages: dict[str, str], chosen: dict[str,
 def _verbatim(finished: Sequence[tuple[str, str]], images_left: int) -> Messages:
     messages = []
     for role, content in finished:
-        # Marks beyond the number of images are somebody's text.
+        # Any <image> beyond the number of images is literal text.
         first, *after_images = content.split("<image>", images_left if role == "user" else 0)
         images_left -= len(after_images)
         parts = [{"type": "text", "text": first}]

@@ -1,4 +1,4 @@
-"""Find a data set (file, folder or hub name) and read its rows, whatever they hold.
+"""Find a data set (file, folder or hub name) and read its raw rows.
 
 pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
 """
@@ -23,10 +23,10 @@ SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
     """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
-    return ranks.once_per_node(lambda: _find(name, kind, patterns))
+    return ranks.once_per_node(lambda: _find_or_download(name, kind, patterns))
 
 
-def _find(name: str, kind: str, patterns: list[str] | None) -> Path:
+def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
@@ -50,7 +50,7 @@ def data_files(source: str, split: str) -> list[Path]:
     if not root.is_dir():
         return [root]
     everything = sorted([*root.glob("*"), *root.glob("*/*")])
-    # Tables come last, since one that lies beside other data is most often an export of it.
+    # CSV and TSV come last, since a table next to other data files is usually an export of them.
     for suffixes, name in product([DATA_SUFFIXES, TABLE_SUFFIXES], SPLIT_NAMES[split]):
         files = [path for path in everything if path.suffix.lower() in suffixes]
         shard = re.compile(rf"{name}([-_]\d.*)?", re.IGNORECASE)
@@ -82,14 +82,14 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
-    """A row from `read_rows`, or else why it is none."""
+    """Return a row from `read_rows` if it is a dict, and raise UnusableRow otherwise."""
     if not isinstance(row, dict):
         raise row if isinstance(row, UnusableRow) else UnusableRow(f"expected {expected}")
     return row
 
 
 def is_unicode(text: str) -> bool:
-    """JSON can spell half of a surrogate pair, which no tokenizer or parquet file takes."""
+    """JSON can encode a lone surrogate, which tokenizers and parquet reject."""
     return not re.search("[\ud800-\udfff]", text)
 
 

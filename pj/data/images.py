@@ -16,9 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
-IMAGE_PIXELS = 178_956_970  # Pillow's own limit, which any other library in the process may switch off
-IMAGE_BYTES = 2**30
-RUNS_A_PROGRAM = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
+IMAGE_PIXELS = 178_956_970  # Pillow's own limit, enforced here since another library may switch it off
+MAX_IMAGE_BYTES = 2**30
+UNSAFE_FORMATS = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
 OVERSHOOT = 1.25  # resizing and sharpening leave some values a little past white
 
 
@@ -28,7 +28,7 @@ class LazyImage:
 
     digest: str
     make: Callable[[], Image.Image]
-    file_bytes: int = 0  # of one that is on a shelf
+    file_bytes: int = 0  # the encoded size, if it is in an ImageSpool
 
 
 ImageSource = Path | bytes | Image.Image | LazyImage
@@ -42,7 +42,7 @@ def load_image(source: ImageSource) -> Image.Image:
 
 
 def pixel_count(source: ImageSource) -> int:
-    """From the header alone. 0 where that can't tell: loading the image will say why."""
+    """Read from the header alone. 0 for a lazy image, or for an unreadable one, whose error comes when it is loaded."""
     if isinstance(source, LazyImage):
         return 0
     try:
@@ -53,7 +53,7 @@ def pixel_count(source: ImageSource) -> int:
 
 
 def digest(source: ImageSource) -> str:
-    """Tells images apart by their content, wherever they lie, and without decoding a file."""
+    """A hash of the image's content, independent of its path. Files are not decoded."""
     if isinstance(source, LazyImage):
         return source.digest
     if isinstance(source, Image.Image):
@@ -62,7 +62,7 @@ def digest(source: ImageSource) -> str:
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     try:
-        status = _ordinary_file_status(source)
+        status = _stat_regular_file(source)
         return _file_digest(source, status.st_ino, status.st_size, status.st_ctime_ns)
     except FileNotFoundError:
         raise UnusableRow(f"{source} does not exist") from None
@@ -79,13 +79,13 @@ def by_digest(sources: Iterable[ImageSource]) -> dict[str, ImageSource]:
 
 
 def edited(source: ImageSource, edit: Callable[..., Image.Image], *arguments: int | str) -> LazyImage:
-    """Saved replies know an edit by its name, so one that comes to draw something else must be renamed."""
+    """Saved replies are keyed by the edit function's name, so rename the function if its output changes."""
     recipe = ascii((digest(source), edit.__name__, arguments)).encode()
     return LazyImage(digest(recipe), lambda: edit(load_image(source), *arguments))
 
 
 class ImageSpool:
-    """Keeps embedded images out of memory, in a nameless file that goes when the process does."""
+    """Keeps embedded images out of memory, in an anonymous temporary file."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -108,16 +108,16 @@ class ImageSpool:
 
 @contextmanager
 def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
-    """Not yet decoded. A failure to decode it inside the block is an UnusableRow too."""
+    """Open the image without decoding it. A decoding error inside the block also becomes an UnusableRow."""
     name = source if isinstance(source, Path) else "an embedded image"
     try:
         if isinstance(source, Image.Image):  # the caller's own, so it stays open
             yield source
             return
         if isinstance(source, Path):
-            _ordinary_file_status(source)
+            _stat_regular_file(source)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            if image.format in RUNS_A_PROGRAM:
+            if image.format in UNSAFE_FORMATS:
                 raise ValueError(f"an {image.format} file can hold a program; save it as PNG")
             if image.width * image.height > IMAGE_PIXELS:
                 raise ValueError(f"{image.width}x{image.height} is over the limit of {IMAGE_PIXELS:,} pixels")
@@ -130,13 +130,13 @@ def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
         raise UnusableRow(f"{name} can't be read: {first_line(error)}") from None
 
 
-def _ordinary_file_status(path: Path) -> os.stat_result:
-    """Before it is opened: reading a pipe, a device or one of the kernel's files of size 0 may never end."""
+def _stat_regular_file(path: Path) -> os.stat_result:
+    """Checked before opening, since reading a pipe, a device or a zero-size /proc file may never end."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode) or not status.st_size:
         raise ValueError("it is empty, or is not an ordinary file")
-    if status.st_size > IMAGE_BYTES:
-        raise ValueError(f"it is over the limit of {IMAGE_BYTES:,} bytes")
+    if status.st_size > MAX_IMAGE_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_IMAGE_BYTES:,} bytes")
     return status
 
 
@@ -150,7 +150,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     is_16_bit = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image, is_16_bit)
+        image = _to_8_bit(image, is_16_bit)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -158,17 +158,17 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def _eight_bit(image: Image.Image, is_16_bit: bool) -> Image.Image:
-    """Of grey in 16 bits, 32 bits or floats. Pillow would clip it to 0..255, which leaves all white or all black."""
+def _to_8_bit(image: Image.Image, is_16_bit: bool) -> Image.Image:
+    """Rescale 16-bit, 32-bit or float greyscale. Pillow would clip it to 0..255, leaving it all white or black."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0)
-    white = 65535 if is_16_bit else _white(float(values.max()), image.mode == "F")
+    white = 65535 if is_16_bit else _white_level(float(values.max()), image.mode == "F")
     grey = (values / (white / 255)).round().clip(0, 255).astype(np.uint8)
     grey[values == image.info.get("transparency", np.nan)] = 255
     return Image.fromarray(grey)
 
 
-def _white(brightest: float, is_float: bool) -> float:
-    """32-bit grey doesn't say which value is white: take a usual one if it is near, and otherwise the brightest."""
+def _white_level(brightest: float, is_float: bool) -> float:
+    """32-bit greyscale has no fixed white level: use a common one near the maximum, or else the maximum itself."""
     lowest, *others = (1, 255, 65535) if is_float else (255, 65535)
     if brightest <= OVERSHOOT * lowest:
         return lowest

@@ -1,4 +1,4 @@
-"""Pages that need no other file. Whatever a template is given shows as text, never as markup."""
+"""Self-contained HTML pages. Every value given to a template is escaped."""
 
 import base64
 import io

@@ -14,14 +14,14 @@ from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, pixel_count
 from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow
 
-LIKE_IMAGES = re.compile(r"(?i)(image|img|picture|photo)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url)s?)?")
-CASE_CHARACTERS = 5_000_000  # of text, since a tokenizer needs far more memory than the text itself
-CASE_IMAGES = 256
-CASE_PIXELS = 500_000_000  # of all its images, since they are decoded together
+IMAGE_KEY = re.compile(r"(?i)(image|img|picture|photo)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url)s?)?")
+MAX_CASE_CHARACTERS = 5_000_000  # limited because a tokenizer needs far more memory than the text itself
+MAX_CASE_IMAGES = 256
+MAX_CASE_PIXELS = 500_000_000  # summed over a case's images, since they are decoded together
 
 
 def read_cases(source: str, split: str, spool: ImageSpool | None = None) -> tuple[list[Case], list[Skipped]]:
-    """Embedded images go on the shelf, if there is one, and otherwise stay in memory."""
+    """Embedded images are moved to `spool` if one is given, and otherwise stay in memory."""
     cases: list[Case] = []
     skipped: list[Skipped] = []
     for path in data_files(source, split):
@@ -41,8 +41,9 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
         responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
         row = {"id": row.get("id"), **ppjd, "images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
     row = {key: None if _is_nan(value) else value for key, value in row.items()}
+    case_id = number if row.get("id") is None else row["id"]
     case = Case(
-        id=number if row.get("id") is None else _id(row["id"]),
+        id=case_id if type(case_id) is int else _text(case_id, "`id`"),
         images=_images(row, folder),
         answer=None if row.get("answer") is None else str(row["answer"]),
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
@@ -51,14 +52,14 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
     )
     case = _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
     texts = [case.question, *case.responses, *(text for _, text in case.messages), case.completion, case.caption]
-    if (length := sum(len(text or "") for text in texts)) > CASE_CHARACTERS:
-        raise UnusableRow(f"it has {length:,} characters of text, over the limit of {CASE_CHARACTERS:,}")
+    if (length := sum(len(text or "") for text in texts)) > MAX_CASE_CHARACTERS:
+        raise UnusableRow(f"it has {length:,} characters of text, over the limit of {MAX_CASE_CHARACTERS:,}")
     return case
 
 
 def _with_responses(case: Case, row: dict[str, Any]) -> Case:
     question, responses = _text(row.get("question"), "`question`"), row.get("responses") or []
-    fewest = 0 if case.completion else 1  # a warm-up row may ask the question directly
+    fewest = 0 if case.completion else 1  # an SFT row may ask the question directly
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
     texts = tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1))
@@ -80,17 +81,13 @@ def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
     case = replace(case, messages=messages, ground_truth=None if truth is None else str(truth))
     try:  # without headings, only the ground truth tells how many responses the prompt holds
         return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip()))))
-    except UnusableRow:  # a reward function of the user's may still know what to do with it
+    except UnusableRow:  # a custom reward function may still be able to use it
         return case
 
 
 def _is_nan(value: Any) -> bool:
     """pandas writes NaN for an empty cell."""
     return isinstance(value, float) and math.isnan(value)
-
-
-def _id(value: Any) -> str | int:
-    return value if type(value) is int else _text(value, "`id`")
 
 
 def _text(value: Any, name: str) -> str:
@@ -119,12 +116,12 @@ def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
     _refuse_unread_images(row)
     entries = row.get("images") or row.get("image") or []
     entries = entries if isinstance(entries, list | tuple) else [entries]
-    if len(entries) > CASE_IMAGES:
-        raise UnusableRow(f"it has {len(entries)} images, over the limit of {CASE_IMAGES}")
+    if len(entries) > MAX_CASE_IMAGES:
+        raise UnusableRow(f"it has {len(entries)} images, over the limit of {MAX_CASE_IMAGES}")
     images = tuple(_image(entry, folder) for entry in entries)
-    could_be_over = len(images) * IMAGE_PIXELS > CASE_PIXELS  # spares most cases the opening of files
-    if could_be_over and (pixels := sum(map(pixel_count, images))) > CASE_PIXELS:
-        raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {CASE_PIXELS:,}")
+    could_be_over = len(images) * IMAGE_PIXELS > MAX_CASE_PIXELS  # so that most cases open no file here
+    if could_be_over and (pixels := sum(map(pixel_count, images))) > MAX_CASE_PIXELS:
+        raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {MAX_CASE_PIXELS:,}")
     return images
 
 
@@ -132,11 +129,11 @@ def _refuse_unread_images(row: dict[str, Any]) -> None:
     if row.get("images") or [] in (row.get("images"), row.get("image")):  # null, though, is just an empty cell
         return
     for key, value in row.items():
-        like = LIKE_IMAGES.fullmatch(str(key).strip())
-        if like and key != "image" and isinstance(value, str | bytes | list | dict) and value:
+        match = IMAGE_KEY.fullmatch(str(key).strip())
+        if match and key != "image" and isinstance(value, str | bytes | list | dict) and value:
             if not row.get("image"):
                 raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
-            if like["number"] and value != row["image"]:
+            if match["number"] and value != row["image"]:
                 raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
 
 
@@ -160,7 +157,7 @@ def _image(entry: Any, folder: Path) -> ImageSource:
 
 
 def _image_path(name: str, folder: Path) -> Path:
-    """As it is written if that file exists, and otherwise as Windows would read it."""
+    """The path as written if that file exists, and otherwise with backslashes read as separators."""
     if os.path.exists(folder / name):  # unlike Path.exists, this never raises
         return folder / name
     if PureWindowsPath(name).drive:

@@ -12,11 +12,11 @@ from typing import IO, Any, AnyStr
 
 from pj.runtime.errors import UnusableRow, first_line
 
-ROW_SIZE = 64_000_000  # the limit, in characters, or bytes in parquet; embedded images count
+ROW_SIZE = 64_000_000  # the largest row, embedded images included: in characters, or in bytes for parquet
 CHUNK = 2**20
 SPACE = re.compile(r"\s*")
 AFTER_ROW = re.compile(r"\s*([,\]])")
-SINGLE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
+UNIQUE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
 KNOWN_COLUMN = re.compile(r"question|instruction|prompt|(response|image)(s|_\d+)?|image_path|file_?name")
@@ -30,13 +30,13 @@ def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
         yield from ((f"row {number}", parse_row(text)) for number, text in enumerate(_array_rows(file)))
         return
     for number, line in enumerate(bounded_lines(file), 1):
-        line = line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
+        line = line.removeprefix("\ufeff")  # concatenated files keep their byte-order marks
         if line.strip() or len(line) > ROW_SIZE:
             yield f"line {number}", parse_row(line)
 
 
 def bounded_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:
-    """Of an oversize line, only enough to tell that it is one."""
+    """Yield each line. One longer than ROW_SIZE is truncated to just over that limit."""
     while line := file.readline(ROW_SIZE + 2):
         piece = line
         while piece and piece[-1:] not in ("\n", b"\n"):
@@ -45,11 +45,11 @@ def bounded_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:
 
 
 def parse_row(text: str | bytes) -> Any:
-    """Its value, or else an UnusableRow that says why it has none."""
+    """The parsed JSON value, or an UnusableRow with the reason (returned, not raised)."""
     if len(text) > ROW_SIZE:
         return UnusableRow(f"it is over the limit of {ROW_SIZE:,} characters; give its images as paths")
     try:
-        return json.loads(text, object_pairs_hook=_unambiguous)
+        return json.loads(text, object_pairs_hook=_refuse_duplicate_keys)
     except UnusableRow as reason:
         return reason.with_traceback(None)
     except (ValueError, RecursionError) as error:
@@ -58,44 +58,44 @@ def parse_row(text: str | bytes) -> Any:
         return UnusableRow(f"the line is not valid JSON ({cause}); {remedy}")
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """json alone would keep the last of two values in silence. Keys such as "comment" may repeat."""
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """By default json silently keeps the last value of a repeated key. Unread keys such as "comment" may repeat."""
     row = dict(pairs)
     for key, value in pairs:
-        if key in SINGLE_KEYS and row[key] is not value and row[key] != value:
+        if key in UNIQUE_KEYS and row[key] is not value and row[key] != value:
             raise UnusableRow(f"the key {key!r} is there twice, with different values; keep one")
     return row
 
 
 def _array_rows(file: IO[str]) -> Iterator[str]:
-    """A fault raises ValueError, since nothing tells where the next row would begin."""
+    """A syntax error raises ValueError, since the start of the next row can't be found after it."""
     text, decoder, lines_before = file.read(CHUNK), json.JSONDecoder(), 0
-    start, last_mark = text.index("[") + 1, "["
-    while last_mark != "]":
+    start, delimiter = text.index("[") + 1, "["
+    while delimiter != "]":
         start = SPACE.match(text, start).end()  # type: ignore[union-attr]
-        is_empty = last_mark == "[" and text.startswith("]", start)
+        is_empty = delimiter == "[" and text.startswith("]", start)
         try:
             end = start if is_empty else decoder.raw_decode(text, start)[1]
             if not (after := AFTER_ROW.match(text, end)):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
         except json.JSONDecodeError as error:  # most often, the rest of the row is still to be read
-            held, fault = len(text) - start, f"line {lines_before + error.lineno} is not valid JSON ({error.msg})"
-            if held > ROW_SIZE:
-                raise ValueError(f"a row is over the limit of {ROW_SIZE:,} characters, or {fault}") from None
-            if not (more := file.read(min(held, ROW_SIZE - held) + CHUNK)):
-                raise ValueError(fault) from None
+            buffered, problem = len(text) - start, f"line {lines_before + error.lineno} is not valid JSON ({error.msg})"
+            if buffered > ROW_SIZE:
+                raise ValueError(f"a row is over the limit of {ROW_SIZE:,} characters, or {problem}") from None
+            if not (more := file.read(min(buffered, ROW_SIZE - buffered) + CHUNK)):
+                raise ValueError(problem) from None
             lines_before += text.count("\n", 0, start)
             text, start = text[start:] + more, 0
         else:
             if not is_empty:
                 yield text[start:end]
-            start, last_mark = after.end(), after[1]
+            start, delimiter = after.end(), after[1]
     if text[start:].strip() or any(line.strip() for line in bounded_lines(file)):
         raise ValueError("more follows the ] that closes its array")
 
 
 def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
-    """A fault in one row gives an UnusableRow. One that leaves the other rows in doubt raises ValueError."""
+    """An error confined to one row gives an UnusableRow. One that may affect other rows raises ValueError."""
     lines_above, header_text = _find_header(file)
     separator = _separator(header_text, lines_above + 1)
     is_padded = f"{separator} " in header_text  # typed as "a, b, c"; otherwise a cell's spaces belong to it
@@ -126,7 +126,7 @@ def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -
         while line := file.readline(ROW_SIZE + 1 - size):
             if (size := size + len(line)) > ROW_SIZE:
                 raise csv.Error(f"it is over the limit of {ROW_SIZE:,} characters")
-            yield line.removeprefix("\ufeff") if size == len(line) else line  # joined files keep their marks
+            yield line.removeprefix("\ufeff") if size == len(line) else line  # concatenated files keep BOMs
 
     csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=is_padded, strict=True)
@@ -143,7 +143,7 @@ def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -
 
 
 def _find_header(file: IO[str]) -> tuple[int, str]:
-    """How many lines lie above it, and its first line. The file is left at its start."""
+    """The number of lines above the header, and the header's first line. Leaves the file positioned at the header."""
     lines_above, start = 0, file.tell()
     while (line := file.readline(HEADER_SIZE)) and re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
         lines_above, start = lines_above + 1, file.tell()
@@ -152,7 +152,7 @@ def _find_header(file: IO[str]) -> tuple[int, str]:
 
 
 def _separator(header: str, line: int) -> str:
-    """The one that sets a known column apart. The rows can't tell, as prose is full of commas."""
+    """The separator that splits a known column out of the header. Rows are no guide, as prose is full of commas."""
     splits = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS}
     fits = [
         mark
@@ -175,14 +175,14 @@ def _column_name(cell: str) -> str:
 
 
 def _list_columns(kind: str, names: list[str]) -> list[str]:
-    """response_1, response_2 and so on, in the order of their numbers. They may count from 0, and one needs none."""
+    """response_1, response_2 and so on, in numeric order, from 0 or 1. A single column needs no number."""
     numbered = [name for name in names if re.fullmatch(rf"{kind}_\d+", name)]
     first = 0 if f"{kind}_0" in names else 1
     ordered = [f"{kind}_{number}" for number in range(first, first + len(numbered))]
     if missing := set(ordered) - set(numbered):
         raise ValueError(f"it has no column {min(missing)}, but has later ones; number them without a gap")
-    if len(rivals := [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]) > 1:
-        raise ValueError(f"it has both the columns {rivals[0]} and {rivals[1]}; keep one, or number them all")
+    if len(conflicts := [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]) > 1:
+        raise ValueError(f"it has both the columns {conflicts[0]} and {conflicts[1]}; keep one, or number them all")
     return [kind] if kind in names else ordered
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # a judge on a server needs Sampling, but no torch
     from pj.models.weights import StoredWeights
     from pj.packing import Sample
 
-CPU_CACHE_BYTES = 2**30  # for keys and values, where there is no GPU to take a share of
+CPU_CACHE_BYTES = 2**30  # the KV cache's size on a CPU
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Engine(Protocol):
         """For each prompt, one sample per seed. Every rank must call this. Raises Stopped soon after a signal."""
 
     def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
-        """Takes jobs as there is room, and yields each sample as it ends. An engine's ranks must give the same jobs."""
+        """Pull jobs lazily, and yield each sample as it ends. All ranks of one engine must pass the same jobs."""
 
     def sleep(self) -> None:
         """Give the memory to the trainer, weights included. Only `sync` may follow."""
 
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Wake up with these weights, and forget all that was computed with the old ones."""
+        """Wake up with these weights, and drop any cache computed with the old ones."""
 
 
 def choose_engine(name: str) -> str:

@@ -18,19 +18,19 @@ from pj.runtime import devices
 from pj.runtime.watchdog import Stopped, stop_requested
 
 PREFILL_TOKENS = 8192  # per pass
-FIRST_CHUNK_TOKENS = 512  # tokens
+FIRST_CHUNK_TOKENS = 512  # the KV cache first has room for this many new tokens
 MAX_ROWS = 512  # each row needs a vocabulary's worth of logits
-MAX_JOBS = 128  # of a stream, whose pixels are held at once
+MAX_JOBS = 128  # streamed jobs whose pixels are in memory at once
 
 
 class Cache:
-    """Keys and values, one row per unfinished sample. Prompts are right-aligned, so all rows grow at one column."""
+    """The KV cache, one row per unfinished sample. Prompts are right-aligned, so all rows grow at one column."""
 
     def __init__(self, shape: tuple[int, int, int], prompt_lengths: list[int], max_new_tokens: int) -> None:
-        layers, heads, head_size = shape
+        layers, heads, head_dim = shape
         device, self.end = devices.device(), max(prompt_lengths)
         columns = self.end + max_new_tokens
-        size = (layers, 2, len(prompt_lengths), heads, columns, head_size)
+        size = (layers, 2, len(prompt_lengths), heads, columns, head_dim)
         self.store = torch.empty(size, dtype=devices.compute_dtype(), device=device)
         self.store[..., : self.end, :] = 0  # masked columns must still be finite
         starts = self.end - torch.tensor(prompt_lengths, device=device)
@@ -45,7 +45,7 @@ class Cache:
         rows, kv_heads = k.shape[:2]
         keys, values = self.store[layer, :, :rows, :, : self.end]
         keys[:, :, -1:], values[:, :, -1:] = k, v
-        # Heads that share keys act as one head's several queries.
+        # GQA: the query heads that share a KV head are treated as several queries of that head.
         q = rearrange(q, "rows (kv_heads shared) 1 d -> rows kv_heads shared d", kv_heads=kv_heads)
         output = F.scaled_dot_product_attention(
             q, keys, values, self.visible[:rows, None, None, : self.end], scale=scale
@@ -53,7 +53,7 @@ class Cache:
         return rearrange(output, "rows kv_heads shared d -> rows 1 (kv_heads shared) d")
 
     def drop(self, finished: list[bool]) -> list[int]:
-        """Fill finished rows with the last unfinished ones, which copies the least. Returns each row's old place."""
+        """Fill finished rows with the last unfinished ones, which copies the least. Returns each row's old index."""
         kept = list(range(finished.count(False)))
         movers = (row for row in range(len(kept), len(finished)) if not finished[row])
         for row in range(len(kept)):
@@ -83,8 +83,8 @@ class TorchEngine:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
         self.encoder = encoder
         text, itemsize = self.model.config.text_config, devices.compute_dtype().itemsize
-        head_size = self.model.get_decoder().layers[0].self_attn.head_dim
-        self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_size)
+        head_dim = self.model.get_decoder().layers[0].self_attn.head_dim
+        self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_dim)
         cache_bytes = CPU_CACHE_BYTES
         if torch.cuda.is_available():
             cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
@@ -99,34 +99,35 @@ class TorchEngine:
     @devices.timed("sync")
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            _set_weight(self.model.get_parameter(name), _own_copy(weight))
+            _set_weight(self.model.get_parameter(name), _engine_copy(weight))
 
     @devices.timed("generate")
     def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
-        groups = [Group(prompt, [Sample([], []) for _ in own]) for prompt, own in zip(prompts, seeds, strict=True)]
-        list(self._write(groups, list(chain(*seeds)), sampling))
+        groups = [Group(prompt, [Sample([], []) for _ in row]) for prompt, row in zip(prompts, seeds, strict=True)]
+        list(self._sample(groups, list(chain(*seeds)), sampling))
         return [group.samples for group in groups]
 
     def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
         for first in jobs:
             batch = [first, *islice(jobs, max(0, min(MAX_JOBS, self.cache_tokens // len(first.prompt.tokens)) - 1))]
             groups = [Group(job.prompt, [Sample([], [])]) for job in batch]
-            for number in self._write(groups, [job.seed for job in batch], sampling):
-                yield batch[number].name, groups[number].samples[0]
+            for index in self._sample(groups, [job.seed for job in batch], sampling):
+                yield batch[index].name, groups[index].samples[0]
 
     @torch.no_grad()
-    def _write(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> Iterator[int]:
-        """Fill the groups' empty samples, which have a seed each. Yields each one's number as it ends."""
-        number_of = {id(sample): n for n, sample in enumerate(s for group in groups for s in group.samples)}
-        # Most samples end long before the limit, so the cache is sized for a stretch of tokens at a time. The few
-        # that go on start a longer stretch, with what they have written as part of their prompt.
+    def _sample(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> Iterator[int]:
+        """Fill the groups' empty samples, one seed each. Yields each sample's flat index as it ends."""
+        index_of = {id(sample): n for n, sample in enumerate(s for group in groups for s in group.samples)}
+        # Most samples end long before the limit, so the cache is sized for one chunk of tokens at a time. Unfinished
+        # samples continue in a longer chunk, with their tokens so far prefilled as part of the prompt.
         waiting, steps = groups, range(min(FIRST_CHUNK_TOKENS, sampling.max_tokens))
         while waiting and steps:
             longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
-            for part in _parts([len(group.samples) for group in waiting], min(MAX_ROWS, self.cache_tokens // longest)):
-                draws = [_draws(seeds[number_of[id(s)]], steps) for group in waiting[part] for s in group.samples]
+            max_rows = min(MAX_ROWS, self.cache_tokens // longest)
+            for part in _batches([len(group.samples) for group in waiting], max_rows):
+                draws = [_draws(seeds[index_of[id(s)]], steps) for group in waiting[part] for s in group.samples]
                 for ended in self._decode(waiting[part], torch.stack(draws).to(devices.device()), sampling):
-                    yield number_of[id(ended)]
+                    yield index_of[id(ended)]
             steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
             unfinished = [
                 (g.prompt, s) for g in groups for s in g.samples if steps and not self.encoder.stopped(s.tokens)
@@ -171,7 +172,7 @@ class TorchEngine:
         """Run each prompt once, cache it for all its samples, and return each row's last hidden state."""
         counts = [len(group.samples) for group in groups]
         rows = [slice(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(groups))]
-        parts = _parts([len(group.prompt.tokens) for group in groups], PREFILL_TOKENS)
+        parts = _batches([len(group.prompt.tokens) for group in groups], PREFILL_TOKENS)
         last = torch.cat([self._prefill_pass(groups[part], rows[part], cache) for part in parts])
         return last.repeat_interleave(torch.tensor(counts, device=last.device), dim=0)
 
@@ -180,15 +181,15 @@ class TorchEngine:
         lengths = batch.segments.query_lengths
 
         def attend_and_store(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            for own_rows, keys_and_values in zip(rows, torch.stack([k, v]).split(lengths, dim=3), strict=True):
-                cache.write_prompt(layer, own_rows, keys_and_values)
+            for prompt_rows, keys_and_values in zip(rows, torch.stack([k, v]).split(lengths, dim=3), strict=True):
+                cache.write_prompt(layer, prompt_rows, keys_and_values)
             return batch.segments.attend(layer, q, k, v, scale)
 
         features = encode_images(self.model, batch.pixels) if batch.pixels else batch.features
         return hidden_states(self.model, batch, features, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
 
 
-def _own_copy(weight: Tensor) -> Tensor:
+def _engine_copy(weight: Tensor) -> Tensor:
     """On a CPU a matrix is stored by columns, which speeds up its product with the few rows of a decoding pass."""
     if weight.dim() == 2 and not torch.cuda.is_available():
         return torch.empty(weight.shape[::-1], dtype=devices.compute_dtype()).copy_(weight.T).T
@@ -205,7 +206,7 @@ def _draws(seed: int, steps: range) -> Tensor:
     return torch.rand(steps.stop, generator=torch.Generator().manual_seed(seed))[steps.start :]
 
 
-def _parts(sizes: list[int], limit: int) -> Iterator[slice]:
+def _batches(sizes: list[int], limit: int) -> Iterator[slice]:
     """Consecutive runs whose sizes add up to at most `limit`; an item over the limit goes alone."""
     start = total = 0
     for i, size in enumerate(sizes):

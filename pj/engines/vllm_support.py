@@ -1,4 +1,4 @@
-"""What vLLM 0.33 needs from us and the algorithm doesn't: its start, its form of a prompt, and fixes to a reload."""
+"""Glue for vLLM 0.33: start-up settings, multimodal inputs, and workarounds for reloading weights."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -21,13 +21,13 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if torch.cuda.is_available() else "ERROR")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # an engine never spans nodes
-os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc at start, and takes no seeded request
+os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # it needs nvcc at start, and can't seed requests
 os.environ.setdefault("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # see ONLY_NCCL
 os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
 if not torch.cuda.is_available():
     os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM would take that for a GPU still to come, and use Triton
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # vLLM would assume a GPU comes later, and use Triton
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 if not torch.distributed.is_initialized():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -44,7 +44,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
-# vLLM's faster all-reduces share buffers between processes, and are untried beside sleep and a trainer's NCCL.
+# vLLM's faster all-reduces share buffers between processes, and are untested with sleep mode and FSDP.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
 
 
@@ -77,7 +77,7 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
 
 
 def engine_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
-    """With its images, or with a frozen tower's features, so that vLLM's own tower isn't run."""
+    """The prompt with its images, or with a frozen tower's cached features, so that vLLM skips its own tower."""
     if not prompt.features:
         images = {"image": prompt.images} if prompt.images else {}
         return renderer.render_cmpl([{"prompt_token_ids": prompt.unexpanded, "multi_modal_data": images}])[0]
@@ -86,8 +86,8 @@ def engine_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
     runs = [[slot for _, slot in run] for _, run in groupby(enumerate(prompt.image_slots), lambda s: s[1] - s[0])]
     features = torch.cat(prompt.features, dim=-1).split([len(run) for run in runs])  # each [run, kinds * D]
     items = []
-    for run, own in zip(runs, features, strict=True):
-        embeddings, others = family.encoded_image(own, prompt.positions[:, run])
+    for run, run_features in zip(runs, features, strict=True):
+        embeddings, others = family.encoded_image(run_features, prompt.positions[:, run])
         fields = {
             name: MultiModalFieldElem(value, MultiModalBatchedField(keep_on_cpu=True)) for name, value in others.items()
         }
@@ -103,15 +103,15 @@ def engine_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
 
 
 def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """vLLM warns that it "failed to load" any layer that holds a tensor and is sent none, so none is left out."""
+    """vLLM warns that it "failed to load" any layer that holds a tensor and receives none, so cover every layer."""
     [is_tied] = llm.apply_model(_has_tied_head)
-    llm.apply_model(_expect_no_tables)
+    llm.apply_model(_skip_computed_buffers)
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _with_head(weights) if is_tied else iter(weights)})
     llm.apply_model(_clear_image_buffers)
 
 
 def _has_tied_head(model: nn.Module) -> bool:
-    return not any(name.endswith("lm_head.weight") for name, _ in model.named_parameters())  # it lists each only once
+    return not any(name.endswith("lm_head.weight") for name, _ in model.named_parameters())  # tied weights appear once
 
 
 def _with_head(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -123,17 +123,17 @@ def _with_head(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Ten
             yield "lm_head.weight", weight
 
 
-def _expect_no_tables(model: nn.Module) -> None:
-    """Some layers hold only what is computed, such as rotary tables, and vLLM keeps that through its sleep."""
+def _skip_computed_buffers(model: nn.Module) -> None:
+    """Exclude from reloads the layers that hold only computed buffers, such as rotary tables, which survive sleep."""
     for layer in model.modules():
         if layer._non_persistent_buffers_set and not list(layer.parameters()):
-            for table in layer.buffers(recurse=False):
-                vars(table)["weight_loader_numel"] = 0  # how much of it a reload should bring
+            for buffer in layer.buffers(recurse=False):
+                vars(buffer)["weight_loader_numel"] = 0  # the number of elements that a reload expects
             record_metadata_for_reloading(layer)
 
 
 @torch.inference_mode()
 def _clear_image_buffers(model: nn.Module) -> None:
-    """Qwen3-VL adds these to every token's state, trusting them to be zero. Sleep discards them with the weights."""
+    """Qwen3-VL adds these buffers to every hidden state and assumes they are zero, but sleep discards their content."""
     for buffer in getattr(model, "deepstack_input_embeds", ()):
         buffer.zero_()

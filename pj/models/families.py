@@ -12,7 +12,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from pj.runtime import devices
 
-Pixels = dict[str, Tensor]  # a vision tower's inputs; those of several images are joined along dimension 0
+Pixels = dict[str, Tensor]  # a vision tower's inputs; several images are concatenated along dimension 0
 
 
 def concat_pixels(images: Sequence[Pixels]) -> Pixels:
@@ -60,7 +60,7 @@ class Qwen:
         return {"deepstack_visual_embeds": features, "visual_pos_masks": is_image} if features else {}
 
     def encoded_image(self, features: Tensor, positions: Tensor) -> tuple[Tensor, Pixels]:
-        """vLLM's `image_embeds` for a run of image tokens, and whatever else it must know about that image."""
+        """vLLM's `image_embeds` for a run of image tokens, and the image's other multimodal fields."""
         rows, columns = (positions[1:, -1] - positions[1:, 0] + 1) * self.vision.spatial_merge_size
         return features, {"image_grid_thw": torch.tensor([1, rows, columns])}
 
@@ -114,6 +114,6 @@ def family_of(config: PretrainedConfig) -> Family:
 
 
 def name_in_memory(key: str) -> str:
-    """Of a tensor in a safetensors file: Qwen2.5-VL's files and adapters predate today's module layout."""
+    """A safetensors key -> the parameter's name. Qwen2.5-VL's files and adapters use an older module layout."""
     key = re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", "model.language_model.", key)
     return re.sub(r"^visual\.", "model.visual.", key)

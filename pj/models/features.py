@@ -1,6 +1,7 @@
-"""A frozen vision tower gives an image the same features all through a run, so they are computed once and kept."""
+"""A frozen vision tower gives an image the same features all through a run, so they are cached."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,40 +17,38 @@ Features = list[Tensor]  # of one image, each [image tokens, D]
 
 
 class FeatureCache:
-    """An image is kept by the rank that encoded it, which sends it to the others when they need it.
+    """An image's features stay on the rank that encoded it, which sends them to other ranks on demand.
 
-    A full cache keeps what it has: an epoch visits every image once, so evicting the oldest would never give a hit.
+    A full cache never evicts: an epoch visits every image once, so evicting the oldest would never give a hit.
     """
 
     def __init__(self) -> None:
-        self.kept: dict[str, Features] = {}  # by the digest of the image's pixels
-        self.room = MAX_BYTES
+        self.cached: dict[str, Features] = {}  # by the digest of the image's pixels
+        self.free_bytes = MAX_BYTES
 
     @torch.no_grad()
     def attach(self, prompts: Sequence[Prompt], encode_images: Callable[[Pixels], Features]) -> None:
         """Replace the prompts' pixels by their features. Every rank must call this."""
         keys = [list(map(digest, prompt.images)) for prompt in prompts]
-        pixels = {
-            k: p for own, prompt in zip(keys, prompts, strict=True) for k, p in zip(own, prompt.pixels, strict=True)
-        }
-        wanted = ranks.all_gather([list(pixels)])  # by rank
-        keepers = dict(ranks.all_gather([(key, ranks.rank()) for own in wanted for key in own if key in self.kept]))
-        new: list[list[str]] = [[] for _ in wanted]  # what each rank is to encode
-        for rank, own in enumerate(wanted):
-            new[rank] = [key for key in own if key not in keepers]
-            keepers |= dict.fromkeys(new[rank], rank)
+        pixels = dict(zip(chain(*keys), (image for prompt in prompts for image in prompt.pixels), strict=True))
+        needed = ranks.all_gather([list(pixels)])  # by rank
+        owners = dict(ranks.all_gather([(key, ranks.rank()) for key in chain(*needed) if key in self.cached]))
+        misses: list[list[str]] = []  # what each rank must encode
+        for rank, rank_keys in enumerate(needed):
+            misses.append([key for key in rank_keys if key not in owners])
+            owners |= dict.fromkeys(misses[rank], rank)
 
-        fresh = {key: self._store(key, encode_images(concat_pixels([pixels[key]]))) for key in new[ranks.rank()]}
-        for _ in range(max(map(len, new)) - len(fresh)):  # other ranks still need this one's shards
+        fresh = {key: self._store(key, encode_images(concat_pixels([pixels[key]]))) for key in misses[ranks.rank()]}
+        for _ in range(max(map(len, misses)) - len(fresh)):  # FSDP needs every rank in every pass
             encode_images({})
-        parcels = [{k: fresh.get(k) or self.kept[k] for k in own if keepers[k] == ranks.rank()} for own in wanted]
-        features = {key: value for parcel in devices.all_to_all(parcels) for key, value in parcel.items()}
-        for prompt, own in zip(prompts, keys, strict=True):
-            prompt.features = [torch.cat(level) for level in zip(*(features[key] for key in own), strict=True)]
+        outgoing = [{k: fresh.get(k) or self.cached[k] for k in ks if owners[k] == ranks.rank()} for ks in needed]
+        features = {key: value for received in devices.all_to_all(outgoing) for key, value in received.items()}
+        for prompt, prompt_keys in zip(prompts, keys, strict=True):
+            prompt.features = [torch.cat(level) for level in zip(*(features[key] for key in prompt_keys), strict=True)]
             prompt.pixels = []
 
     def _store(self, key: str, features: Features) -> Features:
         features = [level.cpu() for level in features]
-        if (size := sum(level.nbytes for level in features)) <= self.room:
-            self.kept[key], self.room = features, self.room - size
+        if (size := sum(level.nbytes for level in features)) <= self.free_bytes:
+            self.cached[key], self.free_bytes = features, self.free_bytes - size
         return features

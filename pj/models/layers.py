@@ -1,4 +1,4 @@
-"""transformers' model as we run it: built without weights, with its caller's attention and three faster layers."""
+"""Build transformers' model without weights, with a pluggable attention function and three faster layers."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AttentionInterface, AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
 from pj.models.weights import StoredWeights, read_model_config
 from pj.runtime import devices
@@ -40,7 +41,7 @@ def empty_model(folder: Path) -> PreTrainedModel:
 
 
 def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
-    """By the architecture's names, so that one which the files lack is refused: vLLM would leave it random."""
+    """Iterates over the model's parameters, not the files, so a missing weight raises. vLLM would leave it random."""
     expected = empty_model(weights.folder).named_parameters()
     return ((name, weights.for_engine(name, empty.shape)) for name, empty in expected)
 
@@ -57,22 +58,21 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], sc
     """All segments in one kernel. `layout` is the queries' and the keys' cu_seqlens, then the longest of each."""
     if flash_attn is not None:
         return flash_attn(q, k, v, *layout, softmax_scale=scale, causal=causal)
-    # The kernel behind torch.nn.attention.varlen, whose wrapper takes grouped keys only in recent versions.
+    # The kernel behind torch.nn.attention.varlen, whose wrapper supports GQA only in recent versions.
     return torch.ops.aten._flash_attention_forward(
         q, k, v, *layout, dropout_p=0.0, is_causal=causal, return_debug_mask=False, scale=scale
     )[0]
 
 
 def use_fast_layers(model: nn.Module) -> None:
-    """The same weights and the same maths."""
+    """Swap in faster layers that have the same weights and compute the same function."""
     for name, module in list(model.named_modules()):
         if name.endswith("patch_embed.proj"):
             module.__class__ = PatchProjection
         elif type(module).__name__.endswith("VLVisionAttention"):
             module.__class__ = TowerAttention
         elif type(module).__name__.endswith("RMSNorm"):  # on a GPU torch's is one kernel, not seven
-            norm = nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta")
-            model.set_submodule(name, norm)
+            model.set_submodule(name, nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta"))
 
 
 class PatchProjection(nn.Conv3d):
@@ -95,15 +95,9 @@ class TowerAttention(nn.Module):
     ) -> Tensor:
         qkv = rearrange(self.qkv(hidden), "patches (qkv heads d) -> patches qkv heads d", qkv=3, heads=self.num_heads)
         q, k, v = qkv.unbind(1)
-        q, k = (_rotated(x, *position_embeddings) for x in (q, k))
+        q, k = apply_rotary_pos_emb_vision(q, k, *position_embeddings)
         output = attend_within_windows(q, k, v, cu_seqlens, self.scaling)
         return self.proj(rearrange(output, "patches heads d -> patches (heads d)"))
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions, in fp32. A head's two halves are the two coordinates of its pairs."""
-    first, second = (wide := x.float()).chunk(2, dim=-1)
-    return (wide * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
 
 
 def attend_within_windows(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float) -> Tensor:

@@ -24,16 +24,14 @@ from pj.runtime.errors import UserError, first_line
 from pj.runtime.ranks import seed_for
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+ADAPTER = "default"
 # With any of these, the adapted weight is not simply W + scale * B @ A.
 VARIANTS = (
     *("use_dora", "lora_bias", "fan_in_fan_out", "layer_replication", "target_parameters", "trainable_token_indices"),
     *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 )
-STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-
-ADAPTER = "default"
-
-DROPPED = 2**16  # bf16 is the upper half of an fp32's bits
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # init_lora_weights that leave the base weights unchanged
+BF16_STEP = 2**16  # between neighbouring bf16 numbers, in an fp32's bits: bf16 drops the lower 16
 
 
 class LowRank(NamedTuple):
@@ -42,7 +40,7 @@ class LowRank(NamedTuple):
     scale: float
 
     def added_to(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
-        """A new fp32 tensor. Merging in place and undoing it later would wear a bf16 weight down."""
+        """A new fp32 tensor. Merging in place and undoing it later would accumulate bf16 rounding error."""
         b, a = (factor.flatten(1).to(weight.device, torch.float32) for factor in (self.b[rows], self.a))
         return torch.addmm(weight.flatten(1).float(), b, a, alpha=self.scale).view(weight.shape)
 
@@ -55,12 +53,12 @@ class Adapter:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
         self.updates: dict[str, LowRank] = {}  # by the name of the weight that each adapts
-        self.replaced: dict[str, Tensor] = {}  # weights that it holds whole, as with peft's modules_to_save
+        self.replaced: dict[str, Tensor] = {}  # full replacement weights, as with peft's modules_to_save
         try:
             settings = json.loads((folder / CONFIG).read_bytes())
             self._refuse_variants(settings)
             self.base: str | None = settings.get("base_model_name_or_path")
-            self._sort(load_file(folder / WEIGHTS), settings)
+            self._parse_tensors(load_file(folder / WEIGHTS), settings)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, re.error, SafetensorError) as error:
             raise UserError(
                 f"{name} is not a LoRA adapter that can be read ({type(error).__name__}: {first_line(error)}). "
@@ -68,13 +66,13 @@ class Adapter:
             ) from None
 
     def applied_to(self, weight: Tensor, name: str, rows: slice) -> Tensor:
-        """`weight` holds these rows of the weight of that name."""
+        """`weight` is the slice `rows` of the base weight `name`."""
         if name in self.replaced:
             weight = self.replaced[name][rows].to(weight.device)
         return self.updates[name].added_to(weight, rows) if name in self.updates else weight
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the weights that it changes."""
+        """The shapes of the weights that the adapter changes."""
         whole = {name: tuple(weight.shape) for name, weight in self.replaced.items()}
         return whole | {name: (len(b), *a.shape[1:]) for name, (a, b, _) in self.updates.items()}
 
@@ -82,14 +80,14 @@ class Adapter:
         found = [key for key in VARIANTS if settings.get(key)]
         if settings["peft_type"] != "LORA":
             found.append(f"peft_type {settings['peft_type']}")
-        if settings.get("init_lora_weights", True) not in STARTS_THAT_KEEP_THE_BASE:
+        if settings.get("init_lora_weights", True) not in PLAIN_INITS:
             found.append(f"init_lora_weights {settings['init_lora_weights']}")
         if found:
             raise UserError(
                 f"{self.name} is not plain LoRA ({found[0]}): merge it with peft, and use that as the model"
             )
 
-    def _sort(self, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    def _parse_tensors(self, tensors: dict[str, Tensor], settings: dict[str, Any]) -> None:
         if not tensors:
             raise ValueError("it holds no weights")
         for key, tensor in tensors.items():
@@ -98,14 +96,14 @@ class Adapter:
                 continue
             stem = key.rpartition(".lora_")[0]
             module, a, b = stem.removeprefix(PREFIX), tensors[f"{stem}.lora_A.weight"], tensors[f"{stem}.lora_B.weight"]
-            own_alphas = (settings.get("alpha_pattern") or {}).items()
-            alpha = next((n for p, n in own_alphas if re.fullmatch(rf"(.*\.)?({p})", module)), settings["lora_alpha"])
+            alphas = (settings.get("alpha_pattern") or {}).items()
+            alpha = next((n for p, n in alphas if re.fullmatch(rf"(.*\.)?({p})", module)), settings["lora_alpha"])
             scale = alpha / (len(a) ** 0.5 if settings.get("use_rslora") else len(a))
             self.updates[name_in_memory(f"{module}.weight")] = LowRank(a, b, scale)
 
 
 def write_adapter(folder: Path, base: str, earlier: Sequence[Adapter], trained: dict[str, LowRank]) -> None:
-    """One adapter that does the work of the `earlier` ones and then of `trained`, so that it sits on `base` alone.
+    """Save an adapter equivalent to the `earlier` ones followed by `trained`, which applies directly to `base`.
 
     B1 @ A1 + B2 @ A2 is one product of wider factors: [B1 B2] @ [A1; A2].
     """
@@ -124,9 +122,9 @@ def write_adapter(folder: Path, base: str, earlier: Sequence[Adapter], trained: 
     for name, stack in stacks.items():
         a = torch.cat([update.a.float().cpu() for update in stack])
         b = torch.cat([update.b.float().cpu() * (update.scale / scale) for update in stack], dim=1)
-        stem, spare = PREFIX + name.removesuffix(".weight"), rank - len(a)  # zeros give all layers the same rank
-        tensors[f"{stem}.lora_A.weight"] = torch.cat([a, a.new_zeros(spare, *a.shape[1:])])
-        tensors[f"{stem}.lora_B.weight"] = torch.cat([b, b.new_zeros(len(b), spare, *b.shape[2:])], dim=1)
+        stem, padding = PREFIX + name.removesuffix(".weight"), rank - len(a)  # zeros give all layers the same rank
+        tensors[f"{stem}.lora_A.weight"] = torch.cat([a, a.new_zeros(padding, *a.shape[1:])])
+        tensors[f"{stem}.lora_B.weight"] = torch.cat([b, b.new_zeros(len(b), padding, *b.shape[2:])], dim=1)
     for name, weight in replaced.items():
         module, _, kind = name.rpartition(".")
         tensors[f"{PREFIX}{module}{'.base_layer' if f'{module}.weight' in stacks else ''}.{kind}"] = weight
@@ -150,7 +148,7 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def initial_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """As peft draws them, but seeded by name, so that any number of ranks starts alike. B is 0: no change yet."""
+    """peft's initialization (uniform A, zero B), but seeded by name, so that it is the same for any world size."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     bound = shape[1] ** -0.5
@@ -158,7 +156,7 @@ def initial_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
 
 
 def layers(model: nn.Module) -> dict[str, LoraLayer]:
-    """By the name of the weight that each adapts."""
+    """The LoRA layers, by the name of the weight that each adapts."""
     return {f"{name}.weight": module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
@@ -173,7 +171,7 @@ def disabled(model: nn.Module) -> Iterator[None]:
     adapted = layers(model).values()
     for layer in adapted:
         layer.enable_adapters(False)
-        # peft has just frozen them too, and FSDP decides in its first pass, for good, which weights have gradients.
+        # peft also freezes a disabled adapter, and FSDP records only once, in its first pass, which weights train.
         for factor in (layer.lora_A, layer.lora_B):
             factor.requires_grad_(True)
     try:
@@ -187,10 +185,10 @@ def stochastic_round(weight: Tensor, name: str) -> Tensor:
     """fp32 -> the compute precision, rounding up with a probability that keeps the mean. A bf16 number is unchanged.
 
     The base weight is a bf16 number, and the paper's LoRA moves it less than halfway to the next one, so rounding to
-    the nearest would undo most of the training. The draws depend on the name alone, so every rank and sync agrees.
+    the nearest would undo most of the training. The noise is seeded by name, so every rank and sync agrees.
     """
     if weight.dtype != torch.float32 or devices.compute_dtype() == torch.float32:
         return weight.to(devices.compute_dtype())
     generator = torch.Generator(weight.device).manual_seed(seed_for("rounding", name))
-    bits = torch.randint(DROPPED, weight.shape, generator=generator, dtype=torch.int32, device=weight.device)
-    return bits.add_(weight.view(torch.int32)).bitwise_and_(-DROPPED).view(torch.float32).bfloat16()
+    bits = torch.randint(BF16_STEP, weight.shape, generator=generator, dtype=torch.int32, device=weight.device)
+    return bits.add_(weight.view(torch.int32)).bitwise_and_(-BF16_STEP).view(torch.float32).bfloat16()

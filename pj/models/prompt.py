@@ -7,7 +7,6 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 from jinja2 import TemplateError
@@ -34,7 +33,7 @@ class Prompt:
     pixels: list[Pixels] = field(default_factory=list)  # per image
     images: list[Image] = field(default_factory=list)  # vLLM processes the images itself,
     unexpanded: list[int] = field(default_factory=list)  # so it takes one placeholder token for each
-    features: list[Tensor] = field(default_factory=list)  # what a frozen tower saw, which then replaces the pixels
+    features: list[Tensor] = field(default_factory=list)  # a frozen vision tower's output, which replaces the pixels
 
     @property
     def next_position(self) -> int:
@@ -50,18 +49,10 @@ class Prompt:
 
 
 class PromptEncoder:
-    """One model's way between text and tokens."""
+    """A model's tokenizer, chat template and image processor."""
 
-    def __init__(
-        self,
-        folder: Path,
-        system_messages: dict[str, str],
-        max_pixels: int | None = None,
-        judge_config: dict[str, Any] | None = None,
-    ) -> None:
-        """`remembered` stands in for the folder's judge.json."""
-        judge_config = judge_config or read_judge_file(folder)
-        config = read_model_config(folder)
+    def __init__(self, folder: Path, system_messages: dict[str, str], max_pixels: int | None = None) -> None:
+        judge_config, config = read_judge_file(folder), read_model_config(folder)
         try:
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
             has_defaults = (folder / "generation_config.json").exists()
@@ -75,11 +66,11 @@ class PromptEncoder:
         self.folder, self.family = folder, family_of(config)
         self.context_length: int = config.text_config.max_position_embeddings
         self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
-        self._chosen = system_messages  # the user's, which even a finished prompt gives way to
+        self._overrides = system_messages  # from the user; these replace even a finished prompt's
         self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
         self.image_token = self.processor.image_token_id
         self.pixel_limit = self.family.pixel_limit(images, max_pixels) if max_pixels else {}
-        # Set on the processor itself, so that an export remembers the limit.
+        # Set on the processor itself, so that the limit is saved with an export.
         self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
 
         # Only the stop tokens are taken from the model's generation defaults.
@@ -90,29 +81,29 @@ class PromptEncoder:
         self._markup = _any_of(self._markup_ids)
         self._control = _any_of(token.content for token in added.values() if token.special)
         backend = self.tokenizer.backend_tokenizer
-        self._plain = Tokenizer(backend.model)  # the same tokenizer, knowing no markup
+        self._plain = Tokenizer(backend.model)  # the same tokenizer, without its added tokens
         self._plain.pre_tokenizer = backend.pre_tokenizer
         if backend.normalizer is not None:
             self._plain.normalizer = backend.normalizer
 
     def adopt_system_messages(self, cases: Iterable[Case]) -> None:
-        """Finished prompts bring their own, and a judge must later be asked as it was trained."""
+        """Use each task's most common system message in the finished prompts, so that inference matches training."""
         counts = Counter((task_of(case), text) for case in cases for role, text in case.messages if role == "system")
-        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._chosen
+        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._overrides
 
     def prompt(self, case: Case) -> Prompt:
-        """As the judge is trained: with its thinking opened."""
-        return self.encode(chat_messages(case, self.system_messages, self._chosen), case.images, open_thinking=True)
+        """The prompt as in training, ending with an opened <think>."""
+        return self.encode(chat_messages(case, self.system_messages, self._overrides), case.images, open_thinking=True)
 
     def encode(self, messages: Messages, sources: Sequence[ImageSource], open_thinking: bool) -> Prompt:
         """Without `open_thinking`, the chat template alone decides whether the prompt ends in <think>."""
         messages = deepcopy(messages)
         for message in messages:
-            # A user's text stays text. A system message may name tokens such as <think>, but no control token.
+            # User text never becomes an added token. A system message may hold <think>, but no special token.
             markup = self._control if message["role"] == "system" else self._markup
             for part in message["content"]:
                 if part["type"] == "text":
-                    part["text"] = _defuse(markup, part["text"])
+                    part["text"] = _escape(markup, part["text"])
         text = self._render(messages)
         unexpanded = self._tokenize(text + THINK if open_thinking and not text.endswith(THINK) else text)
 
@@ -132,7 +123,7 @@ class PromptEncoder:
         return Prompt(tokens, torch.cat(positions, 1), slots, [pixels for _, pixels in processed], images, unexpanded)
 
     def check_length(self, prompt: Prompt, max_tokens: int) -> None:
-        """Measured with the images expanded. A long prompt is refused, as a cut could part an image from its tokens."""
+        """Measured with the images expanded. A long prompt is refused, as truncation could split an image."""
         limit = min(max_tokens, self.context_length - 1)
         if len(prompt.tokens) > limit:
             raise UnusableRow(
@@ -144,8 +135,8 @@ class PromptEncoder:
         return self._render(chat_messages(Case(), {})).endswith(THINK)
 
     def completion(self, text: str) -> list[int]:
-        """The tokens of a completion to be taught, with the stop token."""
-        return [*self._tokenize(_defuse(self._control, text.removeprefix(THINK))), self.tokenizer.eos_token_id]
+        """The tokens of an SFT target, with the stop token."""
+        return [*self._tokenize(_escape(self._control, text.removeprefix(THINK))), self.tokenizer.eos_token_id]
 
     def decode(self, tokens: list[int]) -> str:
         """Keeps every tag, as the verdict depends on them; drops only the stop token."""
@@ -162,7 +153,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for i, piece in enumerate(self._markup.split(text)):  # text and markup by turns
+        for i, piece in enumerate(self._markup.split(text)):  # text and markup alternate
             tokens += [self._markup_ids[piece]] if i % 2 else self._plain.encode(piece.replace(BREAK, "")).ids
         return tokens
 
@@ -183,5 +174,5 @@ def _any_of(words: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})")
 
 
-def _defuse(markup: re.Pattern[str], text: str) -> str:
+def _escape(markup: re.Pattern[str], text: str) -> str:
     return markup.sub(lambda match: BREAK.join(match[0]), text)

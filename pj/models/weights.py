@@ -22,19 +22,20 @@ from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, read_run_config, read_stored
 
 INDEX = "model.safetensors.index.json"
-JUDGE_FILE = "judge.json"  # what a trained judge remembers besides its weights
+JUDGE_FILE = "judge.json"  # a trained judge's system messages and limits
 JUDGE_FORMAT = 1
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
+MODEL_FILES = [*SMALL_FILES, "*.safetensors"]
 
 
-def model_folder(name: str, patterns: Sequence[str] = (*SMALL_FILES, "*.safetensors")) -> Path:
-    """Of a model on the hub, only the files that match `patterns` are fetched."""
-    return local_or_hub(name, "model", list(patterns))
+def model_folder(name: str, patterns: list[str] = MODEL_FILES) -> Path:
+    """For a model on the hub, only the files that match `patterns` are fetched."""
+    return local_or_hub(name, "model", patterns)
 
 
 def read_model_config(folder: Path) -> PretrainedConfig:
     if is_adapter(folder) and not (folder / "config.json").exists():
-        raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and what it sits on as the model")
+        raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and its base as the model")
     try:
         kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
         if kind not in FAMILIES:
@@ -49,13 +50,10 @@ def tensor_parallel_sizes(folder: Path, local_ranks: int) -> list[int]:
     config = read_model_config(folder)
     text, vision = config.text_config, config.vision_config
     tower_heads = getattr(vision, "num_heads", None) or vision.num_attention_heads
-    split = (local_ranks, text.num_attention_heads, text.intermediate_size, tower_heads, vision.intermediate_size)
-    return [
-        width
-        for width in range(1, local_ranks + 1)
-        if all(size % width == 0 for size in split)
-        and 0 in (text.num_key_value_heads % width, width % text.num_key_value_heads)
-    ]
+    dims = (local_ranks, text.num_attention_heads, text.intermediate_size, tower_heads, vision.intermediate_size)
+    divisors = [tp_size for tp_size in range(1, local_ranks + 1) if all(dim % tp_size == 0 for dim in dims)]
+    kv_heads = text.num_key_value_heads  # split across the ranks, or replicated
+    return [tp_size for tp_size in divisors if kv_heads % tp_size == 0 or tp_size % kv_heads == 0]
 
 
 def read_judge_file(folder: Path) -> dict[str, Any]:
@@ -63,7 +61,7 @@ def read_judge_file(folder: Path) -> dict[str, Any]:
 
 
 class StoredWeights:
-    """A model on disk, as it is once `adapters` are merged in. Its files are mapped, so only what is read is loaded."""
+    """A model on disk, with `adapters` merged in on reading. The files are memory-mapped, so loading is lazy."""
 
     def __init__(self, model: str | Path, adapters: Sequence[str] = ()) -> None:
         self.folder = folder = model_folder(str(model))
@@ -78,7 +76,7 @@ class StoredWeights:
                 "Download it again, or convert it if it has only .bin weights: those are pickles, and are never loaded"
             ) from None
         self.tensors = {key: tensor for tensors in mapped.values() for key, tensor in tensors.items()}
-        self._places = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
+        self._locations = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
         self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
         self.adapters = [Adapter(model_folder(name), name) for name in adapters]
         self.is_bf16 = not adapters and all(tensor.dtype == torch.bfloat16 for tensor in self.tensors.values())
@@ -86,20 +84,20 @@ class StoredWeights:
             self._check_fit(adapter, is_first=position == 0)
 
     def read(self, name: str, shape: torch.Size, rows: slice = slice(None)) -> Tensor:
-        """These rows of the weight that the model in memory calls `name`. The result may still be the file's memory."""
+        """The slice `rows` of the parameter `name`. The result may be a view of the memory-mapped file."""
         if name not in self._by_name or self._by_name[name].shape != shape:
             raise UserError(
                 f"{self.name}: its weights lack {name} of shape {list(shape)}. Download or export the model again"
             )
-        file, key = self._places[name]
-        with safe_open(file, "pt") as stored:  # mapped afresh, so that the pages go when the weight does
+        file, key = self._locations[name]
+        with safe_open(file, "pt") as stored:  # a new mapping, so that its pages are freed with the weight
             weight = stored.get_tensor(key)[rows].to(devices.device())
         for adapter in self.adapters:
             weight = adapter.applied_to(weight, name, rows)
         return weight
 
     def for_engine(self, name: str, shape: torch.Size) -> Tensor:
-        """Whole, and in the compute precision."""
+        """The full weight, in the compute dtype."""
         weight, is_adapted = self.read(name, shape), any(name in adapter.updates for adapter in self.adapters)
         return stochastic_round(weight, name) if is_adapted else weight.to(devices.compute_dtype())
 
@@ -109,7 +107,7 @@ class StoredWeights:
         return {key: value for folder in folders for key, value in read_judge_file(folder).items()}
 
     def fingerprint(self, merged: bool = True) -> str:
-        """Tells models apart by the first numbers of each weight, whatever their place, file layout or precision."""
+        """A hash of the first values of each weight, independent of the model's path, file layout and dtype."""
         tensors = [tensor for name, tensor in sorted(self._by_name.items()) if name != "lm_head.weight"]  # may be tied
         for adapter in self.adapters if merged else ():
             tensors += [torch.tensor(update.scale) * update.b[:64] for _, update in sorted(adapter.updates.items())]
@@ -126,11 +124,11 @@ class StoredWeights:
                     f"{adapter.name} doesn't fit {self.name}, which has no {name} of shape {list(shape)}. "
                     f"It names {adapter.base} as its base; use that, or merge it with peft"
                 )
-        # Our own adapters know their base, and already hold any adapter that their run started from.
+        # Our adapters record their base's fingerprint, and already include any adapter that their run started from.
         expected = read_judge_file(adapter.folder).get("base_fingerprint")
         if expected and not (is_first and expected == self.fingerprint(merged=False)):
             raise UserError(
-                f"{adapter.name} was trained on other weights. It sits on {adapter.base} as it was then, "
+                f"{adapter.name} was trained on other weights. It needs {adapter.base} as it was in training, "
                 "with no other adapter between: give that as its base"
             )
 
@@ -139,12 +137,12 @@ def find_ckpt(ckpt: str) -> tuple[Path, dict[str, Any]]:
     """The model's or adapter's own folder, and its run's config if it has a run."""
     folder = model_folder(ckpt)
     if is_run_folder(folder):
-        folder = _final(folder)
+        folder = _final_export(folder)
     return folder, run_config(folder)
 
 
 def run_config(folder: Path) -> dict[str, Any]:
-    """Of the run that the folder is, or holds an export of. Empty for any other."""
+    """The config of a run folder, or of the run that an export lies in. Empty for any other folder."""
     runs = filter(is_run_folder, [folder, *folder.absolute().parents[:2]])
     return next(map(read_run_config, runs), {})
 
@@ -154,7 +152,7 @@ def is_adapter_ckpt(ckpt: str) -> bool:
 
 
 def locate(ckpt: str, base: str | None = None, base_adapter: str | None = None) -> tuple[StoredWeights, dict[str, Any]]:
-    """Its weights, and its run's config."""
+    """The weights that --ckpt names, and their run's config."""
     folder, run = find_ckpt(ckpt)
     if not is_adapter(folder):
         if base or base_adapter:
@@ -177,20 +175,19 @@ def describe_served(folder: str) -> tuple[dict[str, Any], dict[str, Any], str]:
 
 
 def content_digest(folders: Sequence[Path]) -> str:
-    """Of every byte, since a few small updates may leave any sample of the weights as it was. The ranks share it."""
-    patterns = [*SMALL_FILES, "*.safetensors"]
-    files = [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]
+    """Hashes every byte, since small updates may leave any sampled weights unchanged. The ranks share the work."""
+    files = [path for folder in folders for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
+
+    def numbered_digest(index: int) -> tuple[int, str]:
+        with files[index].open("rb") as file:
+            return index, hashlib.file_digest(file, "sha256").hexdigest()
+
     with ThreadPoolExecutor(4) as pool:
-        mine = list(pool.map(_numbered_digest, ranks.shard(list(enumerate(files)))))
-    return hashlib.sha256(repr(sorted(ranks.all_gather(mine))).encode()).hexdigest()
+        digests = list(pool.map(numbered_digest, ranks.shard(range(len(files)))))
+    return hashlib.sha256(repr(sorted(ranks.all_gather(digests))).encode()).hexdigest()
 
 
-def _numbered_digest(numbered: tuple[int, Path]) -> tuple[int, str]:
-    with numbered[1].open("rb") as file:
-        return numbered[0], hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _final(run: Path) -> Path:
+def _final_export(run: Path) -> Path:
     if not (run / "final").exists():
         raise UserError(f"{run}: this run has no final/ yet. Run its training command again to finish it")
     step = read_judge_file(run / "final").get("step", 0)

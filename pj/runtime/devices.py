@@ -1,4 +1,4 @@
-"""This rank's device: its precision, its link to the other ranks' devices, and the time that a step spends on it."""
+"""This rank's device and dtype, the process group, and timers for the phases of a step."""
 
 import ctypes
 import os
@@ -22,20 +22,19 @@ from pj.runtime.errors import UserError, first_line
 
 T = TypeVar("T")
 
-# Ranks wait for the slowest rollout, which can take hours. The watchdog, not this, notices a rank that has died.
+# Ranks wait for the slowest rollout, which can take hours. Dead ranks are detected by the watchdog instead.
 TIMEOUT = timedelta(hours=24)
-NEEDS_GPU_PARAMETERS = 3e9  # parameters, from which a model needs a GPU
-FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
-shutdown_hooks = ExitStack()  # for what has process groups of its own, which must end before ours
-
-# On recent GPUs SDPA may choose cuDNN, which plans anew for each shape, and ours change at every decoding pass.
-torch.backends.cuda.enable_cudnn_sdp(False)
-
+NEEDS_GPU_PARAMETERS = 3e9  # a model this large needs a GPU
+MIN_DRIVER = {12: 525, 13: 580}  # by CUDA major version
 SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
-_laps: list[tuple[str, float]] = []  # each phase, and when it ended
+shutdown_hooks = ExitStack()  # closes vLLM's process groups, which must be destroyed before ours
+_laps: list[tuple[str, float]] = []  # (phase, end time)
 _open_phases: list[str] = []
+
+# On recent GPUs SDPA may choose cuDNN, which builds a plan for each new shape, and every decoding step has one.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def device() -> torch.device:
@@ -49,12 +48,12 @@ def compute_dtype() -> torch.dtype:
 
 
 def gpu_count() -> int:
-    """Of those that can be used: torch also counts GPUs whose driver is too old for it."""
+    """Usable GPUs only: torch's count includes those whose driver is too old."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def why_no_gpu() -> str:
-    """Every likely cause with its remedy, since mending one wouldn't be enough."""
+    """Every likely cause with its remedy, since there may be several to fix."""
     causes, driver, visible = [], _cuda_of_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
     needed = int((torch.version.cuda or "0").partition(".")[0])
     if not needed:
@@ -62,7 +61,7 @@ def why_no_gpu() -> str:
     if driver is None:
         causes.append("there is no NVIDIA device or driver: check nvidia-smi, and give a container --gpus all")
     elif driver[0] < needed:
-        newer = f"driver {FIRST_DRIVER[needed]} or later" if needed in FIRST_DRIVER else "a newer driver"
+        newer = f"driver {MIN_DRIVER[needed]} or later" if needed in MIN_DRIVER else "a newer driver"
         causes.append(
             f"the NVIDIA driver is too old: it runs CUDA {driver[0]}.{driver[1]}, and this torch is built for "
             f"{torch.version.cuda}. Use {newer}, or builds of torch and vLLM for CUDA {driver[0]}"
@@ -87,13 +86,13 @@ def _cuda_of_driver() -> tuple[int, int] | None:
 
 
 def load_flash_attn() -> Callable[..., torch.Tensor] | None:
-    """Its variable-length kernel, if it is installed and works."""
+    """flash-attn's variable-length kernel, or None if the package is missing or broken."""
     if not torch.cuda.is_available() or find_spec("flash_attn") is None:
         return None
     try:
         from flash_attn import flash_attn_varlen_func
     except (ImportError, OSError, RuntimeError) as error:  # as when it was built against another torch
-        # vLLM does without a flash-attn that is absent, but dies of a broken one. This makes it look absent.
+        # vLLM runs without flash-attn but crashes on a broken install, so make the package look absent.
         sys.modules["flash_attn"] = None  # type: ignore[assignment]
         if int(os.environ.get("LOCAL_RANK", 0)) == 0:
             print(
@@ -106,7 +105,7 @@ def load_flash_attn() -> Callable[..., torch.Tensor] | None:
 
 
 def trim_heap() -> None:
-    """On a CPU, glibc sits on a pass's freed activations, in pieces that the next pass can't all use."""
+    """On a CPU, return freed activations to the OS. glibc would keep them, too fragmented to reuse."""
     if not torch.cuda.is_available() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -126,18 +125,18 @@ def process_group() -> Iterator[None]:
     else:
         dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
     yield
-    time.sleep(0.1)  # gloo's threads abort the process if Python is gone before they have let go of the last tensors
+    time.sleep(0.1)  # gloo's threads abort the process if Python exits before they release their last tensors
     shutdown_hooks.close()
-    # Not after an error, when it would wait for ranks that are elsewhere. vLLM may have done it as it shut down.
+    # Skipped after an error, when it would hang on the other ranks. vLLM's shutdown may have destroyed the group.
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def all_to_all(parcels: list[T]) -> list[T]:
-    """Sends parcels[r] to rank r, and returns what each rank has sent to this one."""
+def all_to_all(outgoing: list[T]) -> list[T]:
+    """Sends outgoing[r] to rank r, and returns what each rank has sent to this one."""
     if ranks.world_size() == 1:
-        return parcels
-    pickled = [pickle.dumps(parcel) for parcel in parcels]
+        return outgoing
+    pickled = [pickle.dumps(item) for item in outgoing]
     sizes = ranks.all_gather([list(map(len, pickled))])  # by sender, then by receiver
     incoming = [row[ranks.rank()] for row in sizes]
     sent = torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8).to(device())
@@ -157,7 +156,7 @@ def start_timing() -> None:
 
 @contextmanager
 def timed(phase: str) -> Iterator[None]:
-    """A block or a decorator. A nested phase's time is its own, and time between two phases counts for the later."""
+    """Time a block or a function, excluding nested phases. Time between two phases is added to the later one."""
     if _open_phases:
         _laps.append((_open_phases[-1], now()))
     _open_phases.append(phase)
@@ -169,12 +168,12 @@ def timed(phase: str) -> Iterator[None]:
 
 
 def timing_metrics() -> dict[str, float]:
-    """On the time since `start_timing`, as means over the ranks, which must all call this."""
+    """Seconds per phase since `start_timing`, averaged over the ranks. Every rank must call this."""
     mine: dict[str, float] = defaultdict(float)
     for (_, began), (phase, ended) in pairwise(_laps):
         mine[phase] += ended - began
-    everyones = ranks.all_gather([mine])
-    seconds = {phase: fmean(times[phase] for times in everyones) for phase in SAMPLING_PHASES + UPDATE_PHASES}
+    by_rank = ranks.all_gather([mine])
+    seconds = {phase: fmean(times[phase] for times in by_rank) for phase in SAMPLING_PHASES + UPDATE_PHASES}
     return {
         "seconds": sum(seconds.values()),
         "sample_seconds": sum(seconds[phase] for phase in SAMPLING_PHASES),

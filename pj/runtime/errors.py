@@ -1,4 +1,4 @@
-"""Mistakes of the user's, and how a command reports them."""
+"""User errors, and how a command reports them."""
 
 import io
 import os
@@ -25,7 +25,7 @@ def exit_on_user_error() -> Iterator[None]:
         yield
     except UserError as error:
         if int(os.environ.get("RANK", 0)) != 0:
-            time.sleep(10)  # torchrun stops every rank when one exits: let rank 0 speak first, and alone
+            time.sleep(10)  # torchrun stops every rank when one exits: let only rank 0 print
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""The processes of a run, and the seeds that keep its result independent of them.
+"""Ranks and collectives, and the seeds that make a run's result independent of the world size.
 
 Plain `python` is a world of one rank, so there is a single code path.
 """
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def distributed() -> Any:
-    """torch.distributed, if the ranks have joined. It isn't imported here: a judge on a server needs no torch."""
+    """torch.distributed if it is initialized, else None. Not imported here: a judge on a server needs no torch."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_initialized() else None
 
@@ -37,7 +37,7 @@ def is_main() -> bool:
 
 
 def node() -> int:
-    """Known by its first rank."""
+    """This node's id, which is its first rank."""
     return rank() - int(os.environ.get("LOCAL_RANK", 0)) if distributed() else 0
 
 
@@ -61,13 +61,13 @@ def all_gather(items: list[T], among: "ProcessGroup | None" = None) -> list[T]:
 
 
 def once_per_node(work: Callable[[], T]) -> T:
-    """Every rank must call this. The first of each node does the work, and the others wait for its result."""
+    """Local rank 0 calls `work`, and the node's other ranks get its result. Every rank must call this."""
     results: list[Any] = all_gather([work() if rank() == node() else None])
     return results[node()]
 
 
 def all_mean(values: "Tensor") -> float:
-    """Over all the values of all the ranks."""
+    """The mean of all elements on all ranks."""
     totals, counts = zip(*all_gather([(values.sum().item(), values.numel())]), strict=True)
     return sum(totals) / sum(counts)
 
@@ -77,9 +77,9 @@ def barrier() -> None:
 
 
 def seed_for(*key: int | str) -> int:
-    """Every random choice is seeded by what it is for, so none depends on the rank, the batch or a resume.
+    """Every random choice is seeded by a key that names its purpose, so none depends on rank, batch or resume.
 
-    A hash, because neighbouring seeds are not independent in every sampler.
+    The key is hashed because neighbouring seeds are not independent in every sampler.
     """
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8]) >> 1
 

@@ -1,4 +1,4 @@
-"""What we store on disk: atomic writes, format numbers, a folder's lock, and what a run folder holds."""
+"""Files on disk: atomic writes, format versions, the lock on out_dir, and reading a run folder."""
 
 import errno
 import fcntl
@@ -16,37 +16,14 @@ from safetensors import SafetensorError
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line
 
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 2  # format 1 also held the frozen weights, and knew no best step or unfinished validation
-
-
-def free_bytes(folder: Path) -> int:
-    """On the disk that holds this folder, or would."""
-    return shutil.disk_usage(_nearest_existing(folder)).free
-
-
-def disk_error(target: Path, error: BaseException) -> UserError:
-    free = free_bytes(target.parent)
-    return UserError(
-        f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
-        "is full, make room and run the same command again: what was saved before is intact"
-    )
-
-
-@contextmanager
-def catch_disk_errors(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, OSError) and error.errno not in DISK_FAULTS:
-            raise
-        raise disk_error(target, error) from None
+CHECKPOINT_FORMAT = 2  # format 1 includes the frozen weights, and has no best step or pending validation
 
 
 @contextmanager
 def atomic_write(target: Path) -> Iterator[TextIO]:
-    """A scratch file that replaces `target` only if the block succeeds."""
+    """A temporary file that replaces `target` only if the block succeeds."""
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not an ordinary file, so it won't be replaced. Choose another name")
     target = target.resolve()  # write through a link
@@ -67,37 +44,14 @@ def atomic_write(target: Path) -> Iterator[TextIO]:
             partial.unlink()
 
 
-def require_writable(folder: Path) -> None:
-    """Before hours of work that would have nowhere to go."""
-    nearest = _nearest_existing(folder)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(
-            f"{folder} can't be written, as {nearest} is not a folder that you may write in. Choose another"
-        )
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2) + "\n")
 
 
-def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        require_known_format(path, content["format"], newest_format)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by Perception-Judge: {first_line(error)}") from None
-    return content
-
-
-def require_known_format(path: Path, found: int, newest: int) -> None:
-    if found > newest:
-        raise UserError(f"{path} has format {found}, newer than this version reads: upgrade it")
-
-
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """A scratch folder for the ranks to fill. It becomes `target` only once all have finished."""
+    """A temporary folder for the ranks to fill. It becomes `target` only once all have finished."""
     partial, replaced = (target.with_name(f".{target.name}.{state}") for state in ("partial", "replaced"))
     with catch_disk_errors(target):
         if ranks.is_main():
@@ -113,65 +67,77 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         ranks.barrier()
         if ranks.is_main():
             for path in [*partial.rglob("*"), partial]:
-                _flush(path)
+                _fsync(path)
             if target.exists():
                 target.rename(replaced)
             partial.rename(target)
-            _flush(target.parent)
+            _fsync(target.parent)
             shutil.rmtree(replaced, ignore_errors=True)
         ranks.barrier()
 
 
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
-
-
-def _flush(path: Path) -> None:
-    """To the disk itself, so that a power cut can't take the new folder after the old one is deleted."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno in DISK_FAULTS:  # some network file systems merely can't flush a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def lock_folder(out_dir: str) -> Iterator[None]:
-    """One command at a time in a folder, and the same folder for all of its ranks."""
+    """Lock out_dir against other runs, and check that all ranks see the same folder."""
     folder = Path(out_dir).expanduser()
     lock_file, token = folder / ".lock", ranks.all_gather([uuid.uuid4().hex.encode()])[0]
-    with ExitStack() as held:
+    with ExitStack() as stack:
         if ranks.is_main():
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(lock_file.open("ab", buffering=0))
+            except OSError as error:
+                raise UserError(f"out_dir {folder} can't be written: {first_line(error)}. Choose another") from None
             with catch_disk_errors(lock_file):
-                _lock(held.enter_context(_open_for_run(lock_file)), token)
+                _lock(file, token)
         ranks.barrier()
         if not ranks.is_main() and not (lock_file.exists() and lock_file.read_bytes() == token):
             raise UserError(f"rank {ranks.rank()} doesn't see rank 0's {folder}: put out_dir on a shared disk")
         yield
 
 
-def _open_for_run(path: Path) -> BinaryIO:
+@contextmanager
+def catch_disk_errors(target: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("ab", buffering=0)
-    except OSError as error:
-        raise UserError(f"out_dir {path.parent} can't be written: {first_line(error)}. Choose another") from None
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in DISK_ERRNOS:
+            raise
+        raise disk_error(target, error) from None
 
 
-def _lock(file: BinaryIO, token: bytes) -> None:
+def disk_error(target: Path, error: BaseException) -> UserError:
+    free = free_bytes(target.parent)
+    return UserError(
+        f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
+        "is full, make room and run the same command again: what was saved before is intact"
+    )
+
+
+def free_bytes(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def require_writable(folder: Path) -> None:
+    """Fail early, not after hours of work."""
+    nearest = _nearest_existing(folder)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{folder} can't be written, as {nearest} is not a writable folder. Choose another")
+
+
+def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        folder = Path(file.name).parent
-        raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
-    except OSError:
-        print("warning: out_dir's file system has no locks, so a second run in it would go unnoticed")
-    file.truncate(0)
-    file.write(token)
-    os.fsync(file.fileno())
+        content = json.loads(path.read_bytes())
+        require_known_format(path, content["format"], newest_format)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or was not written by Perception-Judge: {first_line(error)}") from None
+    return content
+
+
+def require_known_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} has format {found}, newer than this version reads: upgrade it")
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -189,3 +155,32 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
     return read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT)
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def _fsync(path: Path) -> None:
+    """Otherwise a power cut could lose the new folder after the old one is deleted."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in DISK_ERRNOS:  # some network file systems just can't fsync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _lock(file: BinaryIO, token: bytes) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        folder = Path(file.name).parent
+        raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
+    except OSError:
+        print("warning: out_dir's file system has no locks, so a second run in it would go unnoticed")
+    file.truncate(0)
+    file.write(token)
+    os.fsync(file.fileno())

@@ -1,6 +1,6 @@
-"""How a run ends early: a signal stops every rank where the run can be saved, and one rank's error ends them all.
+"""Early exits: a signal stops all ranks at a point where the run can be saved, and an error on one rank ends all.
 
-A rank that waits in a collective hears nothing, so each has a thread that watches the launcher's key-value store.
+A rank that is blocked in a collective can't react, so each has a thread that polls the launcher's key-value store.
 """
 
 import json
@@ -27,7 +27,7 @@ from pj.runtime.errors import UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.2
-MAX_SILENT_SECONDS = 600  # then a rank, or the launcher, is taken for dead
+MAX_SILENT_SECONDS = 600  # after this, a rank or the launcher is presumed dead
 
 
 class Stopped(Exception):
@@ -36,7 +36,7 @@ class Stopped(Exception):
 
 @dataclass
 class _State:
-    signal: int = 0  # which one some rank has received
+    signal: int = 0  # the signal that any rank has received, or 0
     first_ctrl_c: float | None = None
     deferred: bool = False  # there is work to save, so the main thread does the stopping
 
@@ -58,7 +58,7 @@ def deferred_signals() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Work that can be done again. It may raise Stopped on any rank, and is then left with Stopped on all."""
+    """Marks work that is safe to redo. If any rank has received a signal, the block raises Stopped on all ranks."""
     with suppress(Stopped):
         yield
     with timed("idle"):  # ranks wait here for the one with the longest sample
@@ -74,16 +74,16 @@ def watch() -> Iterator[None]:
     try:
         yield
     except Stopped:
-        watchdog.meet("saved")
-        watchdog.end_all(*_stop_notice())
+        watchdog.barrier("saved")
+        watchdog.exit_all(*_signal_exit())
     except (Exception, SystemExit) as error:
         if watchdog.size == 1:
-            watchdog.retire()
+            watchdog.close()
             raise
         if isinstance(error, UserError):
-            watchdog.end_all(2, f"error: {error}")
-        watchdog.end_all(1, f"rank {watchdog.rank} failed:\n{traceback.format_exc().rstrip()}")
-    watchdog.retire()
+            watchdog.exit_all(2, f"error: {error}")
+        watchdog.exit_all(1, f"rank {watchdog.rank} failed:\n{traceback.format_exc().rstrip()}")
+    watchdog.close()
 
 
 def _catch_signals() -> int:
@@ -96,7 +96,7 @@ def _catch_signals() -> int:
         signal.set_wakeup_fd(-1)
         for number, handler in previous.items():
             signal.signal(number, handler)
-        release()
+        unblock()
 
     reader, writer = os.pipe()
     for end in (reader, writer):
@@ -104,11 +104,11 @@ def _catch_signals() -> int:
     signal.set_wakeup_fd(writer)
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     previous = {n: signal.signal(n, on_signal) for n in STOP_SIGNALS if not (n == signal.SIGHUP and under_nohup)}
-    # Processes that a reward function forks must still die when it says so, however soon, and not stop the run.
-    hold, release = (
+    # Processes that a reward function forks must stay killable from the start, without stopping the run.
+    block, unblock = (
         partial(signal.pthread_sigmask, how, STOP_SIGNALS) for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
     )
-    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=undo)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=undo)
     return reader
 
 
@@ -116,7 +116,7 @@ def _read_signals(pipe: int) -> None:
     with suppress(BlockingIOError):
         for number in filter(STOP_SIGNALS.__contains__, os.read(pipe, 4096)):
             _state.signal = _state.signal or number
-            # Pressed again, and not merely delivered twice. torchrun passes a second Ctrl-C on as SIGTERM.
+            # A second Ctrl-C (which torchrun forwards as SIGTERM), as opposed to one signal delivered twice.
             if _state.first_ctrl_c and time.monotonic() - _state.first_ctrl_c > 1:
                 _state.deferred = False
             if number == signal.SIGINT:
@@ -129,32 +129,32 @@ class _Watchdog:
     def __init__(self) -> None:
         assert dist.group.WORLD is not None
         self.rank, self.size, self.node = ranks.rank(), ranks.world_size(), ranks.node()
-        # A connection of its own, since NCCL's can be busy for long; keys of its own, since torchrun may restart us.
+        # A separate connection, since NCCL's can be busy for long; a unique prefix, since torchrun may restart us.
         self.store = dist.PrefixStore(
             ranks.all_gather([uuid.uuid4().hex])[0], dist.group.WORLD.get_group_store().clone()
         )
         self.store.set_timeout(timedelta(seconds=MAX_SILENT_SECONDS))
         self.signals = _catch_signals()
-        self.retired, self.ending = threading.Event(), threading.Lock()
-        self.thread = threading.Thread(target=self._keep_watch, daemon=True)
+        self.closed, self.ending = threading.Event(), threading.Lock()
+        self.thread = threading.Thread(target=self._poll, daemon=True)
         self.thread.start()
 
-    def meet(self, place: str, seconds: float = math.inf) -> None:
-        """Wait for all ranks to get this far."""
+    def barrier(self, key: str, seconds: float = math.inf) -> None:
+        """Wait for all ranks through the store, for at most `seconds`."""
         with suppress(dist.DistError):
-            deadline, arrived = time.monotonic() + seconds, self.store.add(place, 1)
+            deadline, arrived = time.monotonic() + seconds, self.store.add(key, 1)
             while arrived < self.size and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 4)
-                arrived = self.store.add(place, 0)
+                arrived = self.store.add(key, 0)
 
-    def retire(self) -> None:
-        self.meet("finished")
-        self.retired.set()
+    def close(self) -> None:
+        self.barrier("finished")
+        self.closed.set()
         self.thread.join()
-        self.meet("retired", seconds=5)  # the store may live in rank 0's process
+        self.barrier("retired", seconds=5)  # the store may live in rank 0's process
 
-    def end_all(self, status: int, message: str) -> NoReturn:
-        """The first reason given wins, as later ones are its consequences. Each node prints it once."""
+    def exit_all(self, status: int, message: str) -> NoReturn:
+        """Exit on every rank. The first message wins, as later ones are its consequences. Each node prints it once."""
         self.ending.acquire()  # never released: the other thread has nothing left to do
         is_first_on_node = True
         with suppress(dist.DistError):
@@ -165,36 +165,36 @@ class _Watchdog:
         with suppress(OSError):
             if is_first_on_node:
                 print(message, file=sys.stderr, flush=True)
-        self.meet("informed", seconds=5)  # the store goes with the first node
+        self.barrier("informed", seconds=5)  # the store disappears when the first node exits
         os._exit(status)  # an ordinary exit would wait for the collectives under way
 
-    def _keep_watch(self) -> None:
+    def _poll(self) -> None:
         store, neighbour = self.store, (self.rank + 1) % self.size
-        beats, silent_polls, announced = 0, 0, False
+        heartbeats, silent_polls, announced = 0, 0, False
         try:
-            while not self.retired.wait(POLL_SECONDS):
+            while not self.closed.wait(POLL_SECONDS):
                 _read_signals(self.signals)
                 if store.check(["ending"]):
-                    self.end_all(*json.loads(store.get("ending")))
+                    self.exit_all(*json.loads(store.get("ending")))
                 if _state.signal:
                     store.set("signal", str(_state.signal))
                 elif store.check(["signal"]):
                     _state.signal = int(store.get("signal"))
                 if _state.signal and not _state.deferred:
-                    self.end_all(*_stop_notice())
+                    self.exit_all(*_signal_exit())
                 if _state.signal and not announced:
                     ranks.print0("stopping as soon as the run can be saved; Ctrl-C again to stop without saving")
                     announced = True
 
                 # A killed rank reports nothing, and NCCL on another node could wait for it until the time-out.
                 store.add(f"beats/{self.rank}", 1)
-                earlier, beats = beats, store.add(f"beats/{neighbour}", 0)
-                silent_polls = silent_polls + 1 if beats == earlier else 0
+                earlier, heartbeats = heartbeats, store.add(f"beats/{neighbour}", 0)
+                silent_polls = silent_polls + 1 if heartbeats == earlier else 0
                 if silent_polls * POLL_SECONDS > MAX_SILENT_SECONDS:
-                    self.end_all(1, f"rank {neighbour} has been silent for {MAX_SILENT_SECONDS} seconds")
+                    self.exit_all(1, f"rank {neighbour} has been silent for {MAX_SILENT_SECONDS} seconds")
         except dist.DistError:
-            self.end_all(1, f"rank {self.rank} has lost its launcher, and ends")
+            self.exit_all(1, f"rank {self.rank} has lost its launcher, and exits")
 
 
-def _stop_notice() -> tuple[int, str]:
+def _signal_exit() -> tuple[int, str]:
     return 128 + _state.signal, f"stopped by {signal.Signals(_state.signal).name}: run the same command to go on"

@@ -22,7 +22,6 @@ from pj.config import Config
 from pj.fsdp import full_weight
 from pj.models import lora
 from pj.models.families import name_in_memory
-from pj.models.lora import write_adapter
 from pj.models.prompt import THINK, PromptEncoder
 from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
 from pj.policy import Policy
@@ -30,7 +29,7 @@ from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import CHECKPOINT_FORMAT, atomic_folder, checkpoints_in, disk_error, write_json
 
-INDEX_PARTS = {  # all that torch's pickled index of a checkpoint may name, besides dtypes
+SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickled .metadata may load
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
         *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
@@ -39,10 +38,9 @@ INDEX_PARTS = {  # all that torch's pickled index of a checkpoint may name, besi
     "torch.serialization": ("_get_layout",),
     "torch": ("Size",),
     "pathlib": ("PosixPath",),
-    "pathlib._local": ("PosixPath",),  # its place in Python 3.13
+    "pathlib._local": ("PosixPath",),  # its module in Python 3.13
 }
-
-MAX_FILE_BYTES = 2**31  # and so the most that rank 0 holds at once, unless one tensor is larger
+MAX_FILE_BYTES = 2**31  # per exported shard: the most that rank 0 holds at once, unless one tensor is larger
 THINK_SWITCH = "{% if open_thinking and add_generation_prompt %}" + THINK + "{% endif %}"
 
 
@@ -60,11 +58,11 @@ def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: di
 
 
 def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """Runs no code of the checkpoint's, which torch's own reader and planner would."""
+    """Unlike torch's default reader and planner, this never runs code from the checkpoint."""
     try:
         dcp.load(_state(policy, optimizer), storage_reader=_Reader(checkpoint), planner=_TensorsOnly())
     except dcp.CheckpointException as error:
-        raise _not_loaded(checkpoint, _cause(error)) from None
+        raise _load_error(checkpoint, _cause(error)) from None
 
 
 def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
@@ -73,7 +71,7 @@ def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
 
 
 def prune(folder: Path, last: int, best_step: int | None) -> None:
-    """Keep the last few and the best, and nothing that a killed run left half written."""
+    """Keep the `last` newest checkpoints and the best one. Delete the rest, and any partial ones."""
     if not ranks.is_main():
         return
     for old in checkpoints_in(folder)[:-last]:
@@ -91,10 +89,10 @@ def _state(policy: nn.Module, optimizer: Optimizer | None) -> dict[str, Any]:
     return state | ({"optimizer": {"state": moments}} if moments else {})
 
 
-class _IndexUnpickler(pickle.Unpickler):
+class _SafeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and name not in INDEX_PARTS.get(module, ()):
+        if not is_dtype and name not in SAFE_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"its .metadata names {module}.{name}, which could run code")
         return super().find_class(module, name)
 
@@ -103,9 +101,9 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(checkpoint)
         try:  # now, as torch would log a traceback for a failure in read_metadata
-            self.index = _IndexUnpickler(io.BytesIO((checkpoint / ".metadata").read_bytes())).load()
+            self.index = _SafeUnpickler(io.BytesIO((checkpoint / ".metadata").read_bytes())).load()
         except Exception as error:  # a damaged pickle can raise anything
-            raise _not_loaded(checkpoint, error) from None
+            raise _load_error(checkpoint, error) from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self.index
@@ -113,10 +111,10 @@ class _Reader(dcp.FileSystemReader):
 
 class _TensorsOnly(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        raise ValueError(f"its {read_item.dest_index.fqn} is no tensor but a pickle, which could run code")
+        raise ValueError(f"its {read_item.dest_index.fqn} is a pickle instead of a tensor, which could run code")
 
 
-def _not_loaded(checkpoint: Path, cause: BaseException) -> UserError:
+def _load_error(checkpoint: Path, cause: BaseException) -> UserError:
     return UserError(f"{checkpoint} can't be loaded ({first_line(cause)}). Move it away to resume from the one before")
 
 
@@ -127,7 +125,7 @@ def _cause(error: dcp.CheckpointException) -> BaseException:
 def export(
     policy: Policy, encoder: PromptEncoder, source: StoredWeights, target: Path, config: Config, step: int
 ) -> None:
-    """With any adapter merged in. One that was trained is also written alone, into adapter/."""
+    """Save the policy with any adapter merged in. A trained adapter is also saved on its own, in adapter/."""
     judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": step}
     judge |= {"max_response_tokens": config.max_response_tokens}
     with atomic_folder(target) as folder:
@@ -138,13 +136,13 @@ def export(
             _write_processor(encoder, folder)
             write_json(folder / JUDGE_FILE, judge)
         if ranks.is_main() and trained:
-            write_adapter(folder / "adapter", source.name, source.adapters, trained)
+            lora.write_adapter(folder / "adapter", source.name, source.adapters, trained)
             judge |= {"max_pixels": config.max_pixels, "base_fingerprint": source.fingerprint(merged=False)}
             write_json(folder / "adapter" / JUDGE_FILE, judge)
 
 
 def exported_tensor(policy: Policy, source: StoredWeights, key: str) -> Tensor:
-    """A source may also store a tied head, or things that the model has no use for. All of them stay."""
+    """The export keeps every key of the source, including a tied head and tensors that the model doesn't use."""
     name = name_in_memory(key)
     return full_weight(policy, name) if name in policy.weight_names or name == "lm_head.weight" else source.tensors[key]
 
@@ -167,7 +165,7 @@ def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
 
 
 def _write_processor(encoder: PromptEncoder, folder: Path) -> None:
-    """A server sees only the chat template, so that gets a switch to open the thinking as training did."""
+    """A server sees only the chat template, so add an `open_thinking` switch that opens <think> as in training."""
     encoder.processor.save_pretrained(folder)
     if not encoder.template_opens_thinking() and THINK_SWITCH not in encoder.processor.chat_template:
         template = folder / "chat_template.jinja"

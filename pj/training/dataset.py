@@ -23,12 +23,8 @@ class Dataset:
     config: Config
 
     @property
-    def steps_per_epoch(self) -> int:
-        return len(self.train) // self.config.prompts_per_step  # the last partial batch is dropped
-
-    @property
     def steps(self) -> int:
-        steps = self.config.epochs * self.steps_per_epoch
+        steps = self.config.epochs * (len(self.train) // self.config.prompts_per_step)  # drops the last partial batch
         return steps if self.config.max_steps is None else min(steps, self.config.max_steps)
 
     @property
@@ -65,7 +61,7 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
 
 
 def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tuple[list[Case], list[Skipped]]:
-    """Try every row now, each rank its share, so that none can end the run hours later."""
+    """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
     cases, skipped = read_cases(source, split, ImageSpool())
     failures = []
     for row in ranks.shard(range(len(cases))):

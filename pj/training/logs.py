@@ -29,7 +29,7 @@ class Logs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.wandb: Any = None
-        self.clock: tuple[int, float] | None = None  # a step, and when it ended
+        self.started: tuple[int, float] | None = None  # (step, end time), from which the time left is estimated
 
     def sizes(self) -> dict[str, int]:
         paths = [self.folder / name for name in (METRICS, ROLLOUTS)]
@@ -44,18 +44,15 @@ class Logs:
         path = self.folder / SKIPPED
         if rows and ranks.is_main():
             listed = set(path.read_text().splitlines()) if path.exists() else set()
-            self._append(SKIPPED, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
+            self.append(SKIPPED, [line for line in map(asdict, rows) if json.dumps(line) not in listed])
             ranks.print0(f"{len(rows)} skipped rows are listed in {path}")
 
     def skipped_rows(self) -> set[str]:
         path = self.folder / SKIPPED
         return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
 
-    def add_rollouts(self, rollouts: list[dict[str, Any]]) -> None:
-        self._append(ROLLOUTS, rollouts)
-
     def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        self._append(METRICS, [{"step": step, **metrics}])
+        self.append(METRICS, [{"step": step, **metrics}])
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         ranks.print0(self._status_line(step, steps, metrics))
@@ -86,12 +83,12 @@ class Logs:
         if self.wandb:
             self.wandb.finish()
 
-    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
+    def append(self, name: str, lines: list[dict[str, Any]]) -> None:
         if ranks.is_main():
             with catch_disk_errors(self.folder / name), open(self.folder / name, "a") as log:
                 log.writelines(json.dumps(line) + "\n" for line in lines)
                 log.flush()
-                os.fsync(log.fileno())  # a checkpoint will count on these bytes
+                os.fsync(log.fileno())  # a checkpoint records the log's size
 
     def _status_line(self, step: int, steps: int, metrics: dict[str, float]) -> str:
         parts = [f"step {step}/{steps}"]
@@ -100,9 +97,9 @@ class Logs:
                 "reward {reward:.3f} | loss {loss:+.4f} | kl {kl:.4f} | grad {grad_norm:.2f} | gap {engine_gap:.0e} | "
                 "tokens {response_tokens:.0f} | {seconds:.1f}s".format(**metrics)
             )
-            self.clock = self.clock or (step - 1, time.monotonic() - metrics["seconds"])
-            pace = (time.monotonic() - self.clock[1]) / (step - self.clock[0])
-            parts.append(f"left {timedelta(seconds=round(pace * (steps - step)))}")
+            self.started = self.started or (step - 1, time.monotonic() - metrics["seconds"])
+            seconds_per_step = (time.monotonic() - self.started[1]) / (step - self.started[0])
+            parts.append(f"left {timedelta(seconds=round(seconds_per_step * (steps - step)))}")
         if "val/reward" in metrics:
             parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
         return " | ".join(parts)
@@ -139,8 +136,8 @@ def describe_rollouts(
     }
     if not any(line["reward"] for line in lines):
         ranks.print0(
-            f"warning: every reward in step {step} is 0, so it teaches nothing. {_why_no_reward(metrics, config)} "
-            f"One completion: {excerpt(lines[0]['text'])!r}"
+            f"warning: every reward in step {step} is 0, so there is no learning signal. "
+            f"{_why_no_reward(metrics, config)} One completion: {excerpt(lines[0]['text'])!r}"
         )
     return lines, metrics
 
@@ -150,4 +147,4 @@ def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
         return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
     if (truncated := metrics["truncated"]) > 0.5:
         return f"{truncated:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
-    return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to teach it."
+    return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to run SFT first."

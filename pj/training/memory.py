@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 from pj.config import Config
 from pj.engines import CPU_CACHE_BYTES, choose_engine
@@ -45,7 +46,7 @@ PAPER_MACHINE = Machine(ranks=8, memory=79 * GIB)  # what an 80 GB GPU has
 
 
 class Count(NamedTuple):
-    """Of parameters."""
+    """Numbers of parameters."""
 
     total: int
     trained: int
@@ -55,16 +56,12 @@ class Count(NamedTuple):
 class Architecture:
     model: Count
     layer: Count  # the largest
-    root: Count  # all that is in no layer
-    layers: int
-    width: int
-    mlp_width: int
-    query_width: int
-    key_width: int
-    vocabulary: int
+    root: Count  # everything outside the layers: FSDP's root unit
+    text: PretrainedConfig
+    vision: PretrainedConfig
+    q_size: int  # heads * head_dim
+    kv_size: int
     tower_layers: int
-    tower_width: int
-    tower_mlp_width: int
     patches_per_token: int
     tower_is_trained: bool
 
@@ -85,58 +82,54 @@ def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architec
 
     model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank).subset(PolicyOptions)).model
     whole, layers = count(model), [count(layer) for layer in layers_of(model)]
-    text, vision = model.config.text_config, model.config.vision_config
-    head_size = model.get_decoder().layers[0].self_attn.head_dim
+    text, head_dim = model.config.text_config, model.get_decoder().layers[0].self_attn.head_dim
     return Architecture(
         model=whole,
         layer=max(layers),
         root=Count(whole.total - sum(c.total for c in layers), whole.trained - sum(c.trained for c in layers)),
-        layers=text.num_hidden_layers,
-        width=text.hidden_size,
-        mlp_width=text.intermediate_size,
-        query_width=text.num_attention_heads * head_size,
-        key_width=text.num_key_value_heads * head_size,
-        vocabulary=text.vocab_size,
+        text=text,
+        vision=model.config.vision_config,
+        q_size=text.num_attention_heads * head_dim,
+        kv_size=text.num_key_value_heads * head_dim,
         tower_layers=len(layers) - text.num_hidden_layers,
-        tower_width=vision.hidden_size,
-        tower_mlp_width=vision.intermediate_size,
         patches_per_token=family_of(model.config).patches_per_token,
         tower_is_trained=not (freeze_vision or lora_rank),
     )
 
 
-def resident(shape: Architecture, config: Config, machine: Machine) -> float:
+def resident(arch: Architecture, config: Config, machine: Machine) -> float:
     """What the trainer holds all the time: its shards of the weights, Adam's moments and the reference."""
-    total, trained = shape.model
+    total, trained = arch.model
     weights = 4 * trained + machine.itemsize * (total - trained)
     moments = 0 if config.offload_optimizer and machine.is_gpu else 8 * trained
     has_reference = config.kl_coef and not config.lora_rank and not (config.offload_reference and machine.is_gpu)
     return (weights + moments + (machine.itemsize * total if has_reference else 0)) / machine.ranks
 
 
-def update_tensors(shape: Architecture, config: Config, machine: Machine, tokens: int) -> float:
-    """At the peak of a backward pass over `tokens`, of which one prompt's worth stand for images."""
-    size = machine.itemsize
-    gradients = 4 * shape.model.trained / machine.ranks
-    # Whole for a while: the root, the layer at work and the next, with the gradients that are not yet scattered.
-    gathered = size * (shape.root.total + 3 * shape.layer.total + shape.root.trained) + (size + 8) * shape.layer.trained
+def update_tensors(arch: Architecture, config: Config, machine: Machine, tokens: int) -> float:
+    """Peak memory of a backward pass over `tokens`, of which up to one prompt's length are image tokens."""
+    size, text, vision = machine.itemsize, arch.text, arch.vision
+    gradients = 4 * arch.model.trained / machine.ranks
+    # Unsharded at once: the root, the current layer and the next, and the gradients not yet reduce-scattered.
+    gathered = size * (arch.root.total + 3 * arch.layer.total + arch.root.trained) + (size + 8) * arch.layer.trained
 
-    # Per token, a layer keeps its norms' inputs in fp32, attention's inputs and output, and four stages of its MLP.
-    normed = 2 * shape.width + shape.query_width + shape.key_width
-    layer = (4 + 2 * size) * normed + size * (2 * shape.query_width + 3 * shape.key_width + 4 * shape.mlp_width)
-    tower_layer = size * (16 * shape.tower_width + 4 * shape.tower_mlp_width)
-    patches = min(tokens, config.max_prompt_tokens) * shape.patches_per_token
-    if config.activation_checkpointing:  # only each layer's input is kept, and one layer at a time is computed again
-        kept, tower_kept = size * shape.width, size * shape.tower_width
-        at_work = max(tokens * (layer + 2 * size * shape.mlp_width), patches * tower_layer)
+    # Per token, a layer saves its norms' inputs in fp32, attention's inputs and output, and four MLP activations.
+    normed = 2 * text.hidden_size + arch.q_size + arch.kv_size
+    layer = (4 + 2 * size) * normed + size * (2 * arch.q_size + 3 * arch.kv_size + 4 * text.intermediate_size)
+    tower_layer = size * (16 * vision.hidden_size + 4 * vision.intermediate_size)
+    patches = min(tokens, config.max_prompt_tokens) * arch.patches_per_token
+    if config.activation_checkpointing:  # only each layer's input is saved, and one layer at a time is recomputed
+        saved, tower_saved = size * text.hidden_size, size * vision.hidden_size
+        transient = max(tokens * (layer + 2 * size * text.intermediate_size), patches * tower_layer)
     else:
-        kept, tower_kept, at_work = layer, tower_layer, 2 * size * tokens * shape.mlp_width
-    activations = tokens * shape.layers * kept + shape.tower_is_trained * patches * shape.tower_layers * tower_kept
+        saved, tower_saved, transient = layer, tower_layer, 2 * size * tokens * text.intermediate_size
+    activations = tokens * text.num_hidden_layers * saved
+    activations += arch.tower_is_trained * patches * arch.tower_layers * tower_saved
 
-    logits = 16 * min(tokens, HEAD_CHUNK) * shape.vocabulary + 16 * tokens * shape.width
-    scattering_the_root = 8 * shape.root.trained  # in fp32, and by then the activations are gone
-    passing = max(activations + max(at_work, logits), scattering_the_root)
-    return resident(shape, config, machine) + gradients + gathered + passing
+    logits = 16 * min(tokens, HEAD_CHUNK) * text.vocab_size + 16 * tokens * text.hidden_size
+    root_reduce_scatter = 8 * arch.root.trained  # in fp32, after the activations are freed
+    backward = max(activations + max(transient, logits), root_reduce_scatter)
+    return resident(arch, config, machine) + gradients + gathered + backward
 
 
 @dataclass(frozen=True)
@@ -145,7 +138,7 @@ class Estimate:
     update: float  # on a full micro-batch
     longest_update: float  # on the longest prompt with the longest response
     engine: float  # what the engine may use
-    engine_minimum: float  # its weights, and the keys and values of one longest sample
+    engine_minimum: float  # its weights, and the KV cache of one longest sample
 
     def excess(self, machine: Machine) -> float:
         """0 if all fits."""
@@ -153,32 +146,30 @@ class Estimate:
         return sum(max(0, overflow) for overflow in (*overflows, self.engine_minimum - self.engine))
 
 
-def estimate(shape: Architecture, config: Config, machine: Machine) -> Estimate:
-    longest, size = config.max_prompt_tokens + config.max_response_tokens, machine.itemsize
-    weights = size * shape.model.total / config.tensor_parallel
-    engine_minimum = weights + 2 * size * shape.layers * shape.key_width * longest / config.tensor_parallel
+def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
+    longest = config.max_prompt_tokens + config.max_response_tokens
+    size, tp_size = machine.itemsize, config.tensor_parallel
+    weights = size * arch.model.total / tp_size
+    engine_minimum = weights + 2 * size * arch.text.num_hidden_layers * arch.kv_size * longest / tp_size
     if machine.is_gpu:
         engine, engine_minimum = config.engine_memory * machine.memory, engine_minimum + ENGINE_WORKSPACE
     else:
         engine = engine_minimum = weights + CPU_CACHE_BYTES
     overhead = CUDA_OVERHEAD if machine.is_gpu else 0
     update, longest_update = (
-        FRAGMENTATION * update_tensors(shape, config, machine, tokens) + overhead
+        FRAGMENTATION * update_tensors(arch, config, machine, tokens) + overhead
         for tokens in (config.micro_batch_tokens, longest)
     )
     # A frozen tower runs while the engine is awake, and FSDP gathers the root for it: a buffer, and its copy.
-    looking = 0 if shape.tower_is_trained else 2 * size * shape.root.total
-    rollout = resident(shape, config, machine) + engine + looking + overhead
+    image_encoding = 0 if arch.tower_is_trained else 2 * size * arch.root.total
+    rollout = resident(arch, config, machine) + engine + image_encoding + overhead
     return Estimate(rollout, update, longest_update, engine, engine_minimum)
 
 
 def require_gpu(config: Config) -> None:
-    """The recipes ask for vLLM so that they never fall back in silence. With a small model they may run on a CPU."""
-    if (
-        config.engine == "vllm"
-        and not torch.cuda.is_available()
-        and _parameters(config) >= devices.NEEDS_GPU_PARAMETERS
-    ):
+    """Refuse to run a large model's recipe (engine = "vllm") on a CPU. A small model may run there."""
+    is_vllm_on_cpu = config.engine == "vllm" and not torch.cuda.is_available()
+    if is_vllm_on_cpu and _parameters(config) >= devices.NEEDS_GPU_PARAMETERS:
         raise UserError(
             f"{config.model} needs a GPU, and torch finds none: {devices.why_no_gpu()}. "
             "Without a GPU, --dry_run plans this run, and the config `tiny` trains a small judge"
@@ -186,7 +177,7 @@ def require_gpu(config: Config) -> None:
 
 
 def _parameters(config: Config) -> float:
-    """With no download: a folder's are counted, and a hub model's are read off its name, as in Qwen3-VL-4B."""
+    """Downloads nothing: a local model is counted, and a hub model's size is read from its name (Qwen3-VL-4B)."""
     if ((folder := Path(config.model).expanduser()) / "config.json").exists():
         return architecture(folder, config).model.total
     named = None if folder.exists() else re.search(r"(?<![\w.])(\d+(\.\d+)?)B\b", folder.name, re.IGNORECASE)
@@ -198,12 +189,12 @@ def plan_for_run(config: Config, folder: Path, engine: str) -> str:
     if torch.cuda.is_available():
         machine = Machine(ranks, torch.cuda.get_device_properties().total_memory)
     else:
-        machine = Machine(ranks, _host_memory() / local_ranks, is_gpu=False)
+        machine = Machine(ranks, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / local_ranks, is_gpu=False)
     return _plan(config, folder, engine, machine, local_ranks)
 
 
 def plan_for_dry_run(config: Config) -> str:
-    """For a rank on each GPU here, or without one, for the paper's machine. What would stop the run is only noted."""
+    """Plan for one rank per local GPU, or for the paper's machine if there is none. Errors are reported, not raised."""
     ranks, local_ranks = _launched_ranks(default=devices.gpu_count() or PAPER_MACHINE.ranks)
     memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else PAPER_MACHINE.memory
     lines = []
@@ -221,28 +212,24 @@ def plan_for_dry_run(config: Config) -> str:
 
 
 def _launched_ranks(default: int) -> tuple[int, int]:
-    """In all, and on this node."""
+    """The world size, and the number of ranks on this node."""
     ranks = int(os.environ.get("WORLD_SIZE", default))
     return ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
 
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> str:
     if engine == "vllm":
-        widths = tensor_parallel_sizes(folder, local_ranks)
+        tp_sizes = tensor_parallel_sizes(folder, local_ranks)
     else:  # the torch engine never spans ranks
-        widths, config = [1], replace(config, tensor_parallel=1)
-    if config.tensor_parallel not in widths:
+        tp_sizes, config = [1], replace(config, tensor_parallel=1)
+    if config.tensor_parallel not in tp_sizes:
         raise UserError(
             f"tensor_parallel = {config.tensor_parallel} must divide both the ranks on a node ({local_ranks}) and the "
-            f"model's attention heads. Use {' or '.join(map(str, widths))}, or another --nproc_per_node"
+            f"model's attention heads. Use {' or '.join(map(str, tp_sizes))}, or another --nproc_per_node"
         )
-    shape = architecture(folder, config)
-    peak, longest = estimate(shape, config, machine), config.max_prompt_tokens + config.max_response_tokens
-    kind, (total, trained) = "GPU" if machine.is_gpu else "rank", shape.model
+    arch = architecture(folder, config)
+    peak, longest = estimate(arch, config, machine), config.max_prompt_tokens + config.max_response_tokens
+    kind, (total, trained) = "GPU" if machine.is_gpu else "rank", arch.model
     lines = [
         f"estimated peak memory per {kind}, on {machine.ranks} x {_gib(machine.memory)}, "
         f"training {trained / 1e6:,.1f}M of {total / 1e6:,.1f}M parameters:",
@@ -254,12 +241,12 @@ def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ran
     if not machine.is_gpu and total >= devices.NEEDS_GPU_PARAMETERS:
         lines.append(devices.slow_cpu_warning(config.model))
     if peak.excess(machine):
-        lines.append(f"warning: this is unlikely to fit. {advice(folder, config, machine, widths)}")
-    return "\n".join([*lines, *_disk_warning(shape, config, machine), *_shutdown_warning(shape)])
+        lines.append(f"warning: this is unlikely to fit. {advice(folder, config, machine, tp_sizes)}")
+    return "\n".join([*lines, *_disk_warning(arch, config, machine), *_shutdown_warning(arch)])
 
 
-def advice(folder: Path, config: Config, machine: Machine, widths: list[int]) -> str:
-    """Take each remedy that helps, until it fits. Then give back those that the later ones have made needless."""
+def advice(folder: Path, config: Config, machine: Machine, tp_sizes: list[int]) -> str:
+    """Apply each remedy that helps until the run fits, then drop those that later ones made unnecessary."""
 
     def excess(changes: dict[str, Any]) -> float:
         changed = replace(config, **changes)
@@ -267,7 +254,7 @@ def advice(folder: Path, config: Config, machine: Machine, widths: list[int]) ->
 
     chosen: dict[str, Any] = {}
     for _ in range(2):  # a remedy may help only once a later one is in place
-        for remedy in _remedies(config, widths):
+        for remedy in _remedies(config, tp_sizes):
             if excess(chosen | remedy) < excess(chosen):
                 chosen |= remedy
     if excess(chosen):
@@ -280,37 +267,36 @@ def advice(folder: Path, config: Config, machine: Machine, widths: list[int]) ->
     return f"It should with {flags}{', which changes the result' if changes_result else ''}"
 
 
-def _remedies(config: Config, widths: list[int]) -> Iterator[dict[str, Any]]:
-    """Those that cost least come first, and those that change the result last."""
+def _remedies(config: Config, tp_sizes: list[int]) -> Iterator[dict[str, Any]]:
+    """The cheapest come first, and those that change the result come last."""
     yield {"activation_checkpointing": True}
     yield from ({"micro_batch_tokens": tokens} for tokens in (16384, 8192, 4096))
     yield from ({"engine_memory": share} for share in (0.5, 0.4, 0.6, 0.3, 0.7))
-    yield from ({"tensor_parallel": width} for width in widths)
+    yield from ({"tensor_parallel": tp_size} for tp_size in tp_sizes)
     yield {"offload_optimizer": True}
     yield {"offload_reference": True}
     yield {"lora_rank": config.lora_rank or 32}
     yield from ({"max_response_tokens": tokens} for tokens in (16384, 8192, 4096))
 
 
-def _disk_warning(shape: Architecture, config: Config, machine: Machine) -> list[str]:
+def _disk_warning(arch: Architecture, config: Config, machine: Machine) -> list[str]:
     """A new checkpoint is written before an old one is deleted."""
     has_best = config.val_data is not None
-    checkpoints = (config.keep_checkpoints + has_best + 1) * shape.checkpoint_bytes
-    needed = checkpoints + (1 + has_best + bool(config.warmup_steps)) * machine.itemsize * shape.model.total
+    checkpoints = (config.keep_checkpoints + has_best + 1) * arch.checkpoint_bytes
+    needed = checkpoints + (1 + has_best + bool(config.warmup_steps)) * machine.itemsize * arch.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
-    free = free_bytes(folder)
-    if needed <= used + free:
+    if needed <= (available := used + free_bytes(folder)):
         return []
     return [
         f"warning: checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for "
-        f"{_gib(used + free)}. Choose another out_dir, or lower keep_checkpoints"
+        f"{_gib(available)}. Choose another out_dir, or lower keep_checkpoints"
     ]
 
 
-def _shutdown_warning(shape: Architecture) -> list[str]:
+def _shutdown_warning(arch: Architecture) -> list[str]:
     launcher = Path(f"/proc/{os.getppid()}/cmdline")
-    if "TORCHELASTIC_RUN_ID" not in os.environ or shape.checkpoint_bytes < GIB or not launcher.exists():
+    if "TORCHELASTIC_RUN_ID" not in os.environ or arch.checkpoint_bytes < GIB or not launcher.exists():
         return []
     if "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ or re.search(b"--shutdown.timeout", launcher.read_bytes()):
         return []

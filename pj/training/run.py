@@ -22,13 +22,12 @@ from pj.runtime.errors import UserError
 from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint
-from pj.training.checkpoint import export
 from pj.training.dataset import Dataset, fingerprint, load_dataset
-from pj.training.logs import SKIPPED, Logs, describe_rollouts
+from pj.training.logs import ROLLOUTS, SKIPPED, Logs, describe_rollouts
 from pj.training.memory import plan_for_run
 from pj.training.sft import run_sft
 
-# These say how long, how fast or how visibly a run goes. Any other setting would make it a different run.
+# These affect only a run's length, speed and logging. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
     *("wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
@@ -38,7 +37,7 @@ MAY_CHANGE_ON_RESUME = {
 
 class Run:
     def __init__(self, config: Config) -> None:
-        """Find the step to go on from. Nothing in the folder changes until `begin`."""
+        """Find the step to resume from. Nothing in the folder changes until `begin`."""
         self.config, self.folder = config, Path(config.out_dir).expanduser()
         if config.wandb_project and find_spec("wandb") is None:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
@@ -48,8 +47,8 @@ class Run:
         self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
         self.progress: dict[str, Any] = read_progress(self.latest) if self.latest else {"unlogged": {}}
         self.step: int = self.progress.get("step", 0)
-        self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # the step's metrics, until it is closed
-        self.best: dict[str, Any] = self.progress.get("best", {})  # its step and reward, and on which rows
+        self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # this step's metrics, until end_step
+        self.best: dict[str, Any] = self.progress.get("best", {})  # step, reward, validation rows' fingerprint
         if self.best and not self._checkpoint(self.best["step"]).exists():
             self.best = {}
 
@@ -85,7 +84,7 @@ class Run:
         return self.encoder, data, self.weights
 
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
-        self._keep_to_the_first_rows(data)
+        self._keep_original_rows(data)
         self.steps, self.validation_rows = data.steps, fingerprint(data.validation)
         self.inputs = {
             "training rows": fingerprint(data.train),
@@ -113,14 +112,14 @@ class Run:
         stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.folder / "config.json", stored)
         self.logs.truncate(self.progress.get("log_bytes", {}))  # later steps will be done, and logged, again
-        if not self.latest and not self.sft_folder.exists():  # or it also lists the warm-up's rows, and still holds
+        if not self.latest and not self.sft_folder.exists():  # otherwise the list is still valid, with SFT's rows
             (self.folder / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(data.skipped)
         if self.config.wandb_project:
             self.logs.start_wandb(self.config, run_id)
 
     def restore(self, policy: Policy, optimizer: Optimizer) -> None:
-        """These are also what the run saves from now on."""
+        """Load the latest checkpoint, if any. The run keeps the policy and the optimizer to save them later."""
         self.policy, self.optimizer = policy, optimizer
         policy.feature_cache = self.feature_cache  # with what the SFT stage has encoded
         if self.latest:
@@ -150,7 +149,7 @@ class Run:
     def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
         rollouts, rollout_metrics = describe_rollouts(step, groups, self.encoder, self.config)
         self.step, self.unlogged = step, rollout_metrics | metrics | devices.timing_metrics()
-        self.logs.add_rollouts(rollouts)
+        self.logs.append(ROLLOUTS, rollouts)
 
     def end_step(self, validate: Callable[[], dict[str, float]]) -> None:
         """Validate if it is time, log, and save if it is time or the policy is the best so far."""
@@ -163,36 +162,36 @@ class Run:
         self.unlogged = None
         if not self.step:
             return
-        if is_best := "val/reward" in metrics and self._beats_the_best(metrics["val/reward"]):
+        if is_best := "val/reward" in metrics and self._is_new_best(metrics["val/reward"]):
             self.best = {"step": self.step, "reward": metrics["val/reward"], "rows": self.validation_rows}
         if is_best or is_last or self.step % self.config.save_every == 0:
             self._save()
 
     def finish(self) -> None:
-        export(self.policy, self.encoder, self.weights, self.final, self.config, self.step)
+        checkpoint.export(self.policy, self.encoder, self.weights, self.final, self.config, self.step)
         ranks.print0(f"the judge is in {self.final}")
         if self.best:
             checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
-            export(self.policy, self.encoder, self.weights, self.best_export, self.config, self.best["step"])
+            checkpoint.export(self.policy, self.encoder, self.weights, self.best_export, self.config, self.best["step"])
             ranks.print0(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.best_export}")
         self.logs.close()
 
-    def _keep_to_the_first_rows(self, data: Dataset) -> None:
-        """A skipped row may have become usable, as when a later version can read it. Taking it would reshuffle all."""
+    def _keep_original_rows(self, data: Dataset) -> None:
+        """On resume, skip the same rows as before, even if usable now. Adding one would change the whole data order."""
         saved = self.progress.get("inputs", {}).get("training rows")
         if saved in (None, fingerprint(data.train)):
             return
         skipped = self.logs.skipped_rows()
-        if fingerprint(first := [case for case in data.train if case.where not in skipped]) == saved:
-            ranks.print0(f"{len(data.train) - len(first)} rows are usable now, but stay skipped as when this run began")
-            data.train = first
+        if fingerprint(kept := [case for case in data.train if case.where not in skipped]) == saved:
+            ranks.print0(f"{len(data.train) - len(kept)} rows are usable now, but stay skipped as when this run began")
+            data.train = kept
         elif refused := [row for row in data.skipped if row.where not in skipped]:
             raise UserError(
                 f"the training rows have changed since {self.folder} was saved. Rows that it didn't skip are unusable "
-                f"now ({len(refused)}), such as {refused[0]}. Mend them (docs/training.md), or choose another out_dir"
+                f"now ({len(refused)}), such as {refused[0]}. Fix them (docs/training.md), or choose another out_dir"
             )
 
-    def _beats_the_best(self, reward: float) -> bool:
+    def _is_new_best(self, reward: float) -> bool:
         return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
 
     def _checkpoint(self, step: int) -> Path:

@@ -1,4 +1,4 @@
-"""Supervised warm-up. A small model never gives the verdict format untaught, so GRPO would have nothing to reward."""
+"""SFT. Without it a small model never produces the verdict format, so GRPO would have nothing to reward."""
 
 import re
 from dataclasses import replace
@@ -24,30 +24,30 @@ from pj.training.dataset import usable_cases
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
-DIRECT_EVERY = 5  # one lesson in so many is the bare question, which evaluation asks, and which takes no verdict
-PROMPTS_AT_ONCE = 32  # on each rank
+DIRECT_EVERY = 5  # every 5th example is the bare question with no verdict, as evaluation also asks it directly
+GENERATION_BATCH = 32  # on each rank
 
 
 def sft_example(case: Case, encoder: PromptEncoder, *key: int | str, own_answer: str | None = None) -> Group:
-    """The row's own completion, or else the format alone: its scores are random, so it gives no ranking away."""
+    """The target is the row's `completion`, or else the bare format with random scores, which leak no ranking."""
     text = case.completion
     if text is None:
         case = case.shuffled(*key, "responses")
-        text = _bare_format(case, *key) if own_answer is None else _format_with(own_answer, case, *key)
+        text = _format_only_target(case, *key) if own_answer is None else _own_answer_target(own_answer, case, *key)
     return Group(encoder.prompt(case), [Sample(encoder.completion(text), logprobs=[])])
 
 
-def _bare_format(case: Case, *key: int | str) -> str:
+def _format_only_target(case: Case, *key: int | str) -> str:
     scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
     return "I check each answer against the image.\n</think>\n\n" + "".join(scores)
 
 
-def _format_with(own_answer: str, case: Case, *key: int | str) -> str:
-    """Shaped so that a small model learns soon: a score follows the claim that it is for, and takes few values."""
+def _own_answer_target(own_answer: str, case: Case, *key: int | str) -> str:
+    """Easy for a small model to learn: each score follows its response's final answer, and takes few values."""
     claims = [_as_plain_text(final_answer(response) or "") for response in case.split_prompt().responses]
     levels = max(case.size, 3)
     scores = [1 + level * max(8 // (levels - 1), 1) for level in permutation(levels, *key, "scores")]  # as 5, 9, 1
-    # Written as models write a brief answer, a claim that agrees with it has the very same tokens.
+    # Capitalize and punctuate as models do, so that a claim that agrees with `own_answer` has the same tokens.
     claims = [claim and f"{claim[0].upper()}{claim[1:].rstrip('.')}. " for claim in claims]
     lines = [f"{claim}<answer>{score}</answer>" for claim, score in zip(claims, scores, strict=False)]
     return f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
@@ -56,13 +56,13 @@ def _format_with(own_answer: str, case: Case, *key: int | str) -> str:
 def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
     """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
     encoder, rows, answers = engine.encoder, list(cases), []
-    for start in range(0, len(rows), size := PROMPTS_AT_ONCE * ranks.world_size()):
+    for start in range(0, len(rows), size := GENERATION_BATCH * ranks.world_size()):
         mine = ranks.shard(rows[start : start + size])
         asked = [Case(question=cases[row].split_prompt().question + BRIEFLY, images=cases[row].images) for row in mine]
         prompts = [encoder.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
         policy.cache_image_features(prompts)
         groups = engine.generate(prompts, [[0]] * len(mine), Sampling(OWN_ANSWER_TOKENS))
-        answers += [(row, _as_plain_text(encoder.decode(own.tokens))) for row, [own] in zip(mine, groups, strict=True)]
+        answers += [(row, _as_plain_text(encoder.decode(s.tokens))) for row, [s] in zip(mine, groups, strict=True)]
     return dict(ranks.all_gather(answers))
 
 
@@ -77,11 +77,11 @@ def run_sft(
     config: Config,
     feature_cache: FeatureCache | None = None,
 ) -> list[Skipped]:
-    """Teach `source`, write it to `target`, and return the rows that could not be used."""
+    """Fine-tune `source`, export it to `target`, and return the rows that could not be used."""
 
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
-            raise UnusableRow("it has no `completion`, and no responses whose verdict's format could be taught")
+            raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
         if case.completion is None and config.warmup_own_answers:
             case.split_prompt()
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
@@ -112,7 +112,7 @@ def run_sft(
             loss = -policy(batch).tempered.sum() / tokens
             loss.backward()
             total += loss.item()
-        # Ramp up while Adam's moments are noisy, and down so that the last batches leave no mark of their own.
+        # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
         optimizer.param_groups[0]["lr"] = config.warmup_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
         clip_and_step(optimizer)
         if step % max(1, steps // 10) == 0:
