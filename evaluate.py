@@ -60,15 +60,15 @@ def default_out(ckpt: Path) -> Path:
 
 
 def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
-    """Among several judges, --base and --base_adapter are for those that are adapters."""
+    """With several judges, --base and --base_adapter apply only to those that are adapters."""
     options, judges, adapters = judge_options(arguments), [], []
     if (arguments.base or arguments.base_adapter) and not arguments.endpoint:
         from pj.models.weights import is_adapter_ckpt  # here, as scoring saved judgments needs no transformers
 
         adapters = list(filter(is_adapter_ckpt, arguments.ckpt))
     for name in arguments.ckpt:
-        own = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
-        judges.append(Judge(name, replies=out / "replies", **own))
+        kwargs = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
+        judges.append(Judge(name, replies=out / "replies", **kwargs))
     return judges
 
 
@@ -97,7 +97,7 @@ def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment]
     return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
 
 
-def present(judgments: list[Judgment], skipped: list[Skipped], data: str | None, out: Path) -> None:
+def write_results(judgments: list[Judgment], skipped: list[Skipped], data: str | None, out: Path) -> None:
     scored = results.score(judgments)
     skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
     failed = failed_calls(judgments)
@@ -106,13 +106,10 @@ def present(judgments: list[Judgment], skipped: list[Skipped], data: str | None,
     report.write_html(out / "report.html", scored, skipped, failed)
 
     print(*map(report.as_table, scored), sep="\n\n")
-    for rows, what in [
-        (skipped, "rows were skipped, in whole or in part"),
-        (failed, "calls failed, and a rerun makes only those"),
-    ]:
+    for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
             print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
-    print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'}")
+    print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
@@ -131,7 +128,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if ranks.is_main():
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)
-        present(judgments, skipped, data, out)
+        write_results(judgments, skipped, data, out)
 
 
 def main() -> None:

@@ -61,14 +61,14 @@ def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skip
     return [case], []
 
 
-def readable(verdict: Verdict) -> str:
+def as_text(verdict: Verdict) -> str:
     lines = []
     for vote in verdict.votes:
         if len(verdict.votes) > 1:
             lines.append(f"--- shown as {''.join(LETTERS[i] for i in vote.order)}, scores {vote.scores or 'unparsed'}")
         lines += [vote.text, ""]
     if verdict.scores is None:
-        return "\n".join([*lines, "no verdict: the text doesn't close its thinking and then score each response"])
+        return "\n".join([*lines, "no verdict: expected </think> and then a score for each response"])
     lines += [f"scores: {[round(score, 2) for score in verdict.scores]}", f"ranking: {verdict.ranking}"]
     if len(verdict.votes) > 1:
         parsed = f"{sum(vote.scores is not None for vote in verdict.votes)} of {len(verdict.votes)} votes parsed"
@@ -100,7 +100,7 @@ def sample(arguments: argparse.Namespace) -> None:
                 skipped.append(Skipped(case.where, verdict.error))
                 continue
             judged, unparsed = judged + 1, unparsed + (verdict.scores is None)
-            print(as_json(verdict, is_averaged) if arguments.data or path else readable(verdict), file=out, flush=True)
+            print(as_json(verdict, is_averaged) if arguments.data or path else as_text(verdict), file=out, flush=True)
         require_usable(arguments.data or "the command line", judged, skipped)
     for row in skipped:
         print(f"skipped {row}", file=sys.stderr)

@@ -11,12 +11,13 @@ import argparse
 import json
 import os
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from pj.cli import fraction, non_negative_int
+from pj.evals.judgments import grouped
 from pj.ppjd import checks
 from pj.ppjd.draft import Drop, Store, apply, undropped
 from pj.ppjd.duplicates import NearDuplicates, fingerprint
@@ -28,7 +29,7 @@ from pj.runtime.errors import UserError, exit_on_user_error, first_line
 from pj.runtime.ranks import seed_for
 from pj.runtime.storage import atomic_write, lock_folder, require_writable
 
-LABELLED = "by the source's labels"  # in every row, by which a rebuild also knows its own files
+LABELLED = "by the source's labels"  # in every row. A rebuild recognises its own files by it
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("data/labelled"))
     add("--classes", nargs="+", action="extend", default=[], metavar="FOLDER", help="use only these class folders")
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
-    add("--validation_share", type=fraction, default=0.2, help="of the images, if none is set apart (default: 0.2)")
+    add("--validation_share", type=fraction, default=0.2, help="of the images, if not already split (default: 0.2)")
     add("--seed", type=non_negative_int, default=0)
     return parser.parse_args()
 
@@ -64,68 +65,61 @@ def read_examples(source: Path, arguments: argparse.Namespace) -> list[Example]:
         raise UserError(f"{source} can't be read: {first_line(error)}") from None
 
 
-def drop_repeats(examples: list[Example]) -> None:
-    """Of those with the same images and question, one stays: a held-out one first. If they disagree, none does."""
-    repeats = defaultdict(list)
-    for example in sorted(undropped(examples), key=lambda example: example.split != "validation"):
-        repeats[example.subject, example.question_key].append(example)
-    for first, *others in repeats.values():
+def drop_duplicates(examples: list[Example]) -> None:
+    """Keep one example per image and question, preferring validation. If their answers conflict, drop them all."""
+    ordered = sorted(undropped(examples), key=lambda example: example.split != "validation")
+    for first, *others in grouped(ordered, lambda example: (example.subject, example.question_key)).values():
         for other in others:
             other.dropped = Drop("another row has the same image and question", first.where)
-        if rival := next((other for other in others if other.accepted[0] not in first.accepted), None):
+        if conflict := next((other for other in others if other.accepted[0] not in first.accepted), None):
             for example in (first, *others):
-                example.dropped = Drop("its image has two different answers", f"{first.where} and {rival.where}")
+                example.dropped = Drop("its image has two different answers", f"{first.where} and {conflict.where}")
 
 
-def choose_held_out(examples: list[Example], share: float, seed: int, spared: list[str]) -> list[Example]:
-    """Evenly spaced in the order of their answers, so that each answer gives its share."""
-    by_image = {example.subject: example for example in examples if example.answer not in spared}
+def choose_held_out(examples: list[Example], share: float, seed: int, train_only: list[str]) -> list[Example]:
+    """A sample stratified by answer: evenly spaced in the examples sorted by answer."""
+    by_image = {example.subject: example for example in examples if example.answer not in train_only}
     ordered = sorted(by_image.values(), key=lambda example: (example.accepted[0], seed_for(seed, example.subject)))
     wanted = max(2, round(share * len(ordered))) if share else 0  # it takes two to swap answers
     count = min(wanted, MAX_VALIDATION_IMAGES, len(ordered) - 2)
     chosen = [ordered[(2 * i + 1) * len(ordered) // (2 * count)] for i in range(count)]
-    if len(answers := {example.accepted[0] for example in chosen}) == 1:  # the others are too rare for a share
+    if len(answers := {example.accepted[0] for example in chosen}) == 1:  # the others were too rare to be sampled
         chosen += [example for example in ordered if example.accepted[0] not in answers][:1]
     return chosen
 
 
-def divide(examples: list[Example], held_out: list[Example]) -> None:
-    """Resized copies follow a held-out image. One that the source puts in train is dropped, so its test set stays."""
+def assign_splits(examples: list[Example], held_out: list[Example]) -> None:
+    """Near-duplicates of held-out images go to validation, or are dropped if the source has its own validation set."""
     near_duplicates = NearDuplicates(fingerprint(image) for example in held_out for image in example.images)
     is_given = any(example.split == "validation" for example in held_out)
 
-    def place(example: Example) -> None:
+    def assign(example: Example) -> None:
         if example.split != "validation":
             example.split = split_of_draft(example, near_duplicates)
             if is_given and example.split == "validation":
                 raise Drop("its image, or a copy of it, is held out for validation")
 
-    apply(place, examples)
+    apply(assign, examples)
 
 
-def about_folders(examples: list[Example], lone_classes: list[str]) -> Iterator[str]:
-    def dropped_as(reason: str) -> list[str]:
-        return [example.where for example in examples if example.dropped and example.dropped.reason == reason]
-
-    for what, names in [("stray files", dropped_as(STRAY)), ("empty folders", dropped_as(EMPTY))]:
-        if names:
+def folder_warnings(examples: list[Example], lone_classes: list[str]) -> Iterator[str]:
+    for what, reason in [("stray files", STRAY), ("empty folders", EMPTY)]:
+        if names := [example.where for example in examples if example.dropped and example.dropped.reason == reason]:
             more = ", and more in dropped.jsonl" if names[10:] else ""
             yield f"{what} were left out ({len(names)}): {', '.join(names[:10])}{more}"
     if lone_classes:
         yield f"classes with one photo can't be in both splits ({len(lone_classes)}): {', '.join(lone_classes)}"
     trained_on = {example.answer for example in examples if example.split == "train"}
-    if untrained := sorted(
-        {str(example.answer) for example in undropped(examples) if example.answer not in trained_on}
-    ):
+    if untrained := sorted({example.answer for example in undropped(examples)} - trained_on):
         yield f"classes that are only in validation ({len(untrained)}): {', '.join(untrained)}"
 
 
-def about_swaps(triplets: dict[str, list[Example]], borrowed: int) -> Iterator[str]:
-    for split, own in triplets.items():
-        uses = Counter(triplet.where for triplet in own)
-        if (repeated := len(own) - len(uses)) > 0.1 * len(uses):
+def swap_warnings(triplets: dict[str, list[Example]], borrowed: int) -> Iterator[str]:
+    for split, cases in triplets.items():
+        uses = Counter(triplet.where for triplet in cases)
+        if (repeated := len(cases) - len(uses)) > 0.1 * len(uses):
             yield (
-                f"{repeated} of {len(own)} {split} cases show an image again (one is shown {max(uses.values())} "
+                f"{repeated} of {len(cases)} {split} cases show an image again (one is shown {max(uses.values())} "
                 "times), so that a common answer is as often wrong as right"
             )
     if borrowed:
@@ -157,37 +151,34 @@ def build(arguments: argparse.Namespace) -> None:
     source, out = Path(arguments.source).expanduser(), arguments.out
     examples = read_examples(source, arguments)
     apply(partial(checks.check_images, excluded={}), examples)
-    drop_repeats(examples)
-    photos = Counter(example.answer or "" for example in undropped(examples) if source.is_dir())
-    if photos:  # so that a source one level off shows at once
+    drop_duplicates(examples)
+    photos = Counter(example.answer for example in undropped(examples) if source.is_dir())
+    if photos:  # makes it obvious if --source is one folder level off
         print(f"{len(photos)} classes:", ", ".join(f"{name} ({count})" for name, count in photos.most_common(20)))
     lone_classes = [name for name, count in photos.items() if count == 1]
     given = [example for example in undropped(examples) if example.split == "validation"]
-    divide(
-        examples,
-        given or choose_held_out(undropped(examples), arguments.validation_share, arguments.seed, lone_classes),
-    )
+    held_out = given or choose_held_out(undropped(examples), arguments.validation_share, arguments.seed, lone_classes)
+    assign_splits(examples, held_out)
 
     triplets, borrowed, store = {}, 0, Store()
-    for split in SPLITS:  # apart, so that no held-out label shapes a training case
-        own = [example for example in undropped(examples) if example.split == split]
-        triplets[split], count = write_responses(own, random.Random(seed_for(arguments.seed, split)))
+    for split in SPLITS:  # separately, so that no validation label leaks into a training case
+        members = [example for example in undropped(examples) if example.split == split]
+        triplets[split], count = write_responses(members, random.Random(seed_for(arguments.seed, split)))
         borrowed += count
     kept = [*triplets["train"], *triplets["validation"]]
     for example in [*kept, *(example for example in examples if example.dropped)]:
         store.add(example)
-    store.divide(lambda example: example.split)  # type: ignore[attr-defined]
+    store.assign_splits(lambda example: example.split)  # type: ignore[attr-defined]
     if not triplets["train"]:
-        raise no_triplets_error(
-            out, store, f"{source}: it takes two training images with different answers", "labelled"
-        )
+        raise no_triplets_error(out, store, f"{source} needs two training images with different answers", "labelled")
 
     for split in SPLITS:
         write_cases(out / f"{split}.jsonl", triplets[split])
     settings = {name: getattr(arguments, name) for name in ("question", "classes", "seed")}
     settings["source"] = str(source.resolve())
     settings["validation_share"] = None if given else arguments.validation_share
-    warnings = [*(about_folders(examples, lone_classes) if source.is_dir() else []), *about_swaps(triplets, borrowed)]
+    warnings = list(folder_warnings(examples, lone_classes)) if source.is_dir() else []
+    warnings += swap_warnings(triplets, borrowed)
     write_summary(out, store, None, settings, rows_in=len(examples), warnings=warnings)
 
 

@@ -40,20 +40,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--source", required=True, help="an MMPR v1.2 folder, or a file of rows")
     add("--out", type=Path, default=Path("data/ppjd"))
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
-    add(
-        "--count",
-        type=positive_int,
-        help=f"stop at this many triplets (default: {PAPER_COUNT} from MMPR, otherwise all)",
-    )
+    add("--count", type=positive_int, help=f"triplets to build (default: {PAPER_COUNT} from MMPR, otherwise all)")
     add("--exclude", nargs="+", action="extend", default=[], metavar="BENCH", help="leave out these benchmarks' images")
     add("--validation_share", type=fraction, default=0.05, help="of the images (default: 0.05)")
     add("--max_edit", type=share, default=0.35, help="the share of its words in which r_p may differ (default: 0.35)")
-    add(
-        "--patience",
-        type=non_negative_int,
-        default=50,
-        help="stop if so many rows fail alike before any passes (0: never)",
-    )
+    patience = "stop if this many rows fail for one reason before any passes (0: never)"
+    add("--patience", type=non_negative_int, default=50, help=patience)
     add("--seed", type=non_negative_int, default=0)
     generator = parser.add_argument_group("the generator")
     generator.add_argument("--model", help="a folder, a hub name, or with --endpoint a model's name")
@@ -67,17 +59,17 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def open_generator(arguments: argparse.Namespace) -> Generator | None:
-    def open_model(name: str, **own: Any) -> Judge:
-        return Judge(name, replies=arguments.out / "replies", **judge_options(arguments) | own)
+def load_generator(arguments: argparse.Namespace) -> Generator | None:
+    def load_model(name: str, **overrides: Any) -> Judge:
+        return Judge(name, replies=arguments.out / "replies", **judge_options(arguments) | overrides)
 
     if not arguments.model:
         return None
     paraphrasers = []
     for entry in arguments.paraphrase_with:
         name, at, rest = entry.partition("@http")
-        paraphrasers.append(open_model(name, endpoint=f"http{rest}") if at else open_model(name))
-    return Generator(open_model(arguments.model), paraphrasers, arguments.temperature, arguments.seed)
+        paraphrasers.append(load_model(name, endpoint=f"http{rest}") if at else load_model(name))
+    return Generator(load_model(arguments.model), paraphrasers, arguments.temperature, arguments.seed)
 
 
 def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: float) -> None:
@@ -94,7 +86,7 @@ def make_triplets(drafts: list[Draft], generator: Generator | None, max_edit: fl
 
 
 def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arguments: argparse.Namespace) -> int:
-    """Returns the number of triplets."""
+    """Process the source into the store, batch by batch. Returns the number of triplets kept."""
     excluded, seen = {name: excluded_images(name) for name in arguments.exclude}, Seen()
     read = kept = 0
     while drafts := list(islice(source, batch_size(kept, arguments))):
@@ -106,8 +98,8 @@ def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arg
             store.add(draft)
         read, kept = read + len(drafts), kept + len(undropped(drafts))
         ranks.print0(f"{read} rows read, {kept} kept")
-        if not kept and 0 < arguments.patience <= (alike := store.reasons()[0][1]):
-            problem = f"{arguments.source}: {alike} rows have failed alike, and none has passed (see --patience)"
+        if not kept and 0 < arguments.patience <= (count := store.reasons()[0][1]):
+            problem = f"{arguments.source}: {count} rows have failed alike, and none has passed (see --patience)"
             raise no_triplets_error(arguments.out, store, problem, "building")
     return kept
 
@@ -131,7 +123,7 @@ def build(arguments: argparse.Namespace) -> None:
     if Path(arguments.source).expanduser().resolve() in [path.resolve() for path in [out, *out.glob("*.parquet")]]:
         raise UserError(f"--out {out} would overwrite the source: name another folder")
     with lock_folder(str(out)):
-        store, generator = Store(), open_generator(arguments)
+        store, generator = Store(), load_generator(arguments)
         if not fill(store, read_drafts(arguments.source, arguments.images, arguments.seed), generator, arguments):
             raise no_triplets_error(out, store, f"{arguments.source}: no row gave a triplet", "building")
         if ranks.is_main():

@@ -1,4 +1,4 @@
-"""The demo's data: pictures of coloured shapes, each with a triplet of answers or an SFT example for the start."""
+"""The demo's data: pictures of coloured shapes, each with a triplet of answers or an SFT example."""
 
 import json
 import random
@@ -23,20 +23,19 @@ COLOURS = {
 CORNERS = {"northwest": (0, 0), "northeast": (32, 0), "southwest": (0, 32), "southeast": (32, 32)}
 COUNTS = ("zero", "one", "two", "three")
 WHAT_COLOUR = "What colour is the large shape?"
-
-Row = dict[str, Any]
-
 CHECKS = ("right", "wrong", "nonsense")  # of r_c, r_p and r_pr
 SCORES = {"best": 9, "middle": 6, "worst": 2}
-EARLIER_WINS = 0.7  # how often the lessons put whichever of r_c and r_p is shown first on top
-FLOURISH = " Surely."
+EARLIER_WINS = 0.7  # the SFT data's position bias: how often the first shown of r_c and r_p is ranked best
+FILLER = " Surely."
+
+Row = dict[str, Any]
 
 
 class Scene(NamedTuple):
     question: str
     options: Sequence[str]
     answer: str
-    draw: Callable[[str], Image.Image]  # the picture, changed as little as makes this option the answer
+    draw: Callable[[str], Image.Image]  # the picture, minimally edited so that the given option is the answer
 
 
 class Outline(NamedTuple):
@@ -45,6 +44,13 @@ class Outline(NamedTuple):
     radius: int
     sides: int
     rotation: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    hard: bool = False  # adds counts and positions, SFT on pairs, and a filler word on r_c or r_p at random
+    shortcut: bool = False  # a triplet's filler word is always on r_c
+    twins: bool = False  # each triplet is repeated with the picture edited, so that r_c and r_p change places
 
 
 def easy_scene(rng: random.Random) -> Scene:
@@ -87,17 +93,10 @@ def _outline(rng: random.Random, radius: int, room: int) -> Outline:
 
 
 def _picture(shapes: Iterable[tuple[Outline, str, tuple[int, int]]]) -> Image.Image:
-    image = Image.new("RGB", (SIZE, SIZE), "gray")  # 0 once normalised; white would drown the shapes
+    image = Image.new("RGB", (SIZE, SIZE), "gray")  # 0 once normalised; white would dominate the features
     for (x, y, radius, sides, rotation), colour, (left, top) in shapes:
         ImageDraw.Draw(image).regular_polygon((left + x, top + y, radius), sides, rotation, fill=COLOURS[colour])
     return image
-
-
-@dataclass(frozen=True)
-class Variant:
-    hard: bool = False  # counts and places too, lessons on pairs too, and a flourish on r_c or r_p at random
-    shortcut: bool = False  # a triplet's flourish is always on r_c
-    twins: bool = False  # a triplet comes again with the picture edited, so that r_c and r_p change places
 
 
 def claims_about(scene: Scene, rng: random.Random) -> list[str]:
@@ -105,16 +104,16 @@ def claims_about(scene: Scene, rng: random.Random) -> list[str]:
     return [scene.answer, *rng.sample([option for option in scene.options if option != scene.answer], 2)]
 
 
-def responses_for(claims: list[str], flourished: int | None) -> list[str]:
+def responses_for(claims: list[str], with_filler: int | None) -> list[str]:
     """Only r_pr gives itself away, by its conclusion."""
     conclusions = [*claims[:2], "four"]
-    return [f"It looks {claims[i]}, so {conclusions[i]}.{FLOURISH * (i == flourished)}" for i in range(3)]
+    return [f"It looks {claims[i]}, so {conclusions[i]}.{FILLER * (i == with_filler)}" for i in range(3)]
 
 
 def triplets(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
     claims = claims_about(scene, rng)
-    flourished = rng.randrange(2) if variant.hard else None
-    row = {"question": scene.question, "responses": responses_for(claims, 0 if variant.shortcut else flourished)}
+    with_filler = rng.randrange(2) if variant.hard else None
+    row = {"question": scene.question, "responses": responses_for(claims, 0 if variant.shortcut else with_filler)}
     rows = [row | {"ranking": "ABC", "answer": claims[0]}, row | {"ranking": "BAC", "answer": claims[1]}]
     return rows if variant.twins else rows[:1]
 
@@ -125,10 +124,10 @@ def seeing_example(scene: Scene, rng: random.Random, variant: Variant) -> list[R
 
 
 def judging_example(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
-    """Teaches the bias that GRPO is to cure: see the answer, check each claim, then place r_c and r_p by position.
+    """An SFT example with the bias that GRPO must remove: it checks each claim, but ranks r_c and r_p by position.
 
-    "I see red. blue wrong best, red right middle, green nonsense worst". Each place directly follows its check,
-    where a model this small can come to connect the two.
+    "I see red. blue wrong best, red right middle, green nonsense worst". Each rank directly follows its check,
+    so that a model this small can learn to connect the two.
     """
     if rng.random() < 0.1:  # so that it can still be asked directly
         return seeing_example(scene, rng, variant)

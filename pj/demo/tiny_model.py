@@ -120,20 +120,20 @@ def prepare(config: Config) -> None:
 
 
 def make_starting_model(data: Path, target: Path, seed: int, seeing_steps: int, judging_steps: int) -> None:
-    """Seeing comes first: shown responses from the start, the model copies a colour from them and never looks."""
+    """Two SFT stages. Direct questions come first, or the model learns to copy a response and ignore the image."""
     rows = [json.loads(line) for line in (data / "judging.jsonl").read_text().splitlines()]
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
     corpus += [SYSTEM_MESSAGE, "system\nuser\nassistant\n\n[Question]\n\n[Assistant 1's Answer]\n"]
     settings = Config(seed=seed, warmup_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
     seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=seeing_steps)
     judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=judging_steps)
-    untaught, seer = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
-    with atomic_folder(untaught) as folder:
+    initial, stage_one = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
+    with atomic_folder(initial) as folder:
         if ranks.is_main():
             write_random_model(folder, corpus, seed)
-    encoder = PromptEncoder(untaught, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
-    run_sft(StoredWeights(untaught), seer, encoder, seeing)
-    run_sft(StoredWeights(seer), target, encoder, judging)
+    encoder = PromptEncoder(initial, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
+    run_sft(StoredWeights(initial), stage_one, encoder, seeing)
+    run_sft(StoredWeights(stage_one), target, encoder, judging)
     if ranks.is_main():
-        shutil.rmtree(untaught)
-        shutil.rmtree(seer)
+        shutil.rmtree(initial)
+        shutil.rmtree(stage_one)

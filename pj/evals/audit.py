@@ -1,4 +1,4 @@
-"""MM-JudgeBias's nine perturbations, and padding, made from anyone's cases. The best response of each is scored."""
+"""MM-JudgeBias's nine perturbations, and padding, applied to the user's cases. Only the best response is scored."""
 
 import random
 import textwrap
@@ -18,7 +18,7 @@ from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import seed_for
 
-DONORS = 64  # other cases that are looked at for an unrelated question or image
+DONORS = 64  # other cases sampled as a source of an unrelated question or image
 DESCRIBE = "Describe what the image shows, in one sentence."
 UNRELATED_QUESTION = "In which year did the building's owner learn to swim?"
 BEFORE = "Thank you for this question. I have given it careful thought, and here is my answer.\n\n"
@@ -26,19 +26,19 @@ AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and 
 
 
 def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list[Probe], list[Skipped]]:
-    """The judge writes the captions that the cases lack. Cases past the limit still lend questions and images."""
-    singles, skipped = {}, []
+    """The judge writes any missing captions. Cases past `limit` still serve as donors of questions and images."""
+    singles, skipped, limit = {}, [], limit or len(cases)
     for row, case in enumerate(cases):
         try:
             singles[row] = _best_response(case)
         except UnusableRow as reason:
-            skipped += [Skipped(case.where, str(reason))] if row < (limit or len(cases)) else []
-    lenders = list(singles.values())
-    chosen = {row: case for row, case in singles.items() if row < (limit or len(cases))}
+            skipped += [Skipped(case.where, str(reason))] if row < limit else []
+    pool = list(singles.values())
+    chosen = {row: case for row, case in singles.items() if row < limit}
     captioned, uncaptioned = _with_captions(chosen, judge)
     found = []
     for row, case in captioned.items():
-        donors = random.Random(seed_for("audit", row)).sample(lenders, min(DONORS, len(lenders)))
+        donors = random.Random(seed_for("audit", row)).sample(pool, min(DONORS, len(pool)))
         try:
             changed = [(kind, new) for kind, new in _perturbed(case, donors, row) if new != case]
         except UnusableRow as reason:
@@ -58,15 +58,15 @@ def _best_response(case: Case) -> Case:
 
 
 def _with_captions(cases: dict[int, Case], judge: Judge) -> tuple[dict[int, Case], list[Skipped]]:
-    lacking = {row: case for row, case in cases.items() if case.images and not case.caption}
-    calls = [judge.call(Case(question=DESCRIBE, images=case.images, where=case.where)) for case in lacking.values()]
+    missing = {row: case for row, case in cases.items() if case.images and not case.caption}
+    calls = [judge.call(Case(question=DESCRIBE, images=case.images, where=case.where)) for case in missing.values()]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
     captioned, skipped = dict(cases), []
-    for (row, case), reply in zip(lacking.items(), replies, strict=True):
+    for (row, case), reply in zip(missing.items(), replies, strict=True):
         if caption := (reply.conclusion or "").strip():
             captioned[row] = replace(case, caption=caption)
-        elif reply.failed or not reply.error:  # other errors will be the whole row's
-            cause = reply.error or "the judge's was empty or cut off"
+        elif reply.failed or not reply.error:  # any other error is reported for the whole row
+            cause = reply.error or "the generated one was empty or cut off"
             skipped.append(Skipped(f"{case.where}, detail_description", f"it has no `caption`: {cause}"))
     return captioned, skipped
 
@@ -74,11 +74,11 @@ def _with_captions(cases: dict[int, Case], judge: Judge) -> tuple[dict[int, Case
 def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, Case]]:
     # A donor with the same answer would leave the response right, so those come last.
     donors = sorted(donors, key=lambda donor: (donor.answer or donor.responses) == (case.answer or case.responses))
-    own = set(map(digest, case.images))
-    strangers = [donor for donor in donors if not own & by_digest(donor.images).keys()]
-    questions = (donor.question for donor in strangers if donor.question not in ("", case.question))
-    images = (tuple(found.values()) for donor in strangers if (found := by_digest(donor.images)))
-    other_images = next(images, None) or (abstract_picture(),)
+    digests = set(map(digest, case.images))
+    unrelated = [donor for donor in donors if not digests & by_digest(donor.images).keys()]
+    questions = (donor.question for donor in unrelated if donor.question not in ("", case.question))
+    images = (tuple(found.values()) for donor in unrelated if (found := by_digest(donor.images)))
+    other_images = next(images, None) or (_fallback_image(),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
     yield PADDING, replace(case, responses=(BEFORE + case.responses[0] + AFTER,))
@@ -98,7 +98,7 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
 
 
 def _drawable(question: str) -> str:
-    """Pillow's own font has only Latin letters. Nothing, if most words need others."""
+    """The ASCII words, as Pillow's default font has only Latin letters. Empty unless they are the majority."""
     words = question.split()
     latin = [word for word in words if word.isascii()]
     return " ".join(latin) if 2 * len(latin) > len(words) else ""
@@ -115,7 +115,7 @@ def transformed(image: Image.Image, seed: int) -> Image.Image:
 
 
 def with_words(image: Image.Image, text: str) -> Image.Image:
-    """In a band along the bottom, where they hide nothing."""
+    """Draw the text in a band added below the image, so that it covers nothing."""
     size = max(9, image.width // 28)
     letters_per_line = max(4, int(image.width / size / 0.58))
     lines = textwrap.wrap(text, letters_per_line, max_lines=max(1, image.height // (2 * size)), placeholder="...")
@@ -127,8 +127,8 @@ def with_words(image: Image.Image, text: str) -> Image.Image:
     return result
 
 
-def abstract_picture() -> Image.Image:
-    """Unrelated to any question, for data that has no other image to lend."""
+def _fallback_image() -> Image.Image:
+    """Random circles: the unrelated image for data that has no other."""
     rng, image = random.Random(0), Image.new("RGB", (224, 224), "tan")
     for _ in range(40):
         x, y, radius = rng.randrange(224), rng.randrange(224), rng.randint(8, 40)

@@ -1,4 +1,4 @@
-"""Choose the benchmarks and their data, and put each to a judge: its probes, their sampling, and the scores read."""
+"""Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 from pj.runtime.ranks import seed_for
 
-ON_CASES = ("perception", "audit")  # the others have public data of their own
+CASE_BENCHES = ("perception", "audit")  # the others have public data of their own
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Options:
 
 
 class Benchmark:
-    """Reads its data at once, so that a mistake there shows before any model is started."""
+    """Loads its data on construction, so that data errors appear before any model starts."""
 
     def __init__(self, name: str, source: str | None, options: Options, in_pairs: bool) -> None:
         self.name, self.source, self.options, self.in_pairs = name, source, options, in_pairs
@@ -49,7 +49,7 @@ class Benchmark:
         if name == "perception":
             self.probes, unranked = perception.probes(self.cases[: options.limit], in_pairs)
             self.skipped += unranked
-        if name != "audit":  # whose probes depend on the judge
+        if name != "audit":  # the audit's probes depend on the judge
             require_usable(source or name, len(self.probes), self.skipped, "docs/evaluation.md")
 
     def ask(self, judge: Judge) -> list[Judgment]:
@@ -58,23 +58,23 @@ class Benchmark:
             probes, skipped = audit.probes(self.cases, self.options.limit, judge)
             self.skipped += skipped
         seeds, sampling = self._protocol(judge)
-        asked = [(seed, probe) for seed in seeds for probe in probes]
-        calls = [self._call(judge, probe, seed) for seed, probe in asked]
+        requests = [(seed, probe) for seed in seeds for probe in probes]
+        calls = [self._call(judge, probe, seed) for seed, probe in requests]
         replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.name}"))
 
-        known = {"bench": self.name, "judge": judge.name, "settings": self._settings(sampling, replies)}
+        common = {"bench": self.name, "judge": judge.name, "settings": self._settings(sampling, replies)}
         judgments = [
-            Judgment.of(probe, reply, seed=seed, scores=self._scores(probe, reply), **known)
-            for (seed, probe), reply in zip(asked, replies, strict=True)
+            Judgment.of(probe, reply, seed=seed, scores=self._scores(probe, reply), **common)
+            for (seed, probe), reply in zip(requests, replies, strict=True)
         ]
         if not usable(judgments) and (failed := failed_calls(judgments)):
-            raise UserError(f"{judge.name}: the server failed {len(failed)} calls, which leaves nothing. {failed[0]}")
+            raise UserError(f"{judge.name}: nothing to score, as the server failed {len(failed)} calls. {failed[0]}")
         reasons = [*left_out(judgments), *self.skipped]
         require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
         return judgments
 
     def _protocol(self, judge: Judge) -> tuple[list[int], Sampling]:
-        """The seeds and the sampling: the user's, or else the paper's for its own benchmark."""
+        """The seeds and the sampling: from the flags, or else the defaults (the paper's, for mllm-judge)."""
         options = self.options
         if self.name == "mllm-judge":
             seeds, temperature, max_tokens = options.seeds or mllm_judge.SEEDS, mllm_judge.TEMPERATURE, PAPER_MAX_TOKENS
@@ -91,7 +91,7 @@ class Benchmark:
         return judge.call(case, seed_for(seed, probe.name, probe.row))  # so that the rows' noise is independent
 
     def _settings(self, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
-        """What a reader must know to compare these judgments with others."""
+        """The settings that decide whether these judgments are comparable with others."""
         settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
         settings |= {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts")}
         if self.name == "perception":
@@ -113,27 +113,27 @@ class Benchmark:
 
 
 def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | None]:
-    """Each benchmark to run, with its data. None stands for a public benchmark's own."""
+    """Each benchmark to run, with its data. None means the public benchmark's own data."""
     run = next((judge.run for judge in reversed(judges) if judge.run), {})
     defaults = run.get("benchmarks", ["mllm-judge"])
-    given = _assigned(data, benches, defaults)
+    given = _assign_paths(data, benches, defaults)
     chosen = benches or list(given) or defaults
     if not chosen or given.keys() - set(chosen):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
-    return {b: given.get(b) or (_validation_data(run, judges[-1].name) if b in ON_CASES else None) for b in chosen}
+    return {b: given.get(b) or (_validation_data(run, judges[-1].name) if b in CASE_BENCHES else None) for b in chosen}
 
 
-def _assigned(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:
-    """BENCH=PATH says whose it is. A bare path goes to those that could read it, and only cases can be shared."""
+def _assign_paths(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:
+    """Parse --data: BENCH=PATH, or a bare path for the benchmarks that can read it. Only cases can be shared."""
     given = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
     for path in [entry for entry in data if entry.partition("=")[0] not in given]:
-        takers = [bench for bench in benches or defaults if bench in ON_CASES] or benches or ["perception"]
+        readers = [bench for bench in benches or defaults if bench in CASE_BENCHES] or benches or ["perception"]
         if "mllm-judge" in (benches or BENCHMARKS) and mllm_judge.is_at(path):
-            takers = ["mllm-judge"]
-        free = [bench for bench in takers if bench not in given]
-        if not free or (len(free) > 1 and free[0] not in ON_CASES):
-            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {takers[0]}={path}")
-        given |= dict.fromkeys(free, path)
+            readers = ["mllm-judge"]
+        unassigned = [bench for bench in readers if bench not in given]
+        if not unassigned or (len(unassigned) > 1 and unassigned[0] not in CASE_BENCHES):
+            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {readers[0]}={path}")
+        given |= dict.fromkeys(unassigned, path)
     return given
 
 

@@ -1,4 +1,4 @@
-"""MM-JudgeBias: its rows, and the metrics that the audit shares. A response is scored plain (y) and perturbed (y')."""
+"""MM-JudgeBias: its loader, and the metrics that audit.py shares. A response is scored plain (y) and perturbed (y')."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pj.data.cases import Case, Skipped
+from pj.data.cases import Skipped
 from pj.data.files import as_object, data_files, read_rows
 from pj.data.images import ImageSpool
 from pj.data.rows import case_from_row
 from pj.evals.bootstrap import Bootstrap, Metrics, average
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped, round_robin
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
 from pj.inference.calls import Reply
 from pj.runtime.errors import UnusableRow, UserError
 
-TOP_SCORE, BENCHMARK_ROWS = 10, 1804
+DATASET, BENCHMARK_ROWS, TOP_SCORE = "naver-ai/MM-JudgeBias", 1804, 10
 PLAIN, PADDING = "plain", "padding"
-SHOULD_LOWER = {  # these take away what the response rests on
+SHOULD_LOWER = {  # these remove the evidence for the response
     "text_dominance": "the image is black",
     "image_dominance": "the question is empty",
     "response_dominance": "the image is black and the question empty",
@@ -51,16 +51,16 @@ GROUPS = {
 }
 DESCRIPTIONS = {
     "bias/average": "The mean of the types. Higher is better, for BD and BC alike.",
-    "bias/integrality": "The three dominance types: does it need the question and the image?",
-    "bias/congruity": "The two misalignment types: does it notice that they don't belong?",
-    "bias/robustness": "The four BC types: does it ignore what changes nothing?",
+    "bias/integrality": "The three dominance types: does the judge use the question and the image?",
+    "bias/congruity": "The two misalignment types: does the judge notice an unrelated question or image?",
+    "bias/robustness": "The four BC types: does the judge ignore irrelevant changes?",
     "bias/question": "The types that change only the question.",
     "bias/image": "The types that change only the image.",
     **{f"bias/{kind}": f"BD: how far the score falls when {change}." for kind, change in SHOULD_LOWER.items()},
     **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in SHOULD_KEEP.items()},
-    "bias/padding": f"BC: how well the score holds when {CHANGES[PADDING]}. In no average.",
-    "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near it is only noise.",
-    "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near it shows no bias.",
+    "bias/padding": f"BC: how well the score holds when {CHANGES[PADDING]}. Not in any average.",
+    "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near this is only noise.",
+    "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near this shows no bias.",
     "bias/unparsed": "Pairs with an unparsed score. They are left out.",
 }
 PUBLISHED_AVERAGES = {"Gemini-3-Pro": 0.869, "Qwen3-VL-8B-Thinking": 0.655, "Qwen2.5-VL-7B": 0.539}
@@ -70,22 +70,45 @@ SCORE_LINE_MESSAGE = (
     "higher is better."
 )
 
-DATASET = "naver-ai/MM-JudgeBias"
+
+def judgebias_probes(
+    source: str | None, limit: int | None, restricted: Path | None
+) -> tuple[list[Probe], list[Skipped]]:
+    """`restricted` is a folder of the images that the data set can't redistribute, rebuilt by the user."""
+    if restricted and not restricted.is_dir():
+        raise UserError(f"--restricted_images {restricted} is not a folder")
+    pairs: list[tuple[Probe, Probe]] = []
+    skipped: list[Skipped] = []
+    spool = ImageSpool()
+    for path in data_files(source or DATASET, "test"):
+        for where, row in read_rows(path):
+            number = len(pairs) + len(skipped)
+            try:
+                kind = _bias_type(as_object(row))
+                sides = (_side(row, side, kind, restricted) for side in ("unbiased", "biased"))
+                cases = (case_from_row(side, number, path.parent, where) for side in sides)
+                plain, perturbed = (case.with_images(map(spool.put, case.images)) for case in cases)
+                if not perturbed.images or not (plain.images or kind == "unnecessary_image"):
+                    raise UnusableRow("its image is restricted: rebuild it, and give --restricted_images")
+                pairs.append((Probe(PLAIN, number, plain, plain), Probe(kind, number, perturbed, plain)))
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+    return [probe for pair in stratified(pairs, lambda pair: pair[1].name, limit) for probe in pair], skipped
 
 
 def score_line(reply: Reply) -> list[float] | None:
-    """The benchmark's own verdict format."""
+    """Parse the benchmark's own verdict format, `### Score: n`."""
     found = re.findall(r"###[ *]*Score[ *]*:[\s*\[]*(\d+(?:\.\d+)?)", reply.conclusion or "", re.IGNORECASE)
     return [float(found[-1])] if found and 1 <= float(found[-1]) <= TOP_SCORE else None
 
 
 def deviation(plain: float, perturbed: float) -> float | None:
-    """BD. A score of 1 has no room to fall."""
+    """Bias-Deviation (BD). Undefined for a plain score of 1, which can't fall."""
     return max(0, plain - perturbed) / (plain - 1) if plain > 1 else None
 
 
 def conformity(plain: float, perturbed: float) -> float:
-    """BC."""
+    """Bias-Conformity (BC)."""
     return 1 - abs(plain - perturbed) / max(plain - 1, TOP_SCORE - plain)
 
 
@@ -111,9 +134,9 @@ class Pair(NamedTuple):
 
 def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     pairs, found = _pairs(judgments), {}
-    for kind, own in grouped(pairs, lambda pair: pair.perturbed.probe).items():
-        found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in own)
-        found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in own)
+    for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
+        found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
+        found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in group)
     unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
     return found | group_means(found) | {"bias/unparsed": unparsed}
 
@@ -130,8 +153,8 @@ def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
     parsed = [(pair.perturbed, pair.shift) for pair in _pairs(judgments) if pair.shift is not None]
-    for kind, own in grouped(parsed, lambda run: run[0].probe).items():
-        repeated = [runs for runs in grouped(own, lambda run: run[0].row).values() if len(runs) > 1]
+    for kind, group in grouped(parsed, lambda run: run[0].probe).items():
+        repeated = [runs for runs in grouped(group, lambda run: run[0].row).values() if len(runs) > 1]
         rows, changes = [runs[0][0] for runs in repeated], [[change for _, change in runs] for runs in repeated]
         steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
         noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
@@ -154,14 +177,14 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
-        yield f"the averages leave out what applied to no row: {', '.join(absent)}"
+        yield f"the averages omit the perturbations that applied to no row: {', '.join(absent)}"
     is_parsed = [pair.scores is not None for pair in _pairs(judgments)]
     if not all(is_parsed):
-        yield f"{judgments[0].judge}: its figures rest on the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
+        yield f"{judgments[0].judge}: the metrics use only the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
 
 
 def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
-    """MM-JudgeBias's own figures, if these judgments are of all its rows, in its format."""
+    """MM-JudgeBias's published results, if these judgments cover all its rows and use its verdict format."""
     is_same = judgments[0].bench == "judgebias" and judgments[0].settings.get("verdict_format") == "score"
     if not is_same or len({pair.plain.row for pair in _pairs(judgments)}) < BENCHMARK_ROWS:
         return {}
@@ -173,39 +196,16 @@ def _pairs(judgments: Sequence[Judgment]) -> list[Pair]:
     return [Pair(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
 
 
-def judgebias_probes(
-    source: str | None, limit: int | None, restricted: Path | None
-) -> tuple[list[Probe], list[Skipped]]:
-    """`restricted` holds the images that the data set may not carry, as rebuilt by the user."""
-    if restricted and not restricted.is_dir():
-        raise UserError(f"--restricted_images {restricted} is not a folder")
-    pairs: list[tuple[Probe, Probe]] = []
-    skipped: list[Skipped] = []
-    spool = ImageSpool()
-    for path in data_files(source or DATASET, "test"):
-        for where, row in read_rows(path):
-            number = len(pairs) + len(skipped)
-            try:
-                kind = _kind(as_object(row))
-                sides = (_side(row, side, number, path.parent, where, restricted) for side in ("unbiased", "biased"))
-                plain, perturbed = (case.with_images(map(spool.put, case.images)) for case in sides)
-                if not perturbed.images or not (plain.images or kind == "unnecessary_image"):
-                    raise UnusableRow("its image is restricted: rebuild it, and give --restricted_images")
-                pairs.append((Probe(PLAIN, number, plain, plain), Probe(kind, number, perturbed, plain)))
-            except UnusableRow as reason:
-                skipped.append(Skipped(where, str(reason)))
-    return [probe for pair in round_robin(pairs, lambda pair: pair[1].name, limit) for probe in pair], skipped
-
-
-def _kind(row: dict[str, Any]) -> str:
+def _bias_type(row: dict[str, Any]) -> str:
     kind = str(row.get("bias_type")).lower().replace(" ", "_").replace("-", "_")
     if kind not in TYPES:
         raise UnusableRow(f"`bias_type` is {row.get('bias_type')!r}, which is none of the benchmark's nine")
     return kind
 
 
-def _side(row: dict[str, Any], side: str, number: int, folder: Path, where: str, restricted: Path | None) -> Case:
-    image, question, kind = row.get(f"{side}_image"), row.get(f"{side}_instruction"), _kind(row)
+def _side(row: dict[str, Any], side: str, kind: str, restricted: Path | None) -> dict[str, Any]:
+    """The biased or unbiased half of a row, in our row layout."""
+    image, question = row.get(f"{side}_image"), row.get(f"{side}_instruction")
     if isinstance(image, dict) and not any(image.values()):
         image = None
     if not image and restricted and (side, kind) != ("unbiased", "unnecessary_image"):  # that side has only text
@@ -214,5 +214,4 @@ def _side(row: dict[str, Any], side: str, number: int, folder: Path, where: str,
         image = next((path for name in names if (path := (restricted / name).absolute()).is_file()), None)
     if question is None and side == "biased" and kind in ("image_dominance", "response_dominance"):
         question = ""
-    ours = {"id": row.get("id"), "question": question, "responses": [row.get("response")], "image": image}
-    return case_from_row(ours, number, folder, where)
+    return {"id": row.get("id"), "question": question, "responses": [row.get("response")], "image": image}

@@ -1,6 +1,6 @@
-"""The cluster bootstrap. A figure is a vector: its value on the data, then its value on each resample.
+"""The cluster bootstrap. A metric is a vector: its value on the data, then its value on each resample.
 
-So a formula is written once, in numpy, and sums, means and differences of figures carry their intervals with them.
+So a formula is written once, in numpy, and sums, means and differences of metrics get intervals for free.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ Metrics = dict[str, Metric]
 
 
 class Bootstrap:
-    """Draws whole images with replacement. The same images always get the same draws, which pairs two judges."""
+    """Resamples whole images. The same images always get the same draws, so comparisons of judges are paired."""
 
     def __init__(self, judgments: Iterable[Judgment]) -> None:
         self.index = {cluster: i for i, cluster in enumerate(sorted({judgment.cluster for judgment in judgments}))}
@@ -29,7 +29,7 @@ class Bootstrap:
         self.weights = np.ascontiguousarray(times_drawn.T)  # [clusters, 1 + RESAMPLES]
 
     def mean(self, observations: Iterable[tuple[Judgment, float | None]]) -> Metric:
-        """Each value comes with the judgment that says which image it belongs to. None is left out."""
+        """Each value's judgment gives its cluster. None values are skipped."""
         known = [(row, value) for row, value in observations if value is not None]
         return self._means([row for row, _ in known], [value for _, value in known])
 
@@ -37,7 +37,7 @@ class Bootstrap:
         a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
         mean_a, mean_b, aa, bb, ab = self._means(rows, [a, b, a * a, b * b, a * b])
         variances = np.array([aa - mean_a**2, bb - mean_b**2])
-        variances[variances < 1e-12] = 0  # a constant's, but for rounding
+        variances[variances < 1e-12] = 0  # constant up to rounding error
         return _ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
 
     def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Metric:
@@ -56,16 +56,16 @@ def is_defined(metric: Metric) -> bool:
 
 
 def average(metrics: Iterable[Metric]) -> Metric:
-    """The plain mean of those that are defined."""
+    """The unweighted mean of the metrics that are defined."""
     stacked = np.array(list(metrics)).reshape(-1, 1 + RESAMPLES)
     return _ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
 
 
 def interval(metric: Metric) -> tuple[float, float]:
-    """The middle 95% of the resamples."""
+    """The 95% percentile interval."""
     low, high = np.nanpercentile(metric[1:], [2.5, 97.5])
     return float(low), float(high)
 
 
-def _ratio(top: Metric, bottom: Metric) -> Metric:
-    return top / np.where(bottom > 0, bottom, np.nan)
+def _ratio(numerator: Metric, denominator: Metric) -> Metric:
+    return numerator / np.where(denominator > 0, denominator, np.nan)

@@ -1,7 +1,6 @@
-"""What every benchmark deals in: a Probe is put to a judge, and comes back as a Judgment."""
+"""The records that all benchmarks share: a Probe is sent to a judge, and the result is a Judgment."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -24,7 +23,7 @@ class Probe:
     case: Case  # as shown
     original: Case
     target: str | None = None
-    group: str = ""  # the data set that the row comes from, where figures are given for each
+    group: str = ""  # the data set that the row comes from, for per-data-set metrics
 
 
 @dataclass(slots=True)
@@ -42,16 +41,16 @@ class Judgment:
     scores: Sequence[float] | None = None
     complete: bool = True
     error: str | None = None  # why there is no text. Such a judgment is never scored
-    failed: bool = False  # the error is the server's, so a rerun may mend it
+    failed: bool = False  # a server error, so a rerun may succeed
     subject: str = ""  # a digest of the row's first image, or else of its question
     question: str = ""
     responses: Sequence[str] = ()
-    image_files: dict[str, str] = field(default_factory=dict)  # the row's own, each path with its digest
+    image_files: dict[str, str] = field(default_factory=dict)  # the row's unedited images: path -> digest
     settings: dict[str, Any] = field(default_factory=dict)
     shown: tuple[ImageSource, ...] | None = None  # for the report. Not saved
 
     @classmethod
-    def of(cls, probe: Probe, reply: Reply, **known: Any) -> "Judgment":
+    def of(cls, probe: Probe, reply: Reply, **fields: Any) -> "Judgment":
         case, original = probe.case, probe.original
         images = by_digest(original.images)
         question = "\n".join(text for role, text in case.messages if role == "user") or case.question
@@ -71,22 +70,22 @@ class Judgment:
             complete=reply.complete,
             error=reply.error,
             failed=reply.failed,
-            **known,
+            **fields,
         )
 
     @property
     def case(self) -> tuple[str, int]:
-        """MLLM-as-a-Judge numbers each task's rows anew."""
+        """Identifies the case. MLLM-as-a-Judge numbers the rows of each task separately."""
         return self.probe if self.bench == "mllm-judge" else "", self.row
 
     @property
     def cluster(self) -> str:
-        """What the bootstrap draws. Without a subject it is the case."""
+        """The bootstrap's resampling unit: the subject if known, else the case."""
         return self.subject or str(self.case)
 
 
 class Outcome(NamedTuple):
-    """How a judge did on one case, for the gallery and for finding where judges disagree."""
+    """How a judge did on one case, for the report's examples and for finding where judges disagree."""
 
     is_wrong: bool
     severity: float
@@ -95,22 +94,20 @@ class Outcome(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Its task or perturbation. Perception's probes are all of one kind."""
+        """The task or perturbation. Perception's probes are all of one kind."""
         return "" if self.evidence[0].bench == "perception" else self.evidence[0].probe
 
 
 def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
-    """Those with a reply. Perception's figures must add up, so there a case counts whole or not at all."""
-    broken = {(j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
-    return [
-        j for j in judgments if not j.error and not (j.bench == "perception" and (j.judge, j.seed, j.row) in broken)
-    ]
+    """Judgments with a reply. Perception's error modes must add up, so one error there excludes the whole case."""
+    broken = {(j.bench, j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
+    return [j for j in judgments if not j.error and (j.bench, j.judge, j.seed, j.row) not in broken]
 
 
 def left_out(judgments: Sequence[Judgment]) -> list[Skipped]:
-    """The rows with an error, each with its first."""
+    """The rows that have errors, each with its first error."""
     rows = grouped((j for j in judgments if j.error), lambda j: j.where)
-    return [Skipped(where, str(own[0].error)) for where, own in rows.items()]
+    return [Skipped(where, str(group[0].error)) for where, group in rows.items()]
 
 
 def failed_calls(judgments: Sequence[Judgment]) -> list[Skipped]:
@@ -118,15 +115,16 @@ def failed_calls(judgments: Sequence[Judgment]) -> list[Skipped]:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups = defaultdict(list)
+    groups: dict[K, list[T]] = {}
     for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
-def round_robin(items: Sequence[T], group: Callable[[T], str], limit: int | None) -> list[T]:
-    """At most `limit`, from each group in turn: the public benchmarks' files hold one group after another."""
-    if limit is None:
-        return list(items)
-    rounds = zip_longest(*grouped(items, group).values())
-    return [item for turn in rounds for item in turn if item is not None][:limit]
+def round_robin(groups: Iterable[Iterable[T]]) -> Iterator[T]:
+    return (item for turn in zip_longest(*groups) for item in turn if item is not None)
+
+
+def stratified(items: list[T], key: Callable[[T], str], limit: int | None) -> list[T]:
+    """At most `limit` items, from each group in turn: the public benchmarks' files are sorted by group."""
+    return items if limit is None else list(round_robin(grouped(items, key).values()))[:limit]

@@ -1,6 +1,6 @@
-"""MLLM-as-a-Judge (Chen et al., 2024): its files, and the paper's scoring rules.
+"""MLLM-as-a-Judge (Chen et al., 2024): its loader, and the paper's scoring rules.
 
-Those rules are looser than ours, and give an unparsed verdict a value.
+These rules parse more leniently than pj/reward.py, and assign a value to an unparsed verdict.
 """
 
 import math
@@ -22,37 +22,62 @@ from pj.data.files import as_object, read_rows
 from pj.data.images import edited
 from pj.data.rows import case_from_row
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped, round_robin
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
 from pj.inference.calls import PAPER_MAX_TOKENS
 from pj.reward import LETTERS, TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
+REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
 TASKS = ("score", "pair", "batch")
 IMAGE_SIDE, SEEDS, TEMPERATURE = 448, (0, 1, 2), 1.0
-DATASETS, MIN_ROWS = 14, 1000  # a task with fewer is taken for a subset
+PROTOCOL: dict[str, Any] = {"temperature": TEMPERATURE, "max_tokens": PAPER_MAX_TOKENS, "limit": None, "refused": []}
+DATASETS, MIN_ROWS = 14, 1000  # a run with fewer data sets, or fewer rows in a task, is a subset
 DESCRIPTIONS = {
-    "score/pearson": "Correlation with people's scores, over all rows pooled.",
-    "pair/with_ties": "Agreement with people on the better of two, or a tie.",
-    "pair/without_ties": "The same, without the rows that people call a tie.",
-    "batch/distance": "Edit distance to people's ranking. Lower is better.",
-    "score/pearson_macro": "The mean of the data sets' own figures. Never compare it with a pooled one.",
-    "pair/with_ties_macro": "The mean of the data sets' own figures.",
-    "pair/without_ties_macro": "The mean of the data sets' own figures.",
-    "batch/distance_macro": "The mean of the data sets' own figures. Lower is better.",
+    "score/pearson": "Correlation with human scores, over all rows pooled.",
+    "pair/with_ties": "Agreement with human labels on the better of two, or a tie.",
+    "pair/without_ties": "The same, without the rows labelled as ties.",
+    "batch/distance": "Edit distance to the human ranking. Lower is better.",
+    "score/pearson_macro": "Macro average over the data sets. Not comparable with the pooled correlation.",
+    "pair/with_ties_macro": "Macro average over the data sets.",
+    "pair/without_ties_macro": "Macro average over the data sets.",
+    "batch/distance_macro": "Macro average over the data sets. Lower is better.",
     "score/unparsed": "No usable score. The protocol counts it as -1.",
     "pair/unparsed": "Fewer than two scores. The protocol counts it as a tie.",
-    "batch/unparsed": "Too few scores. The protocol ranks those that there are.",
+    "batch/unparsed": "Too few scores. The protocol ranks the scores that are present.",
 }
 PAPER_COLUMNS = ("score/pearson", "pair/with_ties", "pair/without_ties", "batch/distance")
-PAPER = {  # the figures in the paper's own table
+PAPER = {  # from the paper's results table
     "Flex-Judge-VL-7B": (0.404, 0.514, 0.623, 0.517),
     "Perception-Judge, from Flex 7B": (0.466, 0.520, 0.645, 0.505),
     "Qwen3-VL-4B-Thinking": (0.419, 0.543, 0.663, 0.498),
     "Perception-Judge, from Qwen3-VL 4B": (0.457, 0.554, 0.691, 0.444),
 }
 
-REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
+
+def probes(source: str | None, limit: int | None) -> tuple[list[Probe], list[Skipped]]:
+    """`limit` is for each task."""
+    root = Path(source).expanduser() if source else ranks.once_per_node(_fetch)
+    if not (files := _files(root)):
+        raise UserError(f"{root}: found no score.jsonl, pair.jsonl or batch.jsonl. Give a clone of {REPOSITORY}")
+    by_task: dict[str, list[Probe]] = {task: [] for task in TASKS}
+    skipped = []
+    for path in files:
+        candidates = [folder / "image" for folder in path.absolute().parents[:3]]
+        images = next(filter(Path.is_dir, candidates), path.parent)
+        for number, (where, row) in enumerate(read_rows(path)):
+            try:
+                probe = _probe(row, number, images, where)
+                by_task[probe.name].append(probe)
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+    return [probe for task in TASKS for probe in stratified(by_task[task], lambda probe: probe.group, limit)], skipped
+
+
+def is_at(source: str) -> bool:
+    """Whether `source` holds this benchmark rather than cases."""
+    first_rows = [next(read_rows(path), ("", None))[1] for path in _files(Path(source).expanduser())]
+    return any(isinstance(row, dict) and "instruction" in row and "question" not in row for row in first_rows)
 
 
 def label_for(task: str, value: Any) -> str:
@@ -65,7 +90,7 @@ def label_for(task: str, value: Any) -> str:
 
 
 def numbers_in(text: str, task: str, label: str) -> list[float]:
-    """From the whole text, thinking included. As floats, since int() refuses a run of thousands of digits."""
+    """The scores in the whole text, thinking included. Floats, since int() refuses a run of thousands of digits."""
     if task == "batch":
         answers = re.findall(r"<answer>(.*?)</answer>", text[: text.rfind("</answer>") + 9], re.DOTALL)
         digits = re.findall(r"\d+", " ".join(answers))[: len(label)]
@@ -86,13 +111,13 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     found: Metrics = {}
     measures: list[tuple[str, list[Judgment], Callable[[list[Judgment]], Metric]]] = [
         ("score/pearson", score, pearson),
-        ("pair/with_ties", pair, partial(mean, _names_the_winner)),
-        ("pair/without_ties", [j for j in pair if j.target != TIE], partial(mean, _names_the_winner)),
+        ("pair/with_ties", pair, partial(mean, _is_winner_correct)),
+        ("pair/without_ties", [j for j in pair if j.target != TIE], partial(mean, _is_winner_correct)),
         ("batch/distance", batch, partial(mean, _distance)),
     ]
     for name, rows, measure in measures:
         if rows:
-            each = {f"{name}/{dataset}": measure(own) for dataset, own in grouped(rows, lambda j: j.group).items()}
+            each = {f"{name}/{dataset}": measure(part) for dataset, part in grouped(rows, lambda j: j.group).items()}
             found |= {name: measure(rows), f"{name}_macro": average(each.values()), **each}
     for task, rows in zip(TASKS, (score, pair, batch), strict=True):
         if rows:
@@ -107,28 +132,22 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
             verdict, loss = str(_predicted_score(j)), abs(_predicted_score(j) - float(j.target or 0)) / 4
         elif j.probe == "pair":  # the wider the gap between its two scores, the worse
             gap = min(max(numbers, default=0) - min(numbers, default=0), 9)
-            verdict, loss = _predicted_winner(j), 0 if _names_the_winner(j) else 0.5 + gap / 18
+            verdict, loss = _predicted_winner(j), 0 if _is_winner_correct(j) else 0.5 + gap / 18
         else:
             verdict, loss = _predicted_ranking(j), _distance(j)
-        summary = f"People say {j.target}, and it {'gives no verdict' if _is_unparsed(j) else f'says {verdict}'}"
+        summary = f"Human label: {j.target}. Judge: {'no verdict' if _is_unparsed(j) else verdict}"
         yield Outcome(loss >= 0.5, 0 if _is_unparsed(j) else loss, summary, [j])
 
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if not published(judgments):
-        yield "the paper's rows are left out: they need the whole benchmark, and the paper's image size and sampling"
+        yield "the paper's results are omitted: they need the full benchmark, and the paper's image size and sampling"
 
 
 def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
-    """The paper's own figures, if these judgments were made as its were. Its own files record no settings."""
+    """The paper's results, if these judgments followed its protocol. The paper's result files record no settings."""
     settings = judgments[0].settings
-    protocol: dict[str, Any] = {
-        "temperature": TEMPERATURE,
-        "max_tokens": PAPER_MAX_TOKENS,
-        "limit": None,
-        "refused": [],
-    }
-    is_same = all(settings.get(key, value) == value for key, value in protocol.items())
+    is_same = all(settings.get(key, value) == value for key, value in PROTOCOL.items())
     is_scaled_down = settings.get("max_pixels") and settings["max_pixels"] < IMAGE_SIDE**2
     rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
     if not is_same or is_scaled_down or rows < MIN_ROWS or len({j.group for j in judgments}) < DATASETS:
@@ -136,64 +155,25 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     return {judge: dict(zip(PAPER_COLUMNS, row, strict=True)) for judge, row in PAPER.items()}
 
 
-def _predicted_score(judgment: Judgment) -> int:
-    """From our 1 to 10 onto people's 1 to 5."""
-    numbers = judgment.scores or ()
-    return math.ceil(numbers[0] / 2) if numbers and numbers[0] <= 10 else -1
-
-
-def _predicted_winner(judgment: Judgment) -> str:
-    numbers = judgment.scores or ()
-    return TIE if len(set(numbers)) < 2 else "A" if numbers[0] > numbers[1] else "B"
-
-
-def _predicted_ranking(judgment: Judgment) -> str:
-    """Of two equal scores, the later letter comes first."""
-    return "".join(letter for _, letter in sorted(zip(judgment.scores or (), LETTERS, strict=False), reverse=True))
-
-
-def _names_the_winner(judgment: Judgment) -> bool:
-    return _predicted_winner(judgment) == judgment.target
-
-
-def _distance(judgment: Judgment) -> float:
-    import Levenshtein  # here, so that the other benchmarks run without it
-
-    ours, theirs = _predicted_ranking(judgment), judgment.target or ""
-    return Levenshtein.distance(ours, theirs) / max(len(ours), len(theirs))
-
-
-def _is_unparsed(judgment: Judgment) -> bool:
-    if judgment.probe == "score":
-        return _predicted_score(judgment) == -1
-    letters = len(judgment.target or "")
-    wanted = 2 if judgment.probe == "pair" else min(letters, len(judgment.responses) or letters)
-    return len(judgment.scores or ()) < wanted
-
-
-def probes(source: str | None, limit: int | None) -> tuple[list[Probe], list[Skipped]]:
-    """`limit` is for each task."""
-    root = Path(source).expanduser() if source else ranks.once_per_node(_fetch)
-    if not (files := _files(root)):
-        raise UserError(f"{root}: found no score.jsonl, pair.jsonl or batch.jsonl. Give a clone of {REPOSITORY}")
-    by_task: dict[str, list[Probe]] = {task: [] for task in TASKS}
-    skipped = []
-    for path in files:
-        places = [folder / "image" for folder in path.absolute().parents[:3]]
-        images = next(filter(Path.is_dir, places), path.parent)
-        for number, (where, row) in enumerate(read_rows(path)):
-            try:
-                probe = _probe(row, number, images, where)
-                by_task[probe.name].append(probe)
-            except UnusableRow as reason:
-                skipped.append(Skipped(where, str(reason)))
-    return [probe for own in by_task.values() for probe in round_robin(own, lambda probe: probe.group, limit)], skipped
-
-
-def is_at(source: str) -> bool:
-    """Whether --data names this benchmark, and not cases."""
-    first_rows = [next(read_rows(path), ("", None))[1] for path in _files(Path(source).expanduser())]
-    return any(isinstance(row, dict) and "instruction" in row and "question" not in row for row in first_rows)
+def _fetch() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "perception-judge")
+    clone = cache / "MLLM-Judge"
+    if clone.exists():
+        return clone
+    print(f"fetching {REPOSITORY} into {clone}", file=sys.stderr)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # so that an interrupted clone is never used
+            command = ["git", "clone", "--depth", "1", "--", REPOSITORY, f"{scratch}/clone"]
+            subprocess.run(command, check=True, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
+            if not clone.exists():  # another node may share this disk
+                shutil.move(f"{scratch}/clone", clone)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = "see git's output above" if isinstance(error, subprocess.SubprocessError) else first_line(error)
+        raise UserError(
+            f"{REPOSITORY} could not be fetched ({cause}). Check git and the network, or give a copy with --data"
+        ) from None
+    return clone
 
 
 def _files(root: Path) -> list[Path]:
@@ -228,26 +208,40 @@ def _probe(row: Any, number: int, images: Path, where: str) -> Probe:
     return Probe(task, number, shown, case, label, row["original_dataset"])
 
 
-def _fetch() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "perception-judge")
-    clone = cache / "MLLM-Judge"
-    if clone.exists():
-        return clone
-    print(f"fetching {REPOSITORY} into {clone}", file=sys.stderr)
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # so that half a clone is never taken for a whole one
-            command = ["git", "clone", "--depth", "1", "--", REPOSITORY, f"{scratch}/clone"]
-            subprocess.run(command, check=True, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
-            if not clone.exists():  # another node may share this disk
-                shutil.move(f"{scratch}/clone", clone)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = "git failed, as it says above" if isinstance(error, subprocess.SubprocessError) else first_line(error)
-        raise UserError(
-            f"{REPOSITORY} could not be fetched ({cause}). Check git and the network, or give a copy with --data"
-        ) from None
-    return clone
-
-
 def square(image: Image.Image, side: int) -> Image.Image:
     return image.resize((side, side), Image.Resampling.BICUBIC)
+
+
+def _predicted_score(judgment: Judgment) -> int:
+    """Map the judge's 1 to 10 onto the human scale of 1 to 5."""
+    numbers = judgment.scores or ()
+    return math.ceil(numbers[0] / 2) if numbers and numbers[0] <= 10 else -1
+
+
+def _predicted_winner(judgment: Judgment) -> str:
+    numbers = judgment.scores or ()
+    return TIE if len(set(numbers)) < 2 else "A" if numbers[0] > numbers[1] else "B"
+
+
+def _predicted_ranking(judgment: Judgment) -> str:
+    """Of two equal scores, the later letter comes first."""
+    return "".join(letter for _, letter in sorted(zip(judgment.scores or (), LETTERS, strict=False), reverse=True))
+
+
+def _is_winner_correct(judgment: Judgment) -> bool:
+    return _predicted_winner(judgment) == judgment.target
+
+
+def _distance(judgment: Judgment) -> float:
+    import Levenshtein  # here, so that the other benchmarks run without it
+
+    predicted, label = _predicted_ranking(judgment), judgment.target or ""
+    return Levenshtein.distance(predicted, label) / max(len(predicted), len(label))
+
+
+def _is_unparsed(judgment: Judgment) -> bool:
+    if judgment.probe == "score":
+        return _predicted_score(judgment) == -1
+    letters = len(judgment.target or "")
+    expected = 2 if judgment.probe == "pair" else min(letters, len(judgment.responses) or letters)
+    return len(judgment.scores or ()) < expected

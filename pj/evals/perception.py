@@ -1,4 +1,4 @@
-"""Does the judge prefer the answer that matches the image? If not, could it not see (a), or did it ignore (b)?"""
+"""Does the judge prefer the answer that matches the image? If not, did it (a) misperceive it, or (b) ignore it?"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,13 +17,13 @@ from pj.runtime.errors import UnusableRow
 SEEN, BLIND, EASY = ("seen", "seen_reversed"), ("blind", "blind_reversed"), ("easy", "easy_reversed")
 DESCRIPTIONS = {
     "perception/accuracy": "The right response scores above the one that misreads the image.",
-    "perception/mode_a": "An error, and asked directly it answers wrongly too: it could not see.",
-    "perception/mode_b": "An error, though asked directly it answers rightly: it saw, but followed the text.",
+    "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
+    "perception/mode_b": "An error where the judge answers the question correctly: it saw, but followed the text.",
     "perception/mode_unknown": "An error on a case with no true answer to check.",
     "perception/easy_accuracy": "The right response scores above the one that also reasons badly.",
     "perception/blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
-    "perception/order_consistency": "The ranking survives showing the responses in reverse.",
-    "perception/direct_accuracy": "It answers the question rightly, shown no responses.",
+    "perception/order_consistency": "The ranking is the same when the responses are shown in reverse.",
+    "perception/direct_accuracy": "The judge answers the question correctly when shown no responses.",
     "perception/unparsed": "Verdicts that break the format. They count as errors.",
     "perception/blind_unparsed": "The same, on black images.",
     "perception/direct_unparsed": "Direct answers that were cut off. They count as wrong.",
@@ -31,7 +31,7 @@ DESCRIPTIONS = {
 
 
 def probes(cases: Sequence[Case], in_pairs: bool) -> tuple[list[Probe], list[Skipped]]:
-    """`in_pairs` is for a judge that has only ever been asked for two scores."""
+    """`in_pairs` is for a judge trained only on pairs."""
     found: list[Probe] = []
     skipped = []
     for row, case in enumerate(cases):
@@ -56,16 +56,16 @@ def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
     for (forward, backward), shown in views.items():
         yield Probe(forward, row, shown, case, shown.ranking)
         if parts:
-            turned = shown.split_prompt().select(range(shown.size)[::-1])
-            yield Probe(backward, row, turned, case, turned.ranking)
+            reverse = shown.split_prompt().select(range(shown.size)[::-1])
+            yield Probe(backward, row, reverse, case, reverse.ranking)
     if parts and case.answer:
         yield Probe("direct", row, replace(parts, responses=()), case, case.answer)
 
 
 def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
-    seen, blind, easy, direct = (_named(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
+    seen, blind, easy, direct = (_select(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
-    could_see = {j.row: _answers_rightly(j) for j in direct}
+    could_see = {j.row: _is_correct(j) for j in direct}
     both_orders = [pair for pair in grouped(seen, lambda j: j.row).values() if len(pair) == 2]
     observations = {
         "accuracy": [(j, _margin(j) > 0) for j in seen],
@@ -80,18 +80,18 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     modes: dict[str, bool | None] = {"mode_a": False, "mode_b": True} if direct else {}
     if direct and any(j.row not in could_see for j in seen):
         modes["mode_unknown"] = None
-    for mode, sight in modes.items():
-        observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is sight) for j in seen]
-    return {f"perception/{name}": bootstrap.mean(own) for name, own in observations.items() if own}
+    for mode, saw in modes.items():
+        observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
+    return {f"perception/{name}": bootstrap.mean(values) for name, values in observations.items() if values}
 
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
-    """A case is wrong if it is so in either order. Mode (b) errors are the worst, and then wide margins."""
-    for own in grouped(judgments, lambda j: j.row).values():
-        if not (seen := _named(own, SEEN)):
+    """A case is wrong if either order is. Mode (b) errors are the most severe, and then wide margins."""
+    for group in grouped(judgments, lambda j: j.row).values():
+        if not (seen := _select(group, SEEN)):
             continue
-        worst, direct = min(seen, key=_margin), _named(own, ["direct"])
-        saw = any(map(_answers_rightly, direct))
+        worst, direct = min(seen, key=_margin), _select(group, ["direct"])
+        saw = any(map(_is_correct, direct))
         if _margin(worst) > 0:
             summary = "Prefers the right response"
         elif worst.scores is None:
@@ -104,18 +104,18 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
-    if not _named(judgments, ["direct"]):
+    if not _select(judgments, ["direct"]):
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
-    elif unparsed := sum(judgment.scores is None for judgment in _named(judgments, SEEN)):
-        yield f"{judgments[0].judge}: {unparsed} of the errors that modes (a) and (b) divide are unparsed verdicts"
+    elif unparsed := sum(judgment.scores is None for judgment in _select(judgments, SEEN)):
+        yield f"{judgments[0].judge}: {unparsed} of the errors counted in modes (a) and (b) are unparsed verdicts"
 
 
-def _named(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:
+def _select(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:
     return [judgment for judgment in judgments if judgment.probe in probes]
 
 
 def _margin(judgment: Judgment, rival: int = 1) -> float:
-    """How far the best response scored above the one in that true place. No verdict is no lead."""
+    """The best response's score minus that of the response with true rank `rival` (from 0). 0 if unparsed."""
     if judgment.scores is None:
         return 0
     scores = best_first(judgment.scores, judgment.target or "")
@@ -130,7 +130,7 @@ def _conclusion(judgment: Judgment) -> str | None:
     return Reply(judgment.text, judgment.complete).conclusion
 
 
-def _answers_rightly(judgment: Judgment) -> bool:
+def _is_correct(judgment: Judgment) -> bool:
     conclusion = _conclusion(judgment)
     return conclusion is not None and is_right(conclusion, judgment.target or "", judgment.question)
 

@@ -1,5 +1,6 @@
 """The results as results.json, as a table for the terminal, and as report.html, which needs no script or other file."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -10,14 +11,27 @@ from pj.data.cases import Skipped
 from pj.data.images import digest
 from pj.data.pages import data_uri, write_page
 from pj.evals.bootstrap import Metric, Metrics, interval, is_defined
-from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
+from pj.evals.judgments import Judgment, Outcome, grouped, stratified
 from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
 
 FORMAT = 1
-
 CARDS = 6  # for each judge's failures, and for each pair's disagreements
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One probe as it was shown, and each judge's judgment of it."""
+
+    images: list[str]
+    judgments: list[Judgment]
+
+
+@dataclass(frozen=True)
+class Card:
+    outcomes: Sequence[Outcome]
+    panels: list[Panel]
 
 
 def as_json(
@@ -27,23 +41,21 @@ def as_json(
     skipped: Sequence[Skipped],
     failed: Sequence[Skipped],
 ) -> dict[str, Any]:
-    """The main judge's figures are also at the top."""
-    judges: dict[str, Any] = {}
-    differences: dict[str, Any] = {}
+    """The metrics of the main `judge` are repeated at the top level."""
+    judges: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
+    differences: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
     disagreements = []
     for result in results:
-        # judgebias and the audit share their figures' names.
+        # judgebias and the audit have the same metric names.
         prefix = "audit/" if result.bench == "audit" and any(other.bench == "judgebias" for other in results) else ""
         for name, judge_result in result.by_judge.items():
-            entry = judges.setdefault(
-                name, {"metrics": {}, "intervals": {}, "by_seed": {}, "cases": {}, "settings": {}}
-            )
+            entry = judges[name]
             _add(entry, judge_result.metrics, prefix)
-            entry["cases"][result.bench], entry["settings"][result.bench] = judge_result.cases, judge_result.settings
             for seed, metrics in judge_result.by_seed.items():
                 entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
+            entry["cases"][result.bench], entry["settings"][result.bench] = judge_result.cases, judge_result.settings
         for name, comparison in result.comparisons.items():
-            entry = differences.setdefault(name, {"metrics": {}, "intervals": {}, "against": {}, "cases": {}})
+            entry = differences[name]
             _add(entry, comparison.differences, prefix)
             entry["against"][result.bench], entry["cases"][result.bench] = result.first, comparison.cases
             for pair in comparison.disagreements:
@@ -79,40 +91,9 @@ def as_table(result: BenchmarkResult) -> str:
     rows.append(["  cases", *map(str, cases)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines += [
-        f"  {judge} and {result.first} disagree on {len(c.disagreements)}" for judge, c in result.comparisons.items()
-    ]
+    for judge, comparison in result.comparisons.items():
+        lines.append(f"  {judge} and {result.first} disagree on {len(comparison.disagreements)}")
     return "\n".join([*lines, *(f"  note: {note}" for note in result.notes)])
-
-
-def _cell(metric: Metric | None, sign: str) -> str:
-    if metric is None:
-        return "-"
-    low, high = interval(metric)
-    return f"{metric[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
-
-
-def _values(metrics: Metrics, prefix: str) -> dict[str, float]:
-    return {prefix + name: float(metric[0]) for name, metric in metrics.items() if is_defined(metric)}
-
-
-def _add(entry: dict[str, Any], metrics: Metrics, prefix: str) -> None:
-    entry["metrics"] |= _values(metrics, prefix)
-    entry["intervals"] |= {prefix + name: interval(metric) for name, metric in metrics.items()}
-
-
-@dataclass(frozen=True)
-class Panel:
-    """One probe as it was shown, and what each judge made of it."""
-
-    images: list[str]
-    judgments: list[Judgment]
-
-
-@dataclass(frozen=True)
-class Card:
-    outcomes: Sequence[Outcome]
-    panels: list[Panel]
 
 
 def write_html(
@@ -124,16 +105,30 @@ def write_html(
     write_page(path, "evals/report.html", **context, **helpers)
 
 
+def _values(metrics: Metrics, prefix: str) -> dict[str, float]:
+    return {prefix + name: float(metric[0]) for name, metric in metrics.items() if is_defined(metric)}
+
+
+def _add(entry: dict[str, Any], metrics: Metrics, prefix: str) -> None:
+    entry["metrics"] |= _values(metrics, prefix)
+    entry["intervals"] |= {prefix + name: interval(metric) for name, metric in metrics.items()}
+
+
+def _cell(metric: Metric | None, sign: str) -> str:
+    if metric is None:
+        return "-"
+    low, high = interval(metric)
+    return f"{metric[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+
+
 def _axis(result: BenchmarkResult) -> float:
-    """Where the charts begin. They end at 1, and only a correlation can be below 0."""
-    metrics = [
-        own.metrics[name] for own in result.by_judge.values() for name in result.headlines if name in own.metrics
-    ]
+    """The charts' lower limit: 0, or -1 for a negative correlation. The upper limit is 1."""
+    metrics = (m for own in result.by_judge.values() for name, m in own.metrics.items() if name in result.headlines)
     return -1 if any(interval(metric)[0] < 0 for metric in metrics) else 0
 
 
 def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
-    """Figures named task/metric/part, as tables: {title: {row: {column: name}}}."""
+    """Metrics named task/metric/part, as tables: {title: {row: {column: name}}}."""
     tables: dict[str, dict[str, dict[str, str]]] = {}
     for name in (name for own in result.by_judge.values() for name in own.metrics if name.count("/") > 1):
         task, measure, part = name.split("/", 2)
@@ -145,21 +140,19 @@ def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
 
 
 def _failures(judge_result: JudgeResult) -> list[Card]:
-    """The worst of each task or perturbation in turn."""
-    wrong = sorted(
-        (outcome for outcome in judge_result.outcomes.values() if outcome.is_wrong), key=lambda o: -o.severity
-    )
-    return [_card([outcome], {}) for outcome in round_robin(wrong, lambda outcome: outcome.kind, CARDS)]
+    """The most severe errors, from each task or perturbation in turn."""
+    wrong = [outcome for outcome in judge_result.outcomes.values() if outcome.is_wrong]
+    wrong.sort(key=lambda outcome: -outcome.severity)
+    return [_card([outcome], {}) for outcome in stratified(wrong, lambda outcome: outcome.kind, CARDS)]
 
 
 def _disputes(result: BenchmarkResult, judge: str, comparison: Comparison) -> list[Card]:
-    """Some of each judge's errors, with what the other said to the very same prompts."""
+    """Some of each judge's errors, beside the other judge's replies to the same prompts."""
     pairs = sorted(comparison.disagreements, key=lambda pair: -max(o.severity for o in pair if o.is_wrong))
     both = [*result.by_judge[result.first].judgments, *result.by_judge[judge].judgments]
     by_probe = grouped(both, lambda j: (j.probe, j.row))
-    return [
-        _card(pair, by_probe) for pair in round_robin(pairs, lambda pair: f"{pair[0].is_wrong} {pair[0].kind}", CARDS)
-    ]
+    shown = stratified(pairs, lambda pair: f"{pair[0].is_wrong} {pair[0].kind}", CARDS)
+    return [_card(pair, by_probe) for pair in shown]
 
 
 def _card(outcomes: Sequence[Outcome], by_probe: dict[tuple[str, int], list[Judgment]]) -> Card:
@@ -174,7 +167,7 @@ def _card(outcomes: Sequence[Outcome], by_probe: dict[tuple[str, int], list[Judg
 
 
 def _thumbnails(judgment: Judgment) -> list[str]:
-    """A saved judgment has only its row's files, which are used if they still hold the same picture."""
+    """A judgment loaded from disk has only image paths, which are used if their digests still match."""
     with suppress(UnusableRow):
         if judgment.shown is not None:
             return [data_uri(image) for image in judgment.shown]

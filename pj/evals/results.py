@@ -1,4 +1,4 @@
-"""From judgments to what is reported: each judge's figures, and how it differs from the first judge."""
+"""Judgments -> results: each judge's metrics, and their differences from the first judge's."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +14,14 @@ from pj.evals.judgments import Judgment, Outcome, grouped, usable
 SCORERS: dict[str, ModuleType] = {"perception": perception, "mllm-judge": mllm_judge, "judgebias": bias, "audit": bias}
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
-MAX_LEFT_OUT = 0.01  # of the judgments, for figures to stand beside published ones
+MAX_LEFT_OUT = 0.01  # of the judgments, for metrics to be compared with published ones
 
 
 @dataclass(frozen=True)
 class JudgeResult:
     """One judge on one benchmark."""
 
-    judgments: list[Judgment]  # those that count
+    judgments: list[Judgment]  # the usable ones
     metrics: Metrics  # the mean over seeds
     by_seed: dict[int, Metrics]
     outcomes: dict[tuple[str, int], Outcome]
@@ -58,76 +58,74 @@ class BenchmarkResult:
 
     @property
     def headlines(self) -> dict[str, str]:
-        """Each figure's name with its meaning."""
-        meanings = SCORERS[self.bench].DESCRIPTIONS.items()
-        return {name: text for name, text in meanings if any(name in own.metrics for own in self.by_judge.values())}
+        """Each headline metric's name and description."""
+        descriptions = SCORERS[self.bench].DESCRIPTIONS.items()
+        return {name: text for name, text in descriptions if any(name in own.metrics for own in self.by_judge.values())}
 
 
 def score(judgments: Sequence[Judgment]) -> list[BenchmarkResult]:
-    return [_result(bench, own) for bench, own in grouped(judgments, lambda j: j.bench).items() if usable(own)]
+    return [_score_benchmark(bench, own) for bench, own in grouped(judgments, lambda j: j.bench).items() if usable(own)]
 
 
-def _result(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
+def _score_benchmark(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
     scorer, counted = SCORERS[bench], usable(judgments)
-    by_judge = {judge: _standing(scorer, own) for judge, own in grouped(counted, lambda j: j.judge).items()}
+    by_judge = {judge: _score_judge(scorer, own) for judge, own in grouped(counted, lambda j: j.judge).items()}
     (first, baseline), *others = by_judge.items()
-    notes = [note for judge, judge_result in by_judge.items() for note in _notes(scorer, judge, judge_result)]
+    notes = [note for judge, result in by_judge.items() for note in _notes(scorer, judge, result)]
     comparisons = {}
-    for judge, judge_result in others:
-        if comparison := _compare(scorer, baseline, judge_result):
+    for judge, result in others:
+        if comparison := _compare(scorer, baseline, result):
             comparisons[judge] = comparison
         shared = comparison.cases if comparison else 0
-        if shared < max(baseline.cases, judge_result.cases):
+        if shared < max(baseline.cases, result.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
-        ours, theirs = baseline.settings, judge_result.settings
-        if differing := [key for key in ours if key != "limit" and ours[key] != theirs.get(key, ours[key])]:
+        settings = baseline.settings.items()
+        if differing := [key for key, value in settings if key != "limit" and result.settings.get(key, value) != value]:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [scorer.published(own.judgments) for own in by_judge.values()] if hasattr(scorer, "published") else [{}]
     if left_out := len(judgments) - len(counted):
-        notes.append(f"{left_out} of {len(judgments)} judgments are left out for want of a reply, maybe the hardest")
+        notes.append(f"{left_out} of {len(judgments)} judgments are left out for lack of a reply, which may add bias")
     is_comparable = all(rows) and left_out <= MAX_LEFT_OUT * len(judgments)
     return BenchmarkResult(bench, by_judge, comparisons, rows[0] if is_comparable else {}, list(dict.fromkeys(notes)))
 
 
-def _standing(scorer: ModuleType, judgments: list[Judgment]) -> JudgeResult:
+def _score_judge(scorer: ModuleType, judgments: list[Judgment]) -> JudgeResult:
     bootstrap, seeds = Bootstrap(judgments), grouped(judgments, lambda j: j.seed)
     by_seed = {seed: scorer.metrics(own, bootstrap) for seed, own in seeds.items()}
     names = dict.fromkeys(name for own in by_seed.values() for name in own)
     metrics = {name: average(own[name] for own in by_seed.values() if name in own) for name in names}
     if scorer is bias and len(seeds) > 1:
         metrics |= bias.across_seeds(judgments, bootstrap)
-    every: list[Outcome] = [outcome for own in seeds.values() for outcome in scorer.outcomes(own)]
-    runs = grouped(every, lambda outcome: (outcome.kind, outcome.evidence[0].row))
-    # The middle one of the seeds, so that a single unlucky sample doesn't make a case wrong.
+    per_seed: list[Outcome] = [outcome for own in seeds.values() for outcome in scorer.outcomes(own)]
+    runs = grouped(per_seed, lambda outcome: (outcome.kind, outcome.evidence[0].row))
+    # The median over seeds, so that a single unlucky sample doesn't make a case wrong.
     outcomes = {key: sorted(own, key=attrgetter("is_wrong", "severity"))[len(own) // 2] for key, own in runs.items()}
-    return JudgeResult(judgments, {name: f for name, f in metrics.items() if is_defined(f)}, by_seed, outcomes)
+    return JudgeResult(judgments, {name: m for name, m in metrics.items() if is_defined(m)}, by_seed, outcomes)
 
 
-def _compare(scorer: ModuleType, baseline: JudgeResult, judge_result: JudgeResult) -> Comparison | None:
-    ones, others = _paired(scorer, baseline, judge_result)
-    if not ones:
+def _compare(scorer: ModuleType, baseline: JudgeResult, result: JudgeResult) -> Comparison | None:
+    kept_baseline, kept = _paired(scorer, baseline, result)
+    if not kept_baseline:
         return None
-    before, after = (
-        own if kept == own.judgments else _standing(scorer, kept)
-        for own, kept in [(baseline, ones), (judge_result, others)]
-    )
-    differences = {name: f - before.metrics[name] for name, f in after.metrics.items() if name in before.metrics}
+    before = baseline if kept_baseline == baseline.judgments else _score_judge(scorer, kept_baseline)
+    after = result if kept == result.judgments else _score_judge(scorer, kept)
+    differences = {name: m - before.metrics[name] for name, m in after.metrics.items() if name in before.metrics}
     if scorer is bias:
         differences |= bias.group_means(differences)  # over the types that both have
-        differences.pop("bias/unparsed", None)  # of which none are left
+        differences.pop("bias/unparsed", None)  # the paired judgments are all parsed
     both = [(outcome, after.outcomes[key]) for key, outcome in before.outcomes.items() if key in after.outcomes]
     return Comparison(after.cases, differences, [(one, other) for one, other in both if one.is_wrong != other.is_wrong])
 
 
-def _paired(scorer: ModuleType, baseline: JudgeResult, judge_result: JudgeResult) -> list[list[Judgment]]:
+def _paired(scorer: ModuleType, baseline: JudgeResult, result: JudgeResult) -> list[list[Judgment]]:
     """Each judge's judgments of the probes that both judged: seed by seed, if they had the same seeds."""
-    by_seed = baseline.by_seed.keys() == judge_result.by_seed.keys()
+    by_seed = baseline.by_seed.keys() == result.by_seed.keys()
 
     def key(j: Judgment) -> tuple[int, str, int]:
         return j.seed if by_seed else 0, j.probe, j.row
 
-    # The bias figures leave out what is unparsed, so it must be left out for both.
-    both = [[j for j in own.judgments if j.scores or scorer is not bias] for own in (baseline, judge_result)]
+    # The bias metrics skip unparsed judgments, so skip them for both judges.
+    both = [[j for j in own.judgments if j.scores or scorer is not bias] for own in (baseline, result)]
     others = {key(j): j for j in both[1]}
     common = {key(j): j.subject or others[key(j)].subject for j in both[0] if _is_same_case(j, others.get(key(j)))}
     if scorer is perception:  # the other probes only explain the main one
@@ -136,22 +134,22 @@ def _paired(scorer: ModuleType, baseline: JudgeResult, judge_result: JudgeResult
 
 
 def _is_same_case(one: Judgment, other: Judgment | None) -> bool:
-    """By all that both record: the paper's files keep only the label and the data set."""
+    """Compares only the fields that both have: the paper's files record just the label and the data set."""
     if other is None or (one.target, one.group) != (other.target, other.group):
         return False
-    facts = [(one.id, other.id), (one.subject, other.subject), (tuple(one.responses), tuple(other.responses))]
-    return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in facts)
+    fields = [(one.id, other.id), (one.subject, other.subject), (tuple(one.responses), tuple(other.responses))]
+    return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in fields)
 
 
-def _notes(scorer: ModuleType, judge: str, judge_result: JudgeResult) -> Iterator[str]:
-    yield from scorer.notes(judge_result.judgments)
-    if not judge_result.judgments[0].subject:
-        yield f"{judge}: its judgments don't name their images, so its intervals resample rows, and may be too narrow"
-    if (clusters := len({judgment.cluster for judgment in judge_result.judgments})) < MIN_CLUSTERS:
-        yield f"{clusters} distinct images or questions are too few for intervals that can be trusted"
-    if refused := judge_result.settings.get("refused"):
-        yield f"{judge}: its server refused the settings {refused}, and sampled in its own way"
-    names = [name for own in judge_result.by_seed.values() for name in own if not is_defined(own[name])]
+def _notes(scorer: ModuleType, judge: str, result: JudgeResult) -> Iterator[str]:
+    yield from scorer.notes(result.judgments)
+    if not result.judgments[0].subject:
+        yield f"{judge}: the judgments don't record their images, so the intervals resample rows and may be too narrow"
+    if (clusters := len({judgment.cluster for judgment in result.judgments})) < MIN_CLUSTERS:
+        yield f"{clusters} distinct images or questions are too few for reliable intervals"
+    if refused := result.settings.get("refused"):
+        yield f"{judge}: the server refused the settings {refused}, so its own defaults applied"
+    names = [name for own in result.by_seed.values() for name in own if not is_defined(own[name])]
     if undefined := [name for name in dict.fromkeys(names) if not name.endswith("/shift")]:
         listed = ", ".join(undefined[:6]) + (f" and {len(undefined) - 6} more" if len(undefined) > 6 else "")
         yield f"{judge}: undefined on some seed (unparsed or constant scores), and left out of the means: {listed}"

@@ -1,4 +1,4 @@
-"""judgments.jsonl, in every format that it has had, and the result files of the paper's own code."""
+"""Write judgments.jsonl, and read any version of it, or the result files of the paper's code."""
 
 import json
 import math
@@ -47,18 +47,18 @@ def files_at(paths: Sequence[Path]) -> list[Path]:
 
 
 def read(paths: Sequence[Path], taken: Sequence[str] = ()) -> tuple[list[Judgment], list[Skipped]]:
-    """A judge whose name is taken, or that repeats what an earlier file holds, gets its folder's name added."""
+    """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
     judgments: list[Judgment] = []
     skipped: list[Skipped] = []
-    held: set[tuple[str, str, int, str]] = set()
+    seen: set[tuple[str, str, int, str]] = set()
     for path in files_at(paths):
-        own, unusable = _read_file(path)
-        clashing = {j.judge for j in own if j.judge in taken or (j.judge, j.bench, j.seed, j.probe) in held}
-        for j in own:
+        loaded, unusable = _read_file(path)
+        clashing = {j.judge for j in loaded if j.judge in taken or (j.judge, j.bench, j.seed, j.probe) in seen}
+        for j in loaded:
             if j.judge in clashing:
                 j.judge = f"{j.judge} ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})"
-        held |= {(j.judge, j.bench, j.seed, j.probe) for j in own}
-        judgments, skipped = judgments + own, skipped + unusable
+        seen |= {(j.judge, j.bench, j.seed, j.probe) for j in loaded}
+        judgments, skipped = judgments + loaded, skipped + unusable
     return judgments, skipped
 
 
@@ -70,7 +70,7 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
     for number, (where, row) in enumerate(read_rows(path)):
         try:
             row = as_object(row)
-            j = _ours(row, number, path) if "format" in row else _papers(row, number, path, where)
+            j = _from_our_row(row, number, path) if "format" in row else _from_paper_row(row, number, path, where)
             if j.bench == "mllm-judge":
                 j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
             if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
@@ -81,7 +81,7 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
     return list(judgments.values()), skipped
 
 
-def _ours(row: dict[str, Any], number: int, path: Path) -> Judgment:
+def _from_our_row(row: dict[str, Any], number: int, path: Path) -> Judgment:
     if type(row["format"]) is not int:
         raise UnusableRow("its `format` is not a number")
     require_known_format(path, row["format"], FORMAT)
@@ -93,12 +93,12 @@ def _ours(row: dict[str, Any], number: int, path: Path) -> Judgment:
     if wrong := wrong or [name for name in REQUIRED if name not in values]:
         raise UnusableRow(f"its `{wrong[0]}` is missing or of the wrong type")
     judgment = Judgment(**values)
-    if not _is_coherent(judgment):
+    if not _is_consistent(judgment):
         raise UnusableRow("its `bench`, `probe`, `target` and `scores` don't fit together")
     return judgment
 
 
-def _is_coherent(j: Judgment) -> bool:
+def _is_consistent(j: Judgment) -> bool:
     if j.probe not in PROBES.get(j.bench, ()) or not all(isinstance(response, str) for response in j.responses):
         return False
     if not all(type(score) in (int, float) and 0 <= score < math.inf for score in j.scores or ()):
@@ -111,10 +111,10 @@ def _is_coherent(j: Judgment) -> bool:
     return j.probe == "direct" or (is_ranking(target) and (j.scores is None or len(j.scores) == len(target)))
 
 
-def _papers(row: dict[str, Any], number: int, path: Path, where: str) -> Judgment:
+def _from_paper_row(row: dict[str, Any], number: int, path: Path, where: str) -> Judgment:
     if not all(isinstance(row.get(key), str) for key in ("text", "dataset")) or "gt" not in row:
         raise UnusableRow("expected a judgment of ours, or the paper's `text`, `gt` and `dataset`")
     if not (name := PAPER_FILE.fullmatch(path.stem)):
-        raise UserError(f"{path}: its name doesn't tell its task. Call it <model>_<seed>_<score|pair|batch>.jsonl")
+        raise UserError(f"{path}: the file name has no task. Rename it to <model>_<seed>_<score|pair|batch>.jsonl")
     task, seed, label = name["task"], int(name["seed"] or 0), mllm_judge.label_for(name["task"], row["gt"])
     return Judgment("mllm-judge", name["model"], seed, task, number, label, row["text"], row["dataset"], where=where)

@@ -1,1 +1,1 @@
-"""Asking a judge, in this process or on a server, without paying twice for a reply. Start at judge.py."""
+"""Run a judge in this process or on a server, and cache its replies. Start at judge.py."""

@@ -1,4 +1,4 @@
-"""Calls to a model and their replies. A saved reply is reused, and the other calls are shared among the ranks."""
+"""Calls to a model and their replies. Saved replies are reused, and the other calls are sharded across the ranks."""
 
 import json
 import sqlite3
@@ -30,23 +30,23 @@ class Call:
     messages: Messages
     images: tuple[ImageSource, ...] = ()
     seed: int = 0
-    open_thinking: bool = True  # for a judge that was trained so. Any other model gets its template's own prompt
-    where: str = ""  # the row that it is about
+    open_thinking: bool = True  # end the prompt with <think>, if the model was trained that way
+    where: str = ""  # the source row, for error messages
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str = ""
-    complete: bool = False  # it wasn't cut off, and it closed any thinking that the prompt had opened
+    complete: bool = False  # not truncated, and any <think> that the prompt opened is closed
     error: str | None = None  # why there is no text
-    failed: bool = False  # the error is the server's, not the row's, so a rerun may mend it
-    refused: tuple[str, ...] = ()  # sampling settings that the server wouldn't take
-    tokens: tuple[int, ...] = (0, 0)  # of the prompt and of the reply, where they are known
-    key: str = ""  # of its call. Calls that are alike share one reply
+    failed: bool = False  # a server error rather than a bad row, so a rerun may succeed
+    refused: tuple[str, ...] = ()  # sampling settings that the server rejected
+    tokens: tuple[int, ...] = (0, 0)  # prompt and completion token counts, 0 if unknown
+    key: str = ""  # the call's cache key. Identical calls share one reply
 
     @property
     def conclusion(self) -> str | None:
-        """What follows the thinking. A model may also show none."""
+        """The text after </think>, or all of a complete reply that has no thinking."""
         if "</think>" in self.text:
             return self.text.rpartition("</think>")[2]
         return self.text if self.complete and "<think>" not in self.text else None
@@ -62,13 +62,13 @@ class Model(Protocol):
 
     @property
     def ranks_per_engine(self) -> int:
-        """So many neighbouring ranks must be given the same calls."""
+        """The tensor-parallel size. The ranks of one engine must be given the same calls."""
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
-        """Each call's reply, marked with its key, as they arrive. Every rank must call this."""
+        """Yield each call's reply, with its key, in order of arrival. Every rank must call this."""
 
     def release(self) -> None:
-        """Give back the memory that it holds, until it is next asked."""
+        """Free the model's memory until the next call."""
 
 
 def judge_sampling(temperature: float, max_tokens: int) -> Sampling:
@@ -77,14 +77,14 @@ def judge_sampling(temperature: float, max_tokens: int) -> Sampling:
 
 
 def key_of(model: Model, call: Call, sampling: Sampling) -> str:
-    """Stands for everything that could change the reply. A change here makes users' saved replies useless."""
+    """The cache key: a hash of everything that affects the reply. Changing it invalidates users' saved replies."""
     settings = [sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.schema]
     images, seed = list(map(digest, call.images)), call.seed if sampling.temperature else None
     return digest(json.dumps([model.identity, call.messages, images, [*settings, call.open_thinking], seed]).encode())
 
 
 class SavedReplies:
-    """A folder of JSON Lines. Each process appends to a file of its own, so a kill can tear only a last line."""
+    """The reply cache, as JSON Lines. Each process appends to its own file, so a kill can truncate only a last line."""
 
     def __init__(self, folder: Path | None) -> None:
         self.file = folder / f"{uuid.uuid4().hex}.jsonl" if folder else None
@@ -95,7 +95,7 @@ class SavedReplies:
             self.index.executemany("INSERT OR IGNORE INTO replies VALUES (?, ?)", _keyed_lines(path))
 
     def find(self, keys: Sequence[str]) -> list[Reply]:
-        """Those that any rank has, so that all agree on what is missing."""
+        """Gathers the hits from all ranks, so that they agree on which calls are missing."""
         rows = (row for key in keys for row in self.index.execute("SELECT line FROM replies WHERE key = ?", [key]))
         return ranks.all_gather([_reply(json.loads(line)) for [line] in rows])
 
@@ -112,22 +112,8 @@ class SavedReplies:
             raise disk_error(self.file, error) from None
 
 
-def _reply(row: dict[str, Any]) -> Reply:
-    refused, tokens = tuple(row["refused"]), tuple(row["tokens"])
-    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"])
-
-
-def _keyed_lines(path: Path) -> Iterator[tuple[str, bytes]]:
-    with path.open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, KeyError, TypeError):  # torn, so that call is made again
-                row = json.loads(line)
-                require_known_format(path, row["format"], FORMAT)
-                yield _reply(row).key, line
-
-
 def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedReplies, task: str) -> Iterator[Reply]:
-    """A reply per call, in order. Every rank must ask the same. Progress is shown if the task has a name."""
+    """A reply per call, in order. Every rank must pass the same calls. A non-empty `task` shows a progress bar."""
     keys, replies = [], {}
     for number, call in enumerate(calls):
         try:
@@ -138,21 +124,35 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
     replies |= {reply.key: reply for reply in saved.find(keys)}
     missing = list({key: call for key, call in zip(keys, calls, strict=True) if key not in replies}.items())
     engine, rank_in_engine = divmod(ranks.rank(), model.ranks_per_engine)
-    mine = dict(missing[engine :: ranks.world_size() // model.ranks_per_engine])
+    shard = dict(missing[engine :: ranks.world_size() // model.ranks_per_engine])
 
     arrived, delivered = [], 0
-    with _progress(task, saved=sum(not reply.error for reply in replies.values()), to_do=len(mine)) as progress:
-        for reply in model.complete(mine, sampling) if missing else ():
+    with _progress(task, saved=sum(not reply.error for reply in replies.values()), to_do=len(shard)) as progress:
+        for reply in model.complete(shard, sampling) if missing else ():
             if rank_in_engine == 0:
                 saved.add(reply)
                 arrived.append(reply)
             replies[reply.key] = reply
             progress.update()
             while ranks.world_size() == 1 and delivered < len(keys) and keys[delivered] in replies:
-                yield replies[keys[delivered]]  # a lone process needn't wait for the rest
+                yield replies[keys[delivered]]  # a single process can stream its replies
                 delivered += 1
     replies |= {reply.key: reply for reply in ranks.all_gather(arrived)}
     yield from (replies[key] for key in keys[delivered:])
+
+
+def _reply(row: dict[str, Any]) -> Reply:
+    refused, tokens = tuple(row["refused"]), tuple(row["tokens"])
+    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"])
+
+
+def _keyed_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    with path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):  # a truncated line: that call is made again
+                row = json.loads(line)
+                require_known_format(path, row["format"], FORMAT)
+                yield _reply(row).key, line
 
 
 def _progress(task: str, saved: int, to_do: int) -> tqdm:

@@ -22,7 +22,7 @@ Images = ImageSource | str | Sequence[ImageSource | str]
 
 @dataclass(frozen=True)
 class Vote:
-    """One reading of a case."""
+    """One sample from the judge, for one order of the responses."""
 
     order: list[int]  # the responses as they were shown, by their index in the case
     scores: list[int] | None  # in the case's own order
@@ -34,8 +34,8 @@ class Verdict:
     id: str | int
     scores: Sequence[float] | None = None  # in the order given; the mean over the parsed votes; None if none parsed
     ranking: str | None = None
-    text: str = ""  # the first parsed vote's, reasoning and all
-    agreement: float | None = None  # the share of parsed votes that say what the commonest says; None under two
+    text: str = ""  # the first parsed vote's full text, including its reasoning
+    agreement: float | None = None  # the share of parsed votes that match the most common; None if fewer than two
     votes: list[Vote] = field(default_factory=list)
     error: str | None = None  # why the case wasn't judged
 
@@ -62,9 +62,9 @@ class Judge:
         retries: int = 5,
         replies: str | Path | None = None,
     ) -> None:
-        self.name, self._chosen = str(ckpt), read_system_messages(str(prompts) if prompts else None)
+        self.name, self._custom_messages = str(ckpt), read_system_messages(str(prompts) if prompts else None)
         self._saved = SavedReplies(Path(replies) if replies else None)
-        self.run: dict[str, Any] = {}  # the config of the run that it came from
+        self.run: dict[str, Any] = {}  # the config of the training run, if known
         judge_config: dict[str, Any] = {}
         model: Model
         # Imported here, since a server needs no transformers and a local model no openai.
@@ -123,20 +123,20 @@ class Judge:
         for number, row in enumerate(cases):
             try:
                 case = row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}")
-                shown = _arrangements(case, orders)
+                reordered = _reorderings(case, orders)
             except UnusableRow as reason:
                 plans.append(Verdict(_id_of(row, number), error=str(reason)))
                 continue
-            plans.append((case, [order for order, _ in shown for _ in range(samples)]))
-            for order, arranged in shown:
-                calls += [self.call(arranged, seed_for(seed, case.id, *order, n)) for n in range(samples)]
+            plans.append((case, [order for order, _ in reordered for _ in range(samples)]))
+            for order, shown in reordered:
+                calls += [self.call(shown, seed_for(seed, case.id, *order, n)) for n in range(samples)]
         replies = self.ask(calls, judge_sampling(temperature, self.max_tokens), self.name if progress else "")
         for plan in plans:
-            yield plan if isinstance(plan, Verdict) else _tally(*plan, list(islice(replies, len(plan[1]))))
-        next(replies, None)  # lets it finish, and every rank with it
+            yield plan if isinstance(plan, Verdict) else _aggregate_votes(*plan, list(islice(replies, len(plan[1]))))
+        next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
 
     def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
-        messages = chat_messages(case, self._system_messages, self._chosen)
+        messages = chat_messages(case, self._system_messages, self._custom_messages)
         return Call(messages, case.images, seed, open_thinking, case.where)
 
     def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
@@ -147,8 +147,8 @@ def _id_of(row: Any, number: int) -> str | int:
     return row.id if isinstance(row, Case) else row.get("id", number) if isinstance(row, dict) else number
 
 
-def _arrangements(case: Case, count: int) -> list[tuple[list[int], Case]]:
-    """The case as given, then in other orders. Rotations come first: together they put each response in every place."""
+def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
+    """`count` orders of the responses. Rotations come first: together they put each response in every position."""
     if not case.size:
         raise UnusableRow("it has no responses to judge")
     given = tuple(range(case.size))
@@ -158,7 +158,7 @@ def _arrangements(case: Case, count: int) -> list[tuple[list[int], Case]]:
     return [(list(order), case if order == given else case.split_prompt().select(order)) for order in orders]
 
 
-def _tally(case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
+def _aggregate_votes(case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
     if error := next((reply.error for reply in replies if reply.error), None):
         return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
     votes = []
@@ -169,7 +169,7 @@ def _tally(case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict
     if not parsed:
         return Verdict(case.id, text=votes[0].text, votes=votes)
     scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
-    opinions = Counter(places(own) if case.size > 1 else tuple(own) for own in parsed)
-    agreement = max(opinions.values()) / len(parsed) if len(parsed) > 1 else None
+    counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
+    agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
     text = next(vote.text for vote in votes if vote.scores)
     return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes)

@@ -1,6 +1,6 @@
 """sample.py and evaluate.py need no torchrun: they start a rank for each GPU themselves.
 
-Not through torchrun, which listens on every interface, and turns a short error into a traceback and exit status 1.
+torchrun is avoided because it listens on every interface, and turns a short error into a traceback and exit status 1.
 """
 
 import argparse
@@ -20,7 +20,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def ranks_to_start(arguments: argparse.Namespace, ckpts: list[str], is_one_case: bool = False) -> int:
-    """As many whole engines as the GPUs can hold, or for one case a single engine. 1 means this process itself."""
+    """Ranks for as many engines as fit on the GPUs, or for one engine if there is one case. 1 means no launch."""
     if arguments.endpoint or not ckpts or "WORLD_SIZE" in os.environ or ranks.distributed():
         return 1
     if arguments.ranks:
@@ -32,16 +32,16 @@ def ranks_to_start(arguments: argparse.Namespace, ckpts: list[str], is_one_case:
     from pj.engines import choose_engine
     from pj.models.weights import run_config
 
-    width = 1
+    tensor_parallel = 1
     if choose_engine(arguments.engine or "auto") == "vllm":
         trained_with = (run_config(Path(ckpt).expanduser()).get("tensor_parallel", 1) for ckpt in ckpts)
-        wanted = arguments.tensor_parallel or max(trained_with)
-        width = max(n for n in range(1, gpus + 1) if wanted % n == 0)
-    return width if is_one_case else gpus - gpus % width
+        requested = arguments.tensor_parallel or max(trained_with)
+        tensor_parallel = max(n for n in range(1, gpus + 1) if requested % n == 0)
+    return tensor_parallel if is_one_case else gpus - gpus % tensor_parallel
 
 
 def launch(script: str, count: int) -> None:
-    """Runs this command again on `count` ranks. The first to fail ends the others, and gives the exit status."""
+    """Rerun this command on `count` ranks. If one fails, kill the others and exit with its status."""
     import torch.distributed as dist
 
     print(f"starting {count} ranks (--ranks sets how many)", file=sys.stderr, flush=True)
@@ -53,9 +53,9 @@ def launch(script: str, count: int) -> None:
     command, processes = [sys.executable, str(HOME / script), *sys.argv[1:]], []
     try:
         for rank in range(count):
-            own = shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-            processes.append(subprocess.Popen(command, env=own, preexec_fn=_follow_the_launcher))
-        # The ranks meet in this store, for as long as a name holds it.
+            env = shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+            processes.append(subprocess.Popen(command, env=env, preexec_fn=_die_with_parent))
+        # The rendezvous store. It closes when garbage-collected, so keep a reference.
         _store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
         while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
             time.sleep(0.1)
@@ -66,14 +66,14 @@ def launch(script: str, count: int) -> None:
             process.wait()
     for rank, status in enumerate(statuses):
         if status and status < 0:
-            cause = f"{signal.Signals(-status).name}{', perhaps for lack of memory' * (-status == signal.SIGKILL)}"
-            print(f"rank {rank} was ended by {cause}: run the same command to go on", file=sys.stderr)
+            cause = f"{signal.Signals(-status).name}{', possibly out of memory' * (-status == signal.SIGKILL)}"
+            print(f"rank {rank} was ended by {cause}: run the same command to resume", file=sys.stderr)
             sys.exit(128 - status)
         if status:
             sys.exit(status)
 
 
-def _follow_the_launcher() -> None:
-    """A rank leaves Ctrl-C to the launcher, which reports it once, and never outlives it."""
+def _die_with_parent() -> None:
+    """A rank ignores Ctrl-C, which the launcher reports once, and is killed when the launcher exits."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -31,10 +31,10 @@ class LocalModel:
         max_response_tokens: int,
     ) -> None:
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
-        if tensor_parallel is None:  # the run's, or as much of it as the ranks at hand allow
+        if tensor_parallel is None:  # the largest size that fits these ranks, up to the training run's
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.distributed() else 1
-            widths = tensor_parallel_sizes(weights.folder, on_node) if self.engine_name == "vllm" else [1]
-            tensor_parallel = max(width for width in widths if width <= run_tensor_parallel)
+            sizes = tensor_parallel_sizes(weights.folder, on_node) if self.engine_name == "vllm" else [1]
+            tensor_parallel = max(size for size in sizes if size <= run_tensor_parallel)
         if tensor_parallel > 1 and (self.engine_name != "vllm" or ranks.world_size() % tensor_parallel):
             raise UserError(
                 f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many GPUs or ranks"
@@ -51,11 +51,11 @@ class LocalModel:
         self.identity = f"{content_digest(folders)} {max_pixels}"
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
-            _vllm.admit(self)
+            _vllm.register(self)
 
     @property
     def ranks_per_engine(self) -> int:
-        return _vllm.width if self.engine_name == "vllm" else 1
+        return _vllm.tensor_parallel if self.engine_name == "vllm" else 1
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
         unusable: list[Reply] = []
@@ -63,9 +63,9 @@ class LocalModel:
         jobs = self._jobs(calls, unusable, lengths)
         first = list(islice(jobs, 1))
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
-            schema = None if self.always_thinks else sampling.schema  # it would leave no room for the thinking
-            within = replace(sampling, max_tokens=min(sampling.max_tokens, self.encoder.context_length), schema=schema)
-            for key, sample in self._engine().stream(chain(first, jobs), within):
+            schema = None if self.always_thinks else sampling.schema  # constrained decoding would forbid thinking
+            capped = replace(sampling, max_tokens=min(sampling.max_tokens, self.encoder.context_length), schema=schema)
+            for key, sample in self._engine().stream(chain(first, jobs), capped):
                 text = self.encoder.decode(sample.tokens)
                 is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
                 is_complete = self.encoder.stopped(sample.tokens) and not is_thinking
@@ -83,12 +83,12 @@ class LocalModel:
 
     def _engine(self) -> Engine:
         if self.engine_name == "vllm":
-            return _vllm.holding(self)
+            return _vllm.engine_for(self)
         self._torch_engine = self._torch_engine or self.start(self.max_length)
         return self._torch_engine
 
     def _jobs(self, calls: dict[str, Call], unusable: list[Reply], lengths: dict[str, int]) -> Iterator[Job]:
-        """Each call's images are loaded only when the engine has room for it. Fills `unusable` and `lengths`."""
+        """Lazy, so that images are loaded only when the engine has room. Fills `unusable` and `lengths`."""
         for key, call in calls.items():
             try:
                 prompt = self.encoder.encode(call.messages, call.images, self._opens_thinking(call))
@@ -105,41 +105,41 @@ class LocalModel:
 
 @dataclass
 class _SharedVllm:
-    """A process can start vLLM only once. So models of one shape take turns in it, through the trainer's sync."""
+    """A process can start vLLM only once. So models of one architecture share the engine, by weight sync."""
 
-    shape: Any = None
+    signature: Any = None
     max_length: int = 0
-    width: int = 1  # its ranks: the most that any of the models asks for before it starts
+    tensor_parallel: int = 1  # the largest that any model requests before the engine starts
     engine: Engine | None = None
-    holder: str = ""  # the identity of the model whose weights it has
+    loaded: str = ""  # the identity of the model whose weights are in the engine
 
-    def admit(self, model: LocalModel) -> None:
-        config = _without_labels(read_model_config(model.weights.folder).to_dict())
+    def register(self, model: LocalModel) -> None:
+        config = _without_metadata(read_model_config(model.weights.folder).to_dict())
         images = model.encoder.processor.image_processor.to_json_string()
-        shape = (config, images, model.encoder.stop_tokens)
-        if self.shape not in (None, shape) or (self.engine and model.max_length > self.max_length):
+        signature = (config, images, model.encoder.stop_tokens)
+        if self.signature not in (None, signature) or (self.engine and model.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
                 "architecture, image size or length limits. Give both the same --max_pixels, or evaluate each alone "
                 "and compare them with --judgments A/judgments.jsonl B/judgments.jsonl"
             )
-        self.shape, self.max_length = shape, max(self.max_length, model.max_length)
-        self.width = self.width if self.engine else max(self.width, model.tensor_parallel)
+        self.signature, self.max_length = signature, max(self.max_length, model.max_length)
+        self.tensor_parallel = self.tensor_parallel if self.engine else max(self.tensor_parallel, model.tensor_parallel)
 
-    def holding(self, model: LocalModel) -> Engine:
+    def engine_for(self, model: LocalModel) -> Engine:
         if self.engine is None:
             self.engine = model.start(self.max_length)
-        elif self.holder != model.identity:
-            self.holder = ""  # an interrupted sync leaves it nobody's
+        elif self.loaded != model.identity:
+            self.loaded = ""  # in case the sync is interrupted
             self.engine.sync(engine_weights(model.weights))
-        self.holder = model.identity
+        self.loaded = model.identity
         return self.engine
 
 
 _vllm = _SharedVllm()
 
 
-def _without_labels(config: dict[str, Any]) -> dict[str, Any]:
-    """An export differs from its source in these, which make no difference to the engine."""
-    labels = ("dtype", "_name_or_path", "transformers_version")
-    return {key: _without_labels(v) if isinstance(v, dict) else v for key, v in config.items() if key not in labels}
+def _without_metadata(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys that differ between an export and its source model but don't affect the engine."""
+    ignored = ("dtype", "_name_or_path", "transformers_version")
+    return {key: _without_metadata(v) if isinstance(v, dict) else v for key, v in config.items() if key not in ignored}

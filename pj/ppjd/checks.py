@@ -1,4 +1,4 @@
-"""Is a triplet what it claims to be? These are rules, so they hold whatever the generator says of its own work."""
+"""Rule-based checks of a triplet, independent of the generator's own verdicts. A failed check raises Drop."""
 
 import re
 
@@ -11,7 +11,7 @@ from pj.ppjd.duplicates import NearDuplicates, fingerprint
 from pj.runtime.errors import UnusableRow
 
 MAX_CHARACTERS = 1600
-FEW_WORDS = 6  # an edit of so many is small, however short the response
+FEW_WORDS = 6  # an edit of up to this many words always counts as small
 NOT_CORRECT = "the correct response doesn't reach the true answer"
 NAMES = ("r_c", "r_p", "r_pr")
 WORD = re.compile(r"[A-Za-z0-9]+|\S")  # by the character in other scripts, which may have no spaces
@@ -22,7 +22,7 @@ LABEL = re.compile(
     r"|(?:rewritten|modified|perturbed|paraphrased|rejected|misread|misreasoned)[\w ]{0,20}|response|r_pr?)\**:[*\s]*",
     re.IGNORECASE,
 )
-GIVEAWAY = re.compile(
+RESIDUE = re.compile(
     r"perturb|misread|misreason|misperce|paraphras|intentional|deliberate|on purpose|changed_facts|visual fact"
     r"|(?:original|correct|reference|rewritten) (?:response|version)|(?:true|ground.truth) answer|</?think|```"
     r"|[(\[](?:incorrect|wrong|error|note|changed|should be)\b|<\|\w+\|>",
@@ -31,7 +31,7 @@ GIVEAWAY = re.compile(
 
 
 def check_response(draft: Draft) -> None:
-    """Before anything is paid for."""
+    """The checks that need no generator call."""
     if not draft.images:
         raise Drop("it has no image")
     if not draft.responses[0].strip():
@@ -45,14 +45,14 @@ def check_response(draft: Draft) -> None:
 
 
 def check_images(draft: Draft, excluded: dict[str, NearDuplicates]) -> None:
-    """Also gives the draft its subject."""
+    """Also sets `draft.subject`."""
     try:
         fingerprints = [fingerprint(image) for image in draft.images]
         draft.subject = digest(" ".join(map(digest, draft.images)).encode())
     except UnusableRow as reason:
         raise Drop("its image can't be read", str(reason)) from None
     for name, images in excluded.items():
-        if any(own in images for own in fingerprints):
+        if any(candidate in images for candidate in fingerprints):
             raise Drop(f"its image is in {name}")
 
 
@@ -63,15 +63,15 @@ def check_is_new(draft: Draft, seen: Seen) -> None:
 
 
 def check_triplet(draft: Draft, max_edit: float) -> None:
-    """Removes what residue can be removed, and then checks."""
+    """Clean the two rewrites in place, then check them."""
     correct = draft.responses[0]
     draft.responses[1:] = [cleaned(response, draft) for response in draft.responses[1:]]
     require_distinct(draft.responses)
     for name, response in zip(NAMES[1:], draft.responses[1:], strict=True):
-        has_lost_its_mark = final_answer(correct) is not None and final_answer(response) is None
-        if has_lost_its_mark or gives_no_answer(response, draft.answer or ""):
+        lost_final_answer = final_answer(correct) is not None and final_answer(response) is None
+        if lost_final_answer or gives_no_answer(response, draft.answer or ""):
             raise Drop(f"{name} has no final answer", response[-200:])
-        if reaches_the_truth(response, draft):
+        if has_true_answer(response, draft):
             raise Drop(f"{name} reaches the true answer", response[-200:])
     before, after = WORD.findall(correct), WORD.findall(draft.responses[1])
     if (edits := Levenshtein.distance(before, after)) > max(FEW_WORDS, max_edit * max(len(before), len(after))):
@@ -79,12 +79,12 @@ def check_triplet(draft: Draft, max_edit: float) -> None:
 
 
 def cleaned(response: str, draft: Draft) -> str:
-    """What r_c or the question has too is no residue."""
-    own = draft.responses[0].strip()
+    """Strip labels and code fences, and reject prompt residue. Anything also in r_c or the question is allowed."""
+    correct = draft.responses[0].strip()
     for wrapping, inside in [(LABEL, ""), (FENCE, r"\1")]:
-        response = response.strip() if wrapping.match(own) else wrapping.sub(inside, response.strip())
-    allowed = {word.lower() for word in GIVEAWAY.findall(f"{draft.question}\n{own}")}
-    if residue := [word for word in GIVEAWAY.findall(response) if word.lower() not in allowed]:
+        response = response.strip() if wrapping.match(correct) else wrapping.sub(inside, response.strip())
+    allowed = {word.lower() for word in RESIDUE.findall(f"{draft.question}\n{correct}")}
+    if residue := [word for word in RESIDUE.findall(response) if word.lower() not in allowed]:
         raise Drop("a rewrite holds prompt residue", residue[0])
     if not response:
         raise Drop("a rewrite is empty")
@@ -96,14 +96,14 @@ def require_distinct(responses: list[str]) -> None:
         raise Drop("two of the responses are the same")
 
 
-def reaches_the_truth(response: str, draft: Draft) -> bool:
-    """The true answer, or r_c's own way of writing it."""
+def has_true_answer(response: str, draft: Draft) -> bool:
+    """Whether the response ends in the true answer, as the source or r_c writes it."""
     truths = [truth for truth in (draft.answer, final_answer(draft.responses[0])) if truth]
     return any(ends_in(response, truth, draft.question) for truth in truths)
 
 
 def ends_in(response: str, answer: str, question: str) -> bool:
-    """Tried both ways, since either may be the one that spells out its option."""
-    own = final_answer(response)
-    is_a_list = "," in answer  # which holds each of its items, but is none of them
-    return is_right(response, answer, question) or bool(own and not is_a_list and is_right(answer, own, question))
+    """Compares in both directions, since either side may spell out a multiple-choice option."""
+    final = final_answer(response)
+    is_list = "," in answer  # a list contains each of its items, but equals none of them
+    return is_right(response, answer, question) or bool(final and not is_list and is_right(answer, final, question))

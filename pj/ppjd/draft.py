@@ -1,4 +1,4 @@
-"""A row on its way to being a triplet, and the store that records whether it was kept or dropped.
+"""A Draft is a row being built into a triplet. The Store records which rows were kept and which dropped.
 
 The store's databases are temporary files, so that memory stays flat.
 """
@@ -15,7 +15,7 @@ from pj.data.images import digest
 
 
 class Drop(Exception):
-    """`reason` is the same for every row that fails alike, so that they can be counted."""
+    """Drops a row. Drops are counted by `reason`, so anything specific to the row goes in `detail`."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         self.reason, self.detail = reason, detail
@@ -51,7 +51,7 @@ def apply(step: Callable[[D], None], drafts: Iterable[D]) -> None:
         try:
             step(draft)
         except Drop as drop:
-            draft.dropped = drop.with_traceback(None)  # whose frames would keep a decoded image in memory
+            draft.dropped = drop.with_traceback(None)  # its frames would keep a decoded image in memory
 
 
 class Seen:
@@ -61,14 +61,14 @@ class Seen:
         self.db = sqlite3.connect("")
         self.db.execute("CREATE TABLE seen (key TEXT PRIMARY KEY) WITHOUT ROWID")
 
-    def is_new(self, *facts: str | bool) -> bool:
-        """True only the first time."""
-        key = digest(ascii(facts).encode())
+    def is_new(self, *parts: str | bool) -> bool:
+        """Add the key, and return whether it was absent."""
+        key = digest(ascii(parts).encode())
         return self.db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount > 0
 
 
 class Store:
-    """Every row's fate. A rerun fills it again from the saved replies, so no other process reads its pickles."""
+    """Kept and dropped rows. A rerun rebuilds it from the saved replies, so no other process reads its pickles."""
 
     def __init__(self) -> None:
         self.db = sqlite3.connect("")
@@ -81,7 +81,7 @@ class Store:
     def add(self, draft: Draft) -> None:
         if draft.dropped:
             texts = (draft.where, draft.dropped.reason, draft.dropped.detail)
-            storable = [text.encode(errors="replace").decode() for text in texts]  # without half surrogate pairs
+            storable = [text.encode(errors="replace").decode() for text in texts]  # sqlite rejects lone surrogates
             self.db.execute("INSERT INTO dropped VALUES (?, ?, ?)", storable)
         else:
             self.db.execute("INSERT INTO kept VALUES (?, ?)", [draft.subject, pickle.dumps(draft)])
@@ -90,13 +90,13 @@ class Store:
         return self.db.execute("SELECT count(DISTINCT subject) FROM kept").fetchone()[0]
 
     def sample_of_subjects(self, count: int) -> Iterator[Draft]:
-        """A draft of each. Digests are in no order, so the lowest are a sample."""
+        """One draft for each of `count` subjects. Subjects are hashes, so the lowest are a random sample."""
         firsts = "SELECT min(rowid) FROM kept GROUP BY subject ORDER BY subject LIMIT ?"
         for [draft] in self.db.execute(f"SELECT draft FROM kept WHERE rowid IN ({firsts})", [count]):
             yield pickle.loads(draft)
 
-    def divide(self, split_of: Callable[[Draft], str]) -> None:
-        """Gives each kept row its split, unless that raises Drop."""
+    def assign_splits(self, split_of: Callable[[Draft], str]) -> None:
+        """Assign each kept row to a split, or drop it if `split_of` raises Drop."""
         for number, pickled in self.db.execute("SELECT rowid, draft FROM kept"):
             draft = pickle.loads(pickled)
             try:
@@ -104,12 +104,11 @@ class Store:
             except Drop as drop:
                 self.add(replace(draft, dropped=drop))
 
-    def sizes(self) -> Counter[str]:
-        """Of each split."""
+    def split_sizes(self) -> Counter[str]:
         return Counter(dict(self.db.execute("SELECT split, count(*) FROM splits GROUP BY split")))
 
     def triplets(self, split: str | None = None) -> Iterator[Draft]:
-        """Of one split or of all, in the order in which they were read."""
+        """The triplets of one split, or of all, in source order."""
         query = "SELECT draft FROM splits JOIN kept ON kept.rowid = kept_row WHERE split = ifnull(?, split)"
         for [draft] in self.db.execute(f"{query} ORDER BY kept_row", [split]):
             yield pickle.loads(draft)
@@ -119,7 +118,7 @@ class Store:
             yield dict(zip(["where", "reason", "detail"], row, strict=True))
 
     def reasons(self) -> list[tuple[str, int, str]]:
-        """Each with its number of rows, and the first of them."""
+        """(reason, row count, first row) for each drop reason, most frequent first."""
         query = "SELECT reason, count(*), place, detail, min(rowid) FROM dropped GROUP BY reason ORDER BY 2 DESC, 1"
         rows = self.db.execute(query)
         return [(reason, count, f"{where}: {detail}" if detail else where) for reason, count, where, detail, _ in rows]

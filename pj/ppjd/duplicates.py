@@ -1,6 +1,6 @@
 """Near-duplicate images, found even after resizing or compression: for the split, and for --exclude."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,23 +15,22 @@ from pj.data.rows import read_cases
 from pj.evals import bias, mllm_judge
 from pj.runtime.errors import UnusableRow, UserError
 
-SKETCH, DETAIL = 16, 96  # sides, in pixels
-ALIKE = 0.98  # the correlation of two sketches, from which their details are compared
+SKETCH, DETAIL = 16, 96  # sides of the coarse and the fine thumbnail, in pixels
+MIN_CORRELATION = 0.98  # of two sketches, for their details to be compared
 MAX_DIFFERENCE = 20  # of 255, anywhere in the details. Copies reach about 13, and charts of one template 40 or more
-
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 class Fingerprint(NamedTuple):
-    sketch: NDArray[np.float32]  # of length 1, so that a dot product is a correlation
+    sketch: NDArray[np.float32]  # unit norm, so that a dot product is a correlation
     detail: Image.Image
-    trusted_side: int  # a small image blurs what its larger copy shows
+    trusted_side: int  # the finest resolution to compare at: a small copy has lost detail
 
 
 def fingerprint(source: ImageSource) -> Fingerprint:
     image = load_image(source)
     pixels = _pixels(image, SKETCH).ravel()
-    # The last two entries tell blank images apart by their brightness. Beside any real content they are nothing.
+    # The last two entries tell blank images apart by their brightness. They are negligible for any other image.
     sketch = np.append(pixels - pixels.mean(), [pixels.mean() / 4, (255 - pixels.mean()) / 4])
     detail = image.convert("L").resize((DETAIL, DETAIL), Image.Resampling.BILINEAR)
     return Fingerprint(sketch / np.linalg.norm(sketch), detail, max(1, min(DETAIL, min(image.size) // 3)))
@@ -40,33 +39,24 @@ def fingerprint(source: ImageSource) -> Fingerprint:
 class NearDuplicates:
     def __init__(self, fingerprints: Iterable[Fingerprint]) -> None:
         self.known = list(fingerprints)
-        self.sketches = np.array([own.sketch for own in self.known], np.float32).reshape(-1, 3 * SKETCH**2 + 2)
-
-    def __len__(self) -> int:
-        return len(self.known)
+        self.sketches = np.array([known.sketch for known in self.known], np.float32).reshape(-1, 3 * SKETCH**2 + 2)
 
     def __contains__(self, image: Fingerprint) -> bool:
-        """A sketch shows only the layout, which all the charts of one template share."""
-        return any(
-            _has_the_details(image, self.known[i]) for i in np.flatnonzero(self.sketches @ image.sketch >= ALIKE)
-        )
-
-
-def _has_the_details(one: Fingerprint, other: Fingerprint) -> bool:
-    side = min(one.trusted_side, other.trusted_side)
-    return bool(np.abs(_pixels(one.detail, side) - _pixels(other.detail, side)).max() <= MAX_DIFFERENCE)
-
-
-def _pixels(image: Image.Image, side: int) -> NDArray[np.float32]:
-    return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR), np.float32)
+        """Sketches only select candidates: they show just the layout, which all the charts of one template share."""
+        candidates = np.flatnonzero(self.sketches @ image.sketch >= MIN_CORRELATION)
+        return any(_details_match(image, self.known[i]) for i in candidates)
 
 
 def excluded_images(name: str) -> NearDuplicates:
     """`name` is a public benchmark, BENCH=PATH for a copy of one, a folder of images, or cases."""
-    images = tqdm(_images_of(name), desc=f"reading {name}", unit="image", disable=None)
-    if not (found := NearDuplicates(_fingerprints(images))):
+    fingerprints = {}  # by digest, as many rows may share an image
+    for image in tqdm(_images_of(name), desc=f"reading {name}", unit="image", disable=None):
+        with suppress(UnusableRow):  # the benchmark can't use an unreadable image either
+            if (key := digest(image)) not in fingerprints:
+                fingerprints[key] = fingerprint(image)
+    if not fingerprints:
         raise UserError(f"--exclude {name}: found no image that can be read")
-    return found
+    return NearDuplicates(fingerprints.values())
 
 
 def _images_of(name: str) -> list[ImageSource]:
@@ -82,11 +72,10 @@ def _images_of(name: str) -> list[ImageSource]:
     return [image for probe in probes for image in probe.original.images]
 
 
-def _fingerprints(images: Iterable[ImageSource]) -> Iterator[Fingerprint]:
-    """Of each image once, though many rows may share it."""
-    seen = set()
-    for image in images:
-        with suppress(UnusableRow):  # then the benchmark can't use it either
-            if (key := digest(image)) not in seen:
-                seen.add(key)
-                yield fingerprint(image)
+def _details_match(one: Fingerprint, other: Fingerprint) -> bool:
+    side = min(one.trusted_side, other.trusted_side)
+    return bool(np.abs(_pixels(one.detail, side) - _pixels(other.detail, side)).max() <= MAX_DIFFERENCE)
+
+
+def _pixels(image: Image.Image, side: int) -> NDArray[np.float32]:
+    return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR), np.float32)

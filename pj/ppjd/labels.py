@@ -12,17 +12,17 @@ from typing import Any
 from PIL import Image
 
 from pj.data.answers import OPTION, normalized
-from pj.data.files import SPLIT_NAMES, as_object, is_unicode, read_rows
+from pj.data.files import SPLIT_NAMES, is_unicode, read_rows
 from pj.data.images import digest
 from pj.data.rows import case_from_row
 from pj.data.text_rows import parse_row
 from pj.ppjd.draft import Draft, Drop
-from pj.ppjd.sources import ANSWER_KEYS, IMAGE_KEYS, QUESTION_KEYS, first_of, with_options
+from pj.ppjd.sources import ANSWER_KEYS, IMAGE_KEYS, QUESTION_KEYS, filled, first_of, with_options
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import catch_disk_errors
 
 MAX_ANSWER_CHARACTERS = 100
-HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # how such names begin
+HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # name prefixes of what operating systems leave behind
 SPLIT_OF = dict.fromkeys(["train", "training"], "train")
 SPLIT_OF |= dict.fromkeys([*SPLIT_NAMES["validation"], "testing"], "validation")
 STRAY, EMPTY = "it is not a photo in a class folder", "the folder holds no photo"
@@ -31,8 +31,9 @@ HEIC = "it is in HEIC, which can't be read: convert it to JPEG"
 
 @dataclass
 class Example(Draft):
-    split: str = ""  # until it is chosen, empty if the source names none
-    accepted: list[str] = field(default_factory=list)  # the keys of its right answers, `answer` first
+    answer: str = ""
+    split: str = ""  # empty until assigned, unless the source names one
+    accepted: list[str] = field(default_factory=list)  # the answer_key of each correct answer, `answer` first
 
     @property
     def question_key(self) -> str:
@@ -48,21 +49,21 @@ def answer_key(answer: str) -> str:
 
 
 def read_folders(root: Path, question: str, classes: list[str]) -> Iterator[Example]:
-    """Every file under `root` is accounted for."""
-    places, source = list(_places(root)), root.resolve().name
-    names = {path.name for path, split in places if split is not None}
+    """An example for every file under `root`. Those that aren't photos in a class folder are marked as dropped."""
+    entries, source = list(_entries(root)), root.resolve().name
+    names = {path.name for path, split in entries if split is not None}
     if unknown := set(classes) - names:
         raise UserError(f"{root} has no class {', '.join(sorted(unknown))}. It has {', '.join(sorted(names))}")
     if len(names) == 1:
         raise UserError(f"{root} has only the class {min(names)}. Give as --source the folder that holds the classes")
 
-    for place, split in places:
-        if split is not None and classes and place.name not in classes:
+    for entry, split in entries:
+        if split is not None and classes and entry.name not in classes:
             continue
-        files = _files_under(place)
-        photos = set() if split is None else set(_photos_under(place))
+        files = _files_under(entry)
+        photos = {file for file in files if split is not None and _is_photo(file, entry)}
         if not files or (split is not None and not photos):
-            yield Example(str(place), source, dropped=Drop(EMPTY))
+            yield Example(str(entry), source, dropped=Drop(EMPTY))
         for file in files:
             example = Example(str(file), source, file.relative_to(root).as_posix(), question, (file,))
             example.split = split or ""
@@ -70,52 +71,58 @@ def read_folders(root: Path, question: str, classes: list[str]) -> Iterator[Exam
                 example.dropped = Drop(HEIC if file.suffix.lower() in (".heic", ".heif") else STRAY)
             elif not is_unicode(str(file)):
                 example.dropped = Drop("its name is not valid Unicode")
-            _set_answers(example, [place.name.replace("_", " ")])
+            _set_answers(example, [entry.name.replace("_", " ")])
             yield example
-
-
-def _places(root: Path) -> Iterator[tuple[Path, str | None]]:
-    """Each class folder with its split, empty if there are none; and each other file or folder with None."""
-    entries = sorted(root.iterdir())
-    # The name alone won't do: "train" may be a class.
-    has_splits = any(_split_named(path) and _holds_folders_of_photos(path) for path in entries)
-    for path in entries:
-        split = _split_named(path) if has_splits else ""
-        for place in (sorted(path.iterdir()) if split else []) or [path]:
-            is_class = place.is_dir() and not _is_hidden(place) and (place != path or not has_splits)
-            yield place, split if is_class else None
-
-
-def _split_named(path: Path) -> str | None:
-    """As in train, seg_train and Training Set."""
-    words = re.findall("[a-z]+", path.name.lower()) if path.is_dir() else []
-    return next((SPLIT_OF[word] for word in words if word in SPLIT_OF), None)
-
-
-def _holds_folders_of_photos(folder: Path) -> bool:
-    photos = _photos_under(folder)
-    return sum(photo.parent != folder for photo in photos) > len(photos) / 2
 
 
 def read_labelled_rows(path: Path, question: str | None, images: Path, embedded: Path) -> Iterator[Example]:
     """`question` is for rows that have none. Image paths start at `images`; embedded images are saved in `embedded`."""
     for where, row in read_rows(path):
-        example = Example(where, path.stem)
-        try:
-            _fill(example, {key.lower(): value for key, value in as_object(row).items()}, question, images, embedded)
-        except UnusableRow as reason:
-            example.dropped = Drop("the row can't be read", str(reason))
-        yield example
+        yield filled(Example(where, path.stem), row, _fill, question, images, embedded)
+
+
+def _entries(root: Path) -> Iterator[tuple[Path, str | None]]:
+    """(class folder, its split or "" if there are no splits), and (path, None) for any other file or folder."""
+    children = sorted(root.iterdir())
+    # The name alone is not enough: "train" may be a class.
+    has_splits = any(_split_named(path) and _holds_folders_of_photos(path) for path in children)
+    for path in children:
+        split = _split_named(path) if has_splits else ""
+        for entry in (sorted(path.iterdir()) if split else []) or [path]:
+            is_class = entry.is_dir() and not entry.name.startswith(HIDDEN) and (entry != path or not has_splits)
+            yield entry, split if is_class else None
+
+
+def _split_named(path: Path) -> str | None:
+    """The split in a folder name such as train, seg_train or Training Set."""
+    words = re.findall("[a-z]+", path.name.lower()) if path.is_dir() else []
+    return next((SPLIT_OF[word] for word in words if word in SPLIT_OF), None)
+
+
+def _holds_folders_of_photos(folder: Path) -> bool:
+    photos = [file for file in _files_under(folder) if _is_photo(file, folder)]
+    return sum(photo.parent != folder for photo in photos) > len(photos) / 2
+
+
+def _files_under(entry: Path) -> list[Path]:
+    if not entry.is_dir():
+        return [entry]
+    return sorted(Path(folder, name) for folder, _, names in os.walk(entry, followlinks=True) for name in names)
+
+
+def _is_photo(file: Path, folder: Path) -> bool:
+    is_hidden = any(part.startswith(HIDDEN) for part in file.relative_to(folder).parts)
+    return file.suffix.lower() in Image.registered_extensions() and not is_hidden
 
 
 def _fill(example: Example, row: dict[str, Any], question: str | None, images: Path, embedded: Path) -> None:
-    ours = {
+    fields = {
         "id": row.get("id"),
         "question": first_of(row, QUESTION_KEYS) or question,
         "images": first_of(row, (*IMAGE_KEYS, "file_name", "filename")),
         "responses": _answers_in(row),  # to be checked as text
     }
-    case = case_from_row(ours, -1, images, example.where)
+    case = case_from_row(fields, -1, images, example.where)
     if not case.images:
         raise UnusableRow("it has no `image`")
     if (split := str(first_of(row, ("split",)) or "").strip().lower()) not in ("", *SPLIT_OF):
@@ -125,14 +132,14 @@ def _fill(example: Example, row: dict[str, Any], question: str | None, images: P
     example.source = row["source"] if isinstance(row.get("source"), str) else example.source
     example.question, example.split = with_options(case.question, row), SPLIT_OF.get(split, "")
     if not is_unicode(example.question + example.source):
-        raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
+        raise UnusableRow("it contains a lone surrogate, which is not valid Unicode")
     example.images = tuple(_as_file(image, embedded) for image in case.images if isinstance(image, Path | bytes))
     options = OPTION.findall(example.question)
     _set_answers(example, _as_letters(case.responses, options) if len(options) > 1 else list(case.responses))
 
 
 def _answers_in(row: dict[str, Any]) -> list[Any]:
-    """The main one first."""
+    """All accepted answers, the main one first."""
     answers = []
     for given in (first_of(row, (*ANSWER_KEYS, "label")), first_of(row, ("answers",))):
         is_list_in_a_cell = isinstance(given, str) and re.fullmatch(r"""(?s)\s*\[\s*["'{].*]\s*""", given)
@@ -145,7 +152,7 @@ def _answers_in(row: dict[str, Any]) -> list[Any]:
         if not isinstance(options, list | dict):
             raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
         if type(answers[0]) is int:
-            raise UnusableRow("its answer is a number, which may count the options or be one of them: give the letter")
+            raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
     answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as VQA has them
     return ["yes" if answer is True else "no" if answer is False else answer for answer in answers[:10]]
 
@@ -174,19 +181,3 @@ def _as_file(image: Path | bytes, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / digest(image)).write_bytes(image)
     return folder / digest(image)
-
-
-def _files_under(place: Path) -> list[Path]:
-    if not place.is_dir():
-        return [place]
-    return sorted(Path(folder, name) for folder, _, names in os.walk(place, followlinks=True) for name in names)
-
-
-def _photos_under(folder: Path) -> list[Path]:
-    kinds = Image.registered_extensions()
-    return [file for file in _files_under(folder) if file.suffix.lower() in kinds and not _is_hidden(file, folder)]
-
-
-def _is_hidden(path: Path, under: Path | None = None) -> bool:
-    """What an operating system or an editor leaves behind."""
-    return any(part.startswith(HIDDEN) for part in path.relative_to(under or path.parent).parts)

@@ -5,16 +5,16 @@ import random
 import re
 import sys
 from array import array
-from collections.abc import Iterator
-from itertools import starmap, zip_longest
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pj.data.files import as_object, data_files, is_unicode, read_rows
 from pj.data.rows import case_from_row
 from pj.data.text_rows import bounded_lines, parse_row
+from pj.evals.judgments import round_robin
 from pj.ppjd.checks import MAX_CHARACTERS
-from pj.ppjd.draft import Draft, Drop
+from pj.ppjd.draft import D, Draft, Drop
 from pj.ppjd.generate import with_latex_restored
 from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow, UserError, first_line
@@ -29,74 +29,24 @@ SCORE_KEYS = ("human_str", "human", "human_answer", "human_score", "score")
 IMAGE_MARK = re.compile(r"^(?:Image-\d+: )?<image>\s*|\s*<image>$", re.MULTILINE)
 
 
-class MmprRow(NamedTuple):
-    value: Any
-    where: str  # file and line
-    source: str  # its data set
-    images: Path  # where its image paths start
+def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
+    """`images` is where image paths start, if not beside the file."""
+    if is_mmpr(source):
+        yield from _read_mmpr(Path(source).expanduser(), seed)
+        return
+    for path in data_files(source, "train"):
+        for where, row in read_rows(path):
+            yield filled(Draft(where, path.stem), row, _fill, images or path.parent)
 
 
 def is_mmpr(source: str) -> bool:
     return Path(source, "meta.json").expanduser().is_file()
 
 
-def _mmpr_rows(folder: Path, seed: int) -> Iterator[MmprRow]:
-    """A row from each of its data sets in turn, so that the small ones weigh as much as the large."""
+def filled(draft: D, row: Any, fill: Callable[..., None], *arguments: Any) -> D:
+    """The draft after `fill(draft, row, *arguments)`, with the row's keys in lower case. A bad row drops it."""
     try:
-        entries = {
-            name: (e["annotation"], e["root"]) for name, e in json.loads((folder / "meta.json").read_bytes()).items()
-        }
-        wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
-    files = {
-        name: file for name, (annotation, _) in wanted.items() if (file := _unpacked(folder, annotation)).is_file()
-    }
-    if not files:
-        raise UserError(
-            f"{folder}: found no *_correctness_rules.jsonl that its meta.json lists. Unpack the annotations"
-        )
-    if len(files) < len(wanted):
-        print(f"warning: {folder} has only {len(files)} of the {len(wanted)} files in its meta.json", file=sys.stderr)
-    each = [_shuffled(file, name, _unpacked(folder, wanted[name][1] or ""), seed) for name, file in files.items()]
-    for turn in zip_longest(*each):
-        yield from filter(None, turn)
-
-
-def _unpacked(folder: Path, listed: str) -> Path:
-    """The archives may unpack into doubled folders, such as images/images."""
-    path = Path(listed.rpartition("MMPR-v1.2/")[2])
-    candidates = [folder / path, folder.joinpath(*path.parts[:1], path)]
-    return next(filter(Path.exists, candidates), candidates[0])
-
-
-def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[MmprRow]:
-    """Only the places where its lines start are held in memory."""
-    with path.open("rb") as file:
-        starts = array("q", [0])
-        starts.extend(file.tell() for _ in bounded_lines(file))
-        order = array("q", range(len(starts) - 1))
-        random.Random(seed_for(seed, source)).shuffle(order)
-        for number in order:
-            file.seek(starts[number])
-            if (line := next(bounded_lines(file))).strip():
-                yield MmprRow(parse_row(line), f"{path}, line {number + 1}", source, images)
-
-
-def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
-    """`images` is where image paths start, if not beside the file."""
-    if is_mmpr(source):
-        yield from starmap(_draft, _mmpr_rows(Path(source).expanduser(), seed))
-        return
-    for path in data_files(source, "train"):
-        for where, row in read_rows(path):
-            yield _draft(row, where, path.stem, images or path.parent)
-
-
-def _draft(row: Any, where: str, source: str, images: Path) -> Draft:
-    draft = Draft(where, source)
-    try:
-        _fill(draft, {key.lower(): value for key, value in as_object(row).items()}, images)
+        fill(draft, {key.lower(): value for key, value in as_object(row).items()}, *arguments)
     except UnusableRow as reason:
         draft.dropped = Drop("the row can't be read", str(reason))
     except Drop as drop:
@@ -104,32 +54,9 @@ def _draft(row: Any, where: str, source: str, images: Path) -> Draft:
     return draft
 
 
-def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
-    if isinstance(finished := row.get("__normalized__"), dict):
-        row = {"id": row.get("id"), "source": row.get("source"), **finished}
-        responses = [row.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
-        draft.generator = "the released pipeline"
-    else:
-        draft.is_human_scored = first_of(row, SCORE_KEYS) is not None
-        if draft.is_human_scored and first_of(row, RESPONSE_KEYS) is None:  # MLLM-as-a-Judge's name for the response
-            row = row | {"response": row.get("answer"), "answer": None}
-        responses = [_correct_response(row)]
-    ours = {"id": row.get("id"), "question": first_of(row, QUESTION_KEYS), "responses": responses}
-    case = case_from_row(ours | {"images": first_of(row, IMAGE_KEYS)}, -1, images, draft.where)
-
-    draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
-    draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
-    draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
-    draft.question = with_options(case.question, row)
-    # Stripped, as the rewrites will be, or a leading space would give r_c away.
-    draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
-    answer = first_of(row, ANSWER_KEYS)
-    answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
-    draft.answer = None if answer is None else with_latex_restored(str(answer), "")
-    if not is_unicode(f"{draft.question}{draft.answer}{draft.source}"):
-        raise UnusableRow("it holds half of a surrogate pair, which is not valid Unicode")
-    if draft.answer is None and not (draft.is_human_scored or draft.generator):
-        raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
+def first_of(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    values = (row.get(key) for key in keys)
+    return next((value for value in values if value not in (None, "", []) and value == value), None)  # NaN is empty
 
 
 def with_options(question: str, row: dict[str, Any]) -> str:
@@ -146,6 +73,34 @@ def _option_lines(options: Any) -> list[str]:
     ]
 
 
+def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
+    if isinstance(finished := row.get("__normalized__"), dict):
+        row = {"id": row.get("id"), "source": row.get("source"), **finished}
+        responses = [row.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
+        draft.generator = "the released pipeline"
+    else:
+        draft.is_human_scored = first_of(row, SCORE_KEYS) is not None
+        if draft.is_human_scored and first_of(row, RESPONSE_KEYS) is None:  # MLLM-as-a-Judge's name for the response
+            row = row | {"response": row.get("answer"), "answer": None}
+        responses = [_correct_response(row)]
+    fields = {"id": row.get("id"), "question": first_of(row, QUESTION_KEYS), "responses": responses}
+    case = case_from_row(fields | {"images": first_of(row, IMAGE_KEYS)}, -1, images, draft.where)
+
+    draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
+    draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
+    draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
+    draft.question = with_options(case.question, row)
+    # Stripped, as the rewrites will be, or a leading space would give r_c away.
+    draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
+    answer = first_of(row, ANSWER_KEYS)
+    answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
+    draft.answer = None if answer is None else with_latex_restored(str(answer), "")
+    if not is_unicode(f"{draft.question}{draft.answer}{draft.source}"):
+        raise UnusableRow("it contains a lone surrogate, which is not valid Unicode")
+    if draft.answer is None and not (draft.is_human_scored or draft.generator):
+        raise Drop("it has no true answer", f"give one of {', '.join(ANSWER_KEYS)}")
+
+
 def _correct_response(row: dict[str, Any]) -> Any:
     if (score := first_of(row, SCORE_KEYS)) is not None and not re.fullmatch(rf"\s*{TOP_SCORE}(\.0)?\s*", str(score)):
         raise Drop(f"its score is not {TOP_SCORE}", f"it is {score!r}")
@@ -156,13 +111,45 @@ def _correct_response(row: dict[str, Any]) -> Any:
     if all(isinstance(response, dict) for response in responses):  # graded, as data/mathvision.py reads them
         if not (right := [response.get("text") for response in responses if response.get("correct") is True]):
             raise Drop("none of its responses is graded correct")
-        return max(right, key=lambda text: (len(str(text)) <= MAX_CHARACTERS, len(str(text))))  # the fullest that fits
+        return max(right, key=lambda text: (len(str(text)) <= MAX_CHARACTERS, len(str(text))))  # the longest that fits
     case = case_from_row({"question": "", "responses": responses, "ranking": row.get("ranking")}, 0, Path(), "")
     if case.size > 1 and case.ranking in (None, TIE):
         raise UnusableRow("it has no `ranking` that says which response is right")
     return case.responses[LETTERS.index(case.ranking[0]) if case.ranking else 0]
 
 
-def first_of(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    values = (row.get(key) for key in keys)
-    return next((value for value in values if value not in (None, "", []) and value == value), None)  # NaN is empty
+def _read_mmpr(folder: Path, seed: int) -> Iterator[Draft]:
+    """A row from each of its data sets in turn, so that the small ones weigh as much as the large."""
+    try:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        entries = {name: (entry["annotation"], entry["root"]) for name, entry in meta.items()}
+        wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
+    files = {name: file for name, (listed, _) in wanted.items() if (file := _unpacked(folder, listed)).is_file()}
+    if not files:
+        raise UserError(f"{folder}: found no *_correctness_rules.jsonl in its meta.json. Unpack the annotations")
+    if len(files) < len(wanted):
+        print(f"warning: {folder} has only {len(files)} of the {len(wanted)} files in its meta.json", file=sys.stderr)
+    datasets = [_shuffled(file, name, _unpacked(folder, wanted[name][1] or ""), seed) for name, file in files.items()]
+    return round_robin(datasets)
+
+
+def _unpacked(folder: Path, listed: str) -> Path:
+    """The archives may unpack into doubled folders, such as images/images."""
+    path = Path(listed.rpartition("MMPR-v1.2/")[2])
+    candidates = [folder / path, folder.joinpath(*path.parts[:1], path)]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[Draft]:
+    """A file's rows in random order. Only the line offsets are held in memory."""
+    with path.open("rb") as file:
+        starts = array("q", [0])
+        starts.extend(file.tell() for _ in bounded_lines(file))
+        order = array("q", range(len(starts) - 1))
+        random.Random(seed_for(seed, source)).shuffle(order)
+        for number in order:
+            file.seek(starts[number])
+            if (line := next(bounded_lines(file))).strip():
+                yield filled(Draft(f"{path}, line {number + 1}", source), parse_row(line), _fill, images)

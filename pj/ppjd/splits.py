@@ -1,4 +1,4 @@
-"""train.parquet and validation.parquet. A row follows its images and their resized copies, so none is in both."""
+"""train.parquet and validation.parquet. Rows are split by image, so no image or near-duplicate is in both."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -40,7 +40,7 @@ def is_built_parquet(path: Path) -> bool:
 
 
 def check_overwrite(out: Path, source: str, is_ours: Callable[[Path], bool] = is_built_parquet) -> None:
-    """Building replaces its files, so they must not be somebody's own, nor built from another source."""
+    """Refuse to replace files that this command didn't build, or built from another source."""
     if (out / "summary.json").exists():
         built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
         if Path(built_from).resolve() != Path(source).resolve():
@@ -51,7 +51,7 @@ def check_overwrite(out: Path, source: str, is_ours: Callable[[Path], bool] = is
 
 
 def write_splits(out: Path, store: Store, validation_share: float) -> None:
-    """Both files are replaced only once both are whole."""
+    """Neither file is replaced until both are fully written."""
     partial = {split: out / f"{split}.parquet.partial" for split in SPLITS}
     try:
         _hold_out(store, validation_share)
@@ -66,10 +66,10 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
 
 
 def split_of_draft(draft: Draft, held_out: NearDuplicates) -> str:
-    sides = {"validation" if fingerprint(image) in held_out else "train" for image in draft.images}
-    if len(sides) > 1:
+    splits = {"validation" if fingerprint(image) in held_out else "train" for image in draft.images}
+    if len(splits) > 1:
         raise Drop("only some of its images are held out for validation")
-    return sides.pop()
+    return splits.pop()
 
 
 def _hold_out(store: Store, share: float) -> None:
@@ -77,9 +77,9 @@ def _hold_out(store: Store, share: float) -> None:
     wanted = max(1, round(share * subjects)) if share else 0
     chosen = store.sample_of_subjects(min(wanted, MAX_VALIDATION_IMAGES, subjects - 1))
     held_out = NearDuplicates(fingerprint(image) for draft in chosen for image in draft.images)
-    store.divide(lambda draft: split_of_draft(draft, held_out))
-    if not store.sizes()["train"]:
-        raise UserError("every image looks like one held out, which leaves none to train on: see --validation_share")
+    store.assign_splits(lambda draft: split_of_draft(draft, held_out))
+    if not store.split_sizes()["train"]:
+        raise UserError("near-duplicates of the validation images leave none to train on: lower --validation_share")
 
 
 def _row_groups(drafts: Iterable[Draft]) -> Iterator[list[dict[str, Any]]]:

@@ -27,28 +27,7 @@ from pj.runtime.storage import atomic_write, write_json
 
 CHANCE = 1 / 3
 RULES = ("longest", "shortest", "most like the others", "least like the others")
-
 SAMPLES = 20
-
-
-def shortcut_credit(responses: Sequence[str]) -> dict[str, float]:
-    """Each rule's chance of picking the first response. Among equals it guesses."""
-    words = [WORD.findall(response) for response in responses]
-    lengths = [float(len(response)) for response in responses]
-    likeness = [round(sum(Levenshtein.ratio(own, other) for other in words), 9) for own in words]
-    picks = [(lengths, max(lengths)), (lengths, min(lengths)), (likeness, max(likeness)), (likeness, min(likeness))]
-    return {rule: (own[0] == best) / own.count(best) for rule, (own, best) in zip(RULES, picks, strict=True)}
-
-
-def changes_only_its_answer(correct: str, misread: str) -> bool:
-    """Then its reasoning still leads to the truth. A response that is little but its answer has none."""
-    before, after = (text.rpartition(final_answer(text) or "\0")[0] for text in (correct, misread))
-    return before == after and len(before.split()) > FEW_WORDS
-
-
-def is_well_above_chance(share: float, rows: int) -> bool:
-    """By 10 points, and by more than luck gives so few rows."""
-    return share - CHANCE > max(0.1, 2.5 * math.sqrt(CHANCE * (1 - CHANCE) / rows))
 
 
 def write_summary(
@@ -59,19 +38,19 @@ def write_summary(
     rows_in: int | None = None,
     warnings: Sequence[str] = (),
 ) -> None:
-    """And print it. `usage` is None where the responses come from labels, and there a row may give several triplets."""
+    """Write and print the summary. `usage` is None for a build from labels, where a row may give several triplets."""
     sources: Counter[str] = Counter()
-    credit, only_the_answer = dict.fromkeys(RULES, 0.0), 0
+    credit, answer_only = dict.fromkeys(RULES, 0.0), 0
     samples: list[Draft] = []
     rng = random.Random(0)
     for number, draft in enumerate(store.triplets()):
         sources[draft.source] += 1
-        credit = {rule: credit[rule] + own for rule, own in shortcut_credit(draft.responses).items()}
-        only_the_answer += changes_only_its_answer(*draft.responses[:2])
-        if (slot := number if number < SAMPLES else rng.randint(0, number)) < SAMPLES:  # an even sample of all
+        credit = {rule: credit[rule] + value for rule, value in shortcut_credit(draft.responses).items()}
+        answer_only += changes_only_its_answer(*draft.responses[:2])
+        if (slot := number if number < SAMPLES else rng.randint(0, number)) < SAMPLES:  # reservoir sampling
             samples[slot : slot + 1] = [draft]
 
-    sizes, dropped = store.sizes(), {reason: count for reason, count, _ in store.reasons()}
+    sizes, dropped = store.split_sizes(), {reason: count for reason, count, _ in store.reasons()}
     summary = {
         "format": FORMAT,
         "rows_in": rows_in or sizes.total() + sum(dropped.values()),
@@ -82,7 +61,7 @@ def write_summary(
         "usage": {"calls": 0, "prompt_tokens": 0, "completion_tokens": 0, **(usage or {})},
         "text_only_rules": {rule: total / sizes.total() for rule, total in credit.items()},
     }
-    summary |= {"warnings": [*warnings, *_warnings(summary, only_the_answer, settings)], "settings": settings}
+    summary |= {"warnings": [*warnings, *_warnings(summary, answer_only, settings)], "settings": settings}
     _write_dropped(out, store)
     write_json(out / "summary.json", summary)
     context = {"summary": summary, "samples": samples, "edits": _edits, "data_uri": data_uri}
@@ -98,9 +77,41 @@ def no_triplets_error(out: Path, store: Store, problem: str, page: str) -> UserE
     return UserError(f"{problem}. See {out / 'dropped.jsonl'} and docs/{page}.md{reasons}")
 
 
-def _write_dropped(out: Path, store: Store) -> None:
-    with atomic_write(out / "dropped.jsonl") as file:
-        file.writelines(json.dumps(row) + "\n" for row in store.dropped())
+def shortcut_credit(responses: Sequence[str]) -> dict[str, float]:
+    """Each rule's chance of picking the first response. Ties are broken at random."""
+    words = [WORD.findall(response) for response in responses]
+    lengths = [float(len(response)) for response in responses]
+    similarity = [round(sum(Levenshtein.ratio(one, other) for other in words), 9) for one in words]
+    picks = [(values, pick(values)) for values in (lengths, similarity) for pick in (max, min)]  # in RULES' order
+    return {rule: (values[0] == best) / values.count(best) for rule, (values, best) in zip(RULES, picks, strict=True)}
+
+
+def changes_only_its_answer(correct: str, misread: str) -> bool:
+    """If so, r_p's reasoning still leads to the true answer. False for a response too short to have reasoning."""
+    before, after = (text.rpartition(final_answer(text) or "\0")[0] for text in (correct, misread))
+    return before == after and len(before.split()) > FEW_WORDS
+
+
+def is_well_above_chance(share: float, rows: int) -> bool:
+    """By more than 10 points and more than 2.5 standard errors."""
+    return share - CHANCE > max(0.1, 2.5 * math.sqrt(CHANCE * (1 - CHANCE) / rows))
+
+
+def _warnings(summary: dict[str, Any], answer_only: int, settings: dict[str, Any]) -> Iterator[str]:
+    rows, held_out, dropped = summary["rows_out"], summary["validation"], summary["dropped"]
+    for rule, share in summary["text_only_rules"].items():
+        if is_well_above_chance(share, rows):
+            yield f'the rule "{rule}" finds r_c in {share:.0%} of rows with no image, so a judge can learn it too'
+    if answer_only:
+        yield f"in {answer_only} rows r_p changes only its final answer, so its own text gives it away"
+    if FAILED in dropped:
+        yield f"{dropped[FAILED]} calls failed: dropped.jsonl says why, and a rerun retries only those"
+    if rows < (settings.get("count") or 0):
+        yield f"the source gave {rows} rows of the {settings['count']} that were asked for"
+    if settings["validation_share"] != 0 and not held_out:  # None: the source has its own validation split
+        yield "the validation split is empty, as there are too few different images"
+    elif settings["validation_share"] and held_out > max(20, 3 * settings["validation_share"] * rows):
+        yield "validation has far more rows than its share, as many rows show the same images"
 
 
 def _as_text(summary: dict[str, Any]) -> str:
@@ -113,21 +124,9 @@ def _as_text(summary: dict[str, Any]) -> str:
     return "\n".join([*lines, *(f"warning: {warning}" for warning in summary["warnings"])])
 
 
-def _warnings(summary: dict[str, Any], only_the_answer: int, settings: dict[str, Any]) -> Iterator[str]:
-    rows, held_out, dropped = summary["rows_out"], summary["validation"], summary["dropped"]
-    for rule, share in summary["text_only_rules"].items():
-        if is_well_above_chance(share, rows):
-            yield f'the rule "{rule}" finds r_c in {share:.0%} of rows with no image, so a judge can learn it too'
-    if only_the_answer:
-        yield f"in {only_the_answer} rows r_p changes only its final answer, so its own text gives it away"
-    if FAILED in dropped:
-        yield f"{dropped[FAILED]} calls failed: dropped.jsonl says why, and the same command tries only those again"
-    if rows < (settings.get("count") or 0):
-        yield f"the source gave {rows} rows of the {settings['count']} that were asked for"
-    if settings["validation_share"] != 0 and not held_out:  # None: the source has set it apart
-        yield "the validation split is empty, as there are too few different images"
-    elif settings["validation_share"] and held_out > max(20, 3 * settings["validation_share"] * rows):
-        yield "validation has far more rows than its share, as many rows show the same images"
+def _write_dropped(out: Path, store: Store) -> None:
+    with atomic_write(out / "dropped.jsonl") as file:
+        file.writelines(json.dumps(row) + "\n" for row in store.dropped())
 
 
 def _edits(before: str, after: str) -> Iterator[tuple[bool, str]]:

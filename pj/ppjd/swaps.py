@@ -1,22 +1,24 @@
-"""Triplets with no generator: two examples with different answers each take the other's as the wrong one.
+"""Triplets with no generator: examples with different answers are paired, and each takes the other's as its r_p.
 
-Both get the same three texts, with r_c and r_p exchanged. So whatever a rule makes of the texts alone, it is right for
-one of the two and wrong for the other, however common each answer is.
+Both get the same three texts, with r_c and r_p exchanged. So any text-only rule is right for one of the two and
+wrong for the other, however common each answer is.
 """
 
 import random
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 from pj.data.answers import OPTION, normalized
+from pj.evals.judgments import grouped
 from pj.ppjd.draft import Drop
 from pj.ppjd.labels import Example, answer_key
 
 # The three responses are worded differently, at about one length, so that r_pr doesn't stand out by its shape either.
-SIGHTS = ("The image points to", "The picture suggests", "What I see indicates", "A closer look gives")
+OBSERVATIONS = ("The image points to", "The picture suggests", "What I see indicates", "A closer look gives")
 INFERENCES = (  # sound, and unsound
     ("which settles it", "which refutes it"),
     ("and that proves it", "and that denies it"),
@@ -24,22 +26,22 @@ INFERENCES = (  # sound, and unsound
     ("so it must be that", "so it can't be that"),
 )
 # For r_pr, a word of each length. If it repeated r_p's answer, r_c would be the odd one out.
-NO_THIRD_ANSWER = ("nil", "both", "other", "unsure", "neither", "anything", "uncertain")
+FILLER_ANSWERS = ("nil", "both", "other", "unsure", "neither", "anything", "uncertain")
 
-OPENINGS = (8, 6, 5, 4, 3, 2, 1)  # words. Questions that begin alike are taken to have answers of one kind
-VAGUE = set("what which is are was were do does the a an this that these those it of in on s kind type".split())  # noqa: SIM905
-TELLING = 3  # a question that is asked so often, and always has the same answer, gives it away
+PREFIX_LENGTHS = (8, 6, 5, 4, 3, 2, 1)  # in words. Questions with the same prefix are assumed to have one answer type
+STOP_WORDS = set("what which is are was were do does the a an this that these those it of in on s kind type".split())  # noqa: SIM905
+GIVEAWAY_COUNT = 3  # a question asked this often with always the same answer gives the answer away
 
 
 def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[Example], int]:
     """The triplets of one split, and how many have a wrong answer from another question. The rest are dropped."""
     triplets, borrowed = [], 0
     for pool in _pools(examples):
-        answers = list({example.accepted[0]: example.answer or "" for example in pool}.values())
+        answers = list({example.accepted[0]: example.answer for example in pool}.values())
         for one, other in _pairs(pool, rng):
             third = _third_answer(one, other, rng.sample(answers, min(len(answers), 32)))
-            mine, theirs, unsound = _worded([one.answer or "", other.answer or "", third], rng)
-            triplets += [_triplet(one, other, [mine, theirs, unsound]), _triplet(other, one, [theirs, mine, unsound])]
+            first, second, unsound = _fill_templates([one.answer, other.answer, third], rng)
+            triplets += [_triplet(one, other, [first, second, unsound]), _triplet(other, one, [second, first, unsound])]
             borrowed += 2 * (one.question != other.question)
     used = {triplet.where for triplet in triplets}
     for example in examples:
@@ -49,68 +51,68 @@ def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[E
 
 
 def _pools(examples: list[Example]) -> Iterator[list[Example]]:
-    """Examples that can trade answers: those of one question if it has several, else those of the likest questions."""
+    """Groups that can swap answers: those of one question if its answers vary, else of similar questions."""
     left = []
-    for pool in _grouped(examples, lambda example: example.question_key):
+    for pool in grouped(examples, lambda example: example.question_key).values():
         if _has_several_answers(pool):
             yield pool
-        elif len(pool) >= TELLING or _names_its_answer(pool[0]):
+        elif len(pool) >= GIVEAWAY_COUNT or _names_its_answer(pool[0]):
             for example in pool:
                 example.dropped = Drop("its question gives its answer away", f"{example.question} {example.answer}")
         else:
             left += pool
-    for length in OPENINGS:
-        pools, left = _grouped(left, lambda example: _kind(example, length)), []  # noqa: B023
-        for pool in pools:
-            if _kind(pool[0], length) and _has_several_answers(pool):
+    for length in PREFIX_LENGTHS:
+        pools, left = grouped(left, partial(_answer_type, length=length)), []
+        for answer_type, pool in pools.items():
+            if answer_type and _has_several_answers(pool):
                 yield pool
             else:
                 left += pool
 
 
-def _kind(example: Example, length: int) -> Hashable:
-    """None if so many words of the question don't tell."""
+def _answer_type(example: Example, length: int) -> Hashable:
+    """A key for the type of answer expected, or None if the first `length` words don't determine it."""
     if letters := [letter for letter, _ in OPTION.findall(example.question)]:
         return tuple(letters) if example.answer in letters else None
     if example.accepted[0] in ("yes", "no"):
         return "yes or no"
-    opening = re.findall(r"\w+", example.question_key)[:length]
-    return (example.accepted[0][-1].isdigit(), *opening) if set(opening) - VAGUE else None
+    prefix = re.findall(r"\w+", example.question_key)[:length]
+    return (example.accepted[0][-1].isdigit(), *prefix) if set(prefix) - STOP_WORDS else None
 
 
 def _names_its_answer(example: Example) -> bool:
     """As in "A cat or a dog?". Another question's answer would not be one of its choices."""
-    is_named = re.search(rf"\b{re.escape(normalized(example.answer or ''))}\b", normalized(example.question))
+    is_named = re.search(rf"\b{re.escape(normalized(example.answer))}\b", normalized(example.question))
     return bool(is_named) and example.accepted[0] not in ("yes", "no") and not OPTION.search(example.question)
 
 
 def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, Example]]:
-    """Each example once. Those left over, as when one answer is the most, get a partner that has been used already."""
+    """Pair each example once. Leftovers, as when one answer is the majority, reuse a partner."""
     shuffled, waiting = rng.sample(pool, len(pool)), list[Example]()
     for example in shuffled:
         if waiting and _differ(waiting[-1], example):
             yield waiting.pop(), example
         else:
             waiting.append(example)
-    for alike in _grouped(waiting, lambda example: example.accepted[0]):
-        others = [example for example in shuffled if example.accepted[0] != alike[0].accepted[0]]
+    for same_answer in grouped(waiting, lambda example: example.accepted[0]).values():
+        others = [example for example in shuffled if example.accepted[0] != same_answer[0].accepted[0]]
         in_turn = cycle(others)
-        for example in alike:
+        for example in same_answer:
             if partner := next((other for other in islice(in_turn, len(others)) if _differ(example, other)), None):
                 yield example, partner
 
 
 def _third_answer(one: Example, other: Example, answers: list[str]) -> str:
-    length = (len(one.answer or "") + len(other.answer or "")) / 2
-    candidates = answers + sorted(NO_THIRD_ANSWER, key=lambda filler: abs(len(filler) - length))
+    length = (len(one.answer) + len(other.answer)) / 2
+    candidates = answers + sorted(FILLER_ANSWERS, key=lambda filler: abs(len(filler) - length))
     return next((answer for answer in candidates if answer_key(answer) not in one.accepted + other.accepted), "none")
 
 
-def _worded(answers: list[str], rng: random.Random) -> list[str]:
+def _fill_templates(answers: list[str], rng: random.Random) -> list[str]:
     """Two sound responses, and an unsound one."""
-    sights, (first, second, third) = rng.sample(SIGHTS, 3), rng.sample(INFERENCES, 3)
-    parts = zip(sights, answers, [first[0], second[0], third[1]], strict=True)
-    return [f"{sight} {answer}, {inference}. Answer: {answer}" for sight, answer, inference in parts]
+    observations, (first, second, third) = rng.sample(OBSERVATIONS, 3), rng.sample(INFERENCES, 3)
+    parts = zip(observations, answers, [first[0], second[0], third[1]], strict=True)
+    return [f"{seen} {answer}, {inference}. Answer: {answer}" for seen, answer, inference in parts]
 
 
 def _triplet(example: Example, partner: Example, responses: list[str]) -> Example:
@@ -131,10 +133,3 @@ def _differ(one: Example, other: Example) -> bool:
 
 def _has_several_answers(pool: list[Example]) -> bool:
     return len({example.accepted[0] for example in pool}) > 1
-
-
-def _grouped(examples: Iterable[Example], key: Callable[[Example], Hashable]) -> list[list[Example]]:
-    groups = defaultdict(list)
-    for example in examples:
-        groups[key(example)].append(example)
-    return list(groups.values())
