@@ -1,6 +1,7 @@
 PYTHON ?= python3
 SEED ?= 0
 MINUTES ?= 10
+export UV_COMPILE_BYTECODE ?= 1
 
 .PHONY: setup setup-bench demo lint test test-vllm test-install test-slow test-gpu bench-gpu
 
@@ -16,6 +17,7 @@ lint: setup
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 # The tests compare in fp32, so they stay on the CPU even where there is a GPU.
 test: setup
@@ -54,9 +56,11 @@ bench-gpu:
 	touch $@
 
 # A second environment, because vLLM pins its own torch. Its wheel has no CPU kernels, so without a GPU we build them.
+# uv fetches and unpacks its 9 GB several times faster than pip.
 .venv-vllm/installed: pyproject.toml tools/vllm_cpu_kernels.py
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet -e '.[vllm]' pytest pytest-xdist
+	.venv-vllm/bin/pip install --quiet uv
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm -e '.[vllm]' pytest pytest-xdist
 	.venv-vllm/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' \
 		|| .venv-vllm/bin/python tools/vllm_cpu_kernels.py
 	touch $@

@@ -2,16 +2,21 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
 from support import ROOT, read_lines, write_class_folders, write_lines
 
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+# Bytecode must be written, or each command would compile torch and transformers anew.
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
+HEAVY = re.compile(r"torch|torchvision|triton|nvidia[-_].*")
 
 
 def run(*command, cwd=None):
@@ -24,7 +29,8 @@ def run(*command, cwd=None):
 def source(tmp_path_factory):
     """A repository of the working tree, without what an earlier build may have left in it."""
     folder = tmp_path_factory.mktemp("source") / "perception-judge"
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "results", "data", "*.egg-info"))
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "runs", "results", "data", "*.egg-info")
+    shutil.copytree(ROOT, folder, ignore=leftovers)
     (folder / "data").mkdir()
     for script in ROOT.glob("data/*.py"):
         shutil.copy(script, folder / "data")
@@ -39,13 +45,31 @@ def wheel(source):
     return next(source.parent.glob("*.whl"))
 
 
+def install(folder, *arguments):
+    return run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", *arguments)
+
+
+def link_files(package, site_packages):
+    for file in package.files:
+        if file.parts[0] != ".." and file.suffix != ".pyc":  # its scripts would start our own Python
+            (site_packages / file).parent.mkdir(parents=True, exist_ok=True)
+            (site_packages / file).unlink(missing_ok=True)  # NVIDIA's packages share some files
+            (site_packages / file).symlink_to(file.locate())
+
+
 @pytest.fixture(scope="module")
 def commands(wheel, tmp_path_factory):
+    """Only the wheel's declared dependencies. torch's gigabytes are linked, which saves unpacking them again."""
     folder = tmp_path_factory.mktemp("environment")
-    run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--no-compile", wheel)
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    [site_packages] = folder.glob("lib/*/site-packages")
+    heavy = {package.name: package for package in distributions() if HEAVY.fullmatch(package.name)}
+    for package in heavy.values():
+        link_files(package, site_packages)
+    asked_for = re.findall(r"Requirement already satisfied: ([\w-]+)", install(folder, wheel))
+    assert set(map(canonicalize_name, heavy)) <= set(map(canonicalize_name, asked_for)), "linked, but not a dependency"
     yield folder / "bin"
-    shutil.rmtree(folder)  # gigabytes, which pytest would keep
+    shutil.rmtree(folder)  # hundreds of megabytes, which pytest would keep
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
@@ -58,7 +82,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
 
 def test_train_alone_and_under_torchrun_then_judge_and_evaluate(commands, tmp_path):
     run(commands / "pj-train", "tiny", "--max_steps=1", cwd=tmp_path)
-    torchrun = [commands / "torchrun", "--nproc_per_node=2", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
+    torchrun = [commands / "python", "-m", "torch.distributed.run", "--nproc_per_node=2", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", "--no-python"]
     assert "ranks: 2" in run(*torchrun, commands / "pj-train", "tiny", "--max_steps=2", cwd=tmp_path)
     assert [line["step"] for line in read_lines(tmp_path / "runs/tiny/metrics.jsonl")] == [0, 1, 2]
 
@@ -86,7 +111,7 @@ def test_both_builders(commands, tmp_path):
 
 
 def test_a_git_url_installs_the_same_files(source, wheel, commands, tmp_path):
-    run(commands / "pip", "install", "--no-deps", "--force-reinstall", f"git+{source.as_uri()}")
+    install(commands.parent, "--no-deps", "--force-reinstall", f"git+{source.as_uri()}")
     [installed] = commands.parent.glob("lib/*/site-packages")
     archive = zipfile.ZipFile(wheel)
     for name in archive.namelist():
