@@ -40,7 +40,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--source", required=True, help="an MMPR v1.2 folder, or a file of rows")
     add("--out", type=Path, default=Path("data/ppjd"))
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
-    add("--count", type=positive_int, help=f"triplets to build (default: {PAPER_COUNT} from MMPR, otherwise all)")
+    add(
+        "--count",
+        type=positive_int,
+        help=f"stop at this many triplets (default: {PAPER_COUNT} from MMPR, otherwise all)",
+    )
     add("--exclude", nargs="+", action="extend", default=[], metavar="BENCH", help="leave out these benchmarks' images")
     add("--validation_share", type=fraction, default=0.05, help="of the images (default: 0.05)")
     add("--max_edit", type=share, default=0.35, help="the share of its words in which r_p may differ (default: 0.35)")

@@ -56,7 +56,7 @@ def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool 
 
 
 def load_ref_model(weights: StoredWeights, policy: Policy, options: PolicyOptions) -> RefModel:
-    """The policy as the run began, frozen for good. The KL term keeps the policy near it."""
+    """The policy as the run began, frozen. The KL term keeps the policy near it."""
     return policy.without_adapter if options.lora_rank else load_policy(weights, options, trainable=False)
 
 

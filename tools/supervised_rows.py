@@ -1,4 +1,4 @@
-"""GRPO's rival: a labelled build's cases with their true verdicts as `completion`, for the warm-up alone to teach.
+"""Data for the SFT baseline: a labelled build's cases, with their true verdicts as `completion`.
 
 python tools/supervised_rows.py data/photos/train.jsonl > data/photos/supervised.jsonl
 """

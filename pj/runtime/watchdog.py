@@ -197,4 +197,4 @@ class _Watchdog:
 
 
 def _signal_exit() -> tuple[int, str]:
-    return 128 + _state.signal, f"stopped by {signal.Signals(_state.signal).name}: run the same command to go on"
+    return 128 + _state.signal, f"stopped by {signal.Signals(_state.signal).name}: run the same command to resume"

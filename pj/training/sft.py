@@ -116,6 +116,6 @@ def run_sft(
         optimizer.param_groups[0]["lr"] = config.warmup_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
         clip_and_step(optimizer)
         if step % max(1, steps // 10) == 0:
-            ranks.print0(f"warm-up {step}/{steps} | loss {sum(ranks.all_gather([total])) / ranks.world_size():.4f}")
+            ranks.print0(f"sft {step}/{steps} | loss {sum(ranks.all_gather([total])) / ranks.world_size():.4f}")
     export(policy, encoder, source, target, config, step=0)
     return skipped

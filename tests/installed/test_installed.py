@@ -31,6 +31,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source") / "perception-judge"
     leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "runs", "results", "data", "*.egg-info")
     shutil.copytree(ROOT, folder, ignore=leftovers)
+    shutil.copytree(ROOT / "pj/data", folder / "pj/data", ignore=leftovers)
     (folder / "data").mkdir()
     for script in ROOT.glob("data/*.py"):
         shutil.copy(script, folder / "data")
