@@ -100,7 +100,7 @@ def test_freeze_vision_moves_the_language_model_alone(name, models, cases_file):
 def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, cases_file, monkeypatch):
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     _, (first, second) = record(models("qwen3"), cases_file, lr=2.5e-7)
-    name = "policy.language_model.layers.0.mlp.up_proj.weight"
+    name = "model.language_model.layers.0.mlp.up_proj.weight"
     assert (first["weights"][name] != second["weights"][name]).float().mean() > 0.95
 
 

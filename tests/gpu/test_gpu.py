@@ -260,7 +260,7 @@ def test_the_4b_trains_in_full_with_the_torch_engine(qwen3_4b, tmp_path, run):
     row = {"image": "a.png", "question": "Q", "responses": ["Check the image. " * 25] * 3, "ranking": "ABC"}
     data = write_lines(tmp_path / "cases.jsonl", [row] * 8)
     config = small_config(qwen3_4b, data, tmp_path / "run", group_size=5, max_response_tokens=200, lr=7.5e-7, **OFFLOAD)
-    unsaved = ["from pj import checkpoint", "checkpoint.save = lambda *arguments: None"]  # it would take 53 GB of disk
+    unsaved = ["from pj.training import checkpoint", "checkpoint.save = lambda *arguments: None"]  # it would take 53 GB
     run("train.py", write_4b_config(tmp_path / "config.py", config, *unsaved), ranks=RANKS)
     steps = read_lines(tmp_path / "run/metrics.jsonl")
     assert all(0 < line["engine_gap"] < 0.1 and 0 < line["grad_norm"] < float("inf") for line in steps)

@@ -158,7 +158,7 @@ def test_judges_take_as_much_of_the_runs_tensor_parallel_as_fits(engine, count, 
 
 def test_evaluate_starts_a_rank_for_each_gpu(run, cases_file, tmp_path):
     """As pj-evaluate, in another folder. Only the launcher is told of two GPUs, so its ranks use the CPU."""
-    code = "from pj import devices, scripts\ndevices.gpu_count = lambda: 2\nscripts.evaluate()"
+    code = "from pj import scripts\nfrom pj.runtime import devices\ndevices.gpu_count = lambda: 2\nscripts.evaluate()"
     flags = ["--ckpt", run, "--data", cases_file, "--limit", 3]
     result = launch("-c", code, *flags, "--out", "out", cwd=tmp_path)
     assert result.stdout.count("the report is") == 1 and len(list(tmp_path.glob("out/replies/*"))) == 2

@@ -60,7 +60,7 @@ def test_ranks_that_leave_right_after_a_collective_are_not_aborted():
     """Without the pause in process_group, about one rank in seven was. Only an ordinary exit shows it."""
     code = """
 import os, socket, sys, torch
-from pj import devices, ranks
+from pj.runtime import devices, ranks
 sys.setswitchinterval(1)  # as if gloo's threads were starved
 for _ in range(20):
     with socket.create_server(("127.0.0.1", 0)) as probe:
