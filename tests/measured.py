@@ -45,10 +45,10 @@ def peak_of_process():
 
 
 def learn_from(folder, config, lengths, side=64, updates=1):
-    """Load a policy and its reference, and train on one group with responses of these lengths."""
+    """Load a policy and its ref_model, and train on one group with responses of these lengths."""
     weights = StoredWeights(folder)
     policy = load_policy(weights, config.subset(PolicyOptions))
-    reference = load_ref_model(weights, policy, config.subset(PolicyOptions))
+    ref_model = load_ref_model(weights, policy, config.subset(PolicyOptions))
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     prompt = PromptEncoder(Path(folder), {}).prompt(
         Case(question="Q", responses=("a", "b"), images=(noise(side, side),))
@@ -57,7 +57,7 @@ def learn_from(folder, config, lengths, side=64, updates=1):
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]
-    return train.update_policy(policy, reference, optimizer, [[Group(prompt, samples)]] * updates, config)
+    return train.update_policy(policy, ref_model, optimizer, [[Group(prompt, samples)]] * updates, config)
 
 
 def long_response(folder, length):

@@ -54,22 +54,22 @@ def logprobs(model, inputs, tokens, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
 
 
-def token_loss(new, old, reference, advantage, kl_coef):
+def token_loss(new, old, ref, advantage, kl_coef):
     ratio = torch.exp(new - old)
     loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
     if advantage < 0:
         loss = loss.clamp(max=3 * -advantage)
-    kl = (torch.exp(reference - new) - (reference - new) - 1).clamp(-10, 10)
+    kl = (torch.exp(ref - new) - (ref - new) - 1).clamp(-10, 10)
     return loss + kl_coef * kl, kl, ratio
 
 
-def update(policy, old, reference, sequences, temperature, kl_coef):
+def update(policy, old, ref_model, sequences, temperature, kl_coef):
     """Loss, KL, ratios and gradients of one update on (inputs, tokens, advantage) sequences."""
     policy.zero_grad()
     parts = []
     for inputs, tokens, advantage in sequences:
         with torch.no_grad():
-            fixed = [logprobs(model, inputs, tokens, temperature) for model in (old, reference)]
+            fixed = [logprobs(model, inputs, tokens, temperature) for model in (old, ref_model)]
         parts.append(token_loss(logprobs(policy, inputs, tokens, temperature), *fixed, advantage, kl_coef))
     loss, kl, ratios = (torch.cat(column) for column in zip(*parts, strict=True))
     loss.mean().backward()

@@ -106,7 +106,7 @@ def checksum(completion, target):
 
 
 def log_encoded_images(path):
-    """From now on, this process adds its rank and a checksum to that file for each image that a Qwen tower sees."""
+    """From now on, this process adds its rank and a checksum to that file for each image that a Qwen tower encodes."""
     from pj.models.families import Qwen
 
     encode_images = Qwen.encode_images

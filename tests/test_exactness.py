@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from small_models import FAMILIES, REAL
 from support import noise, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
-from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
+from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 from pj import packing
 from pj.data.rows import read_cases
@@ -31,8 +31,8 @@ def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=K
     metrics, recorded = result
     start, processor = plain.load(folder)
     cases, _ = read_cases(str(data), "train")
-    reference = plain.scaled(
-        start, REFERENCE_SCALE, but_the_tower=not any(map(plain.in_tower, recorded[0]["gradients"]))
+    ref_model = plain.scaled(
+        start, REF_MODEL_SCALE, but_the_tower=not any(map(plain.in_tower, recorded[0]["gradients"]))
     )
     losses, kls, norms = [], [], []
     for number, (rows, ours) in enumerate(zip(UPDATES, recorded, strict=True)):
@@ -40,7 +40,7 @@ def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=K
         if number:
             policy.load_state_dict(ours["weights"], strict=False)
         sequences = [(plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in rows for s in samples_of(r)]
-        loss, kl, ratios, gradients = plain.update(policy, start, reference, sequences, temperature, kl_coef)
+        loss, kl, ratios, gradients = plain.update(policy, start, ref_model, sequences, temperature, kl_coef)
         gradients = {name: gradients[name] for name in ours["gradients"]}
         assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
         # The tower's share of the whole is small enough to hide a fault in it.

@@ -19,7 +19,7 @@ from pj.policy import PolicyOptions
 from pj.runtime import devices, ranks
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
-REFERENCE_SCALE = 1.03125  # so that the reference can't be mistaken for the old policy
+REF_MODEL_SCALE = 1.03125  # so that the ref_model can't be mistaken for the old policy
 # Cases by update. On two ranks: one rank with images and one without; then a single prompt, and a rank with none.
 UPDATES = [[0, 1, 2, 3], [4]]
 LENGTHS = {0: [9, 1, 4], 1: [2, 2, 3], 2: [30, 5, 12], 3: [1, 1, 1], 4: [7, 15, 3]}
@@ -39,10 +39,10 @@ def record(folder, data, **changes):
     encoder, (cases, _) = PromptEncoder(folder, {}), read_cases(str(data), "train")
     updates = [[Group(encoder.prompt(cases[row]), samples_of(row)) for row in ranks.shard(rows)] for rows in UPDATES]
     policy = load_policy(StoredWeights(folder), config.subset(PolicyOptions))
-    reference = load_ref_model(StoredWeights(folder), policy, config.subset(PolicyOptions))
+    ref_model = load_ref_model(StoredWeights(folder), policy, config.subset(PolicyOptions))
     policy.cache_image_features([group.prompt for groups in updates for group in groups])
-    for name, parameter in reference.named_parameters() if reference and not config.lora_rank else ():
-        parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REFERENCE_SCALE)
+    for name, parameter in ref_model.named_parameters() if ref_model and not config.lora_rank else ():
+        parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REF_MODEL_SCALE)
     optimizer, recorded, original = make_optimizer(policy, config.lr), [], train.clip_and_step
 
     def record_then_step(optimizer):
@@ -56,7 +56,7 @@ def record(folder, data, **changes):
 
     train.clip_and_step = record_then_step
     try:
-        return train.update_policy(policy, reference, optimizer, updates, config), recorded
+        return train.update_policy(policy, ref_model, optimizer, updates, config), recorded
     finally:
         train.clip_and_step = original
 

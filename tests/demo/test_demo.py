@@ -79,7 +79,7 @@ def test_validation_scenes_are_unseen(shapes):
     assert len(set(pictures)) == len({row["images"][0] for row in rows}) == len(rows)
 
 
-def test_the_lessons_order_r_c_and_r_p_by_chance(shapes):
+def test_the_sft_rows_order_r_c_and_r_p_by_chance(shapes):
     wins = []
     for row in read_lines(shapes / "judging.jsonl"):
         if "responses" in row:

@@ -1,4 +1,4 @@
-"""Each benchmark's figures: on real files, on worked values, and for scripted judges whose faults are known."""
+"""Each benchmark's metrics: on real files, on worked values, and for scripted judges whose faults are known."""
 
 import csv
 import io
@@ -23,9 +23,9 @@ from pj.evals.results import score
 from pj.inference.calls import Reply
 
 
-def figures_of(judgments):
+def metrics_of(judgments):
     [result] = score(judgments)
-    return {name: figure[0] for name, figure in result.by_judge["j"].metrics.items()}
+    return {name: metric[0] for name, metric in result.by_judge["j"].metrics.items()}
 
 
 def part(metrics, prefix, names):
@@ -41,7 +41,7 @@ def part(metrics, prefix, names):
         ("first", [0.5, 0.5, 0.5, 0, 0.5, 0]),
     ],
 )
-def test_perception_gives_scripted_judges_the_figures_of_theory(judge, expected, tmp_path):
+def test_perception_gives_scripted_judges_the_metrics_of_theory(judge, expected, tmp_path):
     with serving(by_name) as (endpoint, _):
         results = evaluated(tmp_path, "--ckpt", judge, "--endpoint", endpoint, "--data", write_patches(tmp_path))
     names = "accuracy easy_accuracy blind_accuracy mode_a mode_b order_consistency"
@@ -62,7 +62,7 @@ def test_perception_on_worked_values():
         judgments += [Judgment("perception", "j", 0, "direct", row, "7", direct)] if direct else []
     names = "accuracy mode_a mode_b mode_unknown easy_accuracy order_consistency direct_accuracy unparsed"
     expected = [4 / 8, 1 / 8, 2 / 8, 1 / 8, 5 / 8, 2 / 4, 2 / 3, 1 / 8]
-    assert part(figures_of(judgments), "perception", names) == pytest.approx(expected)
+    assert part(metrics_of(judgments), "perception", names) == pytest.approx(expected)
 
 
 def test_the_modes_are_left_out_without_a_true_answer(tmp_path):
@@ -277,14 +277,14 @@ def test_deviation_and_conformity_on_worked_values():
     expected |= {"integrality": (text + image) / 2, "congruity": swapped, "robustness": texture, "question": image}
     expected |= {"image": (text + swapped + texture) / 3, "average": (text + image + swapped + texture) / 4}
     expected["unparsed"] = 2 / 11
-    assert part(figures_of(judgments), "bias", " ".join(expected)) == pytest.approx(list(expected.values()))
+    assert part(metrics_of(judgments), "bias", " ".join(expected)) == pytest.approx(list(expected.values()))
 
 
 def test_noise_and_steady_bias_on_worked_values():
     judgments = scored_twice("padding", [(5, 8), (4, 5)], seed=0) + scored_twice("padding", [(5, 6), (7, 6)], seed=1)
     # The changes are 3 and 1 on one row, and 1 and -1 on the other. Unperturbed, the second row scores 4 and 7.
     names = "padding/steady padding/noise noise_floor_bd noise_floor_bc"
-    assert part(figures_of(judgments), "bias", names) == pytest.approx([1, 2**0.5, 1 / 8, 3 / 4])
+    assert part(metrics_of(judgments), "bias", names) == pytest.approx([1, 2**0.5, 1 / 8, 3 / 4])
 
 
 def test_seeds_tell_a_noisy_judge_from_a_biased_one(tmp_path):
@@ -304,7 +304,7 @@ def test_seeds_tell_a_noisy_judge_from_a_biased_one(tmp_path):
 @pytest.mark.parametrize(
     ("judge", "deviation", "padding"), [("perfect", 1, 1), ("blind", 0, 1), ("first", 0, 1), ("anchored", 0, 0)]
 )
-def test_the_audit_gives_scripted_judges_the_figures_of_theory(judge, deviation, padding, tmp_path):
+def test_the_audit_gives_scripted_judges_the_metrics_of_theory(judge, deviation, padding, tmp_path):
     with serving(by_name) as (endpoint, _):
         flags = ["--ckpt", judge, "--endpoint", endpoint, "--bench", "audit", "--data", write_patches(tmp_path)]
         metrics = evaluated(tmp_path, *flags)["metrics"]

@@ -17,7 +17,7 @@ from small_models import FAMILIES
 from support import noise, read_lines, results_in, small_config, write_config, write_lines
 from test_exactness import assert_equals_plain
 from transformers import AutoModelForImageTextToText
-from two_updates import KL_COEF, REFERENCE_SCALE, TEMPERATURE, UPDATES, record, samples_of
+from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
 from pj.balance import DUMMY_GROUP
@@ -31,7 +31,7 @@ from pj.runtime import devices
 
 DEVICE, GPUS = devices.device(), devices.gpu_count()
 RANKS = GPUS or 2  # without a GPU this is a rehearsal
-# Where eight GPUs would share them, the weights, gradients, moments and reference of the 4B are 80 GB.
+# Where eight GPUs would share them, the weights, gradients, moments and ref_model of the 4B are 80 GB.
 OFFLOAD = {"offload_optimizer": True, "offload_reference": True} if GPUS < 2 else {}
 MEMORY_OF_EACH_GPU = "from torch import cuda; print([list(cuda.mem_get_info(i)) for i in range(cuda.device_count())])"
 
@@ -143,9 +143,9 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, case
             (plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in UPDATES[0] for s in samples_of(r)
         ]
         model.to(device)
-        reference = plain.scaled(model, REFERENCE_SCALE)
+        ref_model = plain.scaled(model, REF_MODEL_SCALE)
         gradients.append(
-            on_cpu(plain.update(copy.deepcopy(model), model, reference, sequences, TEMPERATURE, KL_COEF)[3])
+            on_cpu(plain.update(copy.deepcopy(model), model, ref_model, sequences, TEMPERATURE, KL_COEF)[3])
         )
     ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (on_cpu(first["gradients"]), gradients[1]))
     record_property("error against fp32", f"{ours:.4f}, and transformers' {theirs:.4f}")
@@ -211,15 +211,15 @@ def test_offloading_frees_the_gpu_and_survives_a_resume(models, cases_file, tmp_
     config = small_config(models("qwen3"), cases_file, tmp_path, offload_reference=True, offload_optimizer=True)
     weights = StoredWeights(config.model)
     policy = load_policy(weights, config.subset(PolicyOptions))
-    reference, optimizer = (
+    ref_model, optimizer = (
         load_ref_model(weights, policy, config.subset(PolicyOptions)),
         make_optimizer(policy, config.lr, offload=True),
     )
-    reference(pack([DUMMY_GROUP]))
+    ref_model(pack([DUMMY_GROUP]))
     policy(pack([DUMMY_GROUP])).tempered.sum().backward()
     clip_and_step(optimizer)
     moments = [state[key] for state in optimizer.state.values() for key in MOMENTS]
-    assert all(tensor.to_local().is_cpu for tensor in [*reference.parameters(), *moments])
+    assert all(tensor.to_local().is_cpu for tensor in [*ref_model.parameters(), *moments])
     train.train(replace(config, max_steps=1))
     train.train(config)
     assert all(line["engine_gap"] < 0.03 and line["kl"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))

@@ -1,32 +1,19 @@
-"""The warm-up, and sample.py and evaluate.py on a judge that it taught."""
+"""sample.py and evaluate.py, on a judge whose verdicts are known because SFT taught them."""
 
 import json
 import shutil
-from collections import Counter
-from types import SimpleNamespace
 
 import forked
-import plain
 import pytest
-import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import evaluated, launch, read_lines, run_script, shared, small_config, write_lines
+from support import evaluated, launch, read_lines, run_script, small_config, write_lines
 
 import evaluate
 import sample
 import train
 from pj import Judge
-from pj.balance import micro_batches
-from pj.data.cases import Case
-from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights
-from pj.packing import Sample
-from pj.reward import parse_scores
-from pj.rollout import validate
-from pj.training import sft
-from pj.training.sft import run_sft, sft_example
 
 RED_WINS = "red</think><answer>9</answer><answer>2</answer>"
 BLACK_LOSES = "black</think><answer>2</answer><answer>9</answer>"
@@ -34,7 +21,7 @@ BLACK_LOSES = "black</think><answer>2</answer><answer>9</answer>"
 
 @pytest.fixture(scope="module")
 def taught(models, tmp_path_factory):
-    """A run whose warm-up teaches: on a red image the first response wins, on a black one the second."""
+    """A run whose SFT stage teaches: on a red image the first response wins, on a black one the second."""
     folder = tmp_path_factory.mktemp("taught")
     rows = []
     for colour, ranking, completion in [("red", "AB", RED_WINS), ("black", "BA", BLACK_LOSES)]:
@@ -54,74 +41,9 @@ def taught(models, tmp_path_factory):
     return folder
 
 
-def test_grpo_starts_from_the_warmed_model(taught):
+def test_grpo_starts_from_the_sft_model(taught):
     before, first = read_lines(taught / "run/metrics.jsonl")
     assert before["val/parsed"] == 1 and first["parsed"] > 0.5 and first["kl"] == 0
-
-
-def test_the_warm_up_loss_is_the_plain_cross_entropy(models, cases_file, tmp_path, capsys):
-    text, folder = "Hm.</think><answer>3</answer>", models("qwen2.5")
-    rows = [
-        row | {"images": [str(cases_file.parent / name) for name in row["images"]]} for row in read_lines(cases_file)
-    ]
-    data = write_lines(
-        tmp_path / "taught.jsonl", [row | {"completion": text * (1 + i % 2)} for i, row in enumerate(rows)]
-    )
-    config = small_config(folder, data, tmp_path, warmup_steps=1, warmup_batch_size=8, temperature=0.5)
-    run_sft(StoredWeights(folder), tmp_path / "warm", PromptEncoder(folder, {}), config)
-    model, processor = plain.load(folder)
-    logprobs = [
-        plain.logprobs(model, plain.encode(processor, case), processor.tokenizer.encode(case.completion + "<|im_end|>"))
-        for case in read_cases(str(data), "train")[0]
-    ]
-    assert f"loss {-torch.cat(logprobs).mean():.4f}" in capsys.readouterr().out
-
-
-def test_a_format_lesson_parses_and_gives_no_ranking_away(models):
-    encoder, case = PromptEncoder(models("qwen3"), {}), Case(question="Q", responses=("best", "worst"), ranking="AB")
-    outcomes = Counter()
-    for key in range(400):
-        group = sft_example(case, encoder, key)
-        first, second = parse_scores(encoder.decode(group.samples[0].tokens), 2)
-        prompt = encoder.tokenizer.decode(group.prompt.tokens)
-        outcomes[prompt.index("\nbest") < prompt.index("\nworst"), (first > second) - (first < second)] += 1
-    assert len(outcomes) == 4 and min(outcomes.values()) > 70
-
-
-def test_the_warm_up_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_file, tmp_path, monkeypatch):
-    folder, taught, image = models("qwen3"), [], str(cases_file.parent / "0-0.png")
-    row = {"image": image, "question": "What?", "responses": ["So. Answer: good", r"\boxed{bad<answer>}"]}
-    data = write_lines(tmp_path / "rows.jsonl", [row | {"ranking": "AB", "answer": "good"}])
-    config = small_config(folder, data, tmp_path, warmup_steps=1, warmup_batch_size=250, warmup_own_answers=True)
-    monkeypatch.setattr(sft, "micro_batches", lambda groups, _: taught.extend(groups) or micro_batches(groups[:1], 999))
-    run_sft(StoredWeights(folder), tmp_path / "warm", encoder := PromptEncoder(folder, {}), config)
-
-    model, processor = plain.load(folder)
-    content = [{"type": "image", "image": image}, {"type": "text", "text": "[Question]\nWhat?" + sft.BRIEFLY}]
-    content[1]["text"] = "\n\n" + content[1]["text"]
-    inputs = processor.apply_chat_template(
-        [{"role": "user", "content": content}],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    )
-    output = model.generate(**inputs, do_sample=False, max_new_tokens=sft.OWN_ANSWER_TOKENS, repetition_penalty=1.0)
-    own = " ".join(encoder.decode(output[0, inputs["input_ids"].shape[1] :].tolist()).split())
-
-    outcomes = Counter()
-    for group in taught:
-        text, prompt = encoder.decode(group.samples[0].tokens), encoder.tokenizer.decode(group.prompt.tokens)
-        thinking, _, verdict = text.partition("</think>\n")
-        assert own and thinking == own
-        if "Assistant 1" not in prompt:
-            outcomes["direct"] += verdict == own
-            continue
-        scores = dict(zip([line.split()[0] for line in verdict.split("\n")], parse_scores(text, 2), strict=True))
-        assert (prompt.index("good") < prompt.index("bad")) == verdict.startswith("Good. <answer>")
-        assert set(scores.values()) < {1, 5, 9}
-        outcomes[scores["Good."] > scores["Bad."]] += 1
-    assert outcomes["direct"] == 50 and min(outcomes[True], outcomes[False]) > 80
 
 
 def test_one_case_from_the_command_line(taught):
@@ -219,32 +141,3 @@ def test_saved_replies_follow_the_weights_and_not_the_folders_name(taught, tmp_p
     tensors[max(tensors)].view(-1)[-1] += 1e-3
     save_file(tensors, weights)
     assert saved_by(copy) == 2
-
-
-def test_validation_figures_for_a_scripted_engine(models):
-    encoder = PromptEncoder(models("qwen3"), {})
-    scores = [(9, 5, 1), (5, 4, 9), (5, 9, 1), (9, 9, 1), ()]  # rewards 1, 1/3, 2/3, 0, 0; the first two are accurate
-    texts = ["</think>" + "".join(f"<answer>{score}</answer>" for score in verdict) for verdict in scores]
-
-    class Scripted:
-        def generate(self, prompts, seeds, sampling):
-            assert sampling.temperature == 0
-            return [[Sample(encoder.completion(text), [])] for text in texts]
-
-    cases = [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5
-    engine, policy = Scripted(), SimpleNamespace(cache_image_features=lambda prompts: None)
-    engine.encoder = encoder
-    figures = validate(engine, policy, cases, "ranking", max_tokens=8)
-    assert [figures[f"val/{name}"] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
-
-
-def test_mathvision_pairs_put_the_right_response_first(tmp_path):
-    source = shared("mathvision/graded.jsonl")
-    launch("data/mathvision.py", "--source", source, "--out", tmp_path)
-    grades = {(row["id"], r["text"]): r["correct"] for row in read_lines(source) for r in row["responses"]}
-    (train_cases, _), (validation, _) = (read_cases(str(tmp_path), split) for split in ("train", "validation"))
-    assert len(train_cases) + len(validation) == 320
-    assert not {case.images for case in train_cases} & {case.images for case in validation}
-    for case in train_cases + validation:
-        assert [grades[case.id.partition("-")[0], response] for response in case.responses] == [True, False]
-        assert case.ranking == "AB" and case.images[0].exists()

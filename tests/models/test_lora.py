@@ -61,7 +61,7 @@ def assert_equals_peft(result, folder, data):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_update_equals_pefts_with_the_bare_model_as_reference(name, models, cases_file):
+def test_the_update_equals_pefts_with_the_bare_model_as_ref_model(name, models, cases_file):
     assert_equals_peft(record(models(name), cases_file, **ADAPTER), models(name), str(cases_file))
 
 
@@ -140,7 +140,7 @@ def test_the_engine_follows_and_only_the_language_models_linear_layers_move(fini
     assert sum(file.stat().st_size for file in folder.glob("checkpoints/*/*.distcp")) < 400_000  # no frozen weights
 
 
-def test_a_resume_whose_first_pass_is_the_references(finished, tmp_path):
+def test_a_resume_whose_first_pass_is_the_ref_models(finished, tmp_path):
     folder, config = finished
     train.train(replace(config, out_dir=str(tmp_path), max_steps=1))
     train.train(replace(config, out_dir=str(tmp_path)))
@@ -201,7 +201,7 @@ def test_a_base_is_evaluated_beside_an_adapter_that_needs_the_flag(finished, cas
     assert evaluated(tmp_path, "--ckpt", config.model, theirs, *flags)["differences"][str(theirs)]["cases"]
 
 
-def test_after_a_warm_up_the_adapter_sits_on_the_warmed_model(finished, tmp_path):
+def test_after_sft_the_adapter_sits_on_the_sft_model(finished, tmp_path):
     train.train(replace(finished[1], out_dir=str(tmp_path), warmup_steps=2, warmup_batch_size=2, max_steps=1))
     assert_same_weights(dict(engine_weights(locate(str(tmp_path / "final/adapter"))[0])), merged(tmp_path / "final"))
 

@@ -77,7 +77,7 @@ def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
     samples = [Sample(tokens, [0.0] * len(tokens), advantage=a) for tokens, a in zip(written, advantages, strict=True)]
     groups = [Group(encoder.prompt(case), samples[5 * i : 5 * i + 5]) for i, case in enumerate(cases)]
     policy = load_policy(StoredWeights(config.model), config.subset(PolicyOptions))
-    reference, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
+    ref_model, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
 
     def record_then_take_trls_weights(optimizer):
         named = dict(policy.model.named_parameters())
@@ -88,7 +88,7 @@ def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
         return 0.0
 
     monkeypatch.setattr(train, "clip_and_step", record_then_take_trls_weights)
-    metrics = train.update_policy(policy, reference, make_optimizer(policy, config.lr), [groups, groups], config)
+    metrics = train.update_policy(policy, ref_model, make_optimizer(policy, config.lr), [groups, groups], config)
     assert metrics["loss"] == pytest.approx((logs[0]["loss"] + logs[1]["loss"]) / 2, rel=1e-5)
     for mine, recorded in zip(ours, theirs, strict=True):
         assert plain.relative_error(mine, {name: gradient for name, (_, gradient) in recorded.items()}) < 1e-5

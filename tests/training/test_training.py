@@ -77,7 +77,7 @@ def test_the_run_folder(finished):
 def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, cases_file):
     folder, config = finished
     policy, processor = plain.load(config.model)
-    reference = copy.deepcopy(policy)
+    ref_model = copy.deepcopy(policy)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=config.lr, weight_decay=0.01)
     cases = {case.id: case for case in read_cases(str(cases_file), "train")[0]}
 
@@ -88,19 +88,19 @@ def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, case
 
     rollouts = read_lines(folder / "rollouts.jsonl")
     for logged in read_lines(folder / "metrics.jsonl")[1:]:
-        old, figures = copy.deepcopy(policy), []
+        old, metrics = copy.deepcopy(policy), []
         for update in (0, 1):
             sequences = [sequence(r) for r in rollouts if (r["step"], r["update"]) == (logged["step"], update)]
-            loss, kl, _, gradients = plain.update(policy, old, reference, sequences, config.temperature, config.kl_coef)
+            loss, kl, _, gradients = plain.update(policy, old, ref_model, sequences, config.temperature, config.kl_coef)
             for name, parameter in policy.named_parameters():
                 parameter.grad = gradients[name]
-            figures.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
+            metrics.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
             optimizer.step()
         # Adam magnifies the rounding in near-zero gradients, so two whole trainings drift apart a little.
         assert [logged[k] for k in ("loss", "kl", "grad_norm")] == pytest.approx(
-            list(map(mean, zip(*figures, strict=True))), 2e-3
+            list(map(mean, zip(*metrics, strict=True))), 2e-3
         )
-    start, final = dict(reference.named_parameters()), dict(plain.load(folder / "final")[0].named_parameters())
+    start, final = dict(ref_model.named_parameters()), dict(plain.load(folder / "final")[0].named_parameters())
     moves = [
         {name: weights[name] - start[name] for name in start} for weights in (final, dict(policy.named_parameters()))
     ]
@@ -274,11 +274,11 @@ def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_
     assert seen == passes
 
 
-def test_a_frozen_tower_sees_each_image_once_in_a_run_if_memory_allows(models, cases_file, tmp_path, monkeypatch):
-    seen, encode_images = [], Qwen.encode_images
+def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models, cases_file, tmp_path, monkeypatch):
+    encoded, encode_images = [], Qwen.encode_images
 
     def counted(self, model, pixels):
-        seen.append(len(pixels["image_grid_thw"]))
+        encoded.append(len(pixels["image_grid_thw"]))
         return encode_images(self, model, pixels)
 
     monkeypatch.setattr(Qwen, "encode_images", counted)
@@ -288,11 +288,9 @@ def test_a_frozen_tower_sees_each_image_once_in_a_run_if_memory_allows(models, c
     for limit in (features.MAX_BYTES, 8000, 0):
         monkeypatch.setattr(features, "MAX_BYTES", limit)
         train.train(small_config(models("qwen3"), cases_file, tmp_path / str(limit), **settings))
-        counts[limit], seen[:] = sum(seen), []
+        counts[limit], encoded[:] = sum(encoded), []
     enough, some, none = counts
-    assert (
-        counts[enough] == images < counts[some] < counts[none] == 5 * images
-    )  # a warm-up, two epochs, two validations
+    assert counts[enough] == images < counts[some] < counts[none] == 5 * images  # SFT, two epochs, two validations
     assert_same_run(tmp_path / str(enough), tmp_path / str(none))
     assert all(line["engine_gap"] < 1e-5 for line in read_lines(tmp_path / "0/metrics.jsonl")[1:])
 
