@@ -134,9 +134,10 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     ticks = iter(range(10**6))
     monkeypatch.setattr(own_step, "now", lambda: next(ticks))
     figures = own_step.steps(SMALL, folder)
-    laps = dict.fromkeys(("prepare", "vision", "generate", "idle", "pack", "old", "reference", "update"), 1)
-    assert figures["phases"] == laps | {"reward": 2, "sync": 2}
-    assert figures["outside_share"] == pytest.approx(1 - 7 / 14)
+    # A tick for each time that a phase is entered, or returned to from one that is nested in it.
+    laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
+    assert figures["phases"] == laps | {"prepare": 3, "idle": 2, "reward": 2, "update": 4, "sync": 2}
+    assert figures["outside_share"] == pytest.approx(1 - 10 / 20)
 
 
 def test_growth_leaves_out_the_fixed_cost(monkeypatch):

@@ -154,7 +154,7 @@ def test_the_docs_give_the_plans_figures_and_each_recipe_fits_the_papers_machine
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides", "gpus", "memory", "expected"),
+    ("name", "overrides", "gpus", "capacity", "expected"),
     [
         ("flex_32b", ["--tensor_parallel=1"], 8, 80e9, "--tensor_parallel="),
         ("qwen3_4b", ["--micro_batch_tokens=500000"], 8, 80e9, "--micro_batch_tokens=16384"),
@@ -165,8 +165,8 @@ def test_the_docs_give_the_plans_figures_and_each_recipe_fits_the_papers_machine
         ("flex_32b", ["--tensor_parallel=1"], 1, 24e9, "more GPUs"),
     ],
 )
-def test_what_will_not_fit_names_the_settings_that_would(name, overrides, gpus, memory, expected, real_config):
-    folder, machine = real_config(name), Machine(gpus, memory)
+def test_what_will_not_fit_names_the_settings_that_would(name, overrides, gpus, capacity, expected, real_config):
+    folder, machine = real_config(name), Machine(gpus, capacity)
     config = recipe(name, *overrides)
     assert estimate(architecture(folder, config), config, machine).excess(machine)
     advice = memory.advice(folder, config, machine, memory.tensor_parallel_sizes(folder, gpus))
