@@ -1,5 +1,6 @@
 """Parts of a run whose memory is to be measured, in a process of their own: `measured.py JOB ARGUMENT...`."""
 
+import gc
 import json
 import re
 import sys
@@ -25,6 +26,7 @@ from pj.training import checkpoint, memory
 
 def peak_of_tensors(work, model):
     """The most bytes that torch's allocator held at once, of those that it gave out during `work`."""
+    gc.collect()  # an earlier model is a reference cycle: freed during `work`, it would be taken off the peak
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -97,10 +97,16 @@ def serving(script):
             if not isinstance(sys.exception(), ConnectionError):  # a client may give up, or be killed
                 super().handle_error(request, address)
 
+    earlier = set(threading.enumerate())
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1", log
+            # A client that gives up leaves calls under way. With the server gone they would retry during later tests.
+            for thread in set(threading.enumerate()) - earlier:
+                if thread.name.endswith("(worker)"):
+                    thread.join(30)
+                    assert not thread.is_alive(), "a call is still under way"
         finally:
             server.shutdown()
 

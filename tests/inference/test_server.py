@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import scripted
@@ -144,7 +145,7 @@ def test_a_stretch_of_failing_rows_does_not_cost_the_rest(status):
 
 def test_a_wait_of_minutes_is_kept_too_unless_it_exceeds_the_timeout(monkeypatch):
     slept, long_wait = [], refusal(429, "quota", Retry_After=300, x_should_retry="false")
-    monkeypatch.setattr(time, "sleep", slept.append)
+    monkeypatch.setattr("pj.inference.server.time", SimpleNamespace(sleep=slept.append))
     with serving(in_turn(long_wait, verdict(5), long_wait)) as (endpoint, _):
         assert Judge("j", endpoint=endpoint).score("Q", "a").scores == [5] and slept == [300]
         with pytest.raises(UserError, match="a wait of 300 s"):
