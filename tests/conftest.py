@@ -1,34 +1,78 @@
+"""Imports of torch wait until a fixture needs them, since xdist's controller reads this file before any worker starts."""
+
+import gc
 import os
+import random
+import sys
+from unittest.mock import patch
 
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel, and their tensors are small
 os.environ["WANDB_MODE"] = "offline"
 
-import small_models
-import torch
-from support import write_cases
-
-from pj.runtime import devices
-
 # These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
 collect_ignore = ["vllm_engine", "gpu", "installed"]
+
+# These go first, so that no worker is left alone with a long file at the end.
+LONGEST = [
+    "test_faults",
+    "test_training",
+    "test_exactness",
+    "test_scale",
+    "test_gpu_machine",
+    "test_lora",
+    "test_building",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the files by their number of tests
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that last, and the garbage collector would go through them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def process_group():
+    from pj.runtime import devices
+
     with devices.process_group():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    """Reading a config adds to sys.path, and libraries set environment variables and seeds."""
+    import torch
+
+    random.seed(0)
+    torch.manual_seed(0)
+    with patch.dict(os.environ), patch.object(sys, "path", sys.path.copy()):
         yield
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(name) is the folder of a small model from small_models.py, built on first use."""
+    import small_models
+
     root = tmp_path_factory.mktemp("models")
 
     def folder(name):
         if not (root / name).exists():
-            torch.manual_seed(0)
             small_models.build(name, root / name)
         return root / name
 
@@ -37,4 +81,6 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cases_file(tmp_path_factory):
+    from support import write_cases
+
     return write_cases(tmp_path_factory.mktemp("cases"))

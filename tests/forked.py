@@ -4,34 +4,38 @@ The test plays the launcher, and hosts the ranks' store on loopback. Unlike torc
 CUDA doesn't survive a fork, so this is for the CPU only.
 """
 
-import gc
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHONPATH, ROOT, launch
+from support import ROOT, environment, launch
 
-ARCHITECTURES = ["qwen3_vl", "qwen2_5_vl", "idefics3"]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *("train", "support", "pj.engines.torch_engine", "pj.engines.vllm_engine", "vllm.v1.worker.cpu_worker"),
-        *(f"transformers.models.{name}.{part}_{name}" for name in ARCHITECTURES for part in ("modeling", "processing")),
-    ]
-)
+CONTEXT.set_forkserver_preload(["preloaded"])
+ENVIRONMENT = environment()  # as it is before any test has changed it
 
 
-def _rank(arguments, environment, cwd, log):
-    gc.freeze()  # or collecting would copy every page that is shared with the parent
-    os.environ.update(environment)
+def _start_server():
+    with patch.dict(os.environ, ENVIRONMENT, clear=True):
+        multiprocessing.forkserver.ensure_running()
+
+
+def _rank(arguments, variables, cwd, log):
+    import preloaded  # noqa: F401  # the server passes over an ImportError in silence
+
+    # gloo's thread spins on a lock whose holder it has preempted. Under this policy, waking preempts nobody.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ.update(variables)
     os.chdir(cwd)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
@@ -44,7 +48,7 @@ class Ranks:
     """Use it in a `with`, which kills what is still running."""
 
     def __init__(self, script, *arguments, ranks=1, nodes=1, cwd=ROOT):
-        os.environ["PYTHONPATH"] = PYTHONPATH  # for the process that the ranks are forked from
+        _start_server()
         listener = socket.create_server(("127.0.0.1", 0))
         port, per_node = listener.getsockname()[1], ranks // nodes
         self.store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -97,6 +101,13 @@ def run(script, *arguments, status=0, **options):
     with Ranks(script, *arguments, **options) as ranks:
         assert set(ranks.wait()) == {status}, ranks.output[-6000:]
         return ranks.output
+
+
+def call(function, *arguments):
+    """Its result, from a process that has vLLM imported already."""
+    _start_server()
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def launch_ranks(script, *arguments, ranks=1, status=0):

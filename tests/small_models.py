@@ -139,7 +139,9 @@ def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
     config.vision_config.update(vision_sizes or {})
     if family != "smolvlm":
         config.vision_config.out_hidden_size = config.text_config.hidden_size
-    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    with torch.random.fork_rng(devices=[]):  # a test must draw the same numbers whether or not it is the one to build
+        torch.default_generator.manual_seed(0)
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     model.generation_config = generation
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
 

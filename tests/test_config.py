@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import pytest
 from support import ROOT, launch
@@ -85,6 +86,7 @@ def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path,
 def test_a_config_can_import_the_file_beside_it(parse, tmp_path):
     (tmp_path / "my_rewards.py").write_text("def half(completion, target): return 0.5")
     assert parse("from my_rewards import half as reward").reward("", "") == 0.5
+    del sys.modules["my_rewards"]
 
 
 @pytest.mark.parametrize(

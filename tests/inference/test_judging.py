@@ -7,7 +7,7 @@ import forked
 import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import evaluated, launch, read_lines, run_script, small_config, write_lines
+from support import evaluated, read_lines, run_script, small_config, write_lines
 
 import evaluate
 import sample
@@ -41,24 +41,27 @@ def taught(models, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def rows(taught):
+    """For a test's own files, which stay out of the shared folder."""
+    return [row | {"image": str(taught / row["image"])} for row in read_lines(taught / "cases.jsonl")]
+
+
 def test_grpo_starts_from_the_sft_model(taught):
     before, first = read_lines(taught / "run/metrics.jsonl")
     assert before["val/parsed"] == 1 and first["parsed"] > 0.5 and first["kl"] == 0
 
 
-def test_one_case_from_the_command_line(taught):
+def test_one_case_from_the_command_line(taught, capsys):
     flags = ["--image", taught / "black.png", "--question", "Q", "--response", "a", "--response", "a"]
-    assert (
-        launch("sample.py", "--ckpt", taught / "run", *flags).stdout
-        == f"{BLACK_LOSES}\n\nscores: [2, 9]\nranking: BA\n"
-    )
+    run_script(sample, "--ckpt", taught / "run", *flags)
+    assert capsys.readouterr().out == f"{BLACK_LOSES}\n\nscores: [2, 9]\nranking: BA\n"
 
 
-def test_a_file_of_cases_with_the_remembered_system_message(taught, capsys):
-    rows = read_lines(taught / "cases.jsonl")
-    data = write_lines(taught / "more.jsonl", [rows[0], rows[0] | {"image": "gone.png"}, rows[1]])
-    run_script(sample, "--ckpt", taught / "run/final", "--data", data, "--out", taught / "verdicts.jsonl")
-    assert read_lines(taught / "verdicts.jsonl") == [
+def test_a_file_of_cases_with_the_remembered_system_message(taught, rows, tmp_path, capsys):
+    data = write_lines(tmp_path / "more.jsonl", [rows[0], rows[0] | {"image": "gone.png"}, rows[1]])
+    run_script(sample, "--ckpt", taught / "run/final", "--data", data, "--out", tmp_path / "verdicts.jsonl")
+    assert read_lines(tmp_path / "verdicts.jsonl") == [
         {"id": "red", "scores": [9, 2], "ranking": "AB", "text": RED_WINS},
         {"id": "black", "scores": [2, 9], "ranking": "BA", "text": BLACK_LOSES},
     ]
@@ -72,10 +75,10 @@ def test_verdicts_are_written_through_a_link(taught, tmp_path):
     assert len(read_lines(tmp_path / "verdicts.jsonl")) == 2
 
 
-def test_a_judge_of_pairs_is_shown_two_responses_of_a_triplet(taught, tmp_path):
-    row = read_lines(taught / "cases.jsonl")[0] | {"responses": ["b", "a", "a"], "ranking": "CBA"}
+def test_a_judge_of_pairs_is_shown_two_responses_of_a_triplet(taught, rows, tmp_path):
+    row = rows[0] | {"responses": ["b", "a", "a"], "ranking": "CBA"}
     run_script(
-        evaluate, "--ckpt", taught / "run", "--data", write_lines(taught / "three.jsonl", [row]), "--out", tmp_path
+        evaluate, "--ckpt", taught / "run", "--data", write_lines(tmp_path / "three.jsonl", [row]), "--out", tmp_path
     )
     shown = {row["probe"]: sorted(row["responses"]) for row in read_lines(tmp_path / "judgments.jsonl")}
     assert shown["seen"] == shown["blind_reversed"] == ["a", "a"] and shown["easy"] == ["a", "b"]

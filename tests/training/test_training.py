@@ -390,8 +390,8 @@ def test_ranks_wait_longer_than_the_longest_rollout():
     assert backend.options._timeout > timedelta(seconds=32768)  # the paper's longest sample, at a token a second
 
 
-def test_wandb_offline(models, cases_file, tmp_path):
-    pytest.importorskip("wandb")
+def test_wandb_offline(models, cases_file, tmp_path, request):
+    request.addfinalizer(pytest.importorskip("wandb").teardown)  # of its service, and its threads in this process
     train.train(small_config(models("qwen3"), cases_file, tmp_path, wandb_project="judges", max_steps=1))
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     [line] = read_lines(tmp_path / "metrics.jsonl")

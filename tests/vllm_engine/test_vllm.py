@@ -1,11 +1,12 @@
 """The real vLLM engine: `make test-vllm`."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from forked import launch_ranks
+from forked import call, launch_ranks
 from small_models import write_adapter
 from support import launch, read_lines, small_config, write_config
 
@@ -61,18 +62,26 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
     assert len(by_vllm) == 8 and (by_vllm == by_torch or torch.cuda.is_available())
 
 
-def test_vllm_compiles_no_sampler_at_start():
+def uses_flashinfers_sampler():
     import pj.engines.vllm_engine  # noqa: F401, I001
     from vllm import envs
 
-    assert envs.VLLM_USE_FLASHINFER_SAMPLER is False
+    return envs.VLLM_USE_FLASHINFER_SAMPLER
+
+
+def test_vllm_compiles_no_sampler_at_start():
+    assert call(uses_flashinfers_sampler) is False
+
+
+def notices_expandable_segments(variables):
+    from vllm.device_allocator import alloc_conf
+
+    return alloc_conf.expandable_segments_enabled_from_env(variables)
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 def test_this_vllm_guards_its_sleep_against_expandable_segments(variable):
     """It turns them off around its own memory pool, so we needn't. Only a GPU can run that, so this reads it."""
-    from vllm.device_allocator import alloc_conf
-
-    assert alloc_conf.expandable_segments_enabled_from_env({variable: "max_split_size_mb:512,expandable_segments:True"})
-    allocator = Path(alloc_conf.__file__).with_name("cumem.py").read_text()
+    assert call(notices_expandable_segments, {variable: "max_split_size_mb:512,expandable_segments:True"})
+    allocator = (Path(find_spec("vllm").origin).parent / "device_allocator/cumem.py").read_text()
     assert "set_alloc_conf(with_conf_flag(prev_conf, EXPANDABLE_SEGMENTS, False))" in allocator
