@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cache
 from unittest.mock import patch
 
 import forked
@@ -27,20 +28,34 @@ from pj.runtime import devices
 TOLERANCE = 1e-5
 
 
+@cache
+def plain_start(folder, data):
+    """The starting model, and each update's sequences."""
+    model, processor = plain.load(folder)
+    cases, _ = read_cases(data, "train")
+    inputs = {row: plain.encode(processor, cases[row]) for rows in UPDATES for row in rows}
+    return model, [[(inputs[r], s.tokens, s.advantage) for r in rows for s in samples_of(r)] for rows in UPDATES]
+
+
+def plain_update(number, weights, folder, data, frozen_tower, temperature, kl_coef):
+    start, sequences = plain_start(folder, data)
+    policy, ref_model = copy.deepcopy(start), plain.scaled(start, REF_MODEL_SCALE, but_the_tower=frozen_tower)
+    policy.load_state_dict(weights, strict=False)
+    return plain.update(policy, start, ref_model, sequences[number], temperature, kl_coef)
+
+
+@cache
+def first_plain_update(*settings):
+    """It takes no weights from the run under test, so all ranks and batch sizes are held to the same one."""
+    return plain_update(0, {}, *settings)
+
+
 def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=KL_COEF):
     metrics, recorded = result
-    start, processor = plain.load(folder)
-    cases, _ = read_cases(str(data), "train")
-    ref_model = plain.scaled(
-        start, REF_MODEL_SCALE, but_the_tower=not any(map(plain.in_tower, recorded[0]["gradients"]))
-    )
+    settings = (str(folder), str(data), not any(map(plain.in_tower, recorded[0]["gradients"])), temperature, kl_coef)
+    expected = [first_plain_update(*settings), plain_update(1, recorded[1]["weights"], *settings)]
     losses, kls, norms = [], [], []
-    for number, (rows, ours) in enumerate(zip(UPDATES, recorded, strict=True)):
-        policy = copy.deepcopy(start)
-        if number:
-            policy.load_state_dict(ours["weights"], strict=False)
-        sequences = [(plain.encode(processor, cases[r]), s.tokens, s.advantage) for r in rows for s in samples_of(r)]
-        loss, kl, ratios, gradients = plain.update(policy, start, ref_model, sequences, temperature, kl_coef)
+    for number, (ours, (loss, kl, ratios, gradients)) in enumerate(zip(recorded, expected, strict=True)):
         gradients = {name: gradients[name] for name in ours["gradients"]}
         assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
         # The tower's share of the whole is small enough to hide a fault in it.

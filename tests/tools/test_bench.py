@@ -150,7 +150,8 @@ def test_growth_leaves_out_the_fixed_cost(monkeypatch):
     assert figures["startup_ratio"] == 2.5
 
 
-def test_on_paper_equal_lengths_leave_no_rank_idle():
+def test_on_paper_equal_lengths_leave_no_rank_idle(monkeypatch):
+    monkeypatch.setattr(eight_gpus, "STEPS", 2)  # without any spread, all steps are the same
     phases = eight_gpus.mean_step(eight_gpus.Assumed(sigma=0.0))
     reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
     assert phases["idle"] == pytest.approx(0, abs=1e-9)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -67,19 +68,30 @@ def saved_steps(run):
 
 @pytest.fixture(scope="module")
 def unbroken(models, cases_file, tmp_path_factory):
-    """Four steps on two ranks, validated at 0, 2 and 4."""
+    """Four steps on two ranks, validated at 0, 2 and 4. It saves each step, though its config doesn't say so."""
     folder = tmp_path_factory.mktemp("unbroken")
     config = small_config(models("qwen3"), cases_file, "set later", val_data=str(cases_file), epochs=2)
-    forked.run("train.py", config_file(config, folder), ranks=2)
+    forked.run("train.py", config_file(config, folder, save_every=1), ranks=2)
     return folder / "run", config
+
+
+@pytest.fixture(scope="module")
+def halfway(unbroken, tmp_path_factory):
+    """Its first two steps."""
+    folder = tmp_path_factory.mktemp("halfway")
+    forked.run("train.py", config_file(unbroken[1], folder), "--max_steps=2", ranks=2)
+    return folder / "run"
 
 
 @pytest.mark.parametrize(("kills", "epochs"), [(4, 2), pytest.param(20, 12, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs, unbroken, tmp_path):
     config, rng = replace(unbroken[1], epochs=epochs, save_every=1), random.Random(kills)
-    (tmp_path / "unbroken").mkdir()
-    forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
-    step_seconds = min(line["seconds"] for line in read_lines(tmp_path / "unbroken/run/metrics.jsonl")[1:])
+    expected = unbroken[0]
+    if epochs != unbroken[1].epochs:
+        (tmp_path / "unbroken").mkdir()
+        forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
+        expected = tmp_path / "unbroken/run"
+    step_seconds = min(line["seconds"] for line in read_lines(expected / "metrics.jsonl")[1:])
     path, run, in_a_save = config_file(config, tmp_path), tmp_path / "run", 0
 
     def is_saving():
@@ -98,8 +110,8 @@ def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs
     forked.run("train.py", path, ranks=2)
     print(f"{in_a_save} of {kills} kills came during a save")
     assert in_a_save
-    assert_same_run(tmp_path / "unbroken/run", run)
-    assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(tmp_path / "unbroken/run/checkpoints"))
+    assert_same_run(expected, run)
+    assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(expected / "checkpoints"))
 
 
 def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
@@ -220,9 +232,9 @@ def test_a_full_disk_costs_nothing_that_was_saved(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
-def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, tmp_path):
+def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, halfway, tmp_path):
     expected, config = unbroken
-    forked.run("train.py", config_file(config, tmp_path), "--max_steps=2", ranks=2)
+    shutil.copytree(halfway, tmp_path / "run")
     assert "resuming after step 2" in forked.run("train.py", config_file(config, tmp_path), ranks=ranks)
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(expected / "rollouts.jsonl")
     for ours, theirs in zip(without_timings(tmp_path / "run"), without_timings(expected), strict=True):

@@ -54,6 +54,14 @@ def finished(models, cases_file, tmp_path_factory):
     return folder, config
 
 
+@pytest.fixture(scope="module")
+def halfway(finished, tmp_path_factory):
+    """Its first epoch."""
+    folder = tmp_path_factory.mktemp("halfway")
+    train.train(replace(finished[1], out_dir=str(folder), max_steps=2))
+    return folder
+
+
 def test_the_run_folder(finished):
     folder, config = finished
     assert ({"format": 1} | config.to_json()).items() <= json.loads((folder / "config.json").read_text()).items()
@@ -107,9 +115,9 @@ def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, case
     assert plain.relative_error(*moves) < 0.02
 
 
-def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finished, tmp_path):
+def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finished, halfway, tmp_path):
     folder, config = finished
-    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
     train.train(replace(config, out_dir=str(tmp_path)))
     assert_same_run(folder, tmp_path)
     train.train(replace(config, out_dir=str(tmp_path)))  # nothing is left to do
@@ -154,9 +162,9 @@ def test_a_row_that_is_refused_now_is_named_and_can_be_mended(models, cases_file
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
-def test_half_a_line_in_a_log_is_cut_off(finished, tmp_path):
+def test_half_a_line_in_a_log_is_cut_off(finished, halfway, tmp_path):
     folder, config = finished
-    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
     with open(tmp_path / "metrics.jsonl", "a") as log:
         log.write('{"step": 3, "rew')
     train.train(replace(config, out_dir=str(tmp_path)))
