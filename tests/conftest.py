@@ -1,4 +1,4 @@
-"""Imports of torch wait until a fixture needs them, since xdist's controller reads this file before any worker starts."""
+"""torch is imported only inside fixtures, since the controller of xdist reads this file before any worker starts."""
 
 import gc
 import os
