@@ -10,6 +10,7 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel, and their tensors are small
 os.environ["WANDB_MODE"] = "offline"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # pj sets it too, but a test may import the hub client first
 
 # These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
 collect_ignore = ["vllm_engine", "gpu", "installed"]
