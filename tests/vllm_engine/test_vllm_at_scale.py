@@ -24,14 +24,14 @@ def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, 
 import os, signal
 from pj.engines import vllm_engine
 
-def _counted(self, requests, sampling, room, run=vllm_engine.VllmEngine._run, calls=[]):
+def _counted(self, requests, sampling, max_in_flight, run=vllm_engine.VllmEngine._run, calls=[]):
     calls.append(1)
-    print(f"rollout {{len(calls)}} has {{room}} requests\\n", end="", flush=True)
+    print(f"rollout {{len(calls)}} has {{max_in_flight}} requests\\n", end="", flush=True)
     if len(calls) == 3:
         sampling, self.encoder.stop_tokens = vllm_engine.Sampling(3000), set()
         if os.environ["RANK"] == "3":
             os.kill(os.getpid(), signal.SIGTERM)
-    outputs = list(run(self, requests, sampling, room))
+    outputs = list(run(self, requests, sampling, max_in_flight))
     assert len(calls) < 3, "the signal did not cut the rollout short"
     return outputs
 
