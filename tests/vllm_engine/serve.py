@@ -20,6 +20,7 @@ def vllm_serve(model, log):
     command += ["--enforce-eager", "--no-enable-chunked-prefill"]
     variables = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     variables |= {"HUMMING_DISABLE_PARALLEL_BUILD": "1", "VLLM_NO_USAGE_STATS": "1"}
+    variables["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM would take an empty one for a GPU still to come, and use Triton
     with log.open("w") as file:
         server = subprocess.Popen(command, env=environment(**variables), stdout=file, stderr=file, process_group=0)
     try:
