@@ -1,5 +1,6 @@
 """Parts of a run whose memory is to be measured, in a process of their own: `measured.py JOB ARGUMENT...`."""
 
+import gc
 import json
 import re
 import sys
@@ -25,6 +26,7 @@ from pj.training import checkpoint, memory
 
 def peak_of_tensors(work, model):
     """The most bytes that torch's allocator held at once, of those that it gave out during `work`."""
+    gc.collect()  # an earlier model is a reference cycle: freed during `work`, it would be taken off the peak
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -45,10 +47,10 @@ def peak_of_process():
 
 
 def learn_from(folder, config, lengths, side=64, updates=1):
-    """Load a policy and its reference, and train on one group with responses of these lengths."""
+    """Load a policy and its ref_model, and train on one group with responses of these lengths."""
     weights = StoredWeights(folder)
     policy = load_policy(weights, config.subset(PolicyOptions))
-    reference = load_ref_model(weights, policy, config.subset(PolicyOptions))
+    ref_model = load_ref_model(weights, policy, config.subset(PolicyOptions))
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     prompt = PromptEncoder(Path(folder), {}).prompt(
         Case(question="Q", responses=("a", "b"), images=(noise(side, side),))
@@ -57,7 +59,7 @@ def learn_from(folder, config, lengths, side=64, updates=1):
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]
-    return train.update_policy(policy, reference, optimizer, [[Group(prompt, samples)]] * updates, config)
+    return train.update_policy(policy, ref_model, optimizer, [[Group(prompt, samples)]] * updates, config)
 
 
 def long_response(folder, length):

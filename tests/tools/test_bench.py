@@ -77,7 +77,7 @@ def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
     samples = [Sample(tokens, [0.0] * len(tokens), advantage=a) for tokens, a in zip(written, advantages, strict=True)]
     groups = [Group(encoder.prompt(case), samples[5 * i : 5 * i + 5]) for i, case in enumerate(cases)]
     policy = load_policy(StoredWeights(config.model), config.subset(PolicyOptions))
-    reference, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
+    ref_model, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
 
     def record_then_take_trls_weights(optimizer):
         named = dict(policy.model.named_parameters())
@@ -88,7 +88,7 @@ def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
         return 0.0
 
     monkeypatch.setattr(train, "clip_and_step", record_then_take_trls_weights)
-    metrics = train.update_policy(policy, reference, make_optimizer(policy, config.lr), [groups, groups], config)
+    metrics = train.update_policy(policy, ref_model, make_optimizer(policy, config.lr), [groups, groups], config)
     assert metrics["loss"] == pytest.approx((logs[0]["loss"] + logs[1]["loss"]) / 2, rel=1e-5)
     for mine, recorded in zip(ours, theirs, strict=True):
         assert plain.relative_error(mine, {name: gradient for name, (_, gradient) in recorded.items()}) < 1e-5
@@ -134,9 +134,10 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     ticks = iter(range(10**6))
     monkeypatch.setattr(own_step, "now", lambda: next(ticks))
     figures = own_step.steps(SMALL, folder)
-    laps = dict.fromkeys(("prepare", "vision", "generate", "idle", "pack", "old", "reference", "update"), 1)
-    assert figures["phases"] == laps | {"reward": 2, "sync": 2}
-    assert figures["outside_share"] == pytest.approx(1 - 7 / 14)
+    # A tick for each time that a phase is entered, or returned to from one that is nested in it.
+    laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
+    assert figures["phases"] == laps | {"prepare": 3, "idle": 2, "reward": 2, "update": 4, "sync": 2}
+    assert figures["outside_share"] == pytest.approx(1 - 10 / 20)
 
 
 def test_growth_leaves_out_the_fixed_cost(monkeypatch):
@@ -149,7 +150,8 @@ def test_growth_leaves_out_the_fixed_cost(monkeypatch):
     assert figures["startup_ratio"] == 2.5
 
 
-def test_on_paper_equal_lengths_leave_no_rank_idle():
+def test_on_paper_equal_lengths_leave_no_rank_idle(monkeypatch):
+    monkeypatch.setattr(eight_gpus, "STEPS", 2)  # without any spread, all steps are the same
     phases = eight_gpus.mean_step(eight_gpus.Assumed(sigma=0.0))
     reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
     assert phases["idle"] == pytest.approx(0, abs=1e-9)

@@ -54,6 +54,14 @@ def finished(models, cases_file, tmp_path_factory):
     return folder, config
 
 
+@pytest.fixture(scope="module")
+def halfway(finished, tmp_path_factory):
+    """Its first epoch."""
+    folder = tmp_path_factory.mktemp("halfway")
+    train.train(replace(finished[1], out_dir=str(folder), max_steps=2))
+    return folder
+
+
 def test_the_run_folder(finished):
     folder, config = finished
     assert ({"format": 1} | config.to_json()).items() <= json.loads((folder / "config.json").read_text()).items()
@@ -77,7 +85,7 @@ def test_the_run_folder(finished):
 def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, cases_file):
     folder, config = finished
     policy, processor = plain.load(config.model)
-    reference = copy.deepcopy(policy)
+    ref_model = copy.deepcopy(policy)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=config.lr, weight_decay=0.01)
     cases = {case.id: case for case in read_cases(str(cases_file), "train")[0]}
 
@@ -88,28 +96,28 @@ def test_a_plain_replay_of_the_logged_rollouts_gives_the_same_run(finished, case
 
     rollouts = read_lines(folder / "rollouts.jsonl")
     for logged in read_lines(folder / "metrics.jsonl")[1:]:
-        old, figures = copy.deepcopy(policy), []
+        old, metrics = copy.deepcopy(policy), []
         for update in (0, 1):
             sequences = [sequence(r) for r in rollouts if (r["step"], r["update"]) == (logged["step"], update)]
-            loss, kl, _, gradients = plain.update(policy, old, reference, sequences, config.temperature, config.kl_coef)
+            loss, kl, _, gradients = plain.update(policy, old, ref_model, sequences, config.temperature, config.kl_coef)
             for name, parameter in policy.named_parameters():
                 parameter.grad = gradients[name]
-            figures.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
+            metrics.append((loss, kl, torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0).item()))
             optimizer.step()
         # Adam magnifies the rounding in near-zero gradients, so two whole trainings drift apart a little.
         assert [logged[k] for k in ("loss", "kl", "grad_norm")] == pytest.approx(
-            list(map(mean, zip(*figures, strict=True))), 2e-3
+            list(map(mean, zip(*metrics, strict=True))), 2e-3
         )
-    start, final = dict(reference.named_parameters()), dict(plain.load(folder / "final")[0].named_parameters())
+    start, final = dict(ref_model.named_parameters()), dict(plain.load(folder / "final")[0].named_parameters())
     moves = [
         {name: weights[name] - start[name] for name in start} for weights in (final, dict(policy.named_parameters()))
     ]
     assert plain.relative_error(*moves) < 0.02
 
 
-def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finished, tmp_path):
+def test_a_run_stopped_at_the_end_of_an_epoch_goes_on_to_the_same_result(finished, halfway, tmp_path):
     folder, config = finished
-    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
     train.train(replace(config, out_dir=str(tmp_path)))
     assert_same_run(folder, tmp_path)
     train.train(replace(config, out_dir=str(tmp_path)))  # nothing is left to do
@@ -154,9 +162,9 @@ def test_a_row_that_is_refused_now_is_named_and_can_be_mended(models, cases_file
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
-def test_half_a_line_in_a_log_is_cut_off(finished, tmp_path):
+def test_half_a_line_in_a_log_is_cut_off(finished, halfway, tmp_path):
     folder, config = finished
-    train.train(replace(config, out_dir=str(tmp_path), max_steps=2))
+    shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
     with open(tmp_path / "metrics.jsonl", "a") as log:
         log.write('{"step": 3, "rew')
     train.train(replace(config, out_dir=str(tmp_path)))
@@ -274,11 +282,11 @@ def test_no_pass_whose_result_is_known(changes, passes, models, cases_file, tmp_
     assert seen == passes
 
 
-def test_a_frozen_tower_sees_each_image_once_in_a_run_if_memory_allows(models, cases_file, tmp_path, monkeypatch):
-    seen, encode_images = [], Qwen.encode_images
+def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models, cases_file, tmp_path, monkeypatch):
+    encoded, encode_images = [], Qwen.encode_images
 
     def counted(self, model, pixels):
-        seen.append(len(pixels["image_grid_thw"]))
+        encoded.append(len(pixels["image_grid_thw"]))
         return encode_images(self, model, pixels)
 
     monkeypatch.setattr(Qwen, "encode_images", counted)
@@ -288,11 +296,9 @@ def test_a_frozen_tower_sees_each_image_once_in_a_run_if_memory_allows(models, c
     for limit in (features.MAX_BYTES, 8000, 0):
         monkeypatch.setattr(features, "MAX_BYTES", limit)
         train.train(small_config(models("qwen3"), cases_file, tmp_path / str(limit), **settings))
-        counts[limit], seen[:] = sum(seen), []
+        counts[limit], encoded[:] = sum(encoded), []
     enough, some, none = counts
-    assert (
-        counts[enough] == images < counts[some] < counts[none] == 5 * images
-    )  # a warm-up, two epochs, two validations
+    assert counts[enough] == images < counts[some] < counts[none] == 5 * images  # SFT, two epochs, two validations
     assert_same_run(tmp_path / str(enough), tmp_path / str(none))
     assert all(line["engine_gap"] < 1e-5 for line in read_lines(tmp_path / "0/metrics.jsonl")[1:])
 
@@ -392,8 +398,8 @@ def test_ranks_wait_longer_than_the_longest_rollout():
     assert backend.options._timeout > timedelta(seconds=32768)  # the paper's longest sample, at a token a second
 
 
-def test_wandb_offline(models, cases_file, tmp_path):
-    pytest.importorskip("wandb")
+def test_wandb_offline(models, cases_file, tmp_path, request):
+    request.addfinalizer(pytest.importorskip("wandb").teardown)  # of its service, and its threads in this process
     train.train(small_config(models("qwen3"), cases_file, tmp_path, wandb_project="judges", max_steps=1))
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     [line] = read_lines(tmp_path / "metrics.jsonl")
