@@ -103,7 +103,9 @@ def fill(store: Store, source: Iterator[Draft], generator: Generator | None, arg
         read, kept = read + len(drafts), kept + len(undropped(drafts))
         ranks.print0(f"{read} rows read, {kept} kept")
         if not kept and 0 < arguments.patience <= (count := store.reasons()[0][1]):
-            problem = f"{arguments.source}: {count} rows have failed alike, and none has passed (see --patience)"
+            problem = (
+                f"{arguments.source}: {count} rows failed for the same reason, and none has passed (see --patience)"
+            )
             raise no_triplets_error(arguments.out, store, problem, "building")
     return kept
 

@@ -115,7 +115,7 @@ def prepare(config: Config) -> None:
                 if ranks.is_main():
                     write_shapes(partial, config.seed, Variant())
         if config.model == MODEL and not model.exists():
-            ranks.print0(f"teaching a starting model into {model}")
+            ranks.print0(f"training a starting model into {model}")
             make_starting_model(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)
 
 

@@ -98,7 +98,7 @@ def test_the_tiny_config_makes_its_data_and_model_once(tmp_path, monkeypatch, ca
         monkeypatch.setitem(FILES, name, (make_row, 16))
     for out_dir in ("one", "two"):
         train.train(from_command_line([str(ROOT / "configs/tiny.py"), "--max_steps=1", f"--out_dir={out_dir}"])[0])
-    assert capsys.readouterr().out.count("teaching a starting model") == 1
+    assert capsys.readouterr().out.count("training a starting model") == 1
     assert read_lines("one/rollouts.jsonl") == read_lines("two/rollouts.jsonl") != []
     assert [path.name for path in (tmp_path / "runs").iterdir() if path.is_dir()] == ["tiny-start"]
 

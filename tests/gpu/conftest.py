@@ -29,7 +29,7 @@ class Checklist:
         self.config, self.skipped, self.is_incomplete = config, [], False
         self.deadline = time.monotonic() + 60 * config.getoption("minutes") - WINDING_DOWN
 
-    def print0(self, line):
+    def write_line(self, line):
         self.config.pluginmanager.get_plugin("terminalreporter").write_line(line)
 
     def seconds_left(self):
@@ -42,7 +42,7 @@ class Checklist:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
         if not devices.gpu_count() and not self.config.getoption("rehearse"):
-            self.print0(f"FAILED  torch finds no GPU: {devices.why_no_gpu()}")
+            self.write_line(f"FAILED  torch finds no GPU: {devices.why_no_gpu()}")
             self.skipped.append(f"all {len(session.items)} checks: they need a GPU")
             session.testsfailed = 1
             return True
@@ -68,16 +68,18 @@ class Checklist:
             return
         name = report.nodeid.partition("::test_")[2].replace("_", " ")
         notes = "".join(f"; {key}: {value}" for key, value in report.user_properties)
-        self.print0(f"{'ok' if report.passed else report.outcome.upper():<7} {name} ({report.duration:.0f} s{notes})")
+        self.write_line(
+            f"{'ok' if report.passed else report.outcome.upper():<7} {name} ({report.duration:.0f} s{notes})"
+        )
         if report.skipped:
             self.skipped.append(f"{name}: {report.longrepr[2].removeprefix('Skipped: ')}")
 
     def pytest_unconfigure(self):
         if self.is_incomplete:
-            self.print0("INCOMPLETE: the time ran out. For the rest, use make test-gpu MINUTES=30")
+            self.write_line("INCOMPLETE: the time ran out. For the rest, use make test-gpu MINUTES=30")
         if self.config.getoption("rehearse"):
-            self.print0("this was a rehearsal, which says nothing about any GPU")
-        self.print0("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
+            self.write_line("this was a rehearsal, which says nothing about any GPU")
+        self.write_line("\n  ".join(["skipped:", *self.skipped]) if self.skipped else "skipped: nothing")
 
 
 @pytest.fixture

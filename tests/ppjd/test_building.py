@@ -426,7 +426,7 @@ def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "flags", "calls", "message"),
     [
-        ("Sorry.", ["--patience", 10], 10, "10 rows have failed alike"),
+        ("Sorry.", ["--patience", 10], 10, "10 rows failed for the same reason"),
         ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
         (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
         (refusal(500, "down"), ["--retries", 0, "--count", 20], 40, "40 calls in a row failed"),
