@@ -30,9 +30,14 @@ TARGETS: dict[str, dict[str, str]] = {
     "outside": {"largest_share": "<= 0.05"},
     "more_data": {"startup_growth": "<= 1.5", "memory_ratio": "<= 1.1"},
     "longer": {"startup_ratio": "<= 1.5", "memory_growth": "<= 1.5", "step_growth": ""},
+    "long_tail": {"fewer_passes": ">= 3", "sampling_speedup": "", "speedup": ""},
+    "long_tail_gpu": {"fewer_passes": "", "sampling_speedup": "", "speedup": ""},
+    "stale_demo": {"accuracy_lost": "<= 0.02", "at_equal_steps": "", "stale_share": ">= 0.333"}
+    | {"reward_lost_early": "", "reward_lost_late": ""},
     "on_paper": {"seconds": "", "sampling_share": "", "idle_share": ""},
+    "run_on_paper": {"exact_speedup": ">= 1.25", "fast_speedup": ">= 2.2", "validating_often": ""},
 }
-NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu")
+NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu", "long_tail_gpu")
 
 
 def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -49,13 +54,19 @@ def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         "outside": lambda: rows.outside_the_model(folder),
         "more_data": lambda: rows.tenfold(replace(rows.LONG, response_tokens=8, rows=500), "rows", folder),
         "longer": lambda: rows.tenfold(replace(rows.LONG, response_tokens=100, prompts=1), "response_tokens", folder),
+        "long_tail": lambda: rows.long_tail(rows.LONG_TAIL, folder, "vllm", ranks=2),
+        "long_tail_gpu": lambda: rows.long_tail(rows.LONG_TAIL_GPU, folder, "auto", ranks=1),
+        "stale_demo": lambda: rows.stale_demo(folder),
         "on_paper": lambda: rows.on_paper(earlier.get("passes", {}).get("mfu")),
+        "run_on_paper": rows.run_on_paper,
     }[row]()
 
 
 def lacking(row: str, gpu: str | None) -> str | None:
     if row in NEED_TRL and find_spec("trl") is None:
         return "it needs TRL: run `make setup-bench`"
+    if row == "long_tail" and find_spec("vllm") is None:
+        return "it needs vLLM: run it with .venv-vllm/bin/python, which `make test-vllm` creates"
     if row in NEED_A_GPU and not gpu:
         from pj.runtime import devices
 
@@ -65,12 +76,12 @@ def lacking(row: str, gpu: str | None) -> str | None:
 
 def line(row: str, name: str, value: float | None) -> str:
     if value is None:
-        return f"{row:<12} {name:<16} too small to measure"
+        return f"{row:<13} {name:<17} too small to measure"
     verdict = ""
     if target := TARGETS[row][name]:
         sign, bound = target.split()
         verdict = "met" if (value >= float(bound) if sign == ">=" else value <= float(bound)) else "MISSED"
-    return f"{row:<12} {name:<16} {value:>9.3f}  {target:<8} {verdict}".rstrip()
+    return f"{row:<13} {name:<17} {value:>9.3f}  {target:<8} {verdict}".rstrip()
 
 
 def describe_machine() -> dict[str, Any]:
@@ -105,7 +116,7 @@ def main() -> None:
         for row in arguments.only or TARGETS:
             if reason := lacking(row, results["gpu"]):
                 results[row] = {"not_measured": reason}
-                print(f"{row:<12} not measured: {reason}", flush=True)
+                print(f"{row:<13} not measured: {reason}", flush=True)
             else:
                 results[row] = measure(row, Path(folder), results)
                 print(*(line(row, name, results[row][name]) for name in TARGETS[row]), sep="\n", flush=True)

@@ -26,7 +26,6 @@ Numbers in comments are the paper's, which are the config's defaults. docs/paper
 import json
 import os
 import sys
-from functools import partial
 from statistics import fmean
 
 from pj.config import Config, from_command_line
@@ -45,10 +44,9 @@ from pj.engines import Sampling, start_engine
 from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, tokens_per_rank
 from pj.packing import Group
 from pj.policy import Policy, PolicyOptions
-from pj.rollout import cases_for_step, compute_rewards, generate, validate
+from pj.rollout import RolloutOptions, Sampler, compute_rewards
 from pj.runtime import ranks
 from pj.runtime.devices import process_group, timed
-from pj.runtime.ranks import seed_for
 from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
 from pj.training.memory import plan_for_dry_run, require_gpu
@@ -76,24 +74,26 @@ def train(config: Config) -> None:
         memory=config.engine_memory,
         tensor_parallel=config.tensor_parallel,
         will_sync=True,
+        logprob_temperature=config.temperature if config.importance_cap else 1.0,
     )
     engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
     engine.sync(full_weights(policy))
 
-    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k)  # 32k, 1, 0.95, 20
-    validation = partial(validate, engine, policy, data.validation, config.reward, config.max_response_tokens)
+    # 32,768 tokens at most, temperature 1, top-p 0.95, top-k 20.
+    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops)
+    sampler = Sampler(engine, policy, data.train, sampling, config.subset(RolloutOptions))
     updates_per_step = config.prompts_per_step // config.prompts_per_update  # 64 / 16; Config checks that it divides
 
-    # Steps count from 1. Validating (first at step 0) and saving happen between steps, also on a signal to stop.
+    # Steps count from 1. The run logs and saves each once it is validated, or when a signal stops the run.
     with run.saving_when_stopped():
-        for step in run.remaining_steps(validation):
+        for step, validation in run.remaining_steps(sampler.validate):
             # Generate: 5 samples for each of the step's 64 cases. This rank gets the groups of its share of the cases.
-            cases = cases_for_step(data.train, step, config.prompts_per_step, config.seed, config.reward == "pair")
-            seeds = [[seed_for(config.seed, step, i, j) for j in range(config.group_size)] for i in range(len(cases))]
-            groups = generate(engine, policy, cases, seeds, sampling)
+            # Before step 1 and after every 2nd, the same batch validates the weights. `carried` is empty by default.
+            rollout = sampler.generate(step, run.carried, validation)
+            groups = rollout.groups
 
             # Reward: does each sample's verdict match its case's true ranking?
-            compute_rewards(groups, config.reward)  # "ranking"
+            compute_rewards(groups, encoder, config.reward)
 
             # Advantages: a sample is good or bad only relative to the others of its group.
             for group in groups:
@@ -111,7 +111,7 @@ def train(config: Config) -> None:
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
-            run.record(step, groups, metrics)
+            run.record(step, rollout, metrics)
     run.finish()
 
 
@@ -127,7 +127,7 @@ def update_policy(
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no response tokens.
     packed = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
 
-    # The old policy is the one that sampled. For the first minibatch it is the current one, so that needs no pass.
+    # The old policy is the one before this step. For the first minibatch it is the current one, so that needs no pass.
     with torch.no_grad(), timed("old"):
         old_logprobs = {batch: policy(batch) for batches in packed[1:] for batch in batches}
     with torch.no_grad(), timed("reference"):
@@ -139,13 +139,17 @@ def update_policy(
             new = policy(batch)  # log-probs, [N] for N response tokens
             old = old_logprobs.get(batch, new.detach())
             ref = ref_logprobs.get(batch, old)
-            pg_loss = grpo.policy_loss(new.tempered, old.tempered, batch.advantages).sum() / tokens
+            pg_losses = grpo.policy_loss(new.tempered, old.tempered, batch.advantages)
+            if cap := config.importance_cap:  # then the engine's log-probs are at the sampling temperature too
+                pg_losses = pg_losses * grpo.importance_weights(old.tempered, batch.engine_logprobs, cap)
             kl = grpo.kl_penalty(new.tempered, ref.tempered).sum() / tokens
-            loss = pg_loss + config.kl_coef * kl  # kl_coef: 0.01
+            loss = pg_losses.sum() / tokens + config.kl_coef * kl  # kl_coef: 0.01
             loss.backward()
             losses.append(loss.detach())
             kls.append(kl.detach())
-            gaps.append((old.raw - batch.engine_logprobs).abs())  # rounding error, unless the sync is broken
+            # Rounding error, unless the sync is broken. It is reported on the scale of temperature 1.
+            ours, scale = (old.tempered, config.temperature) if cap else (old.raw, 1.0)
+            gaps.append(scale * (ours - batch.engine_logprobs)[~batch.is_stale].abs())
         grad_norms.append(clip_and_step(optimizer))
 
     return {

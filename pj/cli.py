@@ -11,7 +11,7 @@ from pj.runtime.errors import exit_on_user_error
 
 JUDGE_OPTIONS = (
     *("prompts", "max_pixels", "max_response_tokens"),
-    *("base", "base_adapter", "engine", "engine_memory", "tensor_parallel", "max_prompt_tokens"),
+    *("base", "base_adapter", "engine", "engine_memory", "tensor_parallel", "max_prompt_tokens", "stop_loops"),
     *("endpoint", "concurrency", "timeout", "retries"),
 )
 
@@ -64,6 +64,7 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
         "--tensor_parallel", type=positive_int, help="GPUs per vLLM engine (default: as in training, or else 1)"
     )
     local.add_argument("--max_prompt_tokens", type=positive_int, help="skip longer cases (default: 16384)")
+    local.add_argument("--stop_loops", action="store_true", help="cut off a reply that keeps repeating itself")
 
     server = parser.add_argument_group("an OpenAI-compatible server (the key comes from OPENAI_API_KEY)")
     server.add_argument("--endpoint", metavar="URL", help="such as http://localhost:8000/v1")

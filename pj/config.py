@@ -72,6 +72,12 @@ class Config:
     offload_reference: bool = False  # keep the reference model in host memory
     offload_optimizer: bool = False  # keep Adam's moments in host memory
 
+    # Less waiting for the longest sample. These change the result
+    carry_over: int = 0  # groups in flight beyond prompts_per_step; unfinished ones continue in the next step
+    max_staleness: int = 4  # the most steps that a carried group may wait before it is trained on
+    importance_cap: float | None = None  # weight each token's loss by min(old probability / sampler's, this)
+    stop_loops: bool = False  # cut off a sample that keeps repeating itself
+
     # SFT before GRPO, for models that don't produce the verdict format on their own
     warmup_steps: int = 0
     warmup_data: str | None = None  # None: train_data. The target is a row's `completion`, or else the bare format
@@ -91,6 +97,11 @@ class Config:
             raise UserError(
                 f"prompts_per_step = {self.prompts_per_step} is not a multiple of "
                 f"prompts_per_update = {self.prompts_per_update}: change one of them"
+            )
+        if self.carry_over > self.max_staleness * self.prompts_per_step:
+            raise UserError(
+                f"carry_over = {self.carry_over} groups can't all be trained on within max_staleness = "
+                f"{self.max_staleness} steps of {self.prompts_per_step}: lower carry_over, or raise max_staleness"
             )
 
     def subset(self, kind: type[T]) -> T:
@@ -120,6 +131,8 @@ LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("max_prompt_tokens max_response_tokens micro_batch_tokens warmup_batch_size", lambda n: n >= 1, "1 or more"),
     ("keep_checkpoints tensor_parallel", lambda n: n >= 1, "1 or more"),
     ("seed max_steps top_k lr kl_coef lora_rank warmup_steps warmup_lr", lambda n: n >= 0, "0 or more"),
+    ("carry_over max_staleness", lambda n: n >= 0, "0 or more"),
+    ("importance_cap", lambda cap: cap >= 1, "1 or more, since a token from the current weights has weight 1"),
     ("lora_alpha", lambda alpha: alpha > 0, "more than 0"),
     ("group_size", lambda n: n >= 2, "2 or more, since a sample is compared with the rest of its group"),
     ("temperature", lambda t: t >= 0.01, "0.01 or more, since greedy samples are all alike"),

@@ -27,3 +27,8 @@ def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """[N] the k3 estimate of KL(policy || reference) for each token: exp(d) - d - 1, which is never negative."""
     d = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (d.expm1() - d).clamp(max=MAX_KL)
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """[N] truncated importance sampling, for a sampler that had older weights or rounds differently. Off by default."""
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)

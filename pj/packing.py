@@ -28,7 +28,9 @@ MAX_MASK_SIZE = 2**22  # queries x keys of one segment
 @dataclass
 class Sample:
     tokens: list[int]  # with the stop token, if it got that far
-    logprobs: list[float]  # the engine's, at temperature 1 and unfiltered. Only to check the sync
+    logprobs: list[float]  # the engine's, before top-k and top-p: for engine_gap, and for importance_cap
+    finished: bool = False
+    stale_tokens: int = 0  # with carry_over, how many of the first tokens came from older weights
     text: str = ""
     reward: float = 0.0
     advantage: float = 0.0
@@ -39,7 +41,9 @@ class Group:
     prompt: Prompt  # tokens (a run of placeholders for each image), their positions, and the images' pixels
     samples: list[Sample] = field(default_factory=list)
     case: Case = field(default_factory=Case)
-    index: int = 0  # its place among the step's cases, on all ranks
+    index: int = 0  # its place among the step's groups on all ranks: of those in flight, then of those trained on
+    number: int = 0  # its place in the whole run
+    first_step: int = 0  # the step that began to sample it
 
 
 @dataclass
@@ -94,6 +98,7 @@ class Batch:
     targets: Tensor  # [N] the response tokens
     advantages: Tensor  # [N] each sample's, repeated for all its tokens
     engine_logprobs: Tensor  # [N]
+    is_stale: Tensor  # [N]
 
 
 def pack(groups: Sequence[Group]) -> Batch:
@@ -140,4 +145,5 @@ def pack(groups: Sequence[Group]) -> Batch:
         targets=indices([token for sample in samples for token in sample.tokens]),
         advantages=torch.tensor([sample.advantage for sample in samples for _ in sample.tokens], device=device),
         engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),
+        is_stale=indices([i < sample.stale_tokens for sample in samples for i in range(len(sample.tokens))]).bool(),
     )

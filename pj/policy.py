@@ -24,7 +24,7 @@ HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocab
 
 class Logprobs(NamedTuple):
     tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
-    raw: Tensor  # [N] at temperature 1 and without a gradient: what the engines report
+    raw: Tensor  # [N] at temperature 1 and without a gradient: to compare with the engine's
 
     def detach(self) -> "Logprobs":
         return Logprobs(self.tempered.detach(), self.raw)

@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 
 import evaluate
 from pj.config import Config
+from pj.engines import Job
+from pj.packing import Sample
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
@@ -103,6 +105,16 @@ def assert_whole_steps(run, rounding=1e-5):
 def checksum(completion, target):
     """A reward that varies within groups even for a model that writes noise."""
     return zlib.crc32(completion.encode()) % 7 / 6
+
+
+def generate(engine, prompts, seeds, sampling):
+    """For each prompt, a finished sample per seed."""
+    groups = [
+        [Job(prompt, seed, sampling, Sample([], [])) for seed in row]
+        for prompt, row in zip(prompts, seeds, strict=True)
+    ]
+    list(engine.decode([job for group in groups for job in group]))
+    return [[job.sample for job in group] for group in groups]
 
 
 def log_encoded_images(path):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pj.runtime.errors import UserError
 
@@ -18,6 +18,11 @@ if TYPE_CHECKING:  # a judge on a server needs Sampling, but no torch
 
 CPU_CACHE_BYTES = 2**30  # the KV cache's size on a CPU
 
+# A sample is in a loop if it ends in one block of tokens, repeated so often and over so many tokens in all.
+LOOP_REPEATS, LOOP_TOKENS = 5, 128
+MAX_LOOP_PERIOD = 1024  # tokens
+LOOP_CHECK_EVERY = 32  # tokens
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -25,23 +30,50 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    stop_loops: bool = False
     schema: str | None = None  # a JSON Schema for the reply, which vLLM and many servers enforce
 
 
-class Job(NamedTuple):
-    name: str  # comes back with the sample
+@dataclass
+class Job:
+    """A sample for an engine to extend in place. It may have tokens already."""
+
     prompt: Prompt
     seed: int
+    sampling: Sampling
+    sample: Sample
+    name: str = ""  # for the caller's own use
+
+    def append(self, token: int, logprob: float, stop_tokens: set[int]) -> None:
+        sample, sampling = self.sample, self.sampling
+        sample.tokens.append(token)
+        sample.logprobs.append(logprob)
+        sample.finished = token in stop_tokens or len(sample.tokens) >= sampling.max_tokens
+        if sampling.stop_loops and len(sample.tokens) % LOOP_CHECK_EVERY == 0:
+            sample.finished |= is_looping(sample.tokens)
+
+
+def is_looping(tokens: list[int]) -> bool:
+    for period in range(1, min(MAX_LOOP_PERIOD, len(tokens) // LOOP_REPEATS) + 1):
+        if tokens[-1] == tokens[-1 - period]:  # a quick test, which most periods fail
+            span = max(LOOP_TOKENS, LOOP_REPEATS * period)
+            if span <= len(tokens) and tokens[-span:-period] == tokens[period - span :]:
+                return True
+    return False
 
 
 class Engine(Protocol):
     encoder: PromptEncoder
 
-    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
-        """For each prompt, one sample per seed. Every rank must call this. Raises Stopped soon after a signal."""
+    def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:
+        """Run a decoding pass at each iteration, and yield the jobs that it finished. Every rank must call this.
 
-    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
-        """Pull jobs lazily, and yield each sample as it ends. All ranks of one engine must pass the same jobs."""
+        If `pausable`, the caller may close the generator early, and unfinished samples keep their tokens so far.
+        Raises Stopped soon after a signal.
+        """
+
+    def stream(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """Pull jobs lazily, and yield each as it finishes. All ranks of one engine must pass the same jobs."""
 
     def sleep(self) -> None:
         """Give the memory to the trainer, weights included. Only `sync` may follow."""
@@ -72,15 +104,18 @@ def start_engine(
     memory: float,
     tensor_parallel: int = 1,
     will_sync: bool = False,
+    logprob_temperature: float = 1.0,
 ) -> Engine:
     """`max_length` and `max_images` bound one prompt with its sample; `memory` is the engine's share of the GPU.
 
     `will_sync` promises a sync before the first sample, which spares vLLM reading weights that would be replaced.
+    Samples' log-probs are reported at `logprob_temperature`, whatever temperature they are drawn at.
     """
     if choose_engine(name) == "vllm":
         from pj.engines.vllm_engine import VllmEngine
 
-        return VllmEngine(weights, encoder, max_length, max_images, memory, tensor_parallel, will_sync)
+        settings = (will_sync, logprob_temperature)
+        return VllmEngine(weights, encoder, max_length, max_images, memory, tensor_parallel, *settings)
     from pj.engines.torch_engine import TorchEngine
 
-    return TorchEngine(weights, encoder, memory)
+    return TorchEngine(weights, encoder, memory, logprob_temperature)

@@ -1,7 +1,8 @@
 """The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby, islice
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from pj.engines import CPU_CACHE_BYTES, Job, Sampling
 from pj.models.layers import empty_model, engine_weights
-from pj.models.prompt import Prompt, PromptEncoder
+from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample, pack
+from pj.packing import Group, pack
 from pj.policy import encode_images, hidden_states
 from pj.runtime import devices
 from pj.runtime.watchdog import Stopped, stop_requested
@@ -79,9 +80,11 @@ def pick_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
 class TorchEngine:
     """Holds the whole model on each rank: ranks finish at different times, so they can't gather shards together."""
 
-    def __init__(self, weights: StoredWeights, encoder: PromptEncoder, memory: float) -> None:
+    def __init__(
+        self, weights: StoredWeights, encoder: PromptEncoder, memory: float, logprob_temperature: float = 1.0
+    ) -> None:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
-        self.encoder = encoder
+        self.encoder, self.logprob_temperature = encoder, logprob_temperature
         text, itemsize = self.model.config.text_config, devices.compute_dtype().itemsize
         head_dim = self.model.get_decoder().layers[0].self_attn.head_dim
         self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_dim)
@@ -101,63 +104,52 @@ class TorchEngine:
         for name, weight in weights:
             _set_weight(self.model.get_parameter(name), _engine_copy(weight))
 
-    @devices.timed("generate")
-    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
-        groups = [Group(prompt, [Sample([], []) for _ in row]) for prompt, row in zip(prompts, seeds, strict=True)]
-        list(self._sample(groups, list(chain(*seeds)), sampling))
-        return [group.samples for group in groups]
-
-    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
-        for first in jobs:
-            batch = [first, *islice(jobs, max(0, min(MAX_JOBS, self.cache_tokens // len(first.prompt.tokens)) - 1))]
-            groups = [Group(job.prompt, [Sample([], [])]) for job in batch]
-            for index in self._sample(groups, [job.seed for job in batch], sampling):
-                yield batch[index].name, groups[index].samples[0]
-
     @torch.no_grad()
-    def _sample(self, groups: list[Group], seeds: list[int], sampling: Sampling) -> Iterator[int]:
-        """Fill the groups' empty samples, one seed each. Yields each sample's flat index as it ends."""
-        index_of = {id(sample): n for n, sample in enumerate(s for group in groups for s in group.samples)}
+    def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:
         # Most samples end long before the limit, so the cache is sized for one chunk of tokens at a time. Unfinished
         # samples continue in a longer chunk, with their tokens so far prefilled as part of the prompt.
-        waiting, steps = groups, range(min(FIRST_CHUNK_TOKENS, sampling.max_tokens))
-        while waiting and steps:
-            longest = max(len(group.prompt.tokens) for group in waiting) + len(steps)
-            max_rows = min(MAX_ROWS, self.cache_tokens // longest)
-            for part in _batches([len(group.samples) for group in waiting], max_rows):
-                draws = [_draws(seeds[index_of[id(s)]], steps) for group in waiting[part] for s in group.samples]
-                for ended in self._decode(waiting[part], torch.stack(draws).to(devices.device()), sampling):
-                    yield index_of[id(ended)]
-            steps = range(steps.stop, min(4 * steps.stop, sampling.max_tokens))
-            unfinished = [
-                (g.prompt, s) for g in groups for s in g.samples if steps and not self.encoder.stopped(s.tokens)
-            ]
-            waiting = [Group(prompt.followed_by(sample.tokens), [sample]) for prompt, sample in unfinished]
+        decoded = 0
+        while waiting := [job for job in jobs if not job.sample.finished]:
+            most_left = max(job.sampling.max_tokens - len(job.sample.tokens) for job in waiting)
+            steps = min(3 * decoded or FIRST_CHUNK_TOKENS, most_left)
+            longest = max(len(job.prompt.tokens) + len(job.sample.tokens) for job in waiting) + steps
+            shared = groupby(waiting, lambda job: id(job.sample if job.sample.tokens else job.prompt))
+            groups = [list(group) for _, group in shared]  # each has one prefill
+            for part in _batches(list(map(len, groups)), min(MAX_ROWS, self.cache_tokens // longest)):
+                yield from self._decode_chunk(groups[part], steps)
+            decoded += steps
 
-    def _decode(self, groups: list[Group], draws: Tensor, sampling: Sampling) -> Iterator[Sample]:
-        """Extend each sample until it has used its row of `draws` [rows, steps]. Yields those that end, as they do."""
-        device, steps = devices.device(), draws.shape[1]
-        samples = [sample for group in groups for sample in group.samples]
+    def stream(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        for first in jobs:
+            batch = [first, *islice(jobs, max(0, min(MAX_JOBS, self.cache_tokens // len(first.prompt.tokens)) - 1))]
+            yield from chain.from_iterable(self.decode(batch))
+
+    def _decode_chunk(self, job_groups: list[list[Job]], steps: int) -> Iterator[list[Job]]:
+        device, jobs = devices.device(), list(chain(*job_groups))
+        groups = [Group(g[0].prompt.followed_by(g[0].sample.tokens), [job.sample for job in g]) for g in job_groups]
         prompts = [group.prompt for group in groups for _ in group.samples]
         cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], steps)
         hidden = self._prefill(groups, cache)  # [rows, D]
         positions = torch.tensor([prompt.next_position for prompt in prompts], device=device)
         axes, text_model = len(prompts[0].positions), self.model.get_decoder()
-        active = torch.arange(len(samples), device=device)  # which sample each row of the cache holds
+        draws = torch.stack([_draws(job, steps) for job in jobs]).to(device)  # [rows, steps]
+        rules = [replace(job.sampling, max_tokens=0) for job in jobs]  # as validation's are greedy, they may differ
+        distinct = list(dict.fromkeys(rules))
+        rule_of = torch.tensor([distinct.index(rule) for rule in rules], device=device)
+        active = torch.arange(len(jobs), device=device)  # which job each row of the cache holds
 
         for step in range(steps):
             if stop_requested():
                 raise Stopped
             logits = self.model.lm_head(hidden).float()
-            tokens = pick_tokens(logits, draws[active, step], sampling)
-            logprobs = -F.cross_entropy(logits, tokens, reduction="none")
-            finished = []
-            for index, token, logprob in zip(active.tolist(), tokens.tolist(), logprobs.tolist(), strict=True):
-                samples[index].tokens.append(token)
-                samples[index].logprobs.append(logprob)
-                finished.append(token in self.encoder.stop_tokens or len(samples[index].tokens) == sampling.max_tokens)
-                if finished[-1]:
-                    yield samples[index]
+            picks = torch.stack([pick_tokens(logits, draws[active, step], rule) for rule in distinct])
+            tokens = picks.gather(0, rule_of[active][None])[0]
+            logprobs = -F.cross_entropy(logits.div_(self.logprob_temperature), tokens, reduction="none")
+            running = [jobs[index] for index in active.tolist()]
+            for job, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
+                job.append(token, logprob, self.encoder.stop_tokens)
+            yield [job for job in running if job.sample.finished]
+            finished = [job.sample.finished for job in running]
             if all(finished) or step == steps - 1:
                 break
             if any(finished):
@@ -201,9 +193,10 @@ def _set_weight(parameter: nn.Parameter, value: Tensor) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))
 
 
-def _draws(seed: int, steps: range) -> Tensor:
+def _draws(job: Job, steps: int) -> Tensor:
     """Each sample has its own random numbers, so its text doesn't depend on what else is in the batch."""
-    return torch.rand(steps.stop, generator=torch.Generator().manual_seed(seed))[steps.start :]
+    used = len(job.sample.tokens)
+    return torch.rand(used + steps, generator=torch.Generator().manual_seed(job.seed))[used:]
 
 
 def _batches(sizes: list[int], limit: int) -> Iterator[slice]:

@@ -3,21 +3,21 @@
 `engine = "torch"` replaces it by torch_engine.py, which does the same in plain PyTorch.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pj.engines import Job, Sampling
-from pj.engines.vllm_support import engine_input, load_weights, start_llm
+from pj.engines import Job
+from pj.engines.vllm_support import divide_logits, drain, engine_input, load_weights, start_llm
 from pj.models.layers import engine_weights
-from pj.models.prompt import Prompt, PromptEncoder
+from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Sample
 from pj.runtime import devices, ranks
+from pj.runtime.ranks import seed_for
 from pj.runtime.watchdog import Stopped, stop_requested
 
 # isort: split
@@ -25,7 +25,7 @@ from pj.runtime.watchdog import Stopped, stop_requested
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 STOP_CHECK_EVERY = 8  # decoding passes
-MAX_RUNNING = 320  # samples decoded at once: a whole step of the paper's
+MAX_RUNNING = 320  # samples decoded at once: a whole step of the paper's, even on one engine
 MAX_JOBS = 256  # requests in flight while judging, since vLLM holds the images of all of them
 
 
@@ -41,8 +41,10 @@ class VllmEngine:
         memory: float,
         tensor_parallel: int,
         will_sync: bool,
+        logprob_temperature: float,
     ) -> None:
         self.encoder, self.asleep, self.peers, self.request_ids = encoder, False, None, count()
+        self.jobs: dict[str, Job] = {}  # unfinished ones by vLLM's request id, of all calls under way
         if tensor_parallel > 1:
             self.peers, _ = torch.distributed.new_subgroups(tensor_parallel, timeout=devices.TIMEOUT, backend="gloo")
         self.llm = start_llm(
@@ -59,29 +61,28 @@ class VllmEngine:
             logprobs_mode="raw_logprobs",  # before temperature, top-k and top-p
             seed=0,
         )
+        self.logprob_temperature = logprob_temperature
+        divide_logits(self.llm, logprob_temperature)  # so that "raw" log-probs are at that temperature
         if weights.adapters and not will_sync:
             self.sync(engine_weights(weights))
 
-    @devices.timed("generate")
-    def generate(self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], sampling: Sampling) -> list[list[Sample]]:
-        """For each prompt, one sample per seed."""
+    def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:
+        """Extend the jobs' samples in place, by one decoding pass per iteration. Yields the jobs that it finished."""
+        jobs = [job for job in jobs if not job.sample.finished]
         # vLLM takes a prompt's images and runs the same processor itself, or else takes a frozen tower's features.
-        prompts = [replace(prompt, pixels=[]) for prompt in prompts]  # so the engine's other ranks aren't sent these
-        # One request per sample: vLLM's own `n` would seed them seed, seed + 1, ...
-        requests = [(prompt, seed) for prompt, group in zip(prompts, seeds, strict=True) for seed in group]
-        mine = [Job(f"{ranks.rank()}/{n}", prompt, seed) for n, (prompt, seed) in enumerate(requests)]
-        jobs = self._gather_from_peers(mine)
-        by_name = dict(self._run(iter(jobs), sampling, max_in_flight=len(jobs)))
-        samples = (by_name[job.name] for job in mine)
-        return [list(islice(samples, len(group))) for group in seeds]
+        sent = [(ranks.rank(), [replace(job, prompt=replace(job.prompt, pixels=[])) for job in jobs])]
+        # Of the engine's other ranks' jobs, this one decodes copies. Its own must be the originals.
+        jobs = [job for rank, its in self._gather_from_peers(sent) for job in (jobs if rank == ranks.rank() else its)]
+        yield from self._run(iter(jobs), max_in_flight=len(jobs), pausable=pausable)
 
-    def stream(self, jobs: Iterator[Job], sampling: Sampling) -> Iterator[tuple[str, Sample]]:
-        """For judging, not training: takes jobs as there is room, and yields each sample as it ends."""
-        return self._run(jobs, sampling, max_in_flight=MAX_JOBS)
+    def stream(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """For judging, not training: takes jobs as there is room, and yields each as it finishes."""
+        return chain.from_iterable(self._run(jobs, max_in_flight=MAX_JOBS, pausable=False))
 
     @devices.timed("sync")
     def sleep(self) -> None:
         """Free the GPU for the update."""
+        drain(self.llm)
         self.llm.sleep(level=2)  # drops the weights too, since new ones are coming
         self.asleep = True
 
@@ -100,52 +101,52 @@ class VllmEngine:
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self.llm.llm_engine.reset_encoder_cache()
 
-    def _run(self, jobs: Iterator[Job], sampling: Sampling, max_in_flight: int) -> Iterator[tuple[str, Sample]]:
-        """What LLM.generate does, but with a limit on the requests in flight, and a signal can stop it."""
-        running: dict[str, tuple[str, list[int]]] = {}  # a request's name and tokens, by vLLM's id
-        for step in count():
-            for job in islice(jobs, max_in_flight - len(running)):
-                prompt = engine_input(job.prompt, self.encoder.family, self.llm.renderer)
-                request_id = str(next(self.request_ids))
-                self.llm.llm_engine.add_request(request_id, prompt, self._sampling_params(sampling, job.seed))
-                running[request_id] = job.name, job.prompt.tokens
-            if not running:
-                return
-            if step % STOP_CHECK_EVERY == 0 and any(self._gather_from_peers([stop_requested()])):
-                raise Stopped
-            for output in self.llm.llm_engine.step():
-                if output.finished and output.request_id in running:  # an interrupted call leaves its requests behind
-                    name, tokens = running.pop(output.request_id)
-                    yield name, _to_sample(tokens, output)
+    def _run(self, jobs: Iterator[Job], max_in_flight: int, pausable: bool) -> Generator[list[Job], None, None]:
+        running: dict[str, Job] = {}  # one request per sample: `n` would seed them s, s + 1, ...
+        try:
+            for step in count():
+                for job in islice(jobs, max_in_flight - len(running)):
+                    request_id = str(next(self.request_ids))
+                    running[request_id] = self.jobs[request_id] = job
+                    prompt = engine_input(job.prompt, job.sample.tokens, self.encoder.family, self.llm.renderer)
+                    self.llm.llm_engine.add_request(request_id, prompt, self._sampling_params(job, pausable))
+                if not running:
+                    return
+                if step % STOP_CHECK_EVERY == 0 and any(self._gather_from_peers([stop_requested()])):
+                    raise Stopped
+                for output in self.llm.llm_engine.step():
+                    self._extend(output)
+                yield [running.pop(key) for key, job in list(running.items()) if job.sample.finished]
+        finally:
+            self._forget(list(running))
+
+    def _extend(self, output: Any) -> None:
+        job, [new] = self.jobs[output.request_id], output.outputs
+        for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
+            job.append(token, logprobs[token].logprob, self.encoder.stop_tokens)
+        job.sample.finished |= output.finished  # the context may be full
+        if job.sample.finished:  # vLLM doesn't know, if stop_loops has ended it
+            self._forget([output.request_id])
+
+    def _forget(self, request_ids: list[str]) -> None:
+        self.llm.llm_engine.abort_request([key for key in request_ids if self.jobs.pop(key, None)])
 
     def _gather_from_peers(self, items: list[Any]) -> list[Any]:
         return ranks.all_gather(items, self.peers) if self.peers else items
 
-    def _sampling_params(self, sampling: Sampling, seed: int) -> SamplingParams:
+    def _sampling_params(self, job: Job, pausable: bool) -> SamplingParams:
         """The sampler: temperature, then top-k, then top-p. A new setting goes here, and in the Sampling dataclass."""
+        sampling, written = job.sampling, len(job.sample.tokens)
         return SamplingParams(
-            temperature=sampling.temperature,
+            temperature=sampling.temperature / self.logprob_temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
-            max_tokens=sampling.max_tokens,
-            seed=seed,
+            max_tokens=sampling.max_tokens - written,
+            seed=seed_for(job.seed, written) if written else job.seed,  # or it would draw the same numbers again
             ignore_eos=True,  # for the stop tokens below: those of the tokenizer and the generation config
             stop_token_ids=sorted(self.encoder.stop_tokens),
             logprobs=0,  # of the sampled token alone
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if pausable or sampling.stop_loops else RequestOutputKind.FINAL_ONLY,
             structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,
         )
-
-
-def _to_sample(prompt_tokens: list[int], output: Any) -> Sample:
-    if list(output.prompt_token_ids) != prompt_tokens:
-        raise RuntimeError(
-            f"vLLM expanded a prompt to {len(output.prompt_token_ids)} tokens that differ from the trainer's "
-            f"{len(prompt_tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
-        )
-    completion = output.outputs[0]
-    logprobs = [
-        options[token].logprob for token, options in zip(completion.token_ids, completion.logprobs, strict=True)
-    ]
-    return Sample(list(completion.token_ids), logprobs)

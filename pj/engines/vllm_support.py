@@ -34,6 +34,7 @@ if not torch.distributed.is_initialized():
 
 from vllm import LLM
 from vllm.inputs import mm_input
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -76,7 +77,31 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
     return llm
 
 
-def engine_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
+def divide_logits(llm: LLM, temperature: float) -> None:
+    """In the model itself, since vLLM can't report log-probs after the temperature and before top-k and top-p."""
+    [heads] = llm.apply_model(lambda model: [m for m in model.modules() if isinstance(m, LogitsProcessor)])
+    for head in heads if temperature != 1 else ():  # in fp32, as bf16 would merge logits that are close
+        head.register_forward_hook(lambda _, __, logits: None if logits is None else logits.float() / temperature)
+
+
+def drain(llm: LLM) -> None:
+    """Finish the pass that vLLM has scheduled ahead, so that the next step's passes are the same after a resume."""
+    while llm.llm_engine.engine_core.engine_core.batch_queue:
+        llm.llm_engine.step()
+
+
+def engine_input(prompt: Prompt, sampled: list[int], family: Family, renderer: Any) -> Any:
+    """`sampled` is added after the images are expanded, so that a sampled image token stays an ordinary token."""
+    request = _prompt_input(prompt, family, renderer)
+    if list(request["prompt_token_ids"]) != prompt.tokens:
+        raise RuntimeError(
+            f"vLLM expanded a prompt to {len(request['prompt_token_ids'])} tokens that differ from the trainer's "
+            f"{len(prompt.tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
+        )
+    return request | {"prompt_token_ids": prompt.tokens + sampled}
+
+
+def _prompt_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
     """The prompt with its images, or with a frozen tower's cached features, so that vLLM skips its own tower."""
     if not prompt.features:
         images = {"image": prompt.images} if prompt.images else {}

@@ -29,6 +29,7 @@ class Options:
     max_response_tokens: int | None
     max_pixels: int | None
     prompts: str | None
+    stop_loops: bool
     verdict_format: str
     restricted_images: Path | None
 
@@ -93,7 +94,7 @@ class Benchmark:
     def _settings(self, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
         """The settings that decide whether these judgments are comparable with others."""
         settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
-        settings |= {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts")}
+        settings |= {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts", "stop_loops")}
         if self.name == "perception":
             settings["in_pairs"] = self.in_pairs
         elif self.name != "mllm-judge":

@@ -31,7 +31,13 @@ from pj.runtime.errors import UnusableRow, UserError, first_line
 REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
 TASKS = ("score", "pair", "batch")
 IMAGE_SIDE, SEEDS, TEMPERATURE = 448, (0, 1, 2), 1.0
-PROTOCOL: dict[str, Any] = {"temperature": TEMPERATURE, "max_tokens": PAPER_MAX_TOKENS, "limit": None, "refused": []}
+PROTOCOL: dict[str, Any] = {
+    "temperature": TEMPERATURE,
+    "max_tokens": PAPER_MAX_TOKENS,
+    "limit": None,
+    "stop_loops": False,
+    "refused": [],
+}
 DATASETS, MIN_ROWS = 14, 1000  # a run with fewer data sets, or fewer rows in a task, is a subset
 DESCRIPTIONS = {
     "score/pearson": "Correlation with human scores, over all rows pooled.",

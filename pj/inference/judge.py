@@ -57,6 +57,7 @@ class Judge:
         max_pixels: int | None = None,
         max_prompt_tokens: int = 16384,
         max_response_tokens: int | None = None,
+        stop_loops: bool = False,
         concurrency: int = 16,
         timeout: float = 1800,
         retries: int = 5,
@@ -76,12 +77,14 @@ class Judge:
             judge_config = weights.judge_config()
             longest = max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
             placement = (engine, engine_memory, tensor_parallel, self.run.get("tensor_parallel", 1))
-            model = LocalModel(weights, *placement, max_pixels, max_prompt_tokens, longest)
+            model = LocalModel(weights, *placement, max_pixels, max_prompt_tokens, longest, stop_loops)
         else:
             from pj.inference.server import ServerModel
 
             if base or base_adapter:
                 raise UserError("--base and --base_adapter are for a local adapter: a server has its own weights")
+            if stop_loops:
+                raise UserError("--stop_loops is for a local model. On a server, lower --max_response_tokens instead")
             model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
             if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
                 from pj.models.weights import describe_served

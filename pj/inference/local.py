@@ -12,6 +12,7 @@ from pj.inference.calls import Call, Reply
 from pj.models.layers import engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, content_digest, read_model_config, tensor_parallel_sizes
+from pj.packing import Sample
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UnusableRow, UserError
 
@@ -29,6 +30,7 @@ class LocalModel:
         max_pixels: int | None,
         max_prompt_tokens: int,
         max_response_tokens: int,
+        stop_loops: bool,
     ) -> None:
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
         if tensor_parallel is None:  # the largest size that fits these ranks, up to the training run's
@@ -48,7 +50,8 @@ class LocalModel:
         self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"))
         self.has_judge_config, self.always_thinks = bool(judge_config), self.encoder.template_opens_thinking()
         folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
-        self.identity = f"{content_digest(folders)} {max_pixels}"
+        self.identity = f"{content_digest(folders)} {max_pixels}{' stop_loops' if stop_loops else ''}"
+        self.stop_loops = stop_loops
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
             _vllm.register(self)
@@ -59,17 +62,20 @@ class LocalModel:
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
         unusable: list[Reply] = []
-        lengths: dict[str, int] = {}
-        jobs = self._jobs(calls, unusable, lengths)
+        sampling = replace(
+            sampling,
+            max_tokens=min(sampling.max_tokens, self.encoder.context_length),
+            stop_loops=self.stop_loops,
+            schema=None if self.always_thinks else sampling.schema,  # constrained decoding would forbid thinking
+        )
+        jobs = self._jobs(calls, sampling, unusable)
         first = list(islice(jobs, 1))
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
-            schema = None if self.always_thinks else sampling.schema  # constrained decoding would forbid thinking
-            capped = replace(sampling, max_tokens=min(sampling.max_tokens, self.encoder.context_length), schema=schema)
-            for key, sample in self._engine().stream(chain(first, jobs), capped):
-                text = self.encoder.decode(sample.tokens)
-                is_thinking = (self.always_thinks or self._opens_thinking(calls[key])) and "</think>" not in text
-                is_complete = self.encoder.stopped(sample.tokens) and not is_thinking
-                yield Reply(text, is_complete, tokens=(lengths.pop(key), len(sample.tokens)), key=key)
+            for job in self._engine().stream(chain(first, jobs)):
+                text = self.encoder.decode(tokens := job.sample.tokens)
+                is_thinking = (self.always_thinks or self._opens_thinking(calls[job.name])) and "</think>" not in text
+                is_complete = self.encoder.stopped(tokens) and not is_thinking
+                yield Reply(text, is_complete, tokens=(len(job.prompt.tokens), len(tokens)), key=job.name)
                 while unusable:
                     yield unusable.pop()
         yield from unusable
@@ -87,8 +93,8 @@ class LocalModel:
         self._torch_engine = self._torch_engine or self.start(self.max_length)
         return self._torch_engine
 
-    def _jobs(self, calls: dict[str, Call], unusable: list[Reply], lengths: dict[str, int]) -> Iterator[Job]:
-        """Lazy, so that images are loaded only when the engine has room. Fills `unusable` and `lengths`."""
+    def _jobs(self, calls: dict[str, Call], sampling: Sampling, unusable: list[Reply]) -> Iterator[Job]:
+        """Lazy, so that images are loaded only when the engine has room. Fills `unusable`."""
         for key, call in calls.items():
             try:
                 prompt = self.encoder.encode(call.messages, call.images, self._opens_thinking(call))
@@ -96,8 +102,7 @@ class LocalModel:
             except UnusableRow as reason:
                 unusable.append(Reply(error=str(reason), key=key))
             else:
-                lengths[key] = len(prompt.tokens)
-                yield Job(key, prompt, call.seed)
+                yield Job(prompt, call.seed, sampling, Sample([], []), name=key)
 
     def _opens_thinking(self, call: Call) -> bool:
         return call.open_thinking and self.has_judge_config

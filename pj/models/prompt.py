@@ -45,7 +45,7 @@ class Prompt:
 
     def followed_by(self, tokens: list[int]) -> "Prompt":
         positions = torch.cat([self.positions, self.positions_after(len(tokens))], dim=1)
-        return replace(self, tokens=self.tokens + tokens, positions=positions, unexpanded=self.unexpanded + tokens)
+        return replace(self, tokens=self.tokens + tokens, positions=positions)
 
 
 class PromptEncoder:

@@ -67,9 +67,9 @@ def once_per_node(work: Callable[[], T]) -> T:
 
 
 def all_mean(values: "Tensor") -> float:
-    """The mean of all elements on all ranks."""
+    """The mean of all elements on all ranks, or 0 if there are none."""
     totals, counts = zip(*all_gather([(values.sum().item(), values.numel())]), strict=True)
-    return sum(totals) / sum(counts)
+    return sum(totals) / max(1, sum(counts))
 
 
 def barrier() -> None:

@@ -8,6 +8,7 @@ import io
 import json
 import pickle
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,20 @@ from pj.models import lora
 from pj.models.families import name_in_memory
 from pj.models.prompt import THINK, PromptEncoder
 from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
+from pj.packing import Sample
 from pj.policy import Policy
+from pj.rollout import Carried
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
-from pj.runtime.storage import CHECKPOINT_FORMAT, atomic_folder, checkpoints_in, disk_error, write_json
+from pj.runtime.storage import (
+    CHECKPOINT_FORMAT,
+    atomic_folder,
+    atomic_write,
+    checkpoints_in,
+    disk_error,
+    read_stored,
+    write_json,
+)
 
 SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickled .metadata may load
     "torch.distributed.checkpoint.metadata": (
@@ -40,6 +51,7 @@ SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickle
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),  # its module in Python 3.13
 }
+CARRIED = "carried.json"  # the groups in flight
 MAX_FILE_BYTES = 2**31  # per exported shard: the most that rank 0 holds at once, unless one tensor is larger
 THINK_SWITCH = "{% if open_thinking and add_generation_prompt %}" + THINK + "{% endif %}"
 
@@ -48,13 +60,28 @@ def path_for(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08}"
 
 
-def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any]) -> None:
+def save(
+    checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any], carried: Sequence[Carried]
+) -> None:
     with atomic_folder(checkpoint) as partial:
         try:
             dcp.save(_state(policy, optimizer), checkpoint_id=partial)
         except dcp.CheckpointException as error:
             raise disk_error(checkpoint, _cause(error)) from None
         write_progress(partial, progress)
+        if ranks.is_main():
+            groups = [group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in carried]
+            with atomic_write(partial / CARRIED) as file:
+                file.write(json.dumps({"format": CHECKPOINT_FORMAT, "groups": groups}))
+
+
+def _stored(sample: Sample) -> dict[str, Any]:
+    return {"tokens": sample.tokens, "logprobs": sample.logprobs, "finished": sample.finished}
+
+
+def read_carried(checkpoint: Path) -> list[Carried]:
+    groups = read_stored(checkpoint / CARRIED, CHECKPOINT_FORMAT)["groups"]
+    return [Carried(**group | {"samples": [Sample(**sample) for sample in group["samples"]]}) for group in groups]
 
 
 def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None) -> None:

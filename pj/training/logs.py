@@ -14,9 +14,8 @@ import torch
 from pj.config import Config
 from pj.data.cases import Skipped
 from pj.models.prompt import PromptEncoder
-from pj.packing import Group
 from pj.reward import parse_scores
-from pj.rollout import target_of
+from pj.rollout import Rollout, target_of
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, excerpt, first_line
 from pj.runtime.storage import catch_disk_errors
@@ -107,13 +106,14 @@ class Logs:
 
 @devices.timed("reward")
 def describe_rollouts(
-    step: int, groups: list[Group], encoder: PromptEncoder, config: Config
+    step: int, rollout: Rollout, encoder: PromptEncoder, config: Config
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """All ranks' samples as lines of rollouts.jsonl, in the step's order, and their metrics."""
-    samples = [(group, sample) for group in groups for sample in group.samples]
+    samples = [(group, sample) for group in rollout.groups for sample in group.samples]
     mine: list[dict[str, Any]] = [
         {
             "step": step,
+            "first_step": group.first_step,
             "update": group.index // config.prompts_per_update,
             "group": group.index,
             "id": group.case.id,
@@ -127,12 +127,15 @@ def describe_rollouts(
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
     is_parsed = [parse_scores(sample.text, group.case.size) is not None for group, sample in samples]
+    stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
     metrics = {
         "reward": fmean(line["reward"] for line in lines),
         "parsed": fmean(ranks.all_gather(is_parsed)),
         "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
         "response_tokens": fmean(len(line["token_ids"]) for line in lines),
         "mixed_groups": len({line["group"] for line in lines if line["advantage"]}) / config.prompts_per_step,
+        "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
+        "stale_share": stale_tokens / sum(len(line["token_ids"]) for line in lines),
     }
     if not any(line["reward"] for line in lines):
         ranks.print0(

@@ -1,7 +1,7 @@
 """A run and its folder: its inputs, the step that it has reached, when it validates and saves, and how it resumes."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from pj.config import Config
-from pj.data.cases import read_system_messages
+from pj.data.cases import Case, read_system_messages
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file
-from pj.packing import Group
 from pj.policy import Policy
+from pj.rollout import Carried, Rollout, Validation
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
@@ -27,7 +27,7 @@ from pj.training.logs import ROLLOUTS, SKIPPED, Logs, describe_rollouts
 from pj.training.memory import plan_for_run
 from pj.training.sft import run_sft
 
-# These affect only a run's length, speed and logging. Changing any other key would make it a different run.
+# These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
     *("wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
@@ -85,7 +85,7 @@ class Run:
 
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
         self._keep_original_rows(data)
-        self.steps, self.validation_rows = data.steps, fingerprint(data.validation)
+        self.steps, self.validation, self.validation_rows = data.steps, data.validation, fingerprint(data.validation)
         self.inputs = {
             "training rows": fingerprint(data.train),
             "system messages": system_messages,
@@ -122,8 +122,10 @@ class Run:
         """Load the latest checkpoint, if any. The run keeps the policy and the optimizer to save them later."""
         self.policy, self.optimizer = policy, optimizer
         policy.feature_cache = self.feature_cache  # with what the SFT stage has encoded
+        self.carried: Sequence[Carried] = []
         if self.latest:
             checkpoint.load(self.latest, policy, optimizer)
+            self.carried = checkpoint.read_carried(self.latest) if self.config.carry_over else []
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
@@ -138,25 +140,33 @@ class Run:
                 self.logs.close()
                 raise
 
-    def remaining_steps(self, validate: Callable[[], dict[str, float]]) -> Iterator[int]:
-        """The caller does each step, and `record`s it."""
-        self.end_step(validate)  # step 0, or one whose validation was interrupted
+    def remaining_steps(
+        self, validate: Callable[[Sequence[Case]], dict[str, float]]
+    ) -> Iterator[tuple[int, Validation | None]]:
+        """The caller does each step and `record`s it. It validates the previous one as it samples, which ends that."""
         for step in range(self.step + 1, self.steps + 1):
+            # Validated again on resume, since other rows in a batch can change how the engine rounds.
+            is_due = self.validation and self.step % self.config.eval_every == 0
+            if not is_due:
+                self.end_step({})
+            elif self.step and self.unlogged is not None and self.step % self.config.save_every == 0:
+                self._save()  # now, since the next step may fail. `end_step` adds the validation
             devices.start_timing()
-            yield step
-            self.end_step(validate)
+            yield step, Validation(self.validation, self.end_step) if is_due else None
+        self.end_step(validate(self.validation) if self.validation and self.unlogged is not None else {})
 
-    def record(self, step: int, groups: list[Group], metrics: dict[str, float]) -> None:
-        rollouts, rollout_metrics = describe_rollouts(step, groups, self.encoder, self.config)
-        self.step, self.unlogged = step, rollout_metrics | metrics | devices.timing_metrics()
-        self.logs.append(ROLLOUTS, rollouts)
+    def record(self, step: int, rollout: Rollout, metrics: dict[str, float]) -> None:
+        lines, rollout_metrics = describe_rollouts(step, rollout, self.encoder, self.config)
+        self.step, self.carried = step, rollout.carried
+        self.unlogged = rollout_metrics | metrics | devices.timing_metrics()
+        self.logs.append(ROLLOUTS, lines)
 
-    def end_step(self, validate: Callable[[], dict[str, float]]) -> None:
-        """Validate if it is time, log, and save if it is time or the policy is the best so far."""
+    @devices.timed("save")  # not among the phases that a step reports
+    def end_step(self, val_metrics: dict[str, float]) -> None:
+        """Log the step, and save if it is time or the policy is the best so far."""
         if self.unlogged is None:
             return
-        is_last = self.step == self.steps
-        metrics = self.unlogged | (validate() if self.step % self.config.eval_every == 0 or is_last else {})
+        metrics, is_last = self.unlogged | val_metrics, self.step == self.steps
         if metrics:
             self.logs.add_metrics(self.step, self.steps, metrics)
         self.unlogged = None
@@ -203,7 +213,7 @@ class Run:
         if (target := self._checkpoint(self.step)) == self.latest:  # these weights are on disk already
             checkpoint.write_progress(target, progress)
         else:
-            checkpoint.save(target, self.policy, self.optimizer, progress)
+            checkpoint.save(target, self.policy, self.optimizer, progress, self.carried)
         self.latest = target
         checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
 

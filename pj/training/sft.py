@@ -8,7 +8,7 @@ from pj.balance import micro_batches
 from pj.config import Config
 from pj.data.answers import final_answer
 from pj.data.cases import Case, Skipped, chat_messages
-from pj.engines import Sampling
+from pj.engines import Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, tokens_per_rank
 from pj.models.features import FeatureCache
@@ -55,14 +55,15 @@ def _own_answer_target(own_answer: str, case: Case, *key: int | str) -> str:
 
 def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
     """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
-    encoder, rows, answers = engine.encoder, list(cases), []
+    encoder, rows, answers = engine.encoder, list(cases), list[tuple[int, str]]()
     for start in range(0, len(rows), size := GENERATION_BATCH * ranks.world_size()):
         mine = ranks.shard(rows[start : start + size])
         asked = [Case(question=cases[row].split_prompt().question + BRIEFLY, images=cases[row].images) for row in mine]
         prompts = [encoder.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
         policy.cache_image_features(prompts)
-        groups = engine.generate(prompts, [[0]] * len(mine), Sampling(OWN_ANSWER_TOKENS))
-        answers += [(row, _as_plain_text(encoder.decode(s.tokens))) for row, [s] in zip(mine, groups, strict=True)]
+        jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
+        list(engine.decode(jobs))
+        answers += zip(mine, (_as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
     return dict(ranks.all_gather(answers))
 
 

@@ -12,7 +12,7 @@ from support import noise, shared, small_config, write_lines
 from pj.data.cases import Case
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
-from pj.rollout import cases_for_step
+from pj.rollout import RolloutOptions, cases_at
 from pj.runtime.errors import UserError
 from pj.training.dataset import load_dataset
 
@@ -34,7 +34,8 @@ def verl_row(truth="BAC", **changes):
 
 
 def cases_for(data, step):
-    return cases_for_step(data.train, step, data.config.prompts_per_step, 0, data.config.reward == "pair")
+    size = data.config.prompts_per_step
+    return cases_at(data.train, range((step - 1) * size, step * size), data.config.subset(RolloutOptions))
 
 
 def dataset(models, path, **changes):

@@ -1,13 +1,17 @@
+from itertools import islice
+
 import plain
 import pytest
 import torch
 from small_models import FAMILIES
+from support import generate
 
 from pj.data.rows import read_cases
-from pj.engines import Sampling, torch_engine
+from pj.engines import Job, Sampling, torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
+from pj.packing import Sample
 from pj.runtime.ranks import seed_for
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.6, top_p=0.9, top_k=50)
@@ -33,7 +37,7 @@ def test_logprobs_equal_transformers_while_finished_samples_leave_the_batch(name
     engine, cases, prompts, seeds = engine_for(models(name), cases_file)
     passes = []
     engine.model.get_decoder().norm.register_forward_hook(lambda _, inputs, out: passes.append(out.shape[:2].numel()))
-    groups = engine.generate(prompts, seeds, SAMPLING)
+    groups = generate(engine, prompts, seeds, SAMPLING)
 
     model, processor = plain.load(models(name))
     for case, group in zip(cases, groups, strict=True):
@@ -49,29 +53,29 @@ def test_logprobs_equal_transformers_while_finished_samples_leave_the_batch(name
 
 def test_a_sample_depends_on_its_seed_and_not_on_the_batch(models, cases_file, monkeypatch):
     engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
-    together = tokens_of(engine.generate(prompts, seeds, SAMPLING))
+    together = tokens_of(generate(engine, prompts, seeds, SAMPLING))
     assert len({tuple(tokens) for group in together for tokens in group}) > 18  # of 24, despite the greedy default
-    assert tokens_of(engine.generate(prompts[::-1], seeds[::-1], SAMPLING)) == together[::-1]
+    assert tokens_of(generate(engine, prompts[::-1], seeds[::-1], SAMPLING)) == together[::-1]
     monkeypatch.setattr(torch_engine, "PREFILL_TOKENS", 1)
     monkeypatch.setattr(torch_engine, "MAX_ROWS", 7)
-    assert tokens_of(engine.generate(prompts, seeds, SAMPLING)) == together
+    assert tokens_of(generate(engine, prompts, seeds, SAMPLING)) == together
     monkeypatch.setattr(torch_engine, "FIRST_CHUNK_TOKENS", 2)
-    assert tokens_of(engine.generate(prompts, seeds, SAMPLING)) == together
-    assert engine.generate([], [], SAMPLING) == []
+    assert tokens_of(generate(engine, prompts, seeds, SAMPLING)) == together
+    assert generate(engine, [], [], SAMPLING) == []
 
 
 def test_a_high_token_limit_costs_no_cache_until_it_is_needed(models, cases_file, monkeypatch):
     engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
     sizes, cache = [], torch_engine.Cache
     monkeypatch.setattr(torch_engine, "Cache", lambda *args: sizes.append((len(args[1]), args[2])) or cache(*args))
-    engine.generate(prompts, seeds, Sampling(max_tokens=32768, temperature=1.0))
+    generate(engine, prompts, seeds, Sampling(max_tokens=32768, temperature=1.0))
     assert sizes == [(24, torch_engine.FIRST_CHUNK_TOKENS)]
 
 
 def test_greedy_equals_transformers_generate(models, cases_file):
     engine, cases, prompts, _ = engine_for(models("qwen3"), cases_file)
     model, processor = plain.load(models("qwen3"))
-    for case, prompt, [sample] in zip(cases, prompts, engine.generate(prompts, [[0]] * 8, Sampling(6)), strict=True):
+    for case, prompt, [sample] in zip(cases, prompts, generate(engine, prompts, [[0]] * 8, Sampling(6)), strict=True):
         output = model.generate(
             **plain.encode(processor, case), max_new_tokens=6, do_sample=False, repetition_penalty=1.0
         )
@@ -80,11 +84,11 @@ def test_greedy_equals_transformers_generate(models, cases_file):
 
 def test_sleep_frees_the_weights_and_sync_brings_them_back_tied(models, cases_file):
     engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
-    before = tokens_of(engine.generate(prompts, seeds, SAMPLING))
+    before = tokens_of(generate(engine, prompts, seeds, SAMPLING))
     engine.sleep()
     assert all(parameter.is_meta for parameter in engine.model.parameters())
     engine.sync((name, weight.detach()) for name, weight in plain.load(models("qwen3"))[0].named_parameters())
-    assert tokens_of(engine.generate(prompts, seeds, SAMPLING)) == before
+    assert tokens_of(generate(engine, prompts, seeds, SAMPLING)) == before
     assert engine.model.lm_head.weight is engine.model.get_input_embeddings().weight
 
 
@@ -103,3 +107,16 @@ def test_the_sampling_distribution(options, weights):
     logits, draws = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(10000, -1), torch.arange(10000) / 10000
     shares = pick_tokens(logits, draws, Sampling(1, **options)).bincount(minlength=4) / 10000
     assert shares.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=3e-4)
+
+
+def test_a_paused_sample_goes_on_as_if_it_had_not_paused_whatever_shares_its_batch(models, cases_file):
+    engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
+    rules = [SAMPLING, Sampling(5)] * 4
+    alone = [generate(engine, [p], [row[:1]], rule)[0][0] for p, row, rule in zip(prompts, seeds, rules, strict=True)]
+    jobs = [Job(p, row[0], rule, Sample([], [])) for p, row, rule in zip(prompts, seeds, rules, strict=True)]
+    assert len(list(islice(engine.decode(jobs, pausable=True), 3))) == 3 == max(len(j.sample.tokens) for j in jobs)
+    list(engine.decode(jobs))
+    for job, expected in zip(jobs, alone, strict=True):
+        assert job.sample.tokens == expected.tokens and job.sample.logprobs == pytest.approx(
+            expected.logprobs, abs=2e-5
+        )

@@ -1,6 +1,7 @@
 """The benchmark's sides must do the same job. Nothing here depends on how long they take."""
 
 import json
+import random
 from dataclasses import replace
 
 import plain
@@ -12,14 +13,16 @@ from transformers import TrainerCallback
 
 import bench
 import train
+from pj.config import Config, from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample, pack
 from pj.policy import PolicyOptions
+from pj.rollout import Sampler
 from pj.runtime import devices
-from tools.bench import arithmetic, eight_gpus, generation, own_step, passes, rows, workloads
-from tools.bench.workloads import Workload
+from tools.bench import arithmetic, carry_over, eight_gpus, generation, own_step, passes, rows, whole_run, workloads
+from tools.bench.workloads import Workload, write_inputs
 
 SMALL = Workload("qwen3-small", image_side=64, prompt_tokens=220, response_tokens=10, rows=4)
 
@@ -136,7 +139,7 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     figures = own_step.steps(SMALL, folder)
     # A tick for each time that a phase is entered, or returned to from one that is nested in it.
     laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
-    assert figures["phases"] == laps | {"prepare": 3, "idle": 2, "reward": 2, "update": 4, "sync": 2}
+    assert figures["phases"] == laps | {"prepare": 2, "idle": 2, "reward": 2, "update": 4, "sync": 2}
     assert figures["outside_share"] == pytest.approx(1 - 10 / 20)
 
 
@@ -156,6 +159,31 @@ def test_on_paper_equal_lengths_leave_no_rank_idle(monkeypatch):
     reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
     assert phases["idle"] == pytest.approx(0, abs=1e-9)
     assert phases["generate"] == pytest.approx(reading + 8 * (1500 * 8e9 + 4.3e12) / (0.35 * 989e12))
+
+
+def test_on_paper_a_run_of_equal_lengths_is_its_steps_and_validations(monkeypatch):
+    monkeypatch.setattr(whole_run, "TRAINING_CASES", 128)
+    monkeypatch.setattr(whole_run, "VALIDATION_CASES", 8)
+    assumed = eight_gpus.Assumed(sigma=0.0)
+    step, weights = sum(eight_gpus.step(assumed, random.Random(0)).values()), 2000 * 8e9 / 2.01e12
+    validation = weights + 2000 * 2500 * 147456 / 2.01e12 + (1500 * 8e9 + 4.3e12) / (0.35 * 989e12)
+    apart, shared = (whole_run.run(Config(), assumed, 0, shares)["seconds"] for shares in (False, True))
+    assert apart == pytest.approx(2 * step + 2 * validation) and shared == pytest.approx(apart - weights)
+    carried = whole_run.run(Config(carry_over=64), assumed, 0)  # both steps' groups finish in the first
+    assert (carried["decode_passes"], carried["stale_share"]) == (2000, 0.5)
+
+
+def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, monkeypatch):
+    def launch(script, ranks):
+        monkeypatch.setattr(Sampler, "jobs", jobs)  # the config patches it
+        train.train(from_command_line()[0])
+
+    jobs, workload = Sampler.jobs, replace(SMALL, response_tokens=2, prompts=2, rows=8)
+    write_inputs(workload, folder)
+    monkeypatch.setattr(carry_over, "launch", launch)
+    plain, ours = (carry_over.long_tailed_run(workload, folder, "torch", 1, extra) for extra in (0, 2))
+    assert ours["tokens"] == plain["tokens"] and ours["decode_passes"] < plain["decode_passes"]
+    assert plain["stale_share"] == 0 < ours["stale_share"]
 
 
 def test_the_script_prints_a_miss_and_stores_its_figures(tmp_path, monkeypatch, capsys):

@@ -29,6 +29,10 @@ import train
 from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 from pj.runtime.storage import checkpoints_in, read_progress
+from pj.training.checkpoint import read_carried
+from pj.training.run import Run
+
+CARRY_OVER = {"carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "max_response_tokens": 24}
 
 # Config files are code, so a fault can be planted in one: on_call(owner, name, n, act) acts before the nth call.
 PLANTING = """
@@ -83,11 +87,19 @@ def halfway(unbroken, tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize(("kills", "epochs"), [(4, 2), pytest.param(20, 12, marks=pytest.mark.slow)])
-def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs, unbroken, tmp_path):
-    config, rng = replace(unbroken[1], epochs=epochs, save_every=1), random.Random(kills)
+@pytest.mark.parametrize(
+    ("kills", "changes"),
+    [
+        (4, {}),
+        pytest.param(20, {"epochs": 12}, marks=pytest.mark.slow),
+        pytest.param(20, {"epochs": 8, **CARRY_OVER}, marks=pytest.mark.slow),
+    ],
+    ids=["4", "20", "20 with carry-over"],
+)
+def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, changes, unbroken, tmp_path):
+    config, rng = replace(unbroken[1], save_every=1, **changes), random.Random(kills)
     expected = unbroken[0]
-    if epochs != unbroken[1].epochs:
+    if changes:
         (tmp_path / "unbroken").mkdir()
         forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
         expected = tmp_path / "unbroken/run"
@@ -117,10 +129,10 @@ def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, epochs
 def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
     expected, config = unbroken
     for fault, saved, logged in [
-        ("_on_call(torch_engine.TorchEngine, 'generate', 1, _terminate)", [], []),  # validating step 0
-        ("_on_call(torch_engine.TorchEngine, 'generate', 3, _terminate)", [1], [0, 1]),  # sampling step 2
+        ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [], []),  # validating step 0, sampling step 1
+        ("_on_call(torch_engine.TorchEngine, 'decode', 3, _terminate)", [1], [0, 1]),  # sampling step 2
         ("_on_call(pj.grpo, 'policy_loss', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
-        ("_on_call(torch_engine.TorchEngine, 'generate', 1, _terminate)", [1, 2], [0, 1]),  # validating step 2
+        ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [1, 2], [0, 1]),  # validating step 2
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=128 + signal.SIGTERM)
         assert output.count("stopped by SIGTERM") == 1 and "Traceback" not in output
@@ -130,10 +142,26 @@ def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
     assert_same_run(expected, tmp_path / "run")
 
 
+def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_path):
+    config = replace(unbroken[1], epochs=1, save_every=1, **CARRY_OVER)
+    (tmp_path / "unbroken").mkdir()
+    forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
+    fault = "_on_call(torch_engine, 'pick_tokens', 1, _terminate)"  # as the carried samples get a token more
+    fault = f"_on_call(pj.training.run.Run, 'record', 2, lambda: {fault})"
+    assert "saved step 2" in forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=143)
+    carried = read_carried(checkpoints_in(tmp_path / "run/checkpoints")[-1])
+    assert not all(sample.finished for group in carried for sample in group.samples)
+    fault = "_on_call(pj.training.run.Run, 'record', 2, lambda: (print('stuck', flush=True), _hang()))"
+    with forked.Ranks("train.py", config_file(config, tmp_path, fault), ranks=2) as ranks:
+        ranks.until(lambda: "stuck" in ranks.output)
+    assert "resuming after step 3" in forked.run("train.py", config_file(config, tmp_path), ranks=2)
+    assert_same_run(tmp_path / "unbroken/run", tmp_path / "run")
+
+
 def test_a_signal_cuts_short_another_ranks_endless_rollout(unbroken, tmp_path):
     endless = "def _never_stop(*args): torch_engine.pick_tokens = lambda logits, *_: logits.argmax(-1) * 0 + 20"
-    faults = [endless, "_on_call(torch_engine.TorchEngine, 'generate', 2, _never_stop, rank=0)"]
-    faults.append("_on_call(torch_engine.TorchEngine, 'generate', 2, _terminate)")
+    faults = [endless, "_on_call(torch_engine.TorchEngine, 'decode', 2, _never_stop, rank=0)"]
+    faults.append("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)")
     path = config_file(unbroken[1], tmp_path, *faults, val_data=None, max_response_tokens=10**6)
     assert "saved step 1" in forked.run("train.py", path, ranks=2, status=128 + signal.SIGTERM)
 
@@ -245,8 +273,10 @@ def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, h
 
 
 def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
-    rewards = iter([0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3, 0.0])  # from step 0, which has nothing to save
-    monkeypatch.setattr(train, "validate", lambda *_: {"val/reward": next(rewards), "val/accuracy": 0})
+    rewards, end_step = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3], Run.end_step  # from step 0, which has nothing to save
+    monkeypatch.setattr(
+        Run, "end_step", lambda run, _: end_step(run, {"val/reward": rewards[run.step], "val/accuracy": 0})
+    )
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
     train.train(replace(config, max_steps=3))
     train.train(replace(config, max_steps=6))
@@ -274,5 +304,25 @@ def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
     train.train(config)
     train.train(replace(config, out_dir="new"))
     for ours, theirs in zip(without_timings(tmp_path / "run"), without_timings(tmp_path / "new"), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+        assert ours == pytest.approx({key: theirs[key] for key in ours}, rel=1e-3, abs=1e-5)
     assert plain.relative_error(stored_tensors(tmp_path / "run/final"), stored_tensors(tmp_path / "new/final")) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "changes"), [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER)])
+def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch):
+    """Each is step 2 of a LoRA run on format 1's model. The one in format 3 has groups in flight."""
+    for archive in ("format-1", name):
+        with tarfile.open(ROOT / f"tests/stored/{archive}.tar.xz") as stored:
+            stored.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    sizes = {"prompts_per_step": 1, "prompts_per_update": 1, "max_response_tokens": 24, "lora_rank": 1}
+    config = small_config("model", "cases.jsonl", name, val_data="cases.jsonl", max_steps=4, **changes | sizes)
+    assert Run(config).step == 2
+    train.train(config)
+    train.train(replace(config, out_dir="new"))
+    ours, new = (read_lines(tmp_path / run / "rollouts.jsonl") for run in (name, "new"))
+    assert [line["token_ids"] for line in ours] == [line["token_ids"] for line in new]
+    assert any(line["first_step"] < 3 for line in ours if line["step"] > 2) == bool(changes)
+    assert (
+        plain.relative_error(stored_tensors(tmp_path / name / "final"), stored_tensors(tmp_path / "new/final")) < 1e-4
+    )

@@ -172,13 +172,10 @@ def test_half_a_line_in_a_log_is_cut_off(finished, halfway, tmp_path):
 
 
 def test_every_sample_of_every_step_and_run_has_a_seed_of_its_own(models, cases_file, tmp_path, monkeypatch):
-    used, generate = [], TorchEngine.generate
-
-    def recorded(self, prompts, seeds, sampling):
-        used.extend(seed for group in seeds for seed in group)
-        return generate(self, prompts, seeds, sampling)
-
-    monkeypatch.setattr(TorchEngine, "generate", recorded)
+    used, decode = [], TorchEngine.decode
+    monkeypatch.setattr(
+        TorchEngine, "decode", lambda self, jobs: used.extend(j.seed for j in jobs) or decode(self, jobs)
+    )
     for seed in (0, 1):
         train.train(small_config(models("qwen3"), cases_file, tmp_path / str(seed), seed=seed))
     assert len(used) == 48 and min(later - earlier for earlier, later in pairwise(sorted(used))) > 1000

@@ -7,21 +7,22 @@ import json
 import logging
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import islice
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from support import small_config
+from support import generate, small_config
 
 from pj.data.rows import read_cases
-from pj.engines import Sampling, start_engine
+from pj.engines import Job, Sampling, start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, pack
+from pj.packing import Group, Sample, pack
 from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.runtime.ranks import seed_for
@@ -57,7 +58,7 @@ def scenario(folder, data, lora_rank):
 
     def sample(prompts=prompts):
         seeds = [[seed_for(row, i) for i in range(4)] for row in range(len(prompts))]
-        return engine.generate(prompts, seeds, Sampling(8, temperature=0.6, top_p=0.9, top_k=20))
+        return generate(engine, prompts, seeds, Sampling(8, temperature=0.6, top_p=0.9, top_k=20))
 
     def gap(prompts=prompts):
         batch = pack(list(map(Group, prompts, sample(prompts))))
@@ -80,8 +81,27 @@ def scenario(folder, data, lora_rank):
     # More prompt tokens than one pass takes, with no prefix in common.
     crowd = [encoder.prompt(replace(cases[1], question="How many? " * 60 + str(i))) for i in range(40)]
     crowd = [replace(p, tokens=[20 + i, *p.tokens], unexpanded=[20 + i, *p.unexpanded]) for i, p in enumerate(crowd)]
-    results["answered in a crowd"] = len(engine.generate(crowd, [[1]] * 40, Sampling(2, temperature=1.0)))
+    results["answered in a crowd"] = len(generate(engine, crowd, [[1]] * 40, Sampling(2, temperature=1.0)))
     results["stop_tokens"] = sorted(encoder.stop_tokens)
+
+    # Paused, with a sampled image token among its tokens so far; and one that loops, as the judge would be stopped.
+    stop_tokens, encoder.stop_tokens = encoder.stop_tokens, set()
+    jobs = [Job(prompt, 7, Sampling(12, 0.6), Sample([5, encoder.image_token], [0.0] * 2)) for prompt in prompts]
+    with closing(engine.decode(jobs, pausable=True)) as decoding:
+        list(islice(decoding, 5))
+    results["paused at"] = [len(job.sample.tokens) for job in jobs]
+    list(engine.decode(jobs))
+    batch = pack([Group(job.prompt, [job.sample]) for job in jobs])
+    results["continued"] = (policy(batch)[1] - batch.engine_logprobs).view(3, 12)[:, 2:].abs().max().item()
+    with patch("pj.engines.is_looping", return_value=True):
+        results["stopped loop"] = len(generate(engine, prompts[:1], [[0]], Sampling(99, stop_loops=True))[0][0].tokens)
+    # One stream is put aside while another call runs its requests to their end.
+    streamed = [Job(prompts[1], 0, Sampling(n, stop_loops=True), Sample([], [])) for n in (2, 9)]
+    next(stream := engine.stream(iter(streamed)))
+    [[whole]] = generate(engine, prompts[1:2], [[0]], Sampling(9))
+    results["put aside"] = [len(job.sample.tokens) for job in stream], len(whole.tokens)
+    encoder.stop_tokens = stop_tokens
+
     move()
     results["no sync"] = gap()
     results["synced"] = gap_after_sync()
@@ -107,7 +127,7 @@ def scenario(folder, data, lora_rank):
     move()
     engine.sync(full_weights(policy))
     # First, since a prompt with an image would overwrite those buffers.
-    alone = pack([Group(prompts[1], engine.generate(prompts[1:2], [[0]], Sampling(2, temperature=0))[0])])
+    alone = pack([Group(prompts[1], generate(engine, prompts[1:2], [[0]], Sampling(2, temperature=0))[0])])
     results["text alone, after sleep"] = (policy(alone)[1] - alone.engine_logprobs).abs().max().item()
     results["synced after sleep"] = gap()
     results["complaints"] = complaints()

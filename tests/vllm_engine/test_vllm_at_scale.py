@@ -7,7 +7,7 @@ import pytest
 import small_models
 import torch
 from forked import launch_ranks
-from support import assert_whole_steps, read_lines, shortened, small_config, write_config, write_ppjd
+from support import assert_same_run, assert_whole_steps, read_lines, shortened, small_config, write_config, write_ppjd
 
 GPUS = torch.cuda.device_count()
 ROUNDING = 0.06 if GPUS else 1e-5  # of the mean gap, in bf16 and in fp32
@@ -22,16 +22,17 @@ def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, 
     path = write_config(tmp_path / "config.py", small_config(model, cases_file, tmp_path / "run", **options))
     path.write_text(f"""{path.read_text()}
 import os, signal
-from pj.engines import vllm_engine
+from dataclasses import replace
+from pj.engines import Sampling, vllm_engine
 
-def _counted(self, requests, sampling, max_in_flight, run=vllm_engine.VllmEngine._run, calls=[]):
+def _counted(self, jobs, max_in_flight, pausable, run=vllm_engine.VllmEngine._run, calls=[]):
     calls.append(1)
     print(f"rollout {{len(calls)}} has {{max_in_flight}} requests\\n", end="", flush=True)
     if len(calls) == 3:
-        sampling, self.encoder.stop_tokens = vllm_engine.Sampling(3000), set()
+        jobs, self.encoder.stop_tokens = (replace(job, sampling=Sampling(3000)) for job in jobs), set()
         if os.environ["RANK"] == "3":
             os.kill(os.getpid(), signal.SIGTERM)
-    outputs = list(run(self, requests, sampling, max_in_flight))
+    outputs = list(run(self, jobs, max_in_flight, pausable))
     assert len(calls) < 3, "the signal did not cut the rollout short"
     return outputs
 
@@ -44,6 +45,31 @@ vllm_engine.VllmEngine._run = _counted
     steps, rollouts = read_lines(tmp_path / "run/metrics.jsonl"), read_lines(tmp_path / "run/rollouts.jsonl")
     assert len(steps) == 2 and all(0 < line["engine_gap"] < ROUNDING for line in steps) and steps[1]["kl"] > 1e-3
     assert list(Counter((line["step"], line["id"]) for line in rollouts).values()) == [3] * 12
+
+
+CARRY_OVER = {"engine": "vllm", "carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "temperature": 0.6}
+CARRY_OVER |= {"max_response_tokens": 40, "max_pixels": 80 * 80, "lr": 3e-3}
+
+
+def test_carry_over_on_an_engine_of_two_ranks(models, cases_file, tmp_path):
+    options = CARRY_OVER | {"tensor_parallel": 2, "freeze_vision": True, "val_data": str(cases_file)}
+    path = write_config(tmp_path / "config.py", small_config(models("qwen2.5"), cases_file, tmp_path, **options))
+    launch_ranks("train.py", path, ranks=2)
+    (_, *steps), rollouts = read_lines(tmp_path / "metrics.jsonl"), read_lines(tmp_path / "rollouts.jsonl")
+    # The gap is at the sampling temperature here, so it also shows that the importance weights are right.
+    assert 0 < max(line["engine_gap"] for line in steps) < ROUNDING and max(s["stale_share"] for s in steps) > 0.2
+    assert Counter(line["id"] for line in rollouts) == {f"q{i}": 3 for i in range(8)}
+    assert ["val/reward" in line for line in steps] == [False, True] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPUS, reason="a GPU's kernels don't repeat bit for bit")
+def test_carry_over_resumes_exactly(models, cases_file, tmp_path):
+    config = small_config(models("qwen3"), cases_file, "set later", val_data=str(cases_file), **CARRY_OVER)
+    path = write_config(tmp_path / "config.py", config)
+    for run, steps in [("unbroken", 4), ("resumed", 2), ("resumed", 4)]:
+        launch_ranks("train.py", path, f"--out_dir={tmp_path / run}", f"--max_steps={steps}", ranks=2)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from pj import balance
 from pj.config import Config
@@ -33,10 +34,14 @@ class Assumed:
 
 
 def step(assumed: Assumed, rng: random.Random) -> dict[str, float]:
-    groups = [_group(assumed, rng) for _ in range(Config.prompts_per_step)]
+    groups = [(assumed.prompt_tokens, group_lengths(assumed, rng)) for _ in range(Config.prompts_per_step)]
     engines = GPUS // assumed.tensor_parallel
     sampling = [_sampling_seconds(groups[engine::engines], assumed) for engine in range(engines)]
+    return {"generate": fmean(sampling), "idle": max(sampling) - fmean(sampling), **learning(groups, assumed)}
 
+
+def learning(groups: Sequence[balance.Lengths], assumed: Assumed) -> dict[str, float]:
+    """Seconds by phase."""
     size, tokens = Config.prompts_per_update, 0.0
     for update in (groups[first : first + size] for first in range(0, len(groups), size)):
         tokens += balance.duration(_passes(update, assumed.balanced))
@@ -44,8 +49,6 @@ def step(assumed: Assumed, rng: random.Random) -> dict[str, float]:
     update_seconds = 3 * flops / (assumed.mfu * assumed.peak_flops)
     forward_seconds = update_seconds / 4  # the update runs it twice, and the gradient costs two more
     return {
-        "generate": fmean(sampling),
-        "idle": max(sampling) - fmean(sampling),
         "old": forward_seconds * (1 - size / len(groups)),
         "reference": forward_seconds,
         "update": update_seconds,
@@ -74,21 +77,30 @@ def speedups(assumed: Assumed) -> dict[str, float]:
     return results | {"training during the next step's sampling, at best": total / (sampling + phases["sync"])}
 
 
-def _group(assumed: Assumed, rng: random.Random) -> balance.Lengths:
+def group_lengths(assumed: Assumed, rng: random.Random) -> list[int]:
     spread = assumed.sigma / math.sqrt(2)
     typical = assumed.median_response * rng.lognormvariate(0, spread)
     lengths = (math.ceil(typical * rng.lognormvariate(0, spread)) for _ in range(Config.group_size))
-    return assumed.prompt_tokens, [min(length, assumed.max_response) for length in lengths]
+    return [min(length, assumed.max_response) for length in lengths]
+
+
+def decoding_seconds(passes: Any, keys_read: Any, assumed: Assumed) -> Any:
+    """Each pass reads the weights once, and the keys and values of every sample that is still going. Takes arrays."""
+    split = assumed.tensor_parallel
+    reading = (passes * WEIGHT_BYTES + keys_read * CACHE_BYTES_PER_TOKEN) / split / assumed.bytes_per_second
+    all_reducing = passes * ALL_REDUCES * assumed.all_reduce_seconds * (split > 1)
+    return (reading + all_reducing) / assumed.tokens_per_decode
+
+
+def prefill_seconds(prompts: int, other_tokens: int, assumed: Assumed) -> float:
+    flops = (prompts * assumed.prompt_tokens + other_tokens) * FLOPS_PER_TOKEN + prompts * TOWER_FLOPS
+    return flops / assumed.tensor_parallel / (assumed.mfu * assumed.peak_flops)
 
 
 def _sampling_seconds(groups: Sequence[balance.Lengths], assumed: Assumed) -> float:
-    """Each decoding pass reads the weights once, and the keys and values of every sample that is still going."""
-    split, longest = assumed.tensor_parallel, max(max(lengths) for _, lengths in groups)
-    cached = sum(n * (prompt + n / 2) for prompt, lengths in groups for n in lengths)
-    reading = (longest * WEIGHT_BYTES + cached * CACHE_BYTES_PER_TOKEN) / split / assumed.bytes_per_second
-    talking = longest * ALL_REDUCES * assumed.all_reduce_seconds if split > 1 else 0
-    prefill = sum(prompt * FLOPS_PER_TOKEN + TOWER_FLOPS for prompt, _ in groups) / split
-    return (reading + talking) / assumed.tokens_per_decode + prefill / (assumed.mfu * assumed.peak_flops)
+    longest = max(max(lengths) for _, lengths in groups)
+    keys_read = sum(n * (prompt + n / 2) for prompt, lengths in groups for n in lengths)
+    return decoding_seconds(longest, keys_read, assumed) + prefill_seconds(len(groups), 0, assumed)
 
 
 def _passes(update: Sequence[balance.Lengths], balanced: bool) -> list[balance.Pass]:

@@ -6,10 +6,11 @@ from typing import Any
 from transformers import AutoModelForImageTextToText
 
 from pj.config import Config
-from pj.engines import Sampling
+from pj.engines import Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
+from pj.packing import Sample
 from pj.runtime import devices
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload
@@ -22,8 +23,9 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
     sampling = Sampling(workload.response_tokens, Config.temperature, Config.top_p, Config.top_k)
 
     def generate() -> None:
-        groups = engine.generate(prompts, [list(range(Config.group_size))] * len(prompts), sampling)
-        counts.append(sum(len(sample.tokens) for group in groups for sample in group))
+        jobs = [Job(prompt, seed, sampling, Sample([], [])) for prompt in prompts for seed in range(Config.group_size)]
+        list(engine.decode(jobs))
+        counts.append(sum(len(job.sample.tokens) for job in jobs))
 
     return {"seconds": seconds(generate, workload.timed_steps), "peak_bytes": peak_bytes(), "tokens": counts[-1]}
 

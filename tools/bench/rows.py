@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from pj.config import Config
-from tools.bench import arithmetic, eight_gpus, generation, own_step, passes
+from pj.config import Config, from_command_line
+from tools.bench import arithmetic, carry_over, eight_gpus, generation, own_step, passes, whole_run
 from tools.bench.measure import in_own_process
 from tools.bench.workloads import SMOLVLM, Workload, write_inputs
 
@@ -17,6 +18,9 @@ SHORT = Workload(SMOLVLM, image_side=512, prompt_tokens=310, response_tokens=32)
 FROZEN = replace(SHORT, freeze_vision=True)
 LONG = Workload("qwen3-44m", image_side=384, prompt_tokens=350, response_tokens=350)
 FULL_SIZE = Workload("qwen3-4b", image_side=1024, prompt_tokens=1500, response_tokens=1000, prompts=4, on_gpu=True)
+LONG_TAIL = Workload("qwen3-1m", image_side=64, prompt_tokens=160, response_tokens=32, prompts=64, rows=64 * 24)
+LONG_TAIL_GPU = replace(FULL_SIZE, image_side=256, prompt_tokens=300, response_tokens=16, prompts=16, rows=16 * 8)
+DEMO_SEEDS, SIDES = range(5), ("plain", "carry_over")
 
 
 @cache  # several rows ask for the same step
@@ -71,6 +75,41 @@ def tenfold(job: Workload, key: str, folder: Path) -> Figures:
     return figures
 
 
+def long_tail(workload: Workload, folder: Path, engine: str, ranks: int) -> Figures:
+    in_own_process(write_inputs, workload, folder, gpu=workload.on_gpu)
+    plain, ours = (
+        in_own_process(carry_over.long_tailed_run, workload, folder, engine, ranks, extra, gpu=workload.on_gpu)
+        for extra in (0, workload.prompts)
+    )
+    if ours["tokens"] != plain["tokens"]:
+        raise RuntimeError(f"the sides did different jobs: {ours['tokens']} tokens for ours, and {plain['tokens']}")
+    keys = {"fewer_passes": "decode_passes", "sampling_speedup": "sample_seconds", "speedup": "seconds"}
+    settings = asdict(workload) | {"engine": engine, "ranks": ranks}
+    ratios = {name: plain[key] / ours[key] for name, key in keys.items()}
+    return ratios | {"settings": settings, "ours": ours, "peer": plain}
+
+
+def stale_demo(folder: Path) -> Figures:
+    seeds = [in_own_process(carry_over.uneven_demo, seed, folder) for seed in DEMO_SEEDS]
+
+    def accuracy(side: str, step: int) -> float:
+        return fmean(runs[side]["accuracy"][step] for runs in seeds)
+
+    def reward_lost(first: int, last: int) -> float:
+        plain, ours = (fmean(r for runs in seeds for r in runs[side]["rewards"][first - 1 : last]) for side in SIDES)
+        return plain - ours
+
+    steps, more_steps = carry_over.DEMO_STEPS, carry_over.DEMO_STEPS + carry_over.EXTRA_STEPS
+    return {
+        "accuracy_lost": accuracy("plain", steps) - accuracy("carry_over", more_steps),
+        "at_equal_steps": accuracy("plain", steps) - accuracy("carry_over", steps),
+        "reward_lost_early": reward_lost(21, 40),  # of the samples, while it is still learning
+        "reward_lost_late": reward_lost(steps - 19, steps),
+        "stale_share": min(runs["carry_over"]["stale_share"] for runs in seeds),
+        "seeds": seeds,
+    }
+
+
 def on_paper(measured_mfu: float | None) -> Figures:
     assumed = eight_gpus.Assumed(mfu=measured_mfu) if measured_mfu else eight_gpus.Assumed()
     phases = eight_gpus.mean_step(assumed)
@@ -82,4 +121,14 @@ def on_paper(measured_mfu: float | None) -> Figures:
         "phases": phases,
         "speedups": eight_gpus.speedups(assumed),
         "settings": asdict(assumed),
+    }
+
+
+def run_on_paper() -> Figures:
+    runs = whole_run.compare(from_command_line(["qwen3_4b_fast"])[0], eight_gpus.Assumed())
+    return {
+        "exact_speedup": runs["validating apart"]["seconds"] / runs["qwen3_4b"]["seconds"],
+        "fast_speedup": runs["validating apart"]["seconds"] / runs["qwen3_4b_fast"]["seconds"],
+        "validating_often": runs["validating apart"]["seconds"] / runs["qwen3_4b_fast, validating as often"]["seconds"],
+        "runs": runs,
     }

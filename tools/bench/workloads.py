@@ -43,6 +43,11 @@ QWEN3_SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
         | {"deepstack_visual_indexes": [5, 11, 17]},
     ),
+    "qwen3-1m": (  # for runs of many steps
+        {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1024}
+        | {"num_attention_heads": 1, "num_key_value_heads": 1},
+        {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "deepstack_visual_indexes": [0]},
+    ),
     "qwen3-44m": (
         {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 2048, "vocab_size": 8192}
         | {"num_attention_heads": 8, "num_key_value_heads": 2},
