@@ -26,7 +26,7 @@ Numbers in comments are the paper's, which are the config's defaults. docs/paper
 import json
 import os
 import sys
-from statistics import fmean
+from functools import partial
 
 from pj.config import Config, from_command_line
 from pj.runtime.errors import exit_on_user_error
@@ -39,22 +39,23 @@ import torch
 from torch.optim import AdamW
 
 from pj import grpo
-from pj.balance import micro_batches
+from pj.balance import micro_batches, split_by_advantage
 from pj.engines import Sampling, start_engine
-from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, tokens_per_rank
+from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, size_per_rank
 from pj.packing import Group
 from pj.policy import Policy, PolicyOptions
-from pj.rollout import RolloutOptions, Sampler, compute_rewards
-from pj.runtime import ranks
+from pj.rollout import RolloutOptions, Sampler, compute_advantages, compute_rewards
 from pj.runtime.devices import process_group, timed
 from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
 from pj.training.memory import plan_for_dry_run, require_gpu
+from pj.training.metrics import UpdateMetrics
 from pj.training.run import Run
 
 
 def train(config: Config) -> None:
     run = Run(config)  # the out_dir: logs, checkpoints, and the step to resume from
+    config = config.with_checks()  # its functions are those of pj/grpo.py, unless the config file defines its own
     # The prompt encoder, the cases of train_data and val_data, and the starting model. A case that can't be read, has
     # no ranking or has a prompt of over 4,096 tokens is skipped, never cut.
     encoder, data, weights = run.load_inputs()
@@ -62,7 +63,7 @@ def train(config: Config) -> None:
     options = config.subset(PolicyOptions)
     policy = load_policy(weights, options)
     ref_model = load_ref_model(weights, policy, options) if config.kl_coef else None
-    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # the rate is constant: 7.5e-7
+    optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # lr: 7.5e-7
     run.restore(policy, optimizer)
 
     engine = start_engine(
@@ -88,21 +89,19 @@ def train(config: Config) -> None:
     with run.saving_when_stopped():
         for step, validation in run.remaining_steps(sampler.validate):
             # Generate: 5 samples for each of the step's 64 cases. This rank gets the groups of its share of the cases.
-            # Before step 1 and after every 2nd, the same batch validates the weights. `carried` is empty by default.
-            rollout = sampler.generate(step, run.carried, validation)
+            # Before step 1 and after every 2nd, the same batch validates the weights. The pool is empty by default.
+            rollout = sampler.generate(step, run.pool, validation)
             groups = rollout.groups
 
             # Reward: does each sample's verdict match its case's true ranking?
             compute_rewards(groups, encoder, config.reward)
 
             # Advantages: a sample is good or bad only relative to the others of its group.
-            for group in groups:
-                rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
-                for sample, advantage in zip(group.samples, grpo.advantages(rewards).tolist(), strict=True):
-                    sample.advantage = advantage
+            compute_advantages(groups, config.advantages)
 
             # Update: one optimizer step per minibatch of 16 groups, in memory that the sleeping engine has freed.
             engine.sleep()
+            optimizer.param_groups[0]["lr"] = config.lr * config.lr_schedule(step, run.steps)
             minibatches: list[list[Group]] = [[] for _ in range(updates_per_step)]
             for group in groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
@@ -119,10 +118,11 @@ def train(config: Config) -> None:
 def update_policy(
     policy: Policy, ref_model: RefModel | None, optimizer: AdamW, minibatches: list[list[Group]], config: Config
 ) -> dict[str, float]:
-    """One optimizer step per minibatch, so each sample is trained on once. The loss is a mean over response tokens."""
-    token_counts = [tokens_per_rank(groups) for groups in minibatches]
-    if not config.kl_coef:  # groups with no advantage then have no gradient. Keep one at least, for engine_gap
-        minibatches = [[g for g in gs if any(s.advantage for s in g.samples)] or gs[:1] for gs in minibatches]
+    """One optimizer step per minibatch, so each sample is trained on once."""
+    metrics, sizes = UpdateMetrics(config), [size_per_rank(groups) for groups in minibatches]
+    if not config.kl_coef and config.policy_loss is grpo.policy_loss:  # a shortcut: then no advantage, no gradient
+        minibatches, without_gradient = split_by_advantage(minibatches)
+        metrics.add_untrained(policy, without_gradient)
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no response tokens.
     packed = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
@@ -133,31 +133,25 @@ def update_policy(
     with torch.no_grad(), timed("reference"):
         ref_logprobs = {batch: ref_model(batch) for batches in packed for batch in batches} if ref_model else {}
 
-    losses, kls, gaps, grad_norms = [], [], [], []
-    for batches, tokens in zip(packed, token_counts, strict=True):
+    for batches, (samples, tokens) in zip(packed, sizes, strict=True):
+        mean = partial(grpo.mean_loss, config.loss_mean, samples, tokens, config.max_response_tokens)
         for batch in batches:  # gradients accumulate
             new = policy(batch)  # log-probs, [N] for N response tokens
             old = old_logprobs.get(batch, new.detach())
             ref = ref_logprobs.get(batch, old)
-            pg_losses = grpo.policy_loss(new.tempered, old.tempered, batch.advantages)
+
+            new_by_sample, old_by_sample = new.tempered.split(batch.lengths), old.tempered.split(batch.lengths)
+            by_sample = map(config.policy_loss, new_by_sample, old_by_sample, [s.advantage for s in batch.samples])
+            pg_losses = torch.cat([new.tempered[:0], *by_sample])  # [N]. The empty start is for a batch with no samples
             if cap := config.importance_cap:  # then the engine's log-probs are at the sampling temperature too
                 pg_losses = pg_losses * grpo.importance_weights(old.tempered, batch.engine_logprobs, cap)
-            kl = grpo.kl_penalty(new.tempered, ref.tempered).sum() / tokens
-            loss = pg_losses.sum() / tokens + config.kl_coef * kl  # kl_coef: 0.01
-            loss.backward()
-            losses.append(loss.detach())
-            kls.append(kl.detach())
-            # Rounding error, unless the sync is broken. It is reported on the scale of temperature 1.
-            ours, scale = (old.tempered, config.temperature) if cap else (old.raw, 1.0)
-            gaps.append(scale * (ours - batch.engine_logprobs)[~batch.is_stale].abs())
-        grad_norms.append(clip_and_step(optimizer))
+            kl = mean(grpo.kl_penalty(new.tempered, ref.tempered), batch.lengths)
+            loss = mean(pg_losses, batch.lengths) + config.kl_coef * kl  # kl_coef: 0.01
 
-    return {
-        "loss": ranks.all_mean(torch.stack(losses).sum()) / len(packed),
-        "kl": ranks.all_mean(torch.stack(kls).sum()) / len(packed) if config.kl_coef else 0.0,
-        "grad_norm": fmean(grad_norms),
-        "engine_gap": ranks.all_mean(torch.cat(gaps)),
-    }
+            metrics.add(batch, new, old, new_by_sample, pg_losses, kl, loss)
+            loss.backward()
+        metrics.grad_norms.append(clip_and_step(optimizer))
+    return metrics.means(optimizer.param_groups[0]["lr"])
 
 
 def main(config: Config, dry_run: bool) -> None:

@@ -55,6 +55,13 @@ def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
     return [pack([group for part in parts for group in part] or [DUMMY_GROUP]) for parts in received]
 
 
+def split_by_advantage(minibatches: list[list[Group]]) -> tuple[list[list[Group]], list[Group]]:
+    """The minibatches without their groups of no advantage, and those groups. One stays, so that Adam still steps."""
+    kept = [[g for g in groups if any(s.advantage for s in g.samples)] or groups[:1] for groups in minibatches]
+    kept_ids = {id(group) for groups in kept for group in groups}
+    return kept, [group for groups in minibatches for group in groups if id(group) not in kept_ids]
+
+
 def plan(lengths: Sequence[Lengths], max_tokens: int, world: int) -> list[Pass]:
     """Smaller batches share the work more evenly, but repeat more prompts. Pick the fastest size."""
     largest = min(max_tokens, sum(prompt + sum(samples) for prompt, samples in lengths))

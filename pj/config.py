@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import math
+import os
 import runpy
 import symtable
 import sys
@@ -10,16 +11,19 @@ import traceback
 import types
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
+from pj import grpo
 from pj.runtime.errors import UserError
+from pj.runtime.user_functions import checked, name_of
 from pj.scripts import HOME
 
 T = TypeVar("T")
 
 BENCHMARKS = ("perception", "mllm-judge", "judgebias", "audit")
+FUNCTIONS = ("reward", "advantages", "policy_loss", "lr_schedule")  # those that decide the result
 SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
 
 
@@ -30,8 +34,8 @@ class Config:
     # What to train, on what
     model: str = "Qwen/Qwen3-VL-4B-Thinking"  # hub name or folder
     base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
-    train_data: str = "sjpark5800/PPJD_3k"  # file, folder or hub dataset
-    val_data: str | None = "sjpark5800/PPJD_3k"  # None turns validation off
+    train_data: str | list[str] = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
+    val_data: str | list[str] | None = "sjpark5800/PPJD_3k"  # None turns validation off
     prompts: str | None = None  # a file of system messages, in place of the built-in ones
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
@@ -63,9 +67,14 @@ class Config:
     max_pixels: int | None = None  # larger images are scaled down; None keeps the model's own limit
 
     # Learning
-    reward: Literal["ranking", "pair"] | Callable[[str, str], float] = "ranking"  # or f(completion, target)
+    reward: Literal["ranking", "pair"] | Callable[..., Any] = "ranking"  # or f(completion, target)
+    advantages: Callable[..., Any] = grpo.advantages  # f(rewards), for one group
+    policy_loss: Callable[..., Any] = grpo.policy_loss  # f(logprobs, old_logprobs, advantage), for one sample
+    loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean_loss
+    skip_equal_groups: bool = False  # replace groups whose rewards are all equal with fresh ones
     prompts_per_update: int = 16  # a step makes prompts_per_step / prompts_per_update optimizer updates
     lr: float = 7.5e-7
+    lr_schedule: Callable[[int, int], float] = grpo.lr_schedule  # f(step, steps): the factor on lr
     kl_coef: float = 0.01  # at 0 no reference model is loaded
     micro_batch_tokens: int = 16384  # per rank and pass; changes memory, never the result
     activation_checkpointing: bool = True  # less memory for a third more compute
@@ -89,6 +98,8 @@ class Config:
         for key, kind in TYPES.items():
             if not _fits(getattr(self, key), kind):
                 raise UserError(f"{key} = {getattr(self, key)!r}: expected {_describe(kind)}")
+            if isinstance(getattr(self, key), tuple):  # it would differ from its stored form
+                setattr(self, key, list(getattr(self, key)))
         for keys, is_valid, expected in LIMITS:
             for key in keys.split():
                 if (value := getattr(self, key)) is not None and not is_valid(value):
@@ -108,15 +119,18 @@ class Config:
         """A smaller dataclass, filled from the keys of the same names."""
         return kind(**{entry.name: getattr(self, entry.name) for entry in fields(kind)})  # type: ignore[arg-type]
 
+    def with_checks(self) -> "Config":
+        """A copy in which a mistake in the config's own tensor functions is a UserError."""
+        own = [key for key in ("advantages", "policy_loss") if getattr(self, key) is not getattr(grpo, key)]
+        return replace(self, **{key: checked(key, getattr(self, key)) for key in own})  # type: ignore[arg-type]
+
     def to_json(self) -> dict[str, Any]:
         """Functions are stored by name."""
-        return {
-            key: getattr(value, "__name__", type(value).__name__) if callable(value) else value
-            for key, value in vars(self).items()
-        }
+        return {key: name_of(value) if callable(value) else value for key, value in vars(self).items()}
 
 
 TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config)}
+KEYS = [*TYPES, "base"]
 TYPE_NAMES: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
@@ -138,6 +152,7 @@ LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("temperature", lambda t: t >= 0.01, "0.01 or more, since greedy samples are all alike"),
     ("top_p engine_memory", lambda share: 0 < share <= 1, "more than 0 and at most 1"),
     ("max_pixels", lambda n: n >= 1024, "1024 or more: it is an area, width times height"),
+    ("train_data val_data", lambda names: len(names) > 0 and all(names), "one name or more"),
     ("benchmarks", lambda names: set(names) <= set(BENCHMARKS), f"names among {', '.join(BENCHMARKS)}"),
 ]
 
@@ -151,6 +166,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         allow_abbrev=False,
     )
     parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
+    parser.add_argument("--base", help="a config to build on, in place of the one that CONFIG names")
     parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
     for key, kind in TYPES.items():
         bare = {"nargs": "?", "const": "True"} if kind is bool else {}
@@ -162,18 +178,37 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     if unknown or arguments.config is None:
         raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
     overrides = {key: _parse(text, TYPES[key]) for key in TYPES if (text := getattr(arguments, key)) is not None}
-    settings = _read_file(arguments.config) | overrides
+    settings = _read_with_bases(arguments.config, arguments.base) | overrides
     try:
         return Config(**settings), arguments.dry_run
     except UserError as error:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
 
 
-def _read_file(name: str) -> dict[str, Any]:
+def _read_with_bases(name: str, base: str | None) -> dict[str, Any]:
+    """A config's `base` names another, whose settings it starts from."""
+    paths = [_find(name, Path())]
+    settings = _read_file(str(paths[0])) | ({"base": str(_find(base, Path()).resolve())} if base else {})
+    while (base := settings.pop("base", None)) is not None:
+        try:
+            paths.append(_find(str(base), paths[-1].parent))
+        except UserError as error:
+            raise UserError(f"{paths[-1]}: its base {error}") from None
+        if any(map(paths[-1].samefile, paths[:-1])):
+            raise UserError(f"{' builds on '.join(map(str, paths))}, which is a circle: change a `base`")
+        settings = _read_file(str(paths[-1])) | settings
+    return settings
+
+
+def _find(name: str, folder: Path) -> Path:
     """A file of that name comes before a shipped config."""
-    path = name if Path(name).is_file() else str(SHIPPED.get(name, name))
-    if not Path(path).is_file():
+    path = folder / name if (folder / name).is_file() else SHIPPED.get(name)
+    if path is None:
         raise UserError(f"{name}: no such config file. Give a path, or one of the shipped {', '.join(SHIPPED)}")
+    return path
+
+
+def _read_file(path: str) -> dict[str, Any]:
     sys.path.append(str(Path(path).resolve().parent))  # so that it can import a reward from the file beside it
     try:
         with redirect_stdout(sys.stderr):  # stdout is for a dry run's JSON
@@ -185,13 +220,13 @@ def _read_file(name: str) -> dict[str, Any]:
         raise UserError(f"{where}: {type(error).__name__}: {error}. A config must run as Python") from None
     for symbol in symbols:
         key = symbol.get_name()
-        if symbol.is_assigned() and key in names and key not in TYPES and not key.startswith("_"):
+        if symbol.is_assigned() and key in names and key not in KEYS and not key.startswith("_"):
             raise _unknown_key(key, path)
-    return {key: names[key] for key in TYPES if key in names}
+    return {key: names[key] for key in KEYS if key in names}
 
 
 def _unknown_key(key: str, where: str) -> UserError:
-    nearest = difflib.get_close_matches(key, [*TYPES, "dry_run"], n=1, cutoff=0)[0]
+    nearest = difflib.get_close_matches(key, [*KEYS, "dry_run"], n=1, cutoff=0)[0]
     nearest = {"learning_rate": "lr"}.get(key, nearest)
     return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
 
@@ -207,7 +242,8 @@ def _parse(text: str, kind: Any) -> Any:
         return None
     if kind is bool:
         return {"true": True, "false": False}.get(text.lower(), text)
-    if get_origin(kind) is list:
+    could_be_a_list = list[str] in options and ("," in text or text.startswith("[")) and not os.path.exists(text)
+    if get_origin(kind) is list or could_be_a_list:
         return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
     try:
         return int(text) if int in options else float(text) if float in options else text

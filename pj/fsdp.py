@@ -102,14 +102,14 @@ class OffloadedAdamW(AdamW):
         group["params"] = parameters
 
 
-def tokens_per_rank(groups: list[Group]) -> float:
-    """A minibatch's response tokens, averaged over ranks.
+def size_per_rank(groups: list[Group]) -> tuple[float, float]:
+    """A minibatch's samples and response tokens, averaged over ranks.
 
-    FSDP averages gradients over ranks, so dividing each summed loss by this gives the mean over all the minibatch's
-    tokens, however it is split into ranks and micro-batches.
+    FSDP averages gradients over ranks, so dividing each summed loss by one of these gives the mean over the whole
+    minibatch, however it is split into ranks and micro-batches.
     """
-    tokens = sum(len(sample.tokens) for group in groups for sample in group.samples)
-    return sum(ranks.all_gather([tokens])) / ranks.world_size()
+    lengths = ranks.all_gather([len(sample.tokens) for group in groups for sample in group.samples])
+    return len(lengths) / ranks.world_size(), sum(lengths) / ranks.world_size()
 
 
 def clip_and_step(optimizer: AdamW) -> float:

@@ -33,6 +33,7 @@ class Sample:
     stale_tokens: int = 0  # with carry_over, how many of the first tokens came from older weights
     text: str = ""
     reward: float = 0.0
+    parts: dict[str, float] = field(default_factory=dict)  # of the reward, if the config's own function names them
     advantage: float = 0.0
 
 
@@ -41,9 +42,10 @@ class Group:
     prompt: Prompt  # tokens (a run of placeholders for each image), their positions, and the images' pixels
     samples: list[Sample] = field(default_factory=list)
     case: Case = field(default_factory=Case)
-    index: int = 0  # its place among the step's groups on all ranks: of those in flight, then of those trained on
+    index: int = 0  # its place among the groups that the step trains on, on all ranks
     number: int = 0  # its place in the whole run
     first_step: int = 0  # the step that began to sample it
+    is_mixed: bool | None = None  # whether its rewards differ; None until it has them
 
 
 @dataclass
@@ -96,9 +98,9 @@ class Batch:
     image_slots: Tensor  # [image tokens] where the image features go
     logit_index: Tensor  # [N] which of the T hidden states predicts each response token
     targets: Tensor  # [N] the response tokens
-    advantages: Tensor  # [N] each sample's, repeated for all its tokens
     engine_logprobs: Tensor  # [N]
-    is_stale: Tensor  # [N]
+    samples: list[Sample]
+    lengths: list[int]  # of the samples, which add up to N
 
 
 def pack(groups: Sequence[Group]) -> Batch:
@@ -143,7 +145,7 @@ def pack(groups: Sequence[Group]) -> Batch:
         image_slots=indices(image_slots),
         logit_index=indices(logit_index),
         targets=indices([token for sample in samples for token in sample.tokens]),
-        advantages=torch.tensor([sample.advantage for sample in samples for _ in sample.tokens], device=device),
         engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),
-        is_stale=indices([i < sample.stale_tokens for sample in samples for i in range(len(sample.tokens))]).bool(),
+        samples=samples,
+        lengths=[len(sample.tokens) for sample in samples],
     )

@@ -25,9 +25,10 @@ HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocab
 class Logprobs(NamedTuple):
     tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
     raw: Tensor  # [N] at temperature 1 and without a gradient: to compare with the engine's
+    entropy: Tensor  # [N] of the tempered distribution, without a gradient: for the logs
 
     def detach(self) -> "Logprobs":
-        return Logprobs(self.tempered.detach(), self.raw)
+        return self._replace(tempered=self.tempered.detach())
 
 
 class Policy(nn.Module):
@@ -47,15 +48,16 @@ class Policy(nn.Module):
         hidden = hidden.index_select(0, batch.logit_index)  # [N, D]
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
         # Each chunk's logits are dropped at once, and computed again in the backward pass.
-        tempered, raw = zip(*(checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
-        return Logprobs(torch.cat(tempered), torch.cat(raw))
+        results = [checkpoint(self._head, *chunk, use_reentrant=False) for chunk in chunks]
+        return Logprobs(*map(torch.cat, zip(*results, strict=True)))
 
-    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.model.lm_head(hidden).float()  # [chunk, vocabulary]
-        raw = -F.cross_entropy(logits, targets, reduction="none")
-        if self.temperature == 1:
-            return raw, raw.detach()
-        return -F.cross_entropy(logits / self.temperature, targets, reduction="none"), raw.detach()
+        logprobs = (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
+        tempered = -F.nll_loss(logprobs, targets, reduction="none")
+        with torch.no_grad():
+            raw = tempered.detach() if self.temperature == 1 else -F.cross_entropy(logits, targets, reduction="none")
+            return tempered, raw, -logprobs.exp().mul_(logprobs).sum(-1)
 
     def without_adapter(self, batch: Batch) -> Logprobs:
         with lora.disabled(self.model):

@@ -15,24 +15,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from pj.data.cases import Case
 from pj.engines import Engine, Job, Sampling
 from pj.models.prompt import PromptEncoder
 from pj.packing import Group, Sample
 from pj.policy import Policy
-from pj.reward import best_wins, pair_reward, parse_scores, ranking_reward
+from pj.reward import pair_reward, ranking_reward
 from pj.runtime import ranks
 from pj.runtime.devices import timed
-from pj.runtime.errors import UnusableRow, UserError, excerpt
+from pj.runtime.errors import NoMixedGroups, UnusableRow, UserError
 from pj.runtime.ranks import permutation, seed_for
+from pj.runtime.user_functions import call_reward
 from pj.runtime.watchdog import interruptible
 
-Reward = str | Callable[[str, str], float]  # a name in REWARDS, or the config's own reward(completion, target)
+Reward = str | Callable[..., Any]  # a name in REWARDS, or the config's own reward(completion, target)
+Verdicts = list[tuple[Case, Sample]]  # this rank's share of a validation
 
 REWARDS = {"ranking": ranking_reward, "pair": pair_reward}
+MIN_BATCHES_TRIED = 10  # skip_equal_groups gives up after skipping so many steps' worth, and as many as there are cases
 VALIDATION_BATCH = 256  # prompts that a rank validates at once, since their pixels take memory
 
 
@@ -46,21 +50,23 @@ class RolloutOptions:
     reward: Reward  # "ranking"
     carry_over: int  # 0
     max_staleness: int
+    skip_equal_groups: bool  # False
 
 
 class Rollout(NamedTuple):
     groups: list[Group]  # this rank's share of those to train on
     decode_passes: int  # how many this rank's engine ran for them
-    carried: Sequence["Carried"] = ()
+    pool: "Pool"
+    skipped_rewards: Sequence[float] = ()  # one for each group that skip_equal_groups has dropped
 
 
 class Validation(NamedTuple):
     cases: Sequence[Case]
-    report: Callable[[dict[str, float]], None]  # takes the metrics, while the weights are still those validated
+    report: Callable[[Verdicts], None]  # called while the weights are still those validated
 
 
 def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOptions) -> list[Case]:
-    """A run numbers its groups from 0, on through all epochs. Returns the cases of these, which share an epoch.
+    """A run numbers its groups from 0, on through all epochs. Returns the cases of these.
 
     Each epoch shuffles the cases, drops the last partial batch, and shows each case's responses in a new order, with
     the ranking renamed to match. A case that came as a finished prompt (`messages`, as the paper's released data does)
@@ -70,9 +76,10 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOpti
     A finished prompt with more has been skipped.
     """
     epoch_size = len(cases) - len(cases) % options.prompts_per_step
-    order = permutation(len(cases), options.seed, "rows", epoch := numbers[0] // epoch_size)
-    rows = [order[number % epoch_size] for number in numbers]
-    chosen = [cases[row].shuffled(options.seed, "responses", epoch, row) for row in rows]
+    places = [divmod(number, epoch_size) for number in numbers]
+    orders = {epoch: permutation(len(cases), options.seed, "rows", epoch) for epoch in dict(places)}
+    rows = [(epoch, orders[epoch][place]) for epoch, place in places]
+    chosen = [cases[row].shuffled(options.seed, "responses", epoch, row) for epoch, row in rows]
     return [case.select([0, 1]) if options.reward == "pair" and not case.messages else case for case in chosen]
 
 
@@ -86,22 +93,22 @@ class Sampler:
     sampling: Sampling
     options: RolloutOptions
 
-    def generate(self, step: int, carried: Sequence["Carried"], validation: Validation | None) -> Rollout:
+    def generate(self, step: int, pool: "Pool", validation: Validation | None) -> Rollout:
         """Validating the previous step takes the same weights, so both share one batch and one wait for the longest."""
         batches = self._validation_batches(validation.cases if validation else [])
         verdicts = next(batches, [])  # empty, in a step with no validation
         val_jobs, size = self.jobs(verdicts, greedy=True), self.options.prompts_per_step
-        if self.options.carry_over:
-            rollout = generate_with_carry_over(self, step, carried, val_jobs)
+        if self.options.carry_over or self.options.skip_equal_groups:
+            rollout = generate_from_pool(self, step, pool, val_jobs)
         else:
             groups = self.new_groups(step, range((step - 1) * size, step * size))
-            rollout = Rollout(groups, self._decode(self.jobs(groups) + val_jobs))
+            rollout = Rollout(groups, self._decode(self.jobs(groups) + val_jobs), pool)
         if validation:  # decodes only what is left: further batches, and verdicts that carry-over has paused
             validation.report(self._validate(chain([verdicts], batches)))
         return rollout
 
-    def validate(self, cases: Sequence[Case]) -> dict[str, float]:
-        """One greedy verdict per case. Accuracy is how often the correct response scores above the misreading one."""
+    def validate(self, cases: Sequence[Case]) -> Verdicts:
+        """One greedy verdict per case, with its reward."""
         return self._validate(self._validation_batches(cases))
 
     def new_groups(self, step: int, numbers: Sequence[int]) -> list[Group]:
@@ -141,111 +148,131 @@ class Sampler:
         for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
             yield self._empty_groups(cases[start : start + size], size=1)
 
-    def _validate(self, batches: Iterable[list[Group]]) -> dict[str, float]:
-        results = []
+    def _validate(self, batches: Iterable[list[Group]]) -> Verdicts:
+        verdicts = []
         for groups in batches:
             self._decode(self.jobs(groups, greedy=True))
             compute_rewards(groups, self.engine.encoder, self.options.reward)
-            for case, [sample] in ((group.case, group.samples) for group in groups):
-                scores = parse_scores(sample.text, case.size)
-                results.append((sample.reward, best_wins(scores, case.ranking), scores is not None, len(sample.tokens)))
-        names = ("val/reward", "val/accuracy", "val/parsed", "val/response_tokens")
-        return dict(zip(names, map(fmean, zip(*ranks.all_gather(results), strict=True)), strict=True))
+            verdicts += [(group.case, group.samples[0]) for group in groups]
+        return verdicts
 
 
 @interruptible()
 @timed("reward")
 def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, reward: Reward) -> None:
     """Set each sample's text and reward. One that was cut off is scored, and trained on, like any other."""
-    for group in groups:
+    for group in (group for group in groups if group.is_mixed is None):
         target = target_of(group.case, reward)
         for sample in group.samples:
             sample.text = encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
-            if callable(reward):
-                sample.reward = _call_user_reward(reward, sample.text, target, group.case.where)
+            if callable(reward):  # it gets the case and the tokens only if it names them
+                sample.reward, sample.parts = call_reward(reward, sample.text, target, group.case, sample.tokens)
             else:
                 sample.reward = REWARDS[reward](sample.text, target)
+        group.is_mixed = len({sample.reward for sample in group.samples}) > 1
+
+
+@interruptible()
+@timed("reward")
+def compute_advantages(groups: Sequence[Group], advantages: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    for group in groups:
+        rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
+        for sample, advantage in zip(group.samples, advantages(rewards).tolist(), strict=True):
+            sample.advantage = advantage
 
 
 def target_of(case: Case, reward: Reward) -> str:
     """The true ranking, such as "BAC", or for the pair reward its winner. A row in verl's layout brings its own."""
     if callable(reward) and case.ground_truth is not None:
         return case.ground_truth
-    assert case.ranking is not None
-    return case.ranking[0] if reward == "pair" else case.ranking
+    return (case.ranking or "")[: 1 if reward == "pair" else None]  # only a reward that reads the case may have none
 
 
-def _call_user_reward(reward: Callable[[str, str], float], text: str, target: str, where: str) -> float:
-    try:
-        value = float(reward(text, target))
-        if not math.isfinite(value):
-            raise ValueError(f"it returned {value}")
-    except Exception as error:
-        raise UserError(
-            f"the reward function failed on {where}: {error!r}. It must return a finite number for any text. "
-            f"The target was {target!r} and the completion {excerpt(text)!r}"
-        ) from None
-    return value
-
-
-# Carry-over. Skip the rest of this file if carry_over is 0, as it is in the paper.
+# The pool. Skip the rest of this file if carry_over and skip_equal_groups are off, as they are in the paper.
 #
 # A step would wait for its longest sample. So carry_over more groups are kept in flight than it needs, and it ends as
 # soon as enough are complete. The others keep their tokens, and continue in the next step, under the new weights.
+# With skip_equal_groups, a group whose rewards are all equal leaves the pool, and the run's next case takes its place.
 
 
 class Carried(NamedTuple):
-    """A group between two steps. Every rank holds all of them, and so does a checkpoint."""
-
     number: int
     first_step: int
     samples: list[Sample]
 
 
-def generate_with_carry_over(sampler: Sampler, step: int, carried: Sequence[Carried], val_jobs: list[Job]) -> Rollout:
-    numbers = numbers_in_flight(step, [old.number for old in carried], len(sampler.cases), sampler.options)
-    first_steps = [old.first_step for old in carried] + [step] * (len(numbers) - len(carried))
-    groups = sampler.new_groups(step, numbers)
-    for group in groups:
-        if group.index < len(carried):  # copied, since a signal may yet have the run save `carried` as it was
-            _, group.first_step, samples = carried[group.index]
-            group.samples = [Sample([*s.tokens], [*s.logprobs], s.finished, len(s.tokens)) for s in samples]
+class Pool(NamedTuple):
+    """What is left between two steps. Every rank holds all of it, and so does a checkpoint."""
 
-    def choose() -> list[int] | None:
-        complete = [group.index for group in groups if all(sample.finished for sample in group.samples)]
-        return groups_to_train(step, first_steps, sorted(ranks.all_gather(complete)), sampler.options)
+    carried: Sequence[Carried] = ()  # oldest first
+    skipped: int = 0  # groups, in the whole run
+
+
+def generate_from_pool(sampler: Sampler, step: int, pool: Pool, val_jobs: list[Job]) -> Rollout:
+    options, size = sampler.options, sampler.options.prompts_per_step
+    first_steps = {old.number: old.first_step for old in pool.carried}  # by number, of all ranks' groups in flight
+    groups = sampler.new_groups(step, list(first_steps))  # this rank's
+    for group in groups:  # copied, since a signal may yet have the run save the pool as it was
+        _, group.first_step, samples = pool.carried[group.index]
+        group.samples = [Sample([*s.tokens], [*s.logprobs], s.finished, len(s.tokens)) for s in samples]
 
     passes = 0
-    with closing(sampler.engine.decode(sampler.jobs(groups) + val_jobs, pausable=True)) as decoding:
-        while (chosen := choose()) is None:
-            with interruptible(), timed("generate"):
-                passes += len(list(islice(decoding, passes_between_checks(passes))))
-    # Shuffled, or the first minibatch would get the oldest and longest samples, and weigh each of their tokens less.
-    chosen = [chosen[i] for i in permutation(len(chosen), sampler.options.seed, "minibatches", step)]
-    left = [Carried(group.number, group.first_step, group.samples) for group in groups if group.index not in chosen]
-    trained = [replace(group, index=chosen.index(group.index)) for group in groups if group.index in chosen]
-    return Rollout(trained, passes, sorted(ranks.all_gather(left)))
+    skipped: dict[int, float] = {}  # by number, the reward that all its samples got
+    while True:
+        # Spares get a head start on replacing skipped groups. If they aren't needed, the next step begins them afresh.
+        spares = min(len(skipped), size)
+        fresh = fresh_numbers(step, len(first_steps), pool.skipped + len(skipped), spares, len(sampler.cases), options)
+        groups += sampler.new_groups(step, fresh)
+        first_steps |= dict.fromkeys(fresh, step)
+        candidates = dict(islice(first_steps.items(), size + options.carry_over))
+        with closing(sampler.engine.decode(sampler.jobs(groups) + val_jobs, pausable=True)) as decoding:
+            while (chosen := groups_to_train(step, candidates, _complete(groups), options)) is None:
+                with interruptible(), timed("generate"):
+                    passes += len(list(islice(decoding, passes_between_checks(passes))))
+        if not options.skip_equal_groups:
+            break
+        compute_rewards([group for group in groups if group.number in chosen], sampler.engine.encoder, options.reward)
+        equal = dict(ranks.all_gather([(g.number, g.samples[0].reward) for g in groups if g.is_mixed is False]))
+        if not equal:
+            break
+        skipped |= equal
+        if len(skipped) >= max(len(sampler.cases), MIN_BATCHES_TRIED * size):
+            raise NoMixedGroups(step, size - len(equal), list(skipped.values()))
+        groups = [group for group in groups if group.number not in equal]
+        first_steps = {number: first_step for number, first_step in first_steps.items() if number not in equal}
+
+    if options.carry_over:  # or the first minibatch would get the oldest and longest samples, and weigh their tokens less
+        chosen = [chosen[i] for i in permutation(size, options.seed, "minibatches", step)]
+    trained = [replace(group, index=chosen.index(group.number)) for group in groups if group.number in chosen]
+    left = [Carried(g.number, g.first_step, g.samples) for g in groups if g.number in candidates.keys() - chosen]
+    pool = Pool(sorted(ranks.all_gather(left)), pool.skipped + len(skipped))
+    return Rollout(trained, passes, pool, list(skipped.values()))
 
 
-def numbers_in_flight(step: int, carried: list[int], cases: int, options: RolloutOptions) -> list[int]:
-    """Oldest first. No group is started from the next epoch, so each epoch trains on all of its own."""
-    size = options.prompts_per_step
+def _complete(groups: list[Group]) -> set[int]:
+    return set(ranks.all_gather([group.number for group in groups if all(s.finished for s in group.samples)]))
+
+
+def fresh_numbers(step: int, in_flight: int, skipped: int, spares: int, cases: int, options: RolloutOptions) -> range:
+    """The groups that fill the pool. Unless some are skipped, none is from the next epoch: each trains on its own."""
+    size, trained = options.prompts_per_step, (step - 1) * options.prompts_per_step
+    stop = trained + skipped + size + options.carry_over + spares
     epoch_end = math.ceil(step / (cases // size)) * (cases // size) * size
-    return [*carried, *range((step - 1) * size + len(carried), min(step * size + options.carry_over, epoch_end))]
+    return range(trained + skipped + in_flight, stop if options.skip_equal_groups else min(stop, epoch_end))
 
 
 def groups_to_train(
-    step: int, first_steps: list[int], complete: list[int], options: RolloutOptions
+    step: int, first_steps: dict[int, int], complete: set[int], options: RolloutOptions
 ) -> list[int] | None:
-    """The oldest complete groups, by their index in `first_steps`; or None, if decoding must go on.
+    """The numbers of the oldest complete groups; or None, if decoding must go on.
 
     The step also waits for any group that would otherwise exceed max_staleness, so long answers are never left out.
     """
-    size = options.prompts_per_step
+    size, ready = options.prompts_per_step, [number for number in first_steps if number in complete]
     # The oldest `due` groups can't wait. If 70 must be trained on by the next step, which takes 64, then 6 are due.
-    slacks = [first_step + options.max_staleness - step for first_step in first_steps]
-    due = max(i + 1 - slack * size for i, slack in enumerate(slacks))
-    return complete[:size] if len(complete) >= size and set(range(due)) <= set(complete) else None
+    slacks = [first_step + options.max_staleness - step for first_step in first_steps.values()]
+    due = max(0, *(i + 1 - slack * size for i, slack in enumerate(slacks)))
+    return ready[:size] if len(ready) >= size and complete.issuperset(islice(first_steps, due)) else None
 
 
 def passes_between_checks(passes: int) -> int:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,9 @@ class Case:
     messages: tuple[tuple[str, str], ...] = ()  # verl's (role, content): a finished prompt, used verbatim
     ground_truth: str | None = None  # verl's reward_model.ground_truth, which need not be a ranking
     where: str = ""  # file and row, for error messages
+    source: str | None = None  # a name for the part of the data that it is from
+    row: dict[str, Any] = field(default_factory=dict, compare=False)  # its own columns, if a reward asks for the case
+    order: tuple[int, ...] = field(default=(), compare=False)  # once shuffled, responses[i] is the row's order[i]
 
     @property
     def size(self) -> int:
@@ -61,7 +64,8 @@ class Case:
         if ranking and ranking != TIE:
             renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
             ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
-        return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking)
+        in_row = tuple(self.order[i] if self.order else i for i in order)
+        return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking, order=in_row)
 
     def with_images(self, images: Iterable[ImageSource]) -> "Case":
         return replace(self, images=tuple(images))

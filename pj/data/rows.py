@@ -20,19 +20,35 @@ MAX_CASE_IMAGES = 256
 MAX_CASE_PIXELS = 500_000_000  # summed over a case's images, since they are decoded together
 
 
-def read_cases(source: str, split: str, spool: ImageSpool | None = None) -> tuple[list[Case], list[Skipped]]:
+def read_cases(
+    sources: str | list[str], split: str, spool: ImageSpool | None = None, keep_rows: bool = False
+) -> tuple[list[Case], list[Skipped]]:
     """Embedded images are moved to `spool` if one is given, and otherwise stay in memory."""
     cases: list[Case] = []
     skipped: list[Skipped] = []
-    for path in data_files(source, split):
-        for where, row in read_rows(path):
-            try:
-                case = case_from_row(row, len(cases) + len(skipped), path.parent, where)
-                cases.append(case.with_images(map(spool.put, case.images)) if spool else case)
-            except UnusableRow as reason:
-                skipped.append(Skipped(where, str(reason)))
-    require_usable(source, len(cases), skipped)
+    for source in as_list(sources):
+        usable_before, skipped_before = len(cases), len(skipped)
+        for path in data_files(source, split):
+            for where, row in read_rows(path):
+                try:
+                    case = case_from_row(row, len(cases) + len(skipped), path.parent, where)
+                    name = case.source or (source if len(as_list(sources)) > 1 else None)
+                    case = replace(case, source=name, row=_own_columns(row, case) if keep_rows else {})
+                    cases.append(case.with_images(map(spool.put, case.images)) if spool else case)
+                except UnusableRow as reason:
+                    skipped.append(Skipped(where, str(reason)))
+        require_usable(source, len(cases) - usable_before, skipped[skipped_before:])
     return cases, skipped
+
+
+def as_list(sources: str | list[str] | None) -> list[str]:
+    return [sources] if isinstance(sources, str) else sources or []
+
+
+def _own_columns(row: dict[str, Any], case: Case) -> dict[str, Any]:
+    """Without embedded images, which would fill the memory."""
+    is_embedded = not all(isinstance(image, Path) for image in case.images)
+    return {key: value for key, value in row.items() if not (is_embedded and key in ("image", "images"))}
 
 
 def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
@@ -49,6 +65,7 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
         where=where,
+        source=next((str(row[key]) for key in ("source", "data_source") if _is_name(row.get(key))), None),
     )
     case = _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
     texts = [case.question, *case.responses, *(text for _, text in case.messages), case.completion, case.caption]
@@ -83,6 +100,10 @@ def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
         return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip()))))
     except UnusableRow:  # a custom reward function may still be able to use it
         return case
+
+
+def _is_name(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, str) and value != "" and is_unicode(value))
 
 
 def _is_nan(value: Any) -> bool:

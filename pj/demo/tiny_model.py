@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils.logging import disable_progress_bar
 
 from pj.config import Config
+from pj.data.rows import as_list
 from pj.data.cases import SYSTEM_MESSAGES
 from pj.demo import DATA, MODEL
 from pj.demo.shapes import SIZE, Variant, write_shapes
@@ -101,7 +102,7 @@ def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
 def prepare(config: Config) -> None:
     """Make the shapes and the starting model from the run's seed, if the run names them and they aren't there."""
     data, model = Path(DATA), Path(MODEL)
-    sources = [Path(name) for name in (config.train_data, config.val_data) if name]
+    sources = [Path(name) for name in as_list(config.train_data) + as_list(config.val_data)]
     if config.model != MODEL and not any(source.is_relative_to(data) for source in sources):
         return
     model.parent.mkdir(exist_ok=True)

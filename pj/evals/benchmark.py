@@ -7,7 +7,7 @@ from typing import Any
 from pj.config import BENCHMARKS
 from pj.data.cases import Case, require_usable
 from pj.data.images import ImageSpool
-from pj.data.rows import read_cases
+from pj.data.rows import as_list, read_cases
 from pj.engines import Sampling
 from pj.evals import audit, bias, mllm_judge, perception
 from pj.evals.judgments import Judgment, Probe, failed_calls, left_out, usable
@@ -37,21 +37,22 @@ class Options:
 class Benchmark:
     """Loads its data on construction, so that data errors appear before any model starts."""
 
-    def __init__(self, name: str, source: str | None, options: Options, in_pairs: bool) -> None:
-        self.name, self.source, self.options, self.in_pairs = name, source, options, in_pairs
+    def __init__(self, name: str, source: str | list[str] | None, options: Options, in_pairs: bool) -> None:
+        self.name, self.options, self.in_pairs = name, options, in_pairs
+        self.source = ", ".join(as_list(source)) or None  # only a run's val_data can be several
         self.cases: list[Case] = []
         self.probes: list[Probe] = []
         if name == "mllm-judge":
-            self.probes, self.skipped = mllm_judge.probes(source, options.limit)
+            self.probes, self.skipped = mllm_judge.probes(self.source, options.limit)
         elif name == "judgebias":
-            self.probes, self.skipped = bias.judgebias_probes(source, options.limit, options.restricted_images)
+            self.probes, self.skipped = bias.judgebias_probes(self.source, options.limit, options.restricted_images)
         else:
-            self.cases, self.skipped = read_cases(str(source), "validation", ImageSpool())
+            self.cases, self.skipped = read_cases(as_list(source), "validation", ImageSpool())
         if name == "perception":
             self.probes, unranked = perception.probes(self.cases[: options.limit], in_pairs)
             self.skipped += unranked
         if name != "audit":  # the audit's probes depend on the judge
-            require_usable(source or name, len(self.probes), self.skipped, "docs/evaluation.md")
+            require_usable(self.source or name, len(self.probes), self.skipped, "docs/evaluation.md")
 
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes
@@ -113,7 +114,7 @@ class Benchmark:
         return reply.scores(probe.case.size) if probe.case.size else None
 
 
-def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | None]:
+def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | list[str] | None]:
     """Each benchmark to run, with its data. None means the public benchmark's own data."""
     run = next((judge.run for judge in reversed(judges) if judge.run), {})
     defaults = run.get("benchmarks", ["mllm-judge"])
@@ -138,8 +139,8 @@ def _assign_paths(data: list[str], benches: list[str] | None, defaults: list[str
     return given
 
 
-def _validation_data(run: dict[str, Any], ckpt: str) -> str:
+def _validation_data(run: dict[str, Any], ckpt: str) -> list[str]:
     if not run.get("val_data"):
         raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
-    as_trained = Path(run["working_dir"], run["val_data"])  # a relative path starts where the training did
-    return str(as_trained) if as_trained.exists() else run["val_data"]
+    folder = Path(run["working_dir"])  # a relative path starts where the training did
+    return [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]

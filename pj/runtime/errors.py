@@ -12,6 +12,26 @@ class UserError(Exception):
     """Ends the command. The message names the file, row or key, the cause and the remedy."""
 
 
+class FunctionError(UserError):
+    """The config's function of that `key` has raised, or has returned something unusable."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class NoMixedGroups(UserError):
+    """With skip_equal_groups, the data can't fill a step."""
+
+    def __init__(self, step: int, mixed: int, rewards: list[float]) -> None:
+        finish = f"finish the run with --max_steps={step - 1}, or " if step > 1 else "check the reward, or "
+        super().__init__(
+            f"skip_equal_groups can't fill step {step}, as the data has {'too few mixed groups' if mixed else 'no mixed group'} "
+            f"left: it found {mixed} whose rewards differ, and {len(rewards)} whose rewards are all equal, with a mean of "
+            f"{sum(rewards) / len(rewards):.3g}. There is nothing more to learn from them: {finish}train on other data"
+        )
+
+
 class UnusableRow(Exception):
     """Skips one row of data. The message is the reason."""
 

@@ -18,7 +18,7 @@ from pj.runtime.errors import UserError, first_line
 
 DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 3  # 2 has no carried.json; 1 also has frozen weights, and no best step or unfinished validation
+CHECKPOINT_FORMAT = 3  # 2 has no pool.json; 1 also has frozen weights, and no best step or unfinished validation
 
 
 @contextmanager

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from pj.runtime import ranks
 from pj.runtime.devices import timed
-from pj.runtime.errors import UserError
+from pj.runtime.errors import FunctionError, UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.2
@@ -58,14 +58,23 @@ def deferred_signals() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Marks work that is safe to redo. If any rank has received a signal, the block raises Stopped on all ranks."""
-    with suppress(Stopped):
-        yield
+    """Marks work that is safe to redo. If any rank has received a signal, the block raises Stopped on all ranks.
+
+    A FunctionError is raised on all ranks too, so that the run can be saved. No collective may follow its source.
+    """
+    failure = None
+    try:
+        with suppress(Stopped):
+            yield
+    except FunctionError as error:
+        failure = (error.key, str(error))
     with timed("idle"):  # ranks wait here for the one with the longest sample
-        number = max(ranks.all_gather([_state.signal]))
-    if number:
-        _state.signal = number
+        numbers, failures = zip(*ranks.all_gather([(_state.signal, failure)]), strict=True)
+    if any(numbers):
+        _state.signal = max(numbers)
         raise Stopped
+    if any(failures):
+        raise FunctionError(*next(filter(None, failures)))
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import io
 import json
 import pickle
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from pj.models.prompt import THINK, PromptEncoder
 from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
 from pj.packing import Sample
 from pj.policy import Policy
-from pj.rollout import Carried
+from pj.rollout import Carried, Pool
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import (
@@ -51,7 +50,7 @@ SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickle
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),  # its module in Python 3.13
 }
-CARRIED = "carried.json"  # the groups in flight
+POOL = "pool.json"  # the groups in flight, and how many have been skipped
 MAX_FILE_BYTES = 2**31  # per exported shard: the most that rank 0 holds at once, unless one tensor is larger
 THINK_SWITCH = "{% if open_thinking and add_generation_prompt %}" + THINK + "{% endif %}"
 
@@ -61,7 +60,7 @@ def path_for(folder: Path, step: int) -> Path:
 
 
 def save(
-    checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any], carried: Sequence[Carried]
+    checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any], pool: Pool
 ) -> None:
     with atomic_folder(checkpoint) as partial:
         try:
@@ -70,18 +69,19 @@ def save(
             raise disk_error(checkpoint, _cause(error)) from None
         write_progress(partial, progress)
         if ranks.is_main():
-            groups = [group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in carried]
-            with atomic_write(partial / CARRIED) as file:
-                file.write(json.dumps({"format": CHECKPOINT_FORMAT, "groups": groups}))
+            groups = [group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in pool.carried]
+            with atomic_write(partial / POOL) as file:
+                file.write(json.dumps({"format": CHECKPOINT_FORMAT, "carried": groups, "skipped": pool.skipped}))
 
 
 def _stored(sample: Sample) -> dict[str, Any]:
     return {"tokens": sample.tokens, "logprobs": sample.logprobs, "finished": sample.finished}
 
 
-def read_carried(checkpoint: Path) -> list[Carried]:
-    groups = read_stored(checkpoint / CARRIED, CHECKPOINT_FORMAT)["groups"]
-    return [Carried(**group | {"samples": [Sample(**sample) for sample in group["samples"]]}) for group in groups]
+def read_pool(checkpoint: Path) -> Pool:
+    stored = read_stored(checkpoint / POOL, CHECKPOINT_FORMAT)
+    groups = [group | {"samples": [Sample(**sample) for sample in group["samples"]]} for group in stored["carried"]]
+    return Pool([Carried(**group) for group in groups], stored["skipped"])
 
 
 def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 from pj.config import Config
 from pj.data.cases import Case, Skipped, require_usable
 from pj.data.images import ImageSpool
-from pj.data.rows import read_cases
+from pj.data.rows import as_list, read_cases
 from pj.models.prompt import PromptEncoder
 from pj.reward import TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.user_functions import takes
 
 
 @dataclass
@@ -38,7 +39,7 @@ def fingerprint(cases: list[Case]) -> str:
     for case in cases:
         images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
         row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
-        digest.update(ascii(row).encode())
+        digest.update((ascii(row) + (ascii(case.row) if case.row else "")).encode())
     return digest.hexdigest()
 
 
@@ -47,23 +48,26 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
         _check_target(case, config)
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
-    train, skipped = usable_cases(config.train_data, "train", check)
+    def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
+        return usable_cases(sources, split, check, keep_rows=takes(config.reward, "case")) if sources else ([], [])
+
+    train, skipped = load(config.train_data, "train")
     if len(train) < config.prompts_per_step:
         raise UserError(
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
             "Lower prompts_per_step and prompts_per_update"
         )
-    validation, also_skipped = usable_cases(config.val_data, "validation", check) if config.val_data else ([], [])
+    validation, also_skipped = load(config.val_data, "validation")
     if config.reward == "pair":
         validation = [case.best_two() for case in validation]
     validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
     return Dataset(train, validation, skipped + also_skipped, config)
 
 
-def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tuple[list[Case], list[Skipped]]:
+def usable_cases(sources: str | list[str], split: str, check: Callable[[Case], object], keep_rows: bool = False) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
-    cases, skipped = read_cases(source, split, ImageSpool())
-    failures = []
+    cases, skipped = read_cases(sources, split, ImageSpool(), keep_rows)
+    source, failures = ", ".join(as_list(sources)), []
     for row in ranks.shard(range(len(cases))):
         try:
             check(cases[row])
@@ -80,7 +84,7 @@ def usable_cases(source: str, split: str, check: Callable[[Case], object]) -> tu
 
 
 def _check_target(case: Case, config: Config) -> None:
-    if case.ranking is None and case.ground_truth is None:
+    if case.ranking is None and case.ground_truth is None and not takes(config.reward, "case"):
         raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
     if callable(config.reward):
         return

@@ -96,58 +96,11 @@ class Logs:
                 "reward {reward:.3f} | loss {loss:+.4f} | kl {kl:.4f} | grad {grad_norm:.2f} | gap {engine_gap:.0e} | "
                 "tokens {response_tokens:.0f} | {seconds:.1f}s".format(**metrics)
             )
+            if "skipped_groups" in metrics:
+                parts.append("skipped {skipped_groups}, reward with them {sampled_reward:.3f}".format(**metrics))
             self.started = self.started or (step - 1, time.monotonic() - metrics["seconds"])
             seconds_per_step = (time.monotonic() - self.started[1]) / (step - self.started[0])
             parts.append(f"left {timedelta(seconds=round(seconds_per_step * (steps - step)))}")
         if "val/reward" in metrics:
             parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
         return " | ".join(parts)
-
-
-@devices.timed("reward")
-def describe_rollouts(
-    step: int, rollout: Rollout, encoder: PromptEncoder, config: Config
-) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """All ranks' samples as lines of rollouts.jsonl, in the step's order, and their metrics."""
-    samples = [(group, sample) for group in rollout.groups for sample in group.samples]
-    mine: list[dict[str, Any]] = [
-        {
-            "step": step,
-            "first_step": group.first_step,
-            "update": group.index // config.prompts_per_update,
-            "group": group.index,
-            "id": group.case.id,
-            "text": sample.text,
-            "token_ids": sample.tokens,
-            "target": target_of(group.case, config.reward),
-            "reward": sample.reward,
-            "advantage": sample.advantage,
-        }
-        for group, sample in samples
-    ]
-    lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
-    is_parsed = [parse_scores(sample.text, group.case.size) is not None for group, sample in samples]
-    stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
-    metrics = {
-        "reward": fmean(line["reward"] for line in lines),
-        "parsed": fmean(ranks.all_gather(is_parsed)),
-        "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
-        "response_tokens": fmean(len(line["token_ids"]) for line in lines),
-        "mixed_groups": len({line["group"] for line in lines if line["advantage"]}) / config.prompts_per_step,
-        "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
-        "stale_share": stale_tokens / sum(len(line["token_ids"]) for line in lines),
-    }
-    if not any(line["reward"] for line in lines):
-        ranks.print0(
-            f"warning: every reward in step {step} is 0, so there is no learning signal. "
-            f"{_why_no_reward(metrics, config)} One completion: {excerpt(lines[0]['text'])!r}"
-        )
-    return lines, metrics
-
-
-def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
-    if metrics["parsed"] > 0.5 or callable(config.reward):
-        return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
-    if (truncated := metrics["truncated"]) > 0.5:
-        return f"{truncated:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
-    return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to run SFT first."

@@ -9,21 +9,24 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pj.config import Config
+from pj.config import FUNCTIONS, Config
 from pj.data.cases import Case, read_system_messages
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file
 from pj.policy import Policy
-from pj.rollout import Carried, Rollout, Validation
+from pj.rollout import Pool, Rollout, Validation, Verdicts
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError
-from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
+from pj.runtime.errors import FunctionError, NoMixedGroups, UserError
+from pj.runtime.storage import RUN_FORMAT, catch_disk_errors, checkpoints_in, read_progress, read_run_config, write_json
 from pj.runtime.watchdog import Stopped, deferred_signals
-from pj.training import checkpoint
+from pj.training import checkpoint, functions
 from pj.training.dataset import Dataset, fingerprint, load_dataset
-from pj.training.logs import ROLLOUTS, SKIPPED, Logs, describe_rollouts
+from pj.training.logs import ROLLOUTS, SKIPPED, Logs
+from pj.training.metrics import describe_rollouts, verdict_metrics
+from pj.training.report import write_report
+from pj.runtime.user_functions import lr_factor
 from pj.training.memory import plan_for_run
 from pj.training.sft import run_sft
 
@@ -57,6 +60,8 @@ class Run:
         if has_work and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
         self.previous = read_run_config(self.folder) if (self.folder / "config.json").exists() else {}
+        self.failed: str | None = None  # the key of a function that is stopping the run
+        self.functions = functions.fingerprints(config)  # now, before any call can change what they refer to
         if has_work:
             self._refuse_changes()
         if read_judge_file(self.final).get("step") and not self.latest:
@@ -86,6 +91,10 @@ class Run:
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
         self._keep_original_rows(data)
         self.steps, self.validation, self.validation_rows = data.steps, data.validation, fingerprint(data.validation)
+        self.cases = data.train
+        with self._noting_failure():
+            for step in range(self.step + 1, self.steps + 1):  # all of them now, and not hours into the run
+                lr_factor(self.config.lr_schedule, step, self.steps)
         self.inputs = {
             "training rows": fingerprint(data.train),
             "system messages": system_messages,
@@ -115,6 +124,8 @@ class Run:
         if not self.latest and not self.sft_folder.exists():  # otherwise the list is still valid, with SFT's rows
             (self.folder / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(data.skipped)
+        if self.latest:
+            write_report(self.folder, self.cases, self.config, self.steps)
         if self.config.wandb_project:
             self.logs.start_wandb(self.config, run_id)
 
@@ -122,59 +133,65 @@ class Run:
         """Load the latest checkpoint, if any. The run keeps the policy and the optimizer to save them later."""
         self.policy, self.optimizer = policy, optimizer
         policy.feature_cache = self.feature_cache  # with what the SFT stage has encoded
-        self.carried: Sequence[Carried] = []
+        self.pool = Pool()
         if self.latest:
             checkpoint.load(self.latest, policy, optimizer)
-            self.carried = checkpoint.read_carried(self.latest) if self.config.carry_over else []
+            if self.config.carry_over or self.config.skip_equal_groups:
+                self.pool = checkpoint.read_pool(self.latest)
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
-        """A signal interrupts only sampling, and while the engine samples the weights are those of a whole step."""
+        """A signal interrupts only sampling and scoring, during which the weights are those of a whole step."""
         with deferred_signals():
             try:
-                yield
-            except Stopped:
+                with self._noting_failure():
+                    yield
+            except (Stopped, NoMixedGroups, FunctionError) as stop:
+                if isinstance(stop, FunctionError) and stop.key == "policy_loss":  # on one rank, amid the updates
+                    raise
                 if self.step:
                     self._save()
                     ranks.print0(f"saved step {self.step} in {self.latest}")
                 self.logs.close()
+                ranks.barrier()  # the first rank to report an error ends them all
                 raise
 
     def remaining_steps(
-        self, validate: Callable[[Sequence[Case]], dict[str, float]]
+        self, validate: Callable[[Sequence[Case]], Verdicts]
     ) -> Iterator[tuple[int, Validation | None]]:
         """The caller does each step and `record`s it. It validates the previous one as it samples, which ends that."""
         for step in range(self.step + 1, self.steps + 1):
             # Validated again on resume, since other rows in a batch can change how the engine rounds.
             is_due = self.validation and self.step % self.config.eval_every == 0
             if not is_due:
-                self.end_step({})
+                self.end_step(None)
             elif self.step and self.unlogged is not None and self.step % self.config.save_every == 0:
                 self._save()  # now, since the next step may fail. `end_step` adds the validation
             devices.start_timing()
             yield step, Validation(self.validation, self.end_step) if is_due else None
-        self.end_step(validate(self.validation) if self.validation and self.unlogged is not None else {})
+        self.end_step(validate(self.validation) if self.validation and self.unlogged is not None else None)
 
     def record(self, step: int, rollout: Rollout, metrics: dict[str, float]) -> None:
         lines, rollout_metrics = describe_rollouts(step, rollout, self.encoder, self.config)
-        self.step, self.carried = step, rollout.carried
+        self.step, self.pool = step, rollout.pool
         self.unlogged = rollout_metrics | metrics | devices.timing_metrics()
         self.logs.append(ROLLOUTS, lines)
 
     @devices.timed("save")  # not among the phases that a step reports
-    def end_step(self, val_metrics: dict[str, float]) -> None:
+    def end_step(self, verdicts: Verdicts | None) -> None:
         """Log the step, and save if it is time or the policy is the best so far."""
         if self.unlogged is None:
             return
-        metrics, is_last = self.unlogged | val_metrics, self.step == self.steps
+        metrics = self.unlogged | ({} if verdicts is None else verdict_metrics(verdicts, prefix="val/"))
         if metrics:
             self.logs.add_metrics(self.step, self.steps, metrics)
+            write_report(self.folder, self.cases, self.config, self.steps)
         self.unlogged = None
         if not self.step:
             return
         if is_best := "val/reward" in metrics and self._is_new_best(metrics["val/reward"]):
             self.best = {"step": self.step, "reward": metrics["val/reward"], "rows": self.validation_rows}
-        if is_best or is_last or self.step % self.config.save_every == 0:
+        if is_best or self.step == self.steps or self.step % self.config.save_every == 0:
             self._save()
 
     def finish(self) -> None:
@@ -201,6 +218,20 @@ class Run:
                 f"now ({len(refused)}), such as {refused[0]}. Fix them (docs/training.md), or choose another out_dir"
             )
 
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """A function that has stopped the run has to be changed, so resuming allows that."""
+        try:
+            yield
+        except FunctionError as error:
+            self.failed = error.key
+            with catch_disk_errors(note := self._failure_note(error.key)):
+                note.write_text(f"{error}\n", errors="replace")
+            raise FunctionError(error.key, f"{error}. Fix it, and run the same command to resume") from None
+
+    def _failure_note(self, key: str) -> Path:
+        return self.folder / f"{key}.failed"
+
     def _is_new_best(self, reward: float) -> bool:
         return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
 
@@ -209,23 +240,30 @@ class Run:
 
     def _save(self) -> None:
         progress = {"step": self.step, "log_bytes": self.logs.sizes(), "inputs": self.inputs}
-        progress |= {"unlogged": self.unlogged, "best": self.best}
+        progress |= {"unlogged": self.unlogged, "best": self.best, "functions": self.functions}
         if (target := self._checkpoint(self.step)) == self.latest:  # these weights are on disk already
             checkpoint.write_progress(target, progress)
         else:
-            checkpoint.save(target, self.policy, self.optimizer, progress, self.carried)
+            checkpoint.save(target, self.policy, self.optimizer, progress, self.pool)
         self.latest = target
+        for key in FUNCTIONS if ranks.is_main() and self.step > self.progress.get("step", 0) else ():
+            if key != self.failed:  # the run has got further, and the checkpoint knows the function as it is now
+                self._failure_note(key).unlink(missing_ok=True)
         checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
 
     def _refuse_changes(self) -> None:
         before = Config().to_json() | self.previous  # a key that didn't exist then had its default
-        changes = [
-            f"{key} was {before[key]!r} and is now {value!r}"
+        edited = functions.changed(self.progress.get("functions", {}), self.functions)
+        changes = {key: f"the {key} function has changed" for key in edited} | {
+            key: f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in self.config.to_json().items()
             if key not in MAY_CHANGE_ON_RESUME and before[key] != value
-        ]
+        }
+        for key in FUNCTIONS:
+            if key in changes and self._failure_note(key).exists():
+                ranks.print0(f"warning: {changes.pop(key)}. That is allowed, since it had failed")
         if changes:
             raise UserError(
-                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
+                f"{self.folder} holds a run with other settings: {'; '.join(changes.values())}. "
                 "Undo that to resume it, or choose another out_dir"
             )

@@ -10,7 +10,7 @@ from pj.data.answers import final_answer
 from pj.data.cases import Case, Skipped, chat_messages
 from pj.engines import Job, Sampling
 from pj.engines.torch_engine import TorchEngine
-from pj.fsdp import clip_and_step, load_policy, make_optimizer, tokens_per_rank
+from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -108,7 +108,7 @@ def run_sft(
                 case = replace(case.split_prompt(), responses=(), ranking=None)
             groups.append(sft_example(case, encoder, config.seed, "warm-up", slot, own_answer=answer))
         policy.cache_image_features([group.prompt for group in groups])
-        tokens, total = tokens_per_rank(groups), 0.0
+        (_, tokens), total = size_per_rank(groups), 0.0
         for batch in micro_batches(groups, config.micro_batch_tokens):
             loss = -policy(batch).tempered.sum() / tokens
             loss.backward()
