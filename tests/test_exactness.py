@@ -139,7 +139,7 @@ def test_editing_a_sample_leaves_its_neighbours_unchanged(policy_and_prompt):
 
 def test_a_sampled_image_token_is_an_ordinary_token(policy_and_prompt):
     policy, prompt = policy_and_prompt
-    logprobs, _ = policy(pack([Group(prompt, [Sample([5, prompt.tokens[prompt.image_slots[0]], 7], [])])]))
+    logprobs = policy(pack([Group(prompt, [Sample([5, prompt.tokens[prompt.image_slots[0]], 7], [])])])).tempered
     logprobs.sum().backward()
     assert logprobs.isfinite().all()
 

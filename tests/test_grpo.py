@@ -37,7 +37,7 @@ def test_equal_rewards_give_exactly_zero(dtype):
 )
 def test_clipped_loss(ratio, advantage, loss, pulls):
     logprob = torch.tensor([math.log(ratio)], requires_grad=True)
-    value = grpo.policy_loss(logprob, torch.zeros(1), torch.tensor([float(advantage)]))
+    value = grpo.policy_loss(logprob, torch.zeros(1), advantage)
     value.backward()
     assert value.item() == pytest.approx(loss)
     assert logprob.grad.item() == pytest.approx(loss if pulls else 0)
@@ -51,7 +51,7 @@ def test_kl_worked_values():
 @pytest.mark.parametrize("advantage", [-1.0, 0.0, 1.0])
 def test_huge_log_ratios_give_finite_gradients(advantage):
     logprobs, other = torch.tensor([-200.0, 0.0], requires_grad=True), torch.tensor([0.0, -200.0])
-    loss = (grpo.policy_loss(logprobs, other, torch.full((2,), advantage)) + grpo.kl_penalty(logprobs, other)).sum()
+    loss = (grpo.policy_loss(logprobs, other, advantage) + grpo.kl_penalty(logprobs, other)).sum()
     loss.backward()
     assert loss.isfinite() and logprobs.grad.isfinite().all()
 

@@ -20,8 +20,9 @@ from pj.data.cases import Case
 from pj.engines import Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
-from pj.rollout import RolloutOptions, Sampler, groups_to_train, numbers_in_flight
+from pj.rollout import RolloutOptions, Sampler, fresh_numbers, groups_to_train
 from pj.runtime.errors import UserError
+from pj.training.metrics import verdict_metrics
 from pj.training.run import Run
 
 CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_response_tokens": 40}
@@ -40,7 +41,7 @@ def test_validation_metrics_for_a_scripted_engine(models):
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
-    metrics = sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5)
+    metrics = verdict_metrics(sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5), "val/")
     assert [metrics[f"val/{name}"] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
@@ -69,21 +70,21 @@ def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, mod
 def test_every_group_is_trained_once_in_its_epoch_and_none_waits_too_long(seed):
     rng = random.Random(seed)
     size, staleness, steps = rng.randint(1, 4), rng.randint(1, 4), rng.randint(1, 12)
-    options = RolloutOptions(0, size, 2, "ranking", rng.randint(1, staleness * size), staleness)
+    options = RolloutOptions(0, size, 2, "ranking", rng.randint(1, staleness * size), staleness, False)
     cases, first_step, left, trained = steps * size + rng.randrange(size), {}, {}, []
     for step in range(1, 2 * steps + 1):
-        numbers = numbers_in_flight(step, list(left), cases, options)
+        numbers = [*left, *fresh_numbers(step, len(left), 0, 0, cases, options)]
         assert len(numbers) <= size + options.carry_over
         left = {number: left.get(number, rng.choice([1, 2, 3, 50])) for number in numbers}
-        began = [first_step.setdefault(number, step) for number in numbers]
+        began = {number: first_step.setdefault(number, step) for number in numbers}
         while (
-            chosen := groups_to_train(step, began, [i for i, n in enumerate(numbers) if not left[n]], options)
+            chosen := groups_to_train(step, began, {n for n in numbers if not left[n]}, options)
         ) is None:
             assert any(left.values()), "it would wait for ever"
             left = {number: max(0, passes - 1) for number, passes in left.items()}
         assert len(chosen) == size and all(step - began[i] <= staleness for i in chosen)
-        assert not any(left.pop(numbers[i]) for i in chosen)
-        trained += [numbers[i] for i in chosen]
+        assert not any(left.pop(i) for i in chosen)
+        trained += chosen
         assert step % steps or sorted(trained) == list(range(step * size))
 
 

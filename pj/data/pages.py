@@ -11,13 +11,14 @@ from pj.data.images import ImageSource, load_image
 from pj.runtime.storage import atomic_write
 
 THUMBNAIL = 448
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("pj", ""), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+)
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:
     """`template` is a path inside this package."""
-    loader = jinja2.PackageLoader("pj", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.get_template(template).render(context)
+    page = TEMPLATES.get_template(template).render(context)
     with atomic_write(path) as file:
         file.write(page.encode(errors="replace").decode())  # a model's text may hold half a surrogate pair
 

@@ -55,7 +55,8 @@ def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
     row = as_object(row, "an object with `question` and `responses`")
     if isinstance(ppjd := row.get("__normalized__"), dict):
         responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
-        row = {"id": row.get("id"), **ppjd, "images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
+        outer = {key: row.get(key) for key in ("id", "source", "data_source")}
+        row = outer | ppjd | {"images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
     row = {key: None if _is_nan(value) else value for key, value in row.items()}
     case_id = number if row.get("id") is None else row["id"]
     case = Case(

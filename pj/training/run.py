@@ -124,8 +124,7 @@ class Run:
         if not self.latest and not self.sft_folder.exists():  # otherwise the list is still valid, with SFT's rows
             (self.folder / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(data.skipped)
-        if self.latest:
-            write_report(self.folder, self.cases, self.config, self.steps)
+        write_report(self.folder, self.cases, self.config, self.steps)
         if self.config.wandb_project:
             self.logs.start_wandb(self.config, run_id)
 
@@ -185,6 +184,7 @@ class Run:
         metrics = self.unlogged | ({} if verdicts is None else verdict_metrics(verdicts, prefix="val/"))
         if metrics:
             self.logs.add_metrics(self.step, self.steps, metrics)
+        if metrics and ranks.is_main():
             write_report(self.folder, self.cases, self.config, self.steps)
         self.unlogged = None
         if not self.step:

@@ -26,10 +26,12 @@ from support import (
 )
 
 import train
+from pj.data.cases import Case
 from pj.inference.judge import Judge
+from pj.packing import Sample
 from pj.runtime.errors import UserError
 from pj.runtime.storage import checkpoints_in, read_progress
-from pj.training.checkpoint import read_carried
+from pj.training.checkpoint import read_pool
 from pj.training.run import Run
 
 CARRY_OVER = {"carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "max_response_tokens": 24}
@@ -131,7 +133,7 @@ def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
     for fault, saved, logged in [
         ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [], []),  # validating step 0, sampling step 1
         ("_on_call(torch_engine.TorchEngine, 'decode', 3, _terminate)", [1], [0, 1]),  # sampling step 2
-        ("_on_call(pj.grpo, 'policy_loss', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
+        ("_on_call(pj.grpo, 'kl_penalty', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
         ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [1, 2], [0, 1]),  # validating step 2
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=128 + signal.SIGTERM)
@@ -149,7 +151,7 @@ def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_
     fault = "_on_call(torch_engine, 'pick_tokens', 1, _terminate)"  # as the carried samples get a token more
     fault = f"_on_call(pj.training.run.Run, 'record', 2, lambda: {fault})"
     assert "saved step 2" in forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=143)
-    carried = read_carried(checkpoints_in(tmp_path / "run/checkpoints")[-1])
+    carried = read_pool(checkpoints_in(tmp_path / "run/checkpoints")[-1]).carried
     assert not all(sample.finished for group in carried for sample in group.samples)
     fault = "_on_call(pj.training.run.Run, 'record', 2, lambda: (print('stuck', flush=True), _hang()))"
     with forked.Ranks("train.py", config_file(config, tmp_path, fault), ranks=2) as ranks:
@@ -176,7 +178,7 @@ def test_before_the_first_step_a_signal_stops_at_once_even_a_rank_that_waits_in_
 
 @pytest.mark.parametrize("second", [signal.SIGINT, signal.SIGTERM], ids=["directly", "as torchrun sends it"])
 def test_a_second_ctrl_c_does_not_wait(second, unbroken, tmp_path):
-    fault = "_on_call(pj.grpo, 'policy_loss', 1, lambda: (print('stuck', flush=True), _hang()), rank=0)"
+    fault = "_on_call(pj.grpo, 'kl_penalty', 1, lambda: (print('stuck', flush=True), _hang()), rank=0)"
     with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault)) as ranks:
         ranks.until(lambda: "stuck" in ranks.output)
         os.kill(ranks.processes[0].pid, signal.SIGINT)
@@ -275,7 +277,7 @@ def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, h
 def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
     rewards, end_step = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3], Run.end_step  # from step 0, which has nothing to save
     monkeypatch.setattr(
-        Run, "end_step", lambda run, _: end_step(run, {"val/reward": rewards[run.step], "val/accuracy": 0})
+        Run, "end_step", lambda run, _: end_step(run, [(Case(), Sample([], [], reward=rewards[run.step]))])
     )
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
     train.train(replace(config, max_steps=3))

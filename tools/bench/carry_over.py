@@ -57,7 +57,7 @@ def long_tailed_run(workload: Workload, folder: Path, engine: str, ranks: int, c
         carry_over=carry_over,
         importance_cap=2.0 if carry_over else None,
     )
-    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if key != "reward"]
+    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if not callable(value)]
     lines += [
         "from tools.bench.workloads import checksum as reward",
         "from tools.bench.carry_over import give_long_tails",

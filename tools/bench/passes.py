@@ -30,8 +30,10 @@ def made_up_samples(workload: Workload) -> list[Sample]:
     return [Sample(rng.choices(range(256), k=n), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)]
 
 
-def summed_loss(new: Tensor, old: Tensor, reference: Tensor, advantages: Tensor) -> Tensor:
-    return (grpo.policy_loss(new, old, advantages) + Config.kl_coef * grpo.kl_penalty(new, reference)).sum()
+def summed_loss(new: Tensor, old: Tensor, reference: Tensor, samples: list[Sample]) -> Tensor:
+    lengths, advantages = [len(sample.tokens) for sample in samples], [sample.advantage for sample in samples]
+    losses = torch.cat([*map(grpo.policy_loss, new.split(lengths), old.split(lengths), advantages)])
+    return (losses + Config.kl_coef * grpo.kl_penalty(new, reference)).sum()
 
 
 def ours(workload: Workload, folder: Path) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
             policy.zero_grad()
             for batch in batches:
                 old, ref_logprobs = fixed[batch]
-                summed_loss(policy(batch).tempered, old, ref_logprobs, batch.advantages).backward()
+                summed_loss(policy(batch).tempered, old, ref_logprobs, batch.samples).backward()
 
         first = seconds(lambda: without_gradient(policy, reference), REPEATS)
         second, peak = seconds(with_gradient, REPEATS), peak_bytes()
@@ -88,7 +90,6 @@ def plain(workload: Workload, folder: Path) -> dict[str, Any]:
     samples = made_up_samples(workload)
     responses = nn.utils.rnn.pad_sequence([torch.tensor(s.tokens) for s in samples], batch_first=True).to(policy.device)
     real = torch.tensor([[i < len(s.tokens) for i in range(responses.shape[1])] for s in samples], device=policy.device)
-    advantages = torch.tensor([s.advantage for s in samples for _ in s.tokens], device=policy.device)
     batches, olds = [workload.processed(folder, [row] * len(samples)) for row in range(workload.prompts)], []
     for inputs in batches:
         # Padding on the right needs no mask under causal attention, and without one SDPA takes its flash kernel.
@@ -106,7 +107,7 @@ def plain(workload: Workload, folder: Path) -> dict[str, Any]:
             with torch.no_grad():
                 olds.append(logprobs(policy, inputs))
                 ref_logprobs = logprobs(reference, inputs)
-            summed_loss(logprobs(policy, inputs), olds[-1], ref_logprobs, advantages).backward()
+            summed_loss(logprobs(policy, inputs), olds[-1], ref_logprobs, samples).backward()
 
     return {
         "seconds": seconds(all_passes, REPEATS),

@@ -8,7 +8,6 @@ from datasets import Dataset
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from pj import grpo
 from pj.config import Config
 from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import load_image
@@ -39,8 +38,8 @@ def make_trainer(config: Config, cases: list[Case], **changes: Any) -> GRPOTrain
         "top_p": config.top_p,
         "top_k": config.top_k,
         "loss_type": "dapo",  # the mean over an update's tokens
-        "epsilon": grpo.CLIP,
-        "delta": grpo.DUAL_CLIP,
+        "epsilon": 0.2,
+        "delta": 3.0,  # our dual clip
         "beta": config.kl_coef,
         "use_bias_correction_kl": False,
         "optim": "adamw_torch_fused",

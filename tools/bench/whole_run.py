@@ -52,7 +52,8 @@ def run(config: Config, assumed: Assumed, seed: int, shares_the_batch: bool = Tr
     steps = TRAINING_CASES // size
     for step in range(1, steps + 1):
         validating = verdicts(step) if (step - 1) % config.eval_every == 0 else []
-        numbers = rollout.numbers_in_flight(step, list(carried), TRAINING_CASES, options)
+        fresh = rollout.fresh_numbers(step, len(carried), 0, 0, TRAINING_CASES, options)
+        numbers = [*carried, *fresh]
         flights = [carried.get(number) or draw(step, config.group_size, number) for number in numbers]
         for flight in flights:
             flight.stale = flight.written.sum()
@@ -93,10 +94,10 @@ def compare(fast: Config, assumed: Assumed) -> dict[str, dict[str, float]]:
 
 def _schedule(step: int, flights: list[Flight], options: rollout.RolloutOptions) -> tuple[list[int], list[int]]:
     """The groups to train on, and the passes after which the ranks check."""
-    needed, first_steps = [int(flight.left.max()) for flight in flights], [flight.first_step for flight in flights]
+    needed, first_steps = [int(flight.left.max()) for flight in flights], dict(enumerate(f.first_step for f in flights))
     checks = [0]
     while True:
-        complete = [i for i, passes in enumerate(needed) if passes <= checks[-1]]
+        complete = {i for i, passes in enumerate(needed) if passes <= checks[-1]}
         if (chosen := rollout.groups_to_train(step, first_steps, complete, options)) is not None:
             return chosen, checks
         checks.append(min(max(needed), checks[-1] + rollout.passes_between_checks(checks[-1])))

@@ -1,0 +1,113 @@
+"""A run's report.html: its curves, and a few of the latest groups. It is made from the logs alone, after each step."""
+
+import json
+import mmap
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, takewhile
+from math import isfinite
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any, NamedTuple
+
+from pj.config import Config
+from pj.data.cases import Case
+from pj.data.images import ImageSource
+from pj.data.pages import data_uri, write_page
+from pj.reward import LETTERS, parse_scores
+from pj.rollout import RolloutOptions, cases_at
+from pj.runtime.errors import UnusableRow
+from pj.training.logs import METRICS, ROLLOUTS
+
+Line = dict[str, Any]  # of a log
+
+PANELS = {  # title: the metrics that it shows
+    "Reward": r"reward|val/reward|sampled_reward",
+    "Accuracy": r"accuracy|val/accuracy",
+    "Parts of the reward": r"(val/)?reward/.*",
+    "Reward by source": r"(val/)?source/.*/reward",
+    "Accuracy by source": r"(val/)?source/.*/accuracy",
+    "Entropy": r"entropy",
+    "KL to the reference": r"kl",
+    "Clipped tokens": r"clip_fraction",
+    "Gradient norm": r"grad_norm",
+    "Response length": r"(val/)?response_tokens",
+    "Format and signal": r"parsed|truncated|mixed_groups",
+    "Skipped groups": r"skipped_groups",
+    "Learning rate": r"lr",
+    "Engine against trainer": r"engine_gap",
+    "Seconds per step": r"seconds|sample_seconds",
+}
+PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at the extremes
+    "the most varied rewards": lambda group: pstdev(line["reward"] for line in group),
+    "the highest mean reward": lambda group: fmean(line["reward"] for line in group),
+    "the lowest mean reward": lambda group: -fmean(line["reward"] for line in group),
+    "the longest sample": lambda group: max(len(line["token_ids"]) for line in group),
+}
+
+
+class Panel(NamedTuple):
+    title: str
+    curves: dict[str, list[tuple[int, float]]]  # by metric, (step, value)
+    low: float
+    high: float
+
+
+def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int) -> None:
+    metrics = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
+    groups, picked = _last_groups(folder / ROLLOUTS), {}
+    for reason, measure in PICKS.items():
+        if groups:
+            picked[reason] = groups.pop(max(groups, key=lambda number: measure(groups[number])))
+    shown = cases_at(cases, [lines[0]["number"] for lines in picked.values()], config.subset(RolloutOptions))
+    write_page(
+        folder / "report.html",
+        "training/report.html",
+        name=folder.resolve().name,
+        model=config.model,
+        step=metrics[-1]["step"] if metrics else 0,
+        steps=steps,
+        panels=list(_panels(metrics)),
+        groups=list(zip(picked, shown, picked.values(), strict=True)),
+        picture=_picture,
+        parse_scores=parse_scores,
+        letters=LETTERS,
+    )
+
+
+def _panels(metrics: list[Line]) -> Iterator[Panel]:
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for line in metrics:
+        for name, value in line.items():
+            if isfinite(value):
+                curves.setdefault(name, []).append((line["step"], value))
+    for title, pattern in PANELS.items():
+        if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
+            values = [value for points in own.values() for _, value in points]
+            low, high = min(0, *values), max(0, *values)
+            yield Panel(title, own, low, high if high > low else 1)
+
+
+def _last_groups(rollouts: Path) -> dict[int, list[Line]]:
+    """By number. The file grows to gigabytes, so it is read from its end."""
+    if not rollouts.stat().st_size:
+        return {}
+    with open(rollouts, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        numbered = takewhile(lambda line: "number" in line, _backwards(content))  # older versions logged none
+        lines = next((list(lines) for _, lines in groupby(numbered, lambda line: line["step"])), [])
+    return {number: list(group) for number, group in groupby(reversed(lines), lambda line: line["number"])}
+
+
+def _backwards(content: mmap.mmap) -> Iterator[Line]:
+    end = len(content)
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
+        yield json.loads(content[start:end])
+        end = start
+
+
+def _picture(image: ImageSource) -> str | None:
+    try:
+        return data_uri(image)
+    except UnusableRow:  # it has gone since it was trained on, which is no reason to stop the run
+        return None
