@@ -101,7 +101,7 @@ def train(config: Config) -> None:
 
             # Update: one optimizer step per minibatch of 16 groups, in memory that the sleeping engine has freed.
             engine.sleep()
-            optimizer.param_groups[0]["lr"] = config.lr * config.lr_schedule(step, run.steps)
+            optimizer.param_groups[0]["lr"] = config.lr * float(config.lr_schedule(step, run.steps))
             minibatches: list[list[Group]] = [[] for _ in range(updates_per_step)]
             for group in groups:
                 minibatches[group.index // config.prompts_per_update].append(group)

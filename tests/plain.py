@@ -41,6 +41,10 @@ def encode(processor, case):
 
 
 def logprobs(model, inputs, tokens, temperature=1.0):
+    return distributions(model, inputs, tokens, temperature)[range(len(tokens)), tokens]
+
+
+def distributions(model, inputs, tokens, temperature):
     inputs = {key: value.to(model.device) for key, value in inputs.items()}
     zeros = torch.zeros(1, len(tokens), dtype=torch.long, device=model.device)
     true_ids = torch.cat([inputs["input_ids"], zeros.new_tensor([tokens])], dim=1)
@@ -51,7 +55,7 @@ def logprobs(model, inputs, tokens, temperature=1.0):
     # transformers would crash on a sampled image token, so only the embedding gets to see the response.
     with model.get_input_embeddings().register_forward_pre_hook(lambda *_: true_ids):
         logits = model(**inputs, use_cache=False, logits_to_keep=len(tokens) + 1).logits[0, :-1].float()
-    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+    return (logits / temperature).log_softmax(-1)
 
 
 def token_loss(new, old, ref, advantage, kl_coef):

@@ -18,7 +18,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import evaluate
-from pj.config import Config
+from pj.config import Config, from_command_line
 from pj.engines import Job
 from pj.packing import Sample
 
@@ -147,6 +147,12 @@ def small_config(model, data, out_dir, **changes):
         "reward": checksum,
     }
     return Config(**settings | changes)
+
+
+def algorithm_of(example):
+    """What a shipped config sets that decides an update."""
+    config = from_command_line([example])[0]
+    return {key: getattr(config, key) for key in ("advantages", "policy_loss", "loss_mean", "kl_coef")}
 
 
 def write_config(path, config):

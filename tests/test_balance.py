@@ -51,9 +51,10 @@ def test_each_packed_token_is_predicted_from_its_own_prompt_and_past_alone(lengt
         segments, seen_by = batch.segments, []
         for queries, keys in zip(segments.query_lengths, segments.key_index.split(segments.key_lengths), strict=True):
             seen_by += [keys[: len(keys) - later] for later in reversed(range(queries))]
-        for predictor, target, advantage in zip(batch.logit_index, batch.targets, batch.advantages, strict=True):
+        advantages = [s.advantage for s, n in zip(batch.samples, batch.lengths, strict=True) for _ in range(n)]
+        for predictor, target, advantage in zip(batch.logit_index, batch.targets, advantages, strict=True):
             seen = seen_by[predictor]
-            assert (batch.tokens[seen].tolist(), advantage.item()) == expected.pop(target.item())
+            assert (batch.tokens[seen].tolist(), advantage) == expected.pop(target.item())
             assert batch.positions[0, seen].tolist() == list(range(len(seen)))
     assert not expected
 

@@ -60,6 +60,11 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("prompts_per_step = 20", [], "not a multiple"),
         ("benchmarks = ['mmlu']", [], "among perception"),
         ("lr = (", [], "SyntaxError"),
+        ("base = 'config.py'", [], "which is a circle"),
+        ("base = 'tinny'", [], "config.py: its base tinny: no such config file"),
+        ("train_data = []", [], "one name or more"),
+        ("policy_loss = 0.2", [], "a function in the config file"),
+        ("", ["--loss_mean=token"], "'tokens' or 'samples' or 'constant'"),
         ("seed = 1\nlr = oops", [], "config.py, line 2: NameError"),
     ],
 )
@@ -81,6 +86,22 @@ def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path,
     assert from_command_line(["flex_7b"])[0].out_dir == "mine"
     with pytest.raises(UserError, match=r"flex7b: no such config file.*flex_7b"):
         from_command_line(["flex7b"])
+
+
+def test_a_config_builds_on_another(parse, tmp_path):
+    (tmp_path / "middle.py").write_text("base = 'qwen3_8b'\nlr = 1.0\nseed = 1\nepochs = 1")
+    config = parse("base = 'middle.py'\nseed = 2\nepochs = 2", "--epochs=3")
+    assert (config.out_dir, config.lr, config.seed, config.epochs) == ("runs/qwen3_8b", 1.0, 2, 3)
+    config = from_command_line(["gspo", "--base=qwen3_4b"])[0]
+    assert (config.prepare, config.lr, config.loss_mean, config.out_dir) == (None, 7.5e-7, "samples", "runs/gspo")
+
+
+@pytest.mark.parametrize("text", ["a.jsonl,b", "['a.jsonl', 'b']"])
+def test_data_may_be_a_list_unless_a_file_has_that_name(text, parse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parse("", f"--train_data={text}").train_data == ["a.jsonl", "b"]
+    (tmp_path / text).touch()
+    assert parse("", f"--train_data={text}").train_data == text
 
 
 def test_a_config_can_import_the_file_beside_it(parse, tmp_path):

@@ -94,6 +94,50 @@ def test_two_ranks_with_uneven_work(names, models, cases_file, tmp_path):
         assert_equals_plain(torch.load(out), folder, data)
 
 
+def example_loss(example, new, old, advantages, longest):
+    """Each paper's objective, from lists with an entry per sample. Also returns how many tokens are clipped."""
+    low, high = {"dapo": (0.8, 1.28), "dr_grpo": (0.8, 1.2), "gspo": (0.9997, 1.0004)}[example]
+    terms, clipped = [], 0
+    for logprobs, old_logprobs, advantage in zip(new, old, advantages, strict=True):
+        ratio = (logprobs - old_logprobs).exp()
+        ratio = ratio.prod() ** (1 / len(ratio)) if example == "gspo" else ratio
+        terms.append(torch.min(ratio * advantage, ratio.clamp(low, high) * advantage).sum())
+        clipped += (ratio.clamp(low, high) * advantage < ratio * advantage).expand(len(logprobs)).sum().item()
+    divisor = {"dapo": sum(map(len, new)), "dr_grpo": len(new) * longest, "gspo": len(new)}[example]
+    return -sum(terms) / divisor, clipped
+
+
+def assert_equals_the_paper(example, result, folder, data):
+    (metrics, recorded), (start, updates) = result, plain_start(str(folder), str(data))
+    losses, entropies, clipped = [], [], 0
+    for ours, sequences in zip(recorded, updates, strict=True):
+        (policy := copy.deepcopy(start)).load_state_dict(ours["weights"], strict=False)
+        with torch.no_grad():
+            old = [plain.logprobs(start, inputs, tokens, TEMPERATURE) for inputs, tokens, _ in sequences]
+        whole = [(plain.distributions(policy, inputs, tokens, TEMPERATURE), tokens) for inputs, tokens, _ in sequences]
+        new = [logprobs[range(len(tokens)), tokens] for logprobs, tokens in whole]
+        loss, count = example_loss(example, new, old, [advantage for *_, advantage in sequences], longest=8)
+        loss.backward()
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in policy.named_parameters()}
+        assert plain.relative_error(ours["gradients"], gradients) < TOLERANCE
+        losses.append(loss.item())
+        clipped += count
+        entropies += [torch.distributions.Categorical(logits=logprobs).entropy() for logprobs, _ in whole]
+    assert metrics["loss"] == pytest.approx(sum(losses) / 2, rel=TOLERANCE, abs=1e-7)
+    assert metrics["entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=TOLERANCE)
+    assert 0 < metrics["clip_fraction"] == pytest.approx(clipped / len(torch.cat(entropies)))
+
+
+def test_the_example_configs_give_their_papers_update_for_any_batch_size_and_ranks(models, cases_file, tmp_path):
+    folder, examples = models("qwen3"), ("dapo", "dr_grpo", "gspo")
+    variants = [{"example": example, "micro_batch_tokens": tokens} for example in examples for tokens in (1, 16384)]
+    jobs = [(str(folder), str(cases_file), changes, str(tmp_path / f"{i}.pt")) for i, changes in enumerate(variants)]
+    forked.run("tests/two_updates.py", json.dumps(jobs), ranks=2)
+    for *_, changes, out in jobs:
+        for result in (record(folder, cases_file, **changes), torch.load(out)):
+            assert_equals_the_paper(changes["example"], result, folder, cases_file)
+
+
 def test_the_paths_for_long_samples(models, cases_file, monkeypatch):
     monkeypatch.setattr(packing, "MAX_MASK_SIZE", 0)
     monkeypatch.setattr("pj.policy.HEAD_CHUNK", 7)

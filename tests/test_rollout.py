@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import read_lines, small_config, stored_tensors, without_timings, write_config
+from support import checksum, read_lines, small_config, stored_tensors, without_timings, write_config
 
 import train
 from pj.config import Config
@@ -22,6 +22,7 @@ from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.rollout import RolloutOptions, Sampler, fresh_numbers, groups_to_train
 from pj.runtime.errors import UserError
+from pj.training.checkpoint import read_pool
 from pj.training.metrics import verdict_metrics
 from pj.training.run import Run
 
@@ -41,7 +42,9 @@ def test_validation_metrics_for_a_scripted_engine(models):
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
-    metrics = verdict_metrics(sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5), "val/")
+    metrics = verdict_metrics(
+        sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5), "val/"
+    )
     assert [metrics[f"val/{name}"] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
@@ -77,9 +80,7 @@ def test_every_group_is_trained_once_in_its_epoch_and_none_waits_too_long(seed):
         assert len(numbers) <= size + options.carry_over
         left = {number: left.get(number, rng.choice([1, 2, 3, 50])) for number in numbers}
         began = {number: first_step.setdefault(number, step) for number in numbers}
-        while (
-            chosen := groups_to_train(step, began, {n for n in numbers if not left[n]}, options)
-        ) is None:
+        while (chosen := groups_to_train(step, began, {n for n in numbers if not left[n]}, options)) is None:
             assert any(left.values()), "it would wait for ever"
             left = {number: max(0, passes - 1) for number, passes in left.items()}
         assert len(chosen) == size and all(step - began[i] <= staleness for i in chosen)
@@ -133,6 +134,47 @@ def test_three_ranks_carry_over_and_learn_the_same_as_one(models, cases_file, tm
     train.train(replace(config, out_dir=str(tmp_path / "three")))  # and one rank takes over their groups in flight
     assert read_lines(tmp_path / "one/rollouts.jsonl") == read_lines(tmp_path / "three/rollouts.jsonl")
     assert plain.relative_error(stored_tensors(tmp_path / "one/final"), stored_tensors(tmp_path / "three/final")) < 1e-3
+
+
+def flat_for_some(completion, target, case):
+    return checksum(completion, target) if case.id in ("q0", "q3", "q4") else 1.0
+
+
+@pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["alone", "with carry-over"])
+def test_equal_groups_are_replaced_in_order_on_any_ranks_and_across_a_resume(changes, models, cases_file, tmp_path):
+    settings = {"prompts_per_step": 2, "reward": flat_for_some, "skip_equal_groups": True, "max_steps": 4} | changes
+    config = small_config(models("qwen3"), cases_file, tmp_path / "one", **settings)
+    train.train(config)
+    lines, steps = read_lines(tmp_path / "one/rollouts.jsonl"), read_lines(tmp_path / "one/metrics.jsonl")
+    groups = [lines[i : i + 3] for i in range(0, len(lines), 3)]
+    assert [group[0]["step"] for group in groups] == [1, 1, 2, 2, 3, 3, 4, 4]
+    assert all(len({line["reward"] for line in group}) > 1 for group in groups)
+    numbers, pool = {line["number"] for line in lines}, read_pool(tmp_path / "one/checkpoints/step-00000004")
+    assert pool.skipped == sum(step["skipped_groups"] for step in steps) > 8
+    assert len(numbers) == 8 and max(numbers) < 8 + pool.skipped + len(pool.carried)
+    assert changes or max(numbers) == 8 + pool.skipped - 1, "no case is passed over without being sampled"
+    assert steps[-1]["sampled_reward"] != steps[-1]["reward"] or not steps[-1]["skipped_groups"]
+
+    path = write_config(tmp_path / "config.py", replace(config, out_dir=str(tmp_path / "two")))
+    forked.run("train.py", path, "--max_steps=2", ranks=2)
+    forked.run("train.py", path, ranks=2)
+    assert read_lines(tmp_path / "two/rollouts.jsonl") == lines
+
+
+def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, cases_file, tmp_path, monkeypatch):
+    config = small_config(models("qwen3"), cases_file, tmp_path, skip_equal_groups=True, max_response_tokens=4)
+    record = Run.record
+
+    def solved_after(run, *arguments):
+        monkeypatch.setattr("pj.rollout.call_reward", lambda *_: (1.0, {}))
+        record(run, *arguments)
+
+    monkeypatch.setattr(Run, "record", solved_after)
+    with pytest.raises(UserError, match=r"step 2, as the data has no mixed group left.*mean of 1\..*--max_steps=1"):
+        train.train(config)
+    train.train(replace(config, max_steps=1))
+    assert [line["step"] for line in read_lines(tmp_path / "metrics.jsonl")] == [1]
+    assert stored_tensors(tmp_path / "final")
 
 
 def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cases_file, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from plain import in_tower
-from support import small_config
+from support import algorithm_of, small_config
 
 import train
 from pj.data.rows import read_cases
@@ -34,7 +34,8 @@ def samples_of(row):
     ]
 
 
-def record(folder, data, **changes):
+def record(folder, data, example=None, **changes):
+    changes |= algorithm_of(example) if example else {}
     config = small_config(folder, data, "unused", **{"temperature": TEMPERATURE, "kl_coef": KL_COEF, **changes})
     encoder, (cases, _) = PromptEncoder(folder, {}), read_cases(str(data), "train")
     updates = [[Group(encoder.prompt(cases[row]), samples_of(row)) for row in ranks.shard(rows)] for rows in UPDATES]
@@ -56,7 +57,7 @@ def record(folder, data, **changes):
 
     train.clip_and_step = record_then_step
     try:
-        return train.update_policy(policy, ref_model, optimizer, updates, config), recorded
+        return train.update_policy(policy, ref_model, optimizer, updates, config.with_checks()), recorded
     finally:
         train.clip_and_step = original
 

@@ -24,11 +24,12 @@ class NoMixedGroups(UserError):
     """With skip_equal_groups, the data can't fill a step."""
 
     def __init__(self, step: int, mixed: int, rewards: list[float]) -> None:
-        finish = f"finish the run with --max_steps={step - 1}, or " if step > 1 else "check the reward, or "
+        remedy = f"finish the run with --max_steps={step - 1}" if step > 1 else "check the reward"
         super().__init__(
-            f"skip_equal_groups can't fill step {step}, as the data has {'too few mixed groups' if mixed else 'no mixed group'} "
-            f"left: it found {mixed} whose rewards differ, and {len(rewards)} whose rewards are all equal, with a mean of "
-            f"{sum(rewards) / len(rewards):.3g}. There is nothing more to learn from them: {finish}train on other data"
+            f"skip_equal_groups can't fill step {step}, as the data has "
+            f"{'too few mixed groups' if mixed else 'no mixed group'} left: it found {mixed} whose rewards differ, and "
+            f"{len(rewards)} whose rewards are all equal, with a mean of {sum(rewards) / len(rewards):.3g}. "
+            f"There is nothing to learn from those: {remedy}, or train on other data"
         )
 
 

@@ -59,9 +59,7 @@ def path_for(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08}"
 
 
-def save(
-    checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any], pool: Pool
-) -> None:
+def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: dict[str, Any], pool: Pool) -> None:
     with atomic_folder(checkpoint) as partial:
         try:
             dcp.save(_state(policy, optimizer), checkpoint_id=partial)
@@ -69,7 +67,9 @@ def save(
             raise disk_error(checkpoint, _cause(error)) from None
         write_progress(partial, progress)
         if ranks.is_main():
-            groups = [group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in pool.carried]
+            groups = [
+                group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in pool.carried
+            ]
             with atomic_write(partial / POOL) as file:
                 file.write(json.dumps({"format": CHECKPOINT_FORMAT, "carried": groups, "skipped": pool.skipped}))
 

@@ -64,7 +64,9 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     return Dataset(train, validation, skipped + also_skipped, config)
 
 
-def usable_cases(sources: str | list[str], split: str, check: Callable[[Case], object], keep_rows: bool = False) -> tuple[list[Case], list[Skipped]]:
+def usable_cases(
+    sources: str | list[str], split: str, check: Callable[[Case], object], keep_rows: bool = False
+) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
     cases, skipped = read_cases(sources, split, ImageSpool(), keep_rows)
     source, failures = ", ".join(as_list(sources)), []

@@ -6,18 +6,14 @@ import time
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 
 from pj.config import Config
 from pj.data.cases import Skipped
-from pj.models.prompt import PromptEncoder
-from pj.reward import parse_scores
-from pj.rollout import Rollout, target_of
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, excerpt, first_line
+from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import catch_disk_errors
 
 METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"

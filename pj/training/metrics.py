@@ -96,7 +96,14 @@ class UpdateMetrics:
         self.grad_norms: list[float] = []
 
     def add(
-        self, batch: Batch, new: Logprobs, old: Logprobs, by_sample: Sequence[Tensor], pg_losses: Tensor, kl: Tensor, loss: Tensor
+        self,
+        batch: Batch,
+        new: Logprobs,
+        old: Logprobs,
+        by_sample: Sequence[Tensor],
+        pg_losses: Tensor,
+        kl: Tensor,
+        loss: Tensor,
     ) -> None:
         """Before the backward pass, which frees the graph."""
         self._add_logprobs(batch, new, old)

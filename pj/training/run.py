@@ -20,14 +20,14 @@ from pj.rollout import Pool, Rollout, Validation, Verdicts
 from pj.runtime import devices, ranks
 from pj.runtime.errors import FunctionError, NoMixedGroups, UserError
 from pj.runtime.storage import RUN_FORMAT, catch_disk_errors, checkpoints_in, read_progress, read_run_config, write_json
+from pj.runtime.user_functions import lr_factor
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint, functions
 from pj.training.dataset import Dataset, fingerprint, load_dataset
 from pj.training.logs import ROLLOUTS, SKIPPED, Logs
+from pj.training.memory import plan_for_run
 from pj.training.metrics import describe_rollouts, verdict_metrics
 from pj.training.report import write_report
-from pj.runtime.user_functions import lr_factor
-from pj.training.memory import plan_for_run
 from pj.training.sft import run_sft
 
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import plain
 import pytest
 import torch
-from support import run_script
+from support import algorithm_of, run_script
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import TrainerCallback
 
@@ -53,14 +53,25 @@ def trl_step():
     return trl_step
 
 
-def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
+IN_TRL = {
+    "the paper's": {},
+    "dapo": {"epsilon_high": 0.28, "delta": None},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "delta": None},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4, "delta": None},
+}
+
+
+@pytest.mark.parametrize("example", IN_TRL)
+def test_the_loss_and_gradient_equal_trls(example, trl_step, folder, monkeypatch):
     """Two updates on one batch of uneven samples. In the second, the ratios are clipped and the KL is not 0.
 
     TRL does not cap a token's KL at 10, so the rate is small enough to stay below that.
     """
     config = replace(SMALL.config(folder), lr=7e-4, kl_coef=0.3, temperature=0.7)
+    config = replace(config, **algorithm_of(example) if IN_TRL[example] else {}).with_checks()
     cases, encoder = SMALL.cases(folder)[:2], PromptEncoder(folder / SMALL.model, {})
-    trainer = trl_step.make_trainer(config, cases, num_iterations=2, max_grad_norm=0.0, shuffle_dataset=False)
+    twice = {"num_iterations": 2, "max_grad_norm": 0.0, "shuffle_dataset": False}
+    trainer = trl_step.make_trainer(config, cases, **twice | IN_TRL[example])
     lengths, stop = [9, 1, 4, 7, 2, 3, 10, 5, 1, 6], encoder.tokenizer.eos_token_id
     generator = torch.Generator().manual_seed(0)
     written = [[*torch.randint(20, 250, [n - 1], generator=generator).tolist(), stop] for n in lengths]
@@ -74,13 +85,17 @@ def test_the_loss_and_gradient_equal_trls(trl_step, folder, monkeypatch):
     trainer.add_callback(Record)
     trainer.train()
     logs = [line for line in trainer.state.log_history if "loss" in line]
-    assert logs[1]["clip_ratio/low_mean"] > 0 < logs[1]["clip_ratio/high_mean"] and logs[1]["kl"] > 0.01
+    assert logs[1]["clip_ratio/low_mean"] > 0 < logs[1]["clip_ratio/high_mean"]
+    assert not config.kl_coef or logs[1]["kl"] > 0.01
 
-    advantages = trainer._logs["advantages"]
+    advantages, [rewards] = list(trainer._logs["advantages"]), trainer._logs["rewards"].values()
+    own_advantages = torch.cat([*map(config.advantages, torch.tensor(list(rewards)).split(5))])
+    assert own_advantages.tolist() == pytest.approx(advantages, rel=1e-3, abs=1e-6)  # TRL adds 1e-4 to the deviation
     samples = [Sample(tokens, [0.0] * len(tokens), advantage=a) for tokens, a in zip(written, advantages, strict=True)]
     groups = [Group(encoder.prompt(case), samples[5 * i : 5 * i + 5]) for i, case in enumerate(cases)]
     policy = load_policy(StoredWeights(config.model), config.subset(PolicyOptions))
     ref_model, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
+    ref_model = ref_model if config.kl_coef else None
 
     def record_then_take_trls_weights(optimizer):
         named = dict(policy.model.named_parameters())

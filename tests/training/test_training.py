@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import shutil
 from collections import defaultdict
 from dataclasses import replace
@@ -354,12 +353,6 @@ def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys
     assert "every reward in step 1 is 0" in output and "warmup_steps" in output and repr(rollouts[0]["text"]) in output
     assert {line["id"] for line in rollouts} == {1, 2, 3, 4} and {line["target"] for line in rollouts} <= {"A", "B"}
     assert [row["where"] for row in read_lines(tmp_path / "run/skipped.jsonl")] == [f"{data}, line 1"]
-
-
-@pytest.mark.parametrize("reward", [lambda c, t: math.nan, lambda c, t: None, lambda c, t: 1 / 0])
-def test_a_broken_reward_function_is_named(reward, models, cases_file, tmp_path):
-    with pytest.raises(UserError, match=r"reward function failed on .*cases\.jsonl, line"):
-        train.train(small_config(models("qwen3"), cases_file, tmp_path, reward=reward))
 
 
 def test_an_unusable_model_is_named(models, cases_file, tmp_path):

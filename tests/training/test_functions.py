@@ -1,0 +1,219 @@
+"""A config's own functions: what they get, what is logged of them, their mistakes, and resuming after an edit."""
+
+import math
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
+
+import forked
+import plain
+import pytest
+import torch
+from support import (
+    Page,
+    assert_same_run,
+    checksum,
+    read_lines,
+    small_config,
+    stored_tensors,
+    write_config,
+    write_lines,
+)
+
+import train
+from pj.config import from_command_line
+from pj.runtime.errors import UserError
+from pj.training.functions import fingerprints
+from pj.training.run import Run
+
+HOSTILE = "<script>alert(1)</script>"
+
+
+@pytest.fixture(scope="module")
+def mixed(models, cases_file, tmp_path_factory):
+    """A run on two files, one of which names its rows' source, with a reward that reads the rows. And its calls."""
+    folder, calls = tmp_path_factory.mktemp("mixed"), []
+    rows = [
+        row | {"images": [str(cases_file.parent / name) for name in row["images"]], "bonus": i}
+        for i, row in enumerate(read_lines(cases_file))
+    ]
+    rows = [row | {"question": row["question"] + HOSTILE} for row in rows]
+    named = write_lines(folder / "named.jsonl", [row | {"source": HOSTILE} for row in rows[:3]])
+    files = [str(named), str(write_lines(folder / "other.jsonl", rows[3:]))]
+
+    def reward(completion, target, case, tokens):
+        calls.append((case, target, tokens))
+        return {"text": checksum(completion, target)} | ({"bonus": case.row["bonus"]} if case.row["bonus"] else {})
+
+    settings = {"train_data": files, "val_data": files, "reward": reward, "lr_schedule": lambda n, steps: n / steps}
+    train.train(small_config(models("qwen3"), "unused", folder / "run", **settings))
+    return folder / "run", files, rows, calls
+
+
+def test_a_reward_sees_its_row_and_tokens_and_its_parts_are_logged(mixed):
+    run, _, rows, calls = mixed
+    for case, target, _ in calls:
+        assert case.row["id"] == case.id and case.ranking == target
+        assert list(case.responses) == [case.row["responses"][i] for i in case.order]
+    lines = read_lines(run / "rollouts.jsonl")
+    assert all(line["token_ids"] in [tokens for *_, tokens in calls] for line in lines)
+    assert all(line["reward"] == checksum(line["text"], "") + int(line["id"][1]) for line in lines)
+    for logged in read_lines(run / "metrics.jsonl")[1:]:
+        bonus = fmean(int(line["id"][1]) for line in lines if line["step"] == logged["step"])
+        assert (logged["reward/bonus"], logged["reward/text"]) == pytest.approx((bonus, logged["reward"] - bonus))
+    assert logged["val/reward/bonus"] == fmean(row["bonus"] for row in rows)
+
+
+def test_rewards_are_logged_by_the_rows_source_or_else_its_file(mixed):
+    run, files, *_ = mixed
+    rewards, metrics = defaultdict(list), read_lines(run / "metrics.jsonl")
+    for line in read_lines(run / "rollouts.jsonl"):
+        rewards[line["step"], HOSTILE if line["id"] < "q3" else files[1]].append(line["reward"])
+    for (step, source), values in rewards.items():
+        assert metrics[step][f"source/{source}/reward"] == pytest.approx(fmean(values))
+        assert metrics[step][f"source/{source}/accuracy"] == metrics[0][f"val/source/{source}/accuracy"] == 0
+
+
+def test_the_report_has_the_curves_and_the_last_groups_as_text(mixed):
+    run, *_ = mixed
+    page, last = Page(run / "report.html"), [line for line in read_lines(run / "rollouts.jsonl") if line["step"] == 2]
+    assert {"polyline", "img"} <= page.tags and "script" not in page.tags and HOSTILE in page.text
+    assert all(address.startswith("data:image/") for address in page.addresses)
+    assert f"entropy {read_lines(run / 'metrics.jsonl')[-1]['entropy']:.3g}" in page.text and "Step 2 of 2" in page.text
+    groups = {part.partition(" case ")[2][:2]: part for part in page.text.replace("Groups of", "").split("\nThe ")[1:]}
+    for line in last:
+        group, row = groups[line["id"]], line["id"][1]
+        assert f"advantage {line['advantage']:+.2f}" in group and f"How many {row}?" in group
+        assert f"response {line['target'][0]}It is {row}." in group, "the responses must be in the order shown"
+
+
+def test_the_schedule_sets_each_steps_rate(mixed, models, cases_file, tmp_path):
+    assert [line["lr"] for line in read_lines(mixed[0] / "metrics.jsonl")[1:]] == [5e-4, 1e-3]
+    config = small_config(models("qwen3"), cases_file, tmp_path / "half", lr=5e-4, max_steps=1)
+    train.train(config)
+    settings = {"lr": 1e-3, "max_steps": 2, "lr_schedule": lambda step, steps: torch.tensor(0.5 * (step == 1))}
+    train.train(replace(config, out_dir=str(tmp_path / "scheduled"), **settings))
+    assert plain.relative_error(*(stored_tensors(tmp_path / run / "final") for run in ("half", "scheduled"))) == 0
+
+
+def test_a_configs_own_advantages_are_used_and_may_work_in_place(models, cases_file, tmp_path):
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1, advantages=lambda r: r.sub_(0.25)))
+    assert all(line["advantage"] == line["reward"] - 0.25 for line in read_lines(tmp_path / "rollouts.jsonl"))
+
+
+def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_file, tmp_path):
+    settings = {"kl_coef": 0, "reward": lambda *_: 1, "max_steps": 1, "policy_loss": lambda new, *_: 2 + new}
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, **settings | {"prompts_per_update": 4}))
+    [line] = read_lines(tmp_path / "metrics.jsonl")
+    assert line["grad_norm"] > 0 and line["loss"] < -2  # 2, and a log-prob of about -log(vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("key", "function", "message"),
+    [
+        ("reward", lambda c, t: math.nan, r"on .*cases\.jsonl, line \d.*returned nan"),
+        ("reward", lambda c, t: None, "returned None"),
+        ("reward", lambda c, t: {"fine": 1, "broken": math.inf}, "returned inf for 'broken'"),
+        ("reward", lambda c, t: 1 / 0, r"ZeroDivisionError.*test_functions\.py, line"),
+        ("advantages", lambda rewards: rewards[1:], r"returned the shape \[2\].*of shape \[3\]"),
+        ("advantages", lambda rewards: rewards.tolist(), "returned a list"),
+        ("advantages", lambda rewards: rewards * 0 / 0, r"on rewards of \[.*returned nan"),
+        ("policy_loss", lambda new, old, advantage: new.mean(), r"returned the shape \[\]"),
+        ("policy_loss", lambda new, old, advantage: new.log(), "returned nan"),
+        ("policy_loss", lambda new, old, advantage: old * advantage, "has no gradient"),
+        ("policy_loss", lambda new, old, advantage: (new - old).abs().sqrt(), "gradient is nan"),
+        ("policy_loss", lambda new: new, "takes 1 positional argument"),
+        ("lr_schedule", lambda step, steps: 1 - step, "for step 2 of 2.*returned -1"),
+    ],
+)
+def test_a_broken_function_is_named_with_the_cause(key, function, message, models, cases_file, tmp_path):
+    with pytest.raises(UserError, match=f"the {key} function failed.*{message}"):
+        train.train(small_config(models("qwen3"), cases_file, tmp_path, **{key: function}))
+
+
+def failing_in_step_2_on_rank_1(key):
+    """Source for a config. The function does what the usual one does, until then."""
+    return f"""
+import os, pathlib
+from pj import grpo
+from support import checksum
+def {key}(*arguments):
+    if os.environ["RANK"] == "1" and pathlib.Path(out_dir, "rollouts.jsonl").stat().st_size:
+        raise KeyError("oops")
+    return {"checksum" if key == "reward" else f"grpo.{key}"}(*arguments)
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(models, cases_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    config = small_config(models("qwen3"), cases_file, folder / "run")
+    forked.run("train.py", write_config(folder / "config.py", config), ranks=2)
+    return folder / "run", config
+
+
+@pytest.mark.parametrize("key", ["reward", "advantages", "policy_loss"])
+def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbroken, tmp_path):
+    """A loss fails amid the updates, so the run goes on from the last checkpoint. The others save the run first."""
+    expected, config = unbroken
+    config = replace(config, out_dir=str(tmp_path / "run"), save_every=1 if key == "policy_loss" else 30)
+    path = write_config(tmp_path / "config.py", config)
+    path.write_text(path.read_text() + failing_in_step_2_on_rank_1(key))
+    output = forked.run("train.py", path, ranks=2, status=2)
+    assert output.count(f"error: the {key} function failed") == 1 and "KeyError('oops')" in output
+    assert "Traceback" not in output
+    path.write_text(path.read_text().replace('raise KeyError("oops")', "pass"))
+    assert "resuming after step 1" in forked.run("train.py", path, ranks=2)
+    assert_same_run(expected, tmp_path / "run")
+    path.write_text(path.read_text().replace("  pass", "  print()"))
+    with pytest.raises(UserError, match=f"the {key} function has changed"):
+        Run(from_command_line([str(path)])[0])
+
+
+SOURCE = """
+import functools, re
+import helpers
+from pj import grpo
+
+_WEIGHT, _WORDS = 0.5, {"red", "green", "blue"}
+
+class _Scorer:
+    def score(self, text):
+        return len(re.findall("a+", text))
+
+@functools.cache
+def _bonus(text, scale=2):
+    return scale * sum(word in text for word in _WORDS) + helpers.extra(text)
+
+def reward(completion, target):
+    return _WEIGHT * _bonus(completion) + _Scorer().score(completion)
+
+policy_loss = functools.partial(grpo.policy_loss, clip_high=0.28)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changed"),
+    [
+        ("def reward", "_UNUSED = 1\n\n# A comment.\ndef reward", []),
+        ("    return _WEIGHT", '    """A docstring."""\n\n    return _WEIGHT', []),
+        ("+ _Scorer", "- _Scorer", ["reward"]),
+        ("0.5,", "0.6,", ["reward"]),
+        ('"blue"', '"pink"', ["reward"]),
+        ("scale=2", "scale=3", ["reward"]),
+        ('"a+"', '"b+"', ["reward"]),
+        ("return 0", "return 1", ["reward"]),
+        ("0.28", "0.3", ["policy_loss"]),
+    ],
+)
+def test_a_fingerprint_changes_with_what_a_function_does_and_not_with_its_layout(before, after, changed, tmp_path):
+    prints = []
+    for folder, edit in [(tmp_path / "a", (before, before)), (tmp_path / "b", (before, after))]:
+        folder.mkdir()
+        (folder / "helpers.py").write_text("def extra(text): return 0".replace(*edit))
+        (folder / "config.py").write_text(SOURCE.replace(*edit))
+        prints.append(fingerprints(from_command_line([str(folder / "config.py")])[0]))
+        sys.path.remove(str(folder))
+        del sys.modules["helpers"]
+    assert [key for key in prints[0] if prints[0][key] != prints[1][key]] == changed
