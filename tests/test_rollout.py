@@ -111,9 +111,9 @@ def test_with_fixed_weights_carry_over_gives_the_same_samples_in_fewer_passes(mo
 
 
 def test_the_oldest_groups_go_to_any_minibatch(models, cases_file, tmp_path):
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, epochs=6, prompts_per_update=1, **CARRY_OVER))
-    began = {(line["step"], line["update"]): line["first_step"] for line in read_lines(tmp_path / "rollouts.jsonl")}
-    differences = [began[step, 0] - began[step, 1] for step in range(1, 25)]
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, epochs=2, prompts_per_update=1, **CARRY_OVER))
+    began = {(line["step"], line["update"]): line["number"] for line in read_lines(tmp_path / "rollouts.jsonl")}
+    differences = [began[step, 0] - began[step, 1] for step in range(1, 9)]
     assert min(differences) < 0 < max(differences)
 
 

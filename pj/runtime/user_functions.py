@@ -47,7 +47,11 @@ def lr_factor(lr_schedule: Callable[[int, int], float], step: int, steps: int) -
 
 def checked(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """For `advantages` and `policy_loss`, which return a tensor of their first argument's shape."""
-    from torch import Tensor
+    from torch import Tensor, autograd
+
+    def require_finite(values: Tensor, what: str) -> None:
+        if len(others := values[~values.isfinite()]):
+            raise ValueError(f"{what} {others[0].item()}")
 
     def call(*arguments: Any) -> Tensor:
         first = arguments[0]
@@ -59,8 +63,11 @@ def checked(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
                 raise TypeError(f"it returned a {type(result).__name__}")
             if result.shape != first.shape:
                 raise ValueError(f"it returned the shape {list(result.shape)}")
-            if not result.isfinite().all() and first.isfinite().all():  # else the fault is the model's
-                raise ValueError(f"it returned {result[~result.isfinite()][0].item()}")
+            if first.isfinite().all():  # else the fault is the model's
+                require_finite(result, "it returned")
+                if first.requires_grad and result.requires_grad:
+                    [gradient] = autograd.grad(result.sum(), first, retain_graph=True, materialize_grads=True)
+                    require_finite(gradient, "its gradient is")
             return result.to(first)
 
     return call

@@ -64,7 +64,7 @@ def describe_rollouts(
     stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
     metrics = verdict_metrics([(group.case, sample) for group, sample in samples]) | {
         "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
-        "mixed_groups": fmean(ranks.all_gather([group.is_mixed for group in rollout.groups])),
+        "mixed_groups": fmean(ranks.all_gather([bool(group.is_mixed) for group in rollout.groups])),
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
         "stale_share": stale_tokens / sum(len(line["token_ids"]) for line in lines),
     }

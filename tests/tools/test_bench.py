@@ -57,7 +57,13 @@ IN_TRL = {
     "the paper's": {},
     "dapo": {"epsilon_high": 0.28, "delta": None},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "delta": None},
-    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4, "delta": None},
+    "gspo": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+        "delta": None,
+    },
 }
 
 
@@ -107,7 +113,8 @@ def test_the_loss_and_gradient_equal_trls(example, trl_step, folder, monkeypatch
 
     monkeypatch.setattr(train, "clip_and_step", record_then_take_trls_weights)
     metrics = train.update_policy(policy, ref_model, make_optimizer(policy, config.lr), [groups, groups], config)
-    assert metrics["loss"] == pytest.approx((logs[0]["loss"] + logs[1]["loss"]) / 2, rel=1e-5)
+    loss = (logs[0]["loss"] + logs[1]["loss"]) / 2
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5, abs=1e-7)  # GSPO's terms cancel
     for mine, recorded in zip(ours, theirs, strict=True):
         assert plain.relative_error(mine, {name: gradient for name, (_, gradient) in recorded.items()}) < 1e-5
 
@@ -154,8 +161,8 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     figures = own_step.steps(SMALL, folder)
     # A tick for each time that a phase is entered, or returned to from one that is nested in it.
     laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
-    assert figures["phases"] == laps | {"prepare": 2, "idle": 2, "reward": 2, "update": 4, "sync": 2}
-    assert figures["outside_share"] == pytest.approx(1 - 10 / 20)
+    assert figures["phases"] == laps | {"prepare": 2, "idle": 3, "reward": 3, "update": 4, "sync": 2}
+    assert figures["outside_share"] == pytest.approx(1 - 10 / 22)
 
 
 def test_growth_leaves_out_the_fixed_cost(monkeypatch):

@@ -116,7 +116,7 @@ def checksum(completion: str, target: str) -> float:
 def write_inputs(workload: Workload, folder: Path) -> None:
     disable_progress_bar()
     config = workload.config(folder)
-    model, data = Path(config.model), Path(config.train_data)
+    model, data = Path(config.model), Path(str(config.train_data))
     if not model.exists():
         write_smolvlm(model) if workload.model == SMOLVLM else write_qwen3(workload.model, model)
     if not data.exists():
