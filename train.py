@@ -55,7 +55,7 @@ from pj.training.run import Run
 
 def train(config: Config) -> None:
     run = Run(config)  # the out_dir: logs, checkpoints, and the step to resume from
-    config = config.with_checks()  # its functions are those of pj/grpo.py, unless the config file defines its own
+    config = config.with_checks()  # on what its own functions return. By default they are those of pj/grpo.py
     # The prompt encoder, the cases of train_data and val_data, and the starting model. A case that can't be read, has
     # no ranking or has a prompt of over 4,096 tokens is skipped, never cut.
     encoder, data, weights = run.load_inputs()
@@ -120,9 +120,9 @@ def update_policy(
 ) -> dict[str, float]:
     """One optimizer step per minibatch, so each sample is trained on once."""
     metrics, sizes = UpdateMetrics(config), [size_per_rank(groups) for groups in minibatches]
-    if not config.kl_coef and config.policy_loss is grpo.policy_loss:  # a shortcut: then no advantage, no gradient
+    if not config.kl_coef and config.policy_loss is grpo.policy_loss:  # a shortcut, with the same result
         minibatches, without_gradient = split_by_advantage(minibatches)
-        metrics.add_untrained(policy, without_gradient)
+        metrics.add_untrained(policy, without_gradient)  # groups of equal rewards get one pass, for their entropy
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no response tokens.
     packed = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]

@@ -9,6 +9,7 @@ import symtable
 import sys
 import traceback
 import types
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields, replace
@@ -17,7 +18,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pj import grpo
 from pj.runtime.errors import UserError
-from pj.runtime.user_functions import checked, name_of
+from pj.runtime.user_functions import checked, name_of, parameters_of
 from pj.scripts import HOME
 
 T = TypeVar("T")
@@ -104,6 +105,8 @@ class Config:
             for key in keys.split():
                 if (value := getattr(self, key)) is not None and not is_valid(value):
                     raise UserError(f"{key} = {value!r}: expected {expected}")
+        if {"case", "tokens"} & set(parameters_of(self.reward)[:2]):
+            raise UserError("a reward's first two parameters are the completion and the target: put the others after")
         if self.prompts_per_step % self.prompts_per_update:
             raise UserError(
                 f"prompts_per_step = {self.prompts_per_step} is not a multiple of "
@@ -166,7 +169,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         allow_abbrev=False,
     )
     parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
-    parser.add_argument("--base", help="a config to build on, in place of the one that CONFIG names")
+    parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
     for key, kind in TYPES.items():
         bare = {"nargs": "?", "const": "True"} if kind is bool else {}
@@ -185,19 +188,21 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
 
 
-def _read_with_bases(name: str, base: str | None) -> dict[str, Any]:
-    """A config's `base` names another, whose settings it starts from."""
+def _read_with_bases(name: str, recipe: str | None) -> dict[str, Any]:
+    """A config's `base` names another, whose settings it starts from. `recipe` replaces the last of the bases."""
     paths = [_find(name, Path())]
-    settings = _read_file(str(paths[0])) | ({"base": str(_find(base, Path()).resolve())} if base else {})
-    while (base := settings.pop("base", None)) is not None:
+    files = [_read_file(str(paths[0]))]
+    while (base := files[-1].pop("base", None)) is not None:
         try:
             paths.append(_find(str(base), paths[-1].parent))
         except UserError as error:
             raise UserError(f"{paths[-1]}: its base {error}") from None
         if any(map(paths[-1].samefile, paths[:-1])):
             raise UserError(f"{' builds on '.join(map(str, paths))}, which is a circle: change a `base`")
-        settings = _read_file(str(paths[-1])) | settings
-    return settings
+        files.append(_read_file(str(paths[-1])))
+    if recipe:
+        files = [*(files[:-1] or files), _read_with_bases(recipe, None)]
+    return dict(ChainMap(*files))
 
 
 def _find(name: str, folder: Path) -> Path:

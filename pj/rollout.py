@@ -241,9 +241,7 @@ def generate_from_pool(sampler: Sampler, step: int, pool: Pool, val_jobs: list[J
         groups = [group for group in groups if group.number not in equal]
         first_steps = {number: first_step for number, first_step in first_steps.items() if number not in equal}
 
-    if (
-        options.carry_over
-    ):  # or the first minibatch would get the oldest and longest samples, and weigh their tokens less
+    if options.carry_over:  # or the first minibatch would get the longest samples, and weigh their tokens less
         chosen = [chosen[i] for i in permutation(size, options.seed, "minibatches", step)]
     trained = [replace(group, index=chosen.index(group.number)) for group in groups if group.number in chosen]
     left = [Carried(g.number, g.first_step, g.samples) for g in groups if g.number in candidates.keys() - chosen]

@@ -62,6 +62,7 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("lr = (", [], "SyntaxError"),
         ("base = 'config.py'", [], "which is a circle"),
         ("base = 'tinny'", [], "config.py: its base tinny: no such config file"),
+        ("def reward(completion, tokens): ...", [], "first two parameters"),
         ("train_data = []", [], "one name or more"),
         ("policy_loss = 0.2", [], "a function in the config file"),
         ("", ["--loss_mean=token"], "'tokens' or 'samples' or 'constant'"),
@@ -94,6 +95,8 @@ def test_a_config_builds_on_another(parse, tmp_path):
     assert (config.out_dir, config.lr, config.seed, config.epochs) == ("runs/qwen3_8b", 1.0, 2, 3)
     config = from_command_line(["gspo", "--base=qwen3_4b"])[0]
     assert (config.prepare, config.lr, config.loss_mean, config.out_dir) == (None, 7.5e-7, "samples", "runs/gspo")
+    config = parse("base = 'gspo'", "--base=qwen3_4b_fast")
+    assert (config.prepare, config.carry_over, config.loss_mean) == (None, 64, "samples")
 
 
 @pytest.mark.parametrize("text", ["a.jsonl,b", "['a.jsonl', 'b']"])

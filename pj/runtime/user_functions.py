@@ -14,11 +14,15 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def takes(function: object, parameter: str) -> bool:
+def parameters_of(function: object) -> list[str]:
     try:
-        return callable(function) and parameter in list(inspect.signature(function).parameters)[2:]
+        return list(inspect.signature(function).parameters) if callable(function) else []
     except ValueError:  # a compiled function may have no signature
-        return False
+        return []
+
+
+def takes(function: object, parameter: str) -> bool:
+    return parameter in parameters_of(function)
 
 
 def call_reward(

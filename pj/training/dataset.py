@@ -39,7 +39,7 @@ def fingerprint(cases: list[Case]) -> str:
     for case in cases:
         images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
         row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
-        digest.update((ascii(row) + (ascii(case.row) if case.row else "")).encode())
+        digest.update(ascii(row).encode())
     return digest.hexdigest()
 
 
@@ -56,6 +56,10 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
         raise UserError(
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
             "Lower prompts_per_step and prompts_per_update"
+        )
+    if unranked := sum(case.ranking is None and case.ground_truth is None for case in train):
+        ranks.print0(
+            f"{unranked} training rows have no ranking. The reward reads the case, so it gets them with no target"
         )
     validation, also_skipped = load(config.val_data, "validation")
     if config.reward == "pair":

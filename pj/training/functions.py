@@ -12,8 +12,11 @@ import site
 import sys
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
+import torch
 
 import pj
 from pj.config import FUNCTIONS, Config
@@ -21,60 +24,74 @@ from pj.runtime import ranks
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"  # each version compiles to other bytecode
 INSTALLED = (str(Path(pj.__file__).parent), str(Path(dis.__file__).parent), *site.getsitepackages(), site.USER_SITE)
-PLAIN = (str, bytes, int, float, complex, range, re.Pattern, type(None))
+PLAIN = (str, bytes, int, float, complex, range, type(None))
+MAX_VALUES = 10_000  # of an array
 
 
-def fingerprints(config: Config) -> dict[str, str]:
-    """Rank 0's, on every rank."""
-    mine = {key: hashlib.sha256(ascii(_describe(getattr(config, key))).encode()).hexdigest() for key in FUNCTIONS}
-    return ranks.all_gather([mine | {"python": PYTHON}])[0]
+def fingerprints(config: Config) -> dict[str, Any]:
+    """Rank 0's, on every rank. For each function, one of all that it refers to, and one of its source alone."""
+    mine: dict[str, Any] = {"python": PYTHON}
+    for key in FUNCTIONS:
+        source: set[tuple[str, bytes]] = set()
+        whole = _describe(getattr(config, key), {}, source)
+        files = sorted((Path(file).read_bytes() if Path(file).is_file() else b"", code) for file, code in source)
+        mine[key] = [hashlib.sha256(ascii(part).encode()).hexdigest() for part in (whole, files or whole)]
+    return ranks.all_gather([mine])[0]
 
 
-def changed(saved: dict[str, str], now: dict[str, str]) -> list[str]:
+def changed(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     if saved and saved["python"] != PYTHON:
         ranks.print0(f"warning: this run began with Python {saved['python']}, so its functions are compared by name")
         return []
-    return [key for key in saved if saved[key] != now[key]]
+    differing = [key for key in FUNCTIONS if key in saved and saved[key][0] != now[key][0]]
+    edited = [key for key in differing if saved[key][1] != now[key][1]]
+    for key in set(differing) - set(edited):  # such as a server's address, from the environment
+        ranks.print0(f"warning: the {key} function's source is the same, but a value that it uses has changed")
+    return edited
 
 
-def _describe(root: Any) -> Any:
-    seen: dict[int, Any] = {}  # holds the objects too, so that no id is reused
+def _describe(value: Any, seen: dict[int, Any], source: set[tuple[str, bytes]]) -> Any:
+    """Nested lists of plain values. `seen` keeps the objects alive, so that no id is reused. Fills `source`."""
+    if isinstance(value, PLAIN):
+        return value
+    if isinstance(value, tuple):
+        return [_describe(item, seen, source) for item in value]
+    if id(value) in seen:
+        return "again"
+    seen[id(value)] = value
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return sorted(ascii(_describe(item, seen.copy(), source)) for item in value)
+    if isinstance(value, CodeType):
+        source.add((value.co_filename, value.co_code))
+    return _describe(_parts(value), seen, source)
 
-    def describe(value: Any) -> Any:
-        if isinstance(value, PLAIN):
-            return value.pattern if isinstance(value, re.Pattern) else value
-        if isinstance(value, tuple):
-            return [describe(item) for item in value]
-        if isinstance(value, set | frozenset):
-            return sorted(ascii(_describe(item)) for item in value)  # their order differs between processes
-        if id(value) in seen:
-            return "again"
-        seen[id(value)] = value
-        return describe(parts(value))
 
-    def parts(value: Any) -> Any:
-        if isinstance(value, list | dict):
-            return tuple(value.items() if isinstance(value, dict) else value)
-        if isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        if isinstance(value, MethodType):
-            return value.__func__, value.__self__
-        if isinstance(value, CodeType):
-            return tuple((op.opname, op.argval) for op in dis.get_instructions(value) if op.opname != "NOP")
-        if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) and _is_installed(value):
-            return (wrapped,)  # a library's decorator, such as functools.cache
-        if _is_installed(value):
-            return value.__name__ if isinstance(value, FunctionType | ModuleType | type) else type(value).__name__
-        if isinstance(value, FunctionType):
-            names = sorted(name for name in _global_names(value.__code__) if not name.startswith("__"))
-            used = tuple(value.__globals__.get(name) for name in names)
-            closure = tuple(cell.cell_contents for cell in value.__closure__ or ())
-            return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
-        members = getattr(value, "__dict__", {}).items()  # of the user's own module, class or instance
-        own = {name: item for name, item in members if not name.startswith("__") or inspect.isfunction(item)}
-        return own, getattr(value, "__bases__", type(value))
-
-    return describe(root)
+def _parts(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return tuple(value.items() if isinstance(value, dict) else value)
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return tuple(value.shape), value.flatten()[:MAX_VALUES].tolist()
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return value.__func__, getattr(value, "__self__", None)
+    if isinstance(value, CodeType):  # dis doesn't look up the names of a call's keywords
+        ops = (op for op in dis.get_instructions(value) if op.opname != "NOP")
+        return tuple((op.opname, value.co_consts[op.arg or 0] if op.opname == "KW_NAMES" else op.argval) for op in ops)
+    if (wrapped := inspect.getattr_static(value, "__wrapped__", None)) and _is_installed(value):
+        return (wrapped,)  # a library's decorator, such as functools.cache
+    if _is_installed(value) and not isinstance(value, SimpleNamespace):
+        return value.__name__ if isinstance(value, FunctionType | ModuleType | type) else type(value).__name__
+    if isinstance(value, FunctionType):
+        names = sorted(name for name in _global_names(value.__code__) if not name.startswith("__"))
+        used = tuple(value.__globals__.get(name) for name in names)
+        closure = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
+    members = getattr(value, "__dict__", {}).items()  # of the user's own module, class or instance
+    own = {name: item for name, item in members if not name.startswith("__") or inspect.isfunction(item)}
+    return own, getattr(value, "__bases__", type(value))
 
 
 def _global_names(code: CodeType) -> set[str]:

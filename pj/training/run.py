@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from pj.config import FUNCTIONS, Config
 from pj.data.cases import Case, read_system_messages
+from pj.data.images import digest
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
@@ -95,13 +96,16 @@ class Run:
         with self._noting_failure():
             for step in range(self.step + 1, self.steps + 1):  # all of them now, and not hours into the run
                 lr_factor(self.config.lr_schedule, step, self.steps)
+        self._warn_if_rescheduled()
         self.inputs = {
             "training rows": fingerprint(data.train),
             "system messages": system_messages,
             "starting weights": weights.fingerprint(),
         }
+        if any(case.row for case in data.train):  # they count only while the reward reads them
+            self.inputs["training rows' own columns"] = digest(ascii([case.row for case in data.train]).encode())
         for name, saved in self.progress.get("inputs", {}).items():
-            if saved != self.inputs[name]:
+            if saved != self.inputs.get(name, saved):
                 raise UserError(
                     f"the {name} have changed since {self.folder} was saved. Restore them, or choose another out_dir"
                 )
@@ -218,6 +222,11 @@ class Run:
                 f"now ({len(refused)}), such as {refused[0]}. Fix them (docs/training.md), or choose another out_dir"
             )
 
+    def _warn_if_rescheduled(self) -> None:
+        before, schedule = self.progress.get("steps", self.steps), self.config.lr_schedule
+        if 0 < self.step <= self.steps and schedule(self.step, before) != schedule(self.step, self.steps):
+            ranks.print0(f"warning: the run had {before} steps and now has {self.steps}, so its lr_schedule jumps")
+
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
         """A function that has stopped the run has to be changed, so resuming allows that."""
@@ -227,10 +236,11 @@ class Run:
             self.failed = error.key
             with catch_disk_errors(note := self._failure_note(error.key)):
                 note.write_text(f"{error}\n", errors="replace")
-            raise FunctionError(error.key, f"{error}. Fix it, and run the same command to resume") from None
+            resume = "go on from the last checkpoint" if error.key == "policy_loss" else "resume"
+            raise FunctionError(error.key, f"{error}. Fix it, and run the same command to {resume}") from None
 
     def _failure_note(self, key: str) -> Path:
-        return self.folder / f"{key}.failed"
+        return self.folder / f"{key}.may-change"
 
     def _is_new_best(self, reward: float) -> bool:
         return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
@@ -239,7 +249,7 @@ class Run:
         return checkpoint.path_for(self.checkpoints, step)
 
     def _save(self) -> None:
-        progress = {"step": self.step, "log_bytes": self.logs.sizes(), "inputs": self.inputs}
+        progress = {"step": self.step, "steps": self.steps, "log_bytes": self.logs.sizes(), "inputs": self.inputs}
         progress |= {"unlogged": self.unlogged, "best": self.best, "functions": self.functions}
         if (target := self._checkpoint(self.step)) == self.latest:  # these weights are on disk already
             checkpoint.write_progress(target, progress)
@@ -254,14 +264,17 @@ class Run:
     def _refuse_changes(self) -> None:
         before = Config().to_json() | self.previous  # a key that didn't exist then had its default
         edited = functions.changed(self.progress.get("functions", {}), self.functions)
-        changes = {key: f"the {key} function has changed" for key in edited} | {
+        changes = {
+            key: f"the {key} function has changed (to allow that, create {self._failure_note(key)})" for key in edited
+        } | {
             key: f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in self.config.to_json().items()
             if key not in MAY_CHANGE_ON_RESUME and before[key] != value
         }
         for key in FUNCTIONS:
             if key in changes and self._failure_note(key).exists():
-                ranks.print0(f"warning: {changes.pop(key)}. That is allowed, since it had failed")
+                del changes[key]
+                ranks.print0(f"warning: the {key} function has changed, which {self._failure_note(key)} allows")
         if changes:
             raise UserError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changes.values())}. "

@@ -24,7 +24,7 @@ from support import (
 import train
 from pj.config import from_command_line
 from pj.runtime.errors import UserError
-from pj.training.functions import fingerprints
+from pj.training.functions import changed, fingerprints
 from pj.training.run import Run
 
 HOSTILE = "<script>alert(1)</script>"
@@ -171,15 +171,22 @@ def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbrok
 
 
 SOURCE = """
-import functools, re
+import functools, os, re, types
+import numpy
 import helpers
 from pj import grpo
 
 _WEIGHT, _WORDS = 0.5, {"red", "green", "blue"}
 
+_OPTIONS, _TABLE, _PATTERN = types.SimpleNamespace(top=7), numpy.array([3, 4]), re.compile("a+", re.I)
+_SERVER = os.environ.get("SERVER")
+
 class _Scorer:
-    def score(self, text):
-        return len(re.findall("a+", text))
+    @staticmethod
+    def score(text):
+        return _TABLE.clip(max=_OPTIONS.top)[len(_PATTERN.findall(text)) > 9] if _SERVER in _ALL else 0
+
+_ALL = {_Scorer.score}
 
 @functools.cache
 def _bonus(text, scale=2):
@@ -193,7 +200,7 @@ policy_loss = functools.partial(grpo.policy_loss, clip_high=0.28)
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "changed"),
+    ("before", "after", "keys"),
     [
         ("def reward", "_UNUSED = 1\n\n# A comment.\ndef reward", []),
         ("    return _WEIGHT", '    """A docstring."""\n\n    return _WEIGHT', []),
@@ -203,10 +210,15 @@ policy_loss = functools.partial(grpo.policy_loss, clip_high=0.28)
         ("scale=2", "scale=3", ["reward"]),
         ('"a+"', '"b+"', ["reward"]),
         ("return 0", "return 1", ["reward"]),
+        ("> 9", "> 8", ["reward"]),
+        ("max=", "min=", ["reward"]),
+        ("top=7", "top=8", ["reward"]),
+        ("[3, 4]", "[3, 5]", ["reward"]),
+        ("re.I", "re.M", ["reward"]),
         ("0.28", "0.3", ["policy_loss"]),
     ],
 )
-def test_a_fingerprint_changes_with_what_a_function_does_and_not_with_its_layout(before, after, changed, tmp_path):
+def test_a_fingerprint_changes_with_what_a_function_does_and_not_with_its_layout(before, after, keys, tmp_path):
     prints = []
     for folder, edit in [(tmp_path / "a", (before, before)), (tmp_path / "b", (before, after))]:
         folder.mkdir()
@@ -215,4 +227,10 @@ def test_a_fingerprint_changes_with_what_a_function_does_and_not_with_its_layout
         prints.append(fingerprints(from_command_line([str(folder / "config.py")])[0]))
         sys.path.remove(str(folder))
         del sys.modules["helpers"]
-    assert [key for key in prints[0] if prints[0][key] != prints[1][key]] == changed
+    assert changed(*prints) == keys
+
+
+def test_a_value_from_the_environment_gives_only_a_warning(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "c.py").write_text("import os\n_AT = os.environ['AT']\ndef reward(c, t): return len(_AT)")
+    prints = [monkeypatch.setenv("AT", at) or fingerprints(from_command_line([str(path)])[0]) for at in "ab"]
+    assert changed(*prints) == [] and "a value that it uses has changed" in capsys.readouterr().out
