@@ -4,6 +4,7 @@ python evaluate.py --ckpt runs/tiny
 python evaluate.py --ckpt runs/tiny-start runs/tiny --bench perception audit --seeds 0 1 2
 python evaluate.py --ckpt NAME --bench mllm-judge --data MLLM-Judge --out results/name
 python evaluate.py --ckpt NAME --endpoint http://localhost:8000/v1 --bench audit --data cases.jsonl
+python evaluate.py --ckpt NAME --bench compare --data outputs.csv --columns question=prompt responses=new,old
 python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
 """
 
@@ -82,10 +83,9 @@ def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[
     return kept, skipped
 
 
-def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment], list[Skipped], str | None]:
+def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list[Judgment], list[Skipped], str | None]:
     """The judgments, the rows skipped, and the first benchmark's data."""
-    judges = load_judges(arguments, out)
-    data = choose_data(arguments.bench, arguments.data or [], judges)
+    data = choose_data(arguments.bench, arguments.data or [], arguments.columns, judges)
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
     in_pairs = any(judge.run.get("reward") == "pair" for judge in judges)
     benchmarks = [Benchmark(name, source, options, in_pairs) for name, source in data.items()]
@@ -97,18 +97,21 @@ def run_judges(arguments: argparse.Namespace, out: Path) -> tuple[list[Judgment]
     return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
 
 
-def write_results(judgments: list[Judgment], skipped: list[Skipped], data: str | None, out: Path) -> None:
+def write_results(judgments: list[Judgment], skipped: list[Skipped], data: str | None, served: list[Judge], out: Path) -> None:
     scored = results.score(judgments)
     skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
     failed = failed_calls(judgments)
     main_judge = usable(judgments)[-1].judge
-    write_json(out / "results.json", report.as_json(scored, main_judge, data, skipped, failed))
+    usage = {judge.name: {key: n for key, n in judge.usage.items() if not key.startswith("new_")} for judge in served}
+    write_json(out / "results.json", report.as_json(scored, main_judge, data, skipped, failed, usage))
     report.write_html(out / "report.html", scored, skipped, failed)
 
     print(*map(report.as_table, scored), sep="\n\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
             print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
+    for judge in served:
+        print(judge.describe_usage())
     print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
 
 
@@ -119,16 +122,16 @@ def evaluate(arguments: argparse.Namespace) -> None:
     judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
     inputs = [path.resolve() for path in saved_judgments.files_at(arguments.judgments or [])]
     is_in_place = (out / saved_judgments.FILE).resolve() in inputs
-    data = None
+    data, judges = None, []
     if arguments.ckpt:
         if is_in_place:
             raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
-        fresh, unusable, data = run_judges(arguments, out)
+        fresh, unusable, data = run_judges(arguments, judges := load_judges(arguments, out))
         judgments, skipped = judgments + fresh, skipped + unusable
     if ranks.is_main():
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)
-        write_results(judgments, skipped, data, out)
+        write_results(judgments, skipped, data, judges if arguments.endpoint else [], out)
 
 
 def main() -> None:

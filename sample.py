@@ -6,19 +6,18 @@ python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.js
 """
 
 import argparse
-import json
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 
 from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.data.cases import Case, Skipped, require_usable
-from pj.data.files import data_files
+from pj.data.splits import data_files
 from pj.data.images import ImageSpool, load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.inference.judge import Judge, Verdict
 from pj.inference.launcher import launch, ranks_to_start
+from pj.inference.verdict_files import verdict_writer
 from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
@@ -30,15 +29,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--image", action="append", default=[], help="once for each image, if any")
     parser.add_argument("--question")
     parser.add_argument("--response", action="append", default=[], help="once for each response, up to 10")
-    parser.add_argument("--data", help="a file of cases, in place of the three flags above")
-    parser.add_argument("--out", type=Path, help="write the verdicts here, as JSON Lines")
+    parser.add_argument("--rubric", help="what the judge is to score by")
+    parser.add_argument("--reference", help="a good answer, which the judge is shown")
+    parser.add_argument("--data", help="a file, folder or hub dataset of cases, in place of the flags above")
+    parser.add_argument("--out", type=Path, help="write the verdicts here: as JSON Lines, or a .csv or .tsv table")
     averaging = parser.add_argument_group("averaging")
     averaging.add_argument("--orders", type=positive_int, default=1, help="show the responses in this many orders")
     averaging.add_argument("--samples", type=positive_int, default=1, help="sample this many verdicts on each order")
     averaging.add_argument("--temperature", type=temperature, help="default: greedy for one sample, 1 for several")
     averaging.add_argument("--seed", type=non_negative_int, default=0)
     arguments = parser.parse_args()
-    if arguments.data and (arguments.image or arguments.question or arguments.response):
+    if arguments.data and (arguments.image or arguments.question or arguments.response or arguments.rubric or arguments.reference):
         parser.error("give --data, or --question with its --response and --image flags, but not both")
     if not arguments.data and (arguments.question is None or not arguments.response):
         parser.error("give --question and at least one --response, or else --data")
@@ -47,11 +48,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skipped]]:
     if arguments.data:
-        inputs = data_files(arguments.data, "validation")
+        inputs = data_files(arguments.data, "judging")
         if arguments.out and any(arguments.out.resolve() == path.resolve() for path in inputs):
             raise UserError(f"--out {arguments.out} would overwrite the cases: name another file")
-        return read_cases(arguments.data, "validation", ImageSpool())
+        return read_cases(arguments.data, "judging", ImageSpool(), keep_rows=True, columns=arguments.columns)
     row = {"images": arguments.image, "question": arguments.question, "responses": arguments.response}
+    row |= {"rubric": arguments.rubric, "reference": arguments.reference}
     try:
         case = case_from_row(row, 0, Path(), "the case")
         for image in case.images:
@@ -69,16 +71,12 @@ def as_text(verdict: Verdict) -> str:
         lines += [vote.text, ""]
     if verdict.scores is None:
         return "\n".join([*lines, "no verdict: expected </think> and then a score for each response"])
+    lines += [f"winner: {verdict.winner or 'none, it is a tie'}"] if len(verdict.scores) > 1 else []
     lines += [f"scores: {[round(score, 2) for score in verdict.scores]}", f"ranking: {verdict.ranking}"]
     if len(verdict.votes) > 1:
         parsed = f"{sum(vote.scores is not None for vote in verdict.votes)} of {len(verdict.votes)} votes parsed"
         lines.append(f"agreement: {'unknown' if verdict.agreement is None else f'{verdict.agreement:.2f}'} ({parsed})")
     return "\n".join(lines)
-
-
-def as_json(verdict: Verdict, is_averaged: bool) -> str:
-    fields = ["id", "scores", "ranking", "text", *(["agreement", "votes"] if is_averaged else [])]
-    return json.dumps({name: value for name, value in asdict(verdict).items() if name in fields})
 
 
 def sample(arguments: argparse.Namespace) -> None:
@@ -95,13 +93,19 @@ def sample(arguments: argparse.Namespace) -> None:
 
     judged = unparsed = 0
     with atomic_write(path) if path else nullcontext(sys.stdout) as out:
+        write = verdict_writer(out, path.suffix if path else "", cases, is_averaged)
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:
                 skipped.append(Skipped(case.where, verdict.error))
                 continue
             judged, unparsed = judged + 1, unparsed + (verdict.scores is None)
-            print(as_json(verdict, is_averaged) if arguments.data or path else as_text(verdict), file=out, flush=True)
+            if arguments.data or path:
+                write(verdict)
+            else:
+                print(as_text(verdict))
         require_usable(arguments.data or "the command line", judged, skipped)
+    if arguments.endpoint:
+        print(judge.describe_usage(), file=sys.stderr)
     for row in skipped:
         print(f"skipped {row}", file=sys.stderr)
     if arguments.data:

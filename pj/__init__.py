@@ -12,6 +12,7 @@ __all__ = ["Judge", "UserError", "Verdict"]
 
 # Set before these libraries are imported, since they read their settings once.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 

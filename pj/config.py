@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import math
 import os
 import runpy
@@ -23,7 +24,10 @@ from pj.scripts import HOME
 
 T = TypeVar("T")
 
-BENCHMARKS = ("perception", "mllm-judge", "judgebias", "audit")
+BENCHMARKS = (
+    *("perception", "audit", "preference", "compare"),  # on your own cases
+    *("mllm-judge", "judgebias", "vl-rewardbench", "mm-rewardbench", "mm-rlhf"),
+)
 FUNCTIONS = ("reward", "advantages", "policy_loss", "lr_schedule")  # those that decide the result
 SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
 
@@ -37,6 +41,7 @@ class Config:
     base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
     train_data: str | list[str] = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: str | list[str] | None = "sjpark5800/PPJD_3k"  # None turns validation off
+    columns: dict[str, Any] | list[str] | str | None = None  # the fields of any other table: "question=query"
     prompts: str | None = None  # a file of system messages, in place of the built-in ones
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
@@ -101,6 +106,7 @@ class Config:
                 raise UserError(f"{key} = {getattr(self, key)!r}: expected {_describe(kind)}")
             if isinstance(getattr(self, key), tuple):  # it would differ from its stored form
                 setattr(self, key, list(getattr(self, key)))
+        self.columns = json.loads(json.dumps(self.columns))  # the same, for tuples inside it
         for keys, is_valid, expected in LIMITS:
             for key in keys.split():
                 if (value := getattr(self, key)) is not None and not is_valid(value):
@@ -140,6 +146,7 @@ TYPE_NAMES: dict[Any, str] = {
     str: "a string",
     bool: "True or False",
     list: "a list of names",
+    dict: "a dict of names",
     Callable: "a function in the config file",
     types.NoneType: "None",
 }
@@ -172,7 +179,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
     for key, kind in TYPES.items():
-        bare = {"nargs": "?", "const": "True"} if kind is bool else {}
+        bare = {"nargs": "?", "const": "True"} if kind is bool else {"nargs": "+"} if key == "columns" else {}
         parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **bare)  # type: ignore[arg-type]
     arguments, unknown = parser.parse_known_args(argv)
     for word in unknown:
@@ -240,9 +247,11 @@ def _options(kind: Any) -> tuple[Any, ...]:
     return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
 
 
-def _parse(text: str, kind: Any) -> Any:
+def _parse(text: Any, kind: Any) -> Any:
     """Read an override as its key's type. Text that doesn't fit is left for Config to refuse."""
     options = _options(kind)
+    if isinstance(text, list):
+        return text
     if types.NoneType in options and text.lower() == "none":
         return None
     if kind is bool:
@@ -265,6 +274,8 @@ def _fits(value: Any, kind: Any) -> bool:
         return callable(value)
     if get_origin(kind) is list:
         return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    if get_origin(kind) is dict:
+        return isinstance(value, dict) and all(_fits(names, str | list[str]) for names in value.values())
     if kind is float:
         return type(value) in (int, float) and math.isfinite(value)
     return type(value) is kind and value != ""

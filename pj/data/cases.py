@@ -1,15 +1,13 @@
 """A Case is one question with the responses to judge. It reaches the judge as chat messages."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from pj.data.images import ImageSource
-from pj.reward import LETTERS, TIE
-from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.reward import LETTERS, TIE, ranking_from
+from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import permutation
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
@@ -47,7 +45,13 @@ class Case:
     ground_truth: str | None = None  # verl's reward_model.ground_truth, which need not be a ranking
     where: str = ""  # file and row, for error messages
     source: str | None = None  # a name for the part of the data that it is from
-    row: dict[str, Any] = field(default_factory=dict, compare=False)  # its own columns, if a reward asks for the case
+    history: tuple[tuple[str, str], ...] = ()  # (role, text) of the turns before the question
+    rubric: str | None = None  # what to score by
+    reference: str | None = None  # a good answer. Unlike `answer`, the judge sees it
+    rating: float | None = None  # a person's score for the only response, on any scale
+    places: tuple[int, ...] = ()  # in place of a ranking, if some of three or more responses tie. 0 is best
+    order_is_label: bool = False  # as with `chosen` and `rejected`, so that the judge mustn't see this order
+    row: dict[str, Any] = field(default_factory=dict, compare=False)  # its own columns, if they were asked for
     order: tuple[int, ...] = field(default=(), compare=False)  # once shuffled, responses[i] is the row's order[i]
 
     @property
@@ -65,7 +69,22 @@ class Case:
             renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
             ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
         in_row = tuple(self.order[i] if self.order else i for i in order)
-        return replace(self, responses=tuple(self.responses[i] for i in order), ranking=ranking, order=in_row)
+        responses, places = (tuple(own[i] for i in order if own) for own in (self.responses, self.places))
+        return replace(self, responses=responses, ranking=ranking, places=places, order=in_row)  # type: ignore[arg-type]
+
+    @property
+    def ranks(self) -> tuple[int, ...] | None:
+        """Each response's place in the label, which tied ones share."""
+        if self.ranking:
+            return (0, 0) if self.ranking == TIE else tuple(map(self.ranking.index, LETTERS[: len(self.ranking)]))
+        return self.places or None
+
+    def untied(self) -> "Case":
+        """With a ranking, by keeping only the first of responses that tie. Unchanged if all of them do."""
+        if len(set(self.places)) < 2:
+            return self
+        kept = self.select(sorted(map(self.places.index, set(self.places))))
+        return replace(kept, ranking=ranking_from([-place for place in kept.places]), places=())
 
     def with_images(self, images: Iterable[ImageSource]) -> "Case":
         return replace(self, images=tuple(images))
@@ -104,40 +123,26 @@ class Skipped:
         return f"{self.where}: {self.reason}"
 
 
-def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md") -> None:
+def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md", hint: str = "") -> None:
     if not usable:
         reasons = "".join(f"\n  {row}" for row in skipped[:5])
-        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}")
+        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}\n{hint}".rstrip())
 
 
-def task_of(case: Case) -> str:
+def task_of(responses: int) -> str:
     """Which of the system messages applies."""
-    return {1: "score", 2: "pair"}.get(case.size, "rank")
-
-
-def read_system_messages(file: str | None) -> dict[str, str]:
-    """A .json file replaces the messages that it names. Any other file is one message for all three tasks."""
-    if file is None:
-        return {}
-    try:
-        text = Path(file).read_text("utf-8-sig").strip()
-        messages = json.loads(text) if file.lower().endswith(".json") else dict.fromkeys(SYSTEM_MESSAGES, text)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{file}: the system messages can't be read: {first_line(error)}") from None
-    if not isinstance(messages, dict) or not all(
-        task in SYSTEM_MESSAGES and isinstance(message, str) and message for task, message in messages.items()
-    ):
-        raise UserError(f"{file}: expected a message, or in JSON a message for any of {', '.join(SYSTEM_MESSAGES)}")
-    return messages
+    return {1: "score", 2: "pair"}.get(responses, "rank")
 
 
 def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[str, str] | None = None) -> Messages:
     """The system message comes from the user's `overrides`, else from the case, else from `system_messages`."""
-    system = (overrides or {}).get(task_of(case)) or case.system
+    system = (overrides or {}).get(task_of(case.size)) or case.system
     if case.messages:
         others = [message for message in case.messages if message[0] != "system"]
         return _verbatim([("system", system), *others] if system else case.messages, len(case.images))
-    sections = [f"[Question]\n{case.question}"]
+    sections = [asked(case)]
+    for heading, guide in [("Rubric", case.rubric), ("Reference Answer", case.reference)]:
+        sections += [f"[{heading}]\n{guide}"] if guide and case.responses else []
     for number, response in enumerate(case.responses, 1):
         name = "Assistant" if case.size == 1 else f"Assistant {number}"
         sections.append(f"[{name}'s Answer]\n{response}")
@@ -145,7 +150,12 @@ def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[s
     user = {"role": "user", "content": [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]}
     if not case.responses:  # a direct question, with nothing to judge
         return [user]
-    return [{"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case)]}]}, user]
+    return [{"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case.size)]}]}, user]
+
+
+def asked(case: Case) -> str:
+    earlier = "\n\n".join(f"{role.capitalize()}: {text}" for role, text in case.history)
+    return (f"[Earlier Conversation]\n{earlier}\n\n" if earlier else "") + f"[Question]\n{case.question}"
 
 
 def _verbatim(finished: Sequence[tuple[str, str]], images_left: int) -> Messages:

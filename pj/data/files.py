@@ -1,4 +1,4 @@
-"""Find a data set (file, folder or hub name) and read its raw rows.
+"""Fetch a hub repository, and read a file's raw rows.
 
 pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
 """
@@ -6,8 +6,7 @@ pyarrow and the hub client are imported where they are used, so that --help need
 import json
 import math
 import re
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,9 @@ from pj.data import text_rows
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
-DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet"), (".csv", ".tsv")
+DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".arrow"), (".csv", ".tsv")
 SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
 BUILT_FORMAT_KEY = b"perception_judge_format"  # in the metadata of the data builder's files
-SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"], "test": ["test"]}
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
@@ -44,33 +42,18 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
         ) from None
 
 
-def data_files(source: str, split: str) -> list[Path]:
-    """In a folder, the files named after the split: train.jsonl, data/train-00000.parquet, train/0.parquet."""
-    root = local_or_hub(source, "dataset")
-    if not root.is_dir():
-        return [root]
-    everything = sorted([*root.glob("*"), *root.glob("*/*")])
-    # CSV and TSV come last, since a table next to other data files is usually an export of them.
-    for suffixes, name in product([DATA_SUFFIXES, TABLE_SUFFIXES], SPLIT_NAMES[split]):
-        files = [path for path in everything if path.suffix.lower() in suffixes]
-        shard = re.compile(rf"{name}([-_]\d.*)?", re.IGNORECASE)
-        named = [path for path in files if any(map(shard.fullmatch, path.relative_to(root).with_suffix("").parts))]
-        if len({path.suffix for path in named}) > 1:
-            raise UserError(f"{source}: its {split} split is there in several formats. Name the one file to use")
-        if named:
-            return named
-    raise UserError(f"{source}: found no {split}.jsonl, .json, .parquet, .csv or .tsv in it. Name the file to use")
+def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    """(where, row) for each row of JSON Lines, a JSON array, parquet, Arrow or CSV. A broken row gives an UnusableRow.
 
-
-def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """(where, row) for each row of JSON Lines, a JSON array, parquet or CSV. A broken row gives an UnusableRow."""
+    `columns` are the user's own names, by which a table's header is also recognised.
+    """
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not an ordinary file. Save its rows in one")
     try:
-        for place, row in _parquet_rows(path) if suffix == ".parquet" else _text_rows(path):
+        for place, row in _binary_rows(path) if suffix in (".parquet", ".arrow") else _text_rows(path, columns):
             yield f"{path}, {place}", row
     except UnicodeDecodeError as error:
         raise UserError(
@@ -93,34 +76,51 @@ def is_unicode(text: str) -> bool:
     return not re.search("[\ud800-\udfff]", text)
 
 
-def _text_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def _text_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     with path.open("rb") as start:
         encoding = json.detect_encoding(start.read(4))
     with path.open(encoding=encoding) as file:
-        read = text_rows.table_rows if path.suffix.lower() in TABLE_SUFFIXES else text_rows.json_rows
-        yield from read(file)
+        is_table = path.suffix.lower() in TABLE_SUFFIXES
+        yield from text_rows.table_rows(file, columns) if is_table else text_rows.json_rows(file)
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
+def _binary_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
 
     try:
-        file = pyarrow.parquet.ParquetFile(path)
-        is_built = BUILT_FORMAT_KEY in (file.schema_arrow.metadata or {})  # the builder embeds any image it can read
-        limit = math.inf if is_built else text_rows.ROW_SIZE
-        rows = (row for group in range(file.num_row_groups) for row in _row_group(file, group, limit))
+        rows = _parquet_rows(path) if path.suffix.lower() == ".parquet" else _arrow_rows(path)
         yield from ((f"row {number}", row) for number, row in enumerate(rows))
     except pyarrow.ArrowException as error:
         raise ValueError(first_line(error)) from None
 
 
-def _row_group(file: Any, group: int, limit: float) -> Iterator[Any]:
-    too_large = f"over the limit of {limit:,} bytes; give images as paths"
-    index = file.metadata.row_group(group)
-    if index.total_byte_size > max(1, index.num_rows) * limit:
-        yield from (UnusableRow(f"its row group's rows are, on average, {too_large}") for _ in range(index.num_rows))
-        return
-    # In small batches, as one Arrow array can't hold over 2 GB of images.
-    for batch in file.iter_batches(batch_size=8, row_groups=[group]):
+def _arrow_rows(path: Path) -> Iterator[Any]:
+    """Read, and not mapped as `datasets` would, so that the pictures don't stay in memory."""
+    import pyarrow
+
+    with pyarrow.OSFile(str(path)) as file:
+        yield from _rows_of(pyarrow.ipc.open_stream(file), text_rows.ROW_SIZE)
+
+
+def _parquet_rows(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=text_rows.CHUNK, pre_buffer=False)  # not a row group at once
+    is_built = BUILT_FORMAT_KEY in (file.schema_arrow.metadata or {})  # the builder embeds any image it can read
+    limit = math.inf if is_built else text_rows.ROW_SIZE
+    for group in range(file.num_row_groups):
+        index = file.metadata.row_group(group)
+        if index.total_byte_size > max(1, index.num_rows) * limit:
+            yield from (_too_large("its row group's rows are, on average,", limit) for _ in range(index.num_rows))
+        else:  # in small batches, as one Arrow array can't hold over 2 GB of images
+            yield from _rows_of(file.iter_batches(batch_size=8, row_groups=[group]), limit)
+
+
+def _rows_of(batches: Iterable[Any], limit: float) -> Iterator[Any]:
+    for batch in batches:
         for row in (batch.slice(i, 1) for i in range(len(batch))):
-            yield row.to_pylist()[0] if row.nbytes <= limit else UnusableRow(f"it is {too_large}")
+            yield row.to_pylist()[0] if row.nbytes <= limit else _too_large("it is", limit)
+
+
+def _too_large(subject: str, limit: float) -> UnusableRow:
+    return UnusableRow(f"{subject} over the limit of {limit:,} bytes; give images as paths")

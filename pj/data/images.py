@@ -1,15 +1,18 @@
 """The one image loader: every engine and the trainer get the same upright RGB pixels."""
 
+import base64
 import hashlib
 import io
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -19,6 +22,7 @@ from pj.runtime.errors import UnusableRow, UserError, first_line
 IMAGE_PIXELS = 178_956_970  # Pillow's own limit, enforced here since another library may switch it off
 MAX_IMAGE_BYTES = 2**30
 UNSAFE_FORMATS = ("EPS", "IPTC")  # Pillow hands EPS to Ghostscript, and an IPTC file may wrap one
+IMAGE_FILE = re.compile(r"(?i)[^\n]{1,1000}\.(jpe?g|png|gif|webp|bmp|tiff?|heic|avif)(\?\S*)?")
 OVERSHOOT = 1.25  # resizing and sharpening leave some values a little past white
 
 
@@ -50,6 +54,24 @@ def pixel_count(source: ImageSource) -> int:
             return image.width * image.height
     except UnusableRow:
         return 0
+
+
+def from_base64(text: str) -> bytes | None:
+    """The bytes of an image that is written in bare base64, or None for any other text."""
+    if len(text) >= 60 and " " not in text[:60]:
+        with suppress(ValueError):
+            content = base64.b64decode("".join(text.split()), validate=True)
+            return content if pixel_count(content) else None
+    return None
+
+
+def looks_like_image(value: Any) -> bool:
+    """Whether a cell holds pictures or names their files."""
+    if isinstance(value, list | tuple | dict):
+        return any(map(looks_like_image, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return bool(IMAGE_FILE.fullmatch(value) or value.startswith("data:image/") or from_base64(value))
+    return isinstance(value, Image.Image) or (isinstance(value, bytes) and pixel_count(value) > 0)
 
 
 def digest(source: ImageSource) -> str:

@@ -1,96 +1,163 @@
-"""Rows -> cases. Three layouts are recognised: ours, verl's and PPJD's."""
+"""Rows -> cases. A row is in our layout or verl's, once layouts.py has renamed any other."""
 
 import base64
+import json
 import math
 import os
 import re
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pj.data.cases import Case, Skipped, require_usable
-from pj.data.files import as_object, data_files, is_unicode, read_rows
-from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, pixel_count
+from pj.data.conversations import MARK, USER, Turn, history_of, turns_of, without_marks
+from pj.data.files import as_object, is_unicode, read_rows
+from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, looks_like_image, pixel_count
+from pj.data.layouts import Columns, Row, as_number, in_our_layout, parse_columns, suggest_columns
+from pj.data.splits import data_files
+from pj.data.text_rows import column_name
 from pj.reward import LETTERS, TIE
+from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow
 
-IMAGE_KEY = re.compile(r"(?i)(image|img|picture|photo)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url)s?)?")
+IMAGE_KEY = re.compile(
+    r"(?i)(image|img|picture|photo|screenshot|frame)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url|base64|bytes)s?)?"
+)
+VIDEO_KEY = re.compile(r"(?i)videos?[ _-]?(\d+|(path|file|name|filename|url|base64|bytes|frame)s?)?")
+VIDEO_FILE = re.compile(r"(?i)[^\n]{1,1000}\.(mp4|mov|avi|mkv|webm|mpe?g)")
+TEXT_KEYS = re.compile(r"(?i)question|prompt|query|messages|conversations|answer|caption|chosen|rejected|res.*|output.*")
 MAX_CASE_CHARACTERS = 5_000_000  # limited because a tokenizer needs far more memory than the text itself
 MAX_CASE_IMAGES = 256
 MAX_CASE_PIXELS = 500_000_000  # summed over a case's images, since they are decoded together
 
 
 def read_cases(
-    sources: str | list[str], split: str, spool: ImageSpool | None = None, keep_rows: bool = False
+    sources: str | list[str],
+    purpose: str,
+    spool: ImageSpool | None = None,
+    keep_rows: bool = False,
+    columns: Columns = None,
 ) -> tuple[list[Case], list[Skipped]]:
     """Embedded images are moved to `spool` if one is given, and otherwise stay in memory."""
-    cases: list[Case] = []
-    skipped: list[Skipped] = []
+    found = [case for _, case in rows_and_cases(sources, purpose, spool, keep_rows, columns)]
+    return [case for case in found if isinstance(case, Case)], [row for row in found if isinstance(row, Skipped)]
+
+
+def rows_and_cases(
+    sources: str | list[str], purpose: str, spool: ImageSpool | None, keep_rows: bool, columns: Columns
+) -> Iterator[tuple[Row, Case | Skipped]]:
+    """Each row with its case, or why it has none. A source with no usable row is an error."""
+    named, number = parse_columns(columns), 0
+    wanted = {name for names in named.values() for name in names}
+    unseen = set(wanted)
     for source in as_list(sources):
-        usable_before, skipped_before = len(cases), len(skipped)
-        for path in data_files(source, split):
-            for where, row in read_rows(path):
+        usable, skipped, example = 0, [], None
+        for path in data_files(source, purpose):
+            for where, row in read_rows(path, wanted):
+                own = getattr(row, "as_typed", row) if isinstance(row, dict) else {}
+                example, unseen = example or own, unseen and unseen - {column_name(str(key)) for key in own}
                 try:
-                    case = case_from_row(row, len(cases) + len(skipped), path.parent, where)
-                    name = case.source or (source if len(as_list(sources)) > 1 else None)
-                    case = replace(case, source=name, row=_own_columns(row, case) if keep_rows else {})
-                    cases.append(case.with_images(map(spool.put, case.images)) if spool else case)
+                    case = case_from_row(row, number, path.parent, where, named, keep_rows)
+                    case = replace(case, source=case.source or (source if len(as_list(sources)) > 1 else None))
                 except UnusableRow as reason:
                     skipped.append(Skipped(where, str(reason)))
-        require_usable(source, len(cases) - usable_before, skipped[skipped_before:])
-    return cases, skipped
+                    yield own, skipped[-1]
+                else:
+                    usable += 1
+                    yield own, case.with_images(map(spool.put, case.images)) if spool else case
+                number += 1
+        if not usable:
+            require_usable(source, usable, skipped, hint=suggest_columns(example) if example else "")
+    if unseen and ranks.is_main():
+        print(f"warning: {', '.join(as_list(sources))} has no column {', '.join(sorted(unseen))}", file=sys.stderr)
 
 
 def as_list(sources: str | list[str] | None) -> list[str]:
     return [sources] if isinstance(sources, str) else sources or []
 
 
-def _own_columns(row: dict[str, Any], case: Case) -> dict[str, Any]:
-    """Without embedded images, which would fill the memory."""
-    is_embedded = not all(isinstance(image, Path) for image in case.images)
-    return {key: value for key, value in row.items() if not (is_embedded and key in ("image", "images"))}
-
-
-def case_from_row(row: Any, number: int, folder: Path, where: str) -> Case:
-    row = as_object(row, "an object with `question` and `responses`")
-    if isinstance(ppjd := row.get("__normalized__"), dict):
-        responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
-        outer = {key: row.get(key) for key in ("id", "source", "data_source")}
-        row = outer | ppjd | {"images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
-    row = {key: None if _is_nan(value) else value for key, value in row.items()}
+def case_from_row(
+    row: Any, number: int, folder: Path, where: str, columns: dict[str, list[str]] | None = None, keep_row: bool = False
+) -> Case:
+    given = as_object(row, "an object with `question` and `responses`")
+    _refuse_videos(given)
+    row = {key: None if _is_nan(value) else value for key, value in in_our_layout(given, columns or {}).items()}
+    is_finished = isinstance(row.get("prompt"), list)
+    if is_finished or isinstance(row.get("question"), list) or history_of(row):
+        turns = turns_of(row["prompt"]) if is_finished else history_of(row) + turns_of(row.get("question"))
+    else:
+        turns = []
     case_id = number if row.get("id") is None else row["id"]
     case = Case(
         id=case_id if type(case_id) is int else _text(case_id, "`id`"),
-        images=_images(row, folder),
+        images=_images(row, turns, folder),
         answer=None if row.get("answer") is None else str(row["answer"]),
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
         where=where,
         source=next((str(row[key]) for key in ("source", "data_source") if _is_name(row.get(key))), None),
+        row=_own_columns(given) if keep_row else {},
     )
-    case = _with_verl_prompt(case, row) if isinstance(row.get("prompt"), list) else _with_responses(case, row)
-    texts = [case.question, *case.responses, *(text for _, text in case.messages), case.completion, case.caption]
+    case = _with_verl_prompt(case, row, turns) if is_finished else _with_responses(case, row, turns)
+    texts = [case.question, *case.responses, case.completion, case.caption, case.rubric, case.reference]
+    texts += [text for _, text in case.messages + case.history]
     if (length := sum(len(text or "") for text in texts)) > MAX_CASE_CHARACTERS:
         raise UnusableRow(f"it has {length:,} characters of text, over the limit of {MAX_CASE_CHARACTERS:,}")
     return case
 
 
-def _with_responses(case: Case, row: dict[str, Any]) -> Case:
-    question, responses = _text(row.get("question"), "`question`"), row.get("responses") or []
+def _own_columns(row: Row) -> Row:
+    """Without embedded images, which would fill the memory."""
+    return {key: value for key, value in getattr(row, "as_typed", row).items() if not _is_embedded(value)}
+
+
+def _is_embedded(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_is_embedded, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return len(value) > 1024 and " " not in value[:1024]
+    return isinstance(value, ImageSource) and not isinstance(value, Path)
+
+
+def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
+    *history, (role, question) = without_marks(turns, len(case.images)) if turns else [(USER, row.get("question"))]
+    question, responses = _text(question, "`question`"), row.get("responses") or []
+    if role not in (USER, "tool", "observation"):
+        raise UnusableRow(f"its conversation ends with a turn of the {role}, and not with a question")
     fewest = 0 if case.completion else 1  # an SFT row may ask the question directly
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
-    texts = tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1))
-    return replace(case, question=question, responses=texts, ranking=_ranking(row.get("ranking"), len(texts)))
+    ranking, places = _ranking(row.get("ranking"), len(responses))
+    return replace(
+        case,
+        question=question,
+        responses=tuple(_text(response, f"response {i}") for i, response in enumerate(responses, 1)),
+        ranking=ranking,
+        places=places,
+        order_is_label=row.get("order_is_label") is True,
+        history=tuple((role, _text(text, "an earlier turn")) for role, text in history),
+        rating=as_number(row.get("rating")),
+        rubric=_guide(row.get("rubric"), "`rubric`"),
+        reference=_guide(row.get("reference"), "`reference`"),
+    )
 
 
-def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
-    if not row["prompt"] or not all(isinstance(message, dict) for message in row["prompt"]):
+def _guide(value: Any, name: str) -> str | None:
+    """A list is shown as lines, and a record as JSON."""
+    items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
+    lines = [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=str) for item in items]
+    return _text("\n".join(lines), name).strip() or None
+
+
+def _with_verl_prompt(case: Case, row: Row, turns: list[Turn]) -> Case:
+    if not turns or not all(isinstance(message, dict) for message in row["prompt"]):
         raise UnusableRow("`prompt` must be a list of {role, content}")
-    messages = tuple((_text(m.get("role"), "a role"), _text(m.get("content"), "a content")) for m in row["prompt"])
+    messages = tuple((turn.role, _text(turn.text, "a content")) for turn in turns)
     if any(role not in ("system", "user", "assistant") for role, _ in messages):
         raise UnusableRow("each role in `prompt` must be system, user or assistant")
-    marks = sum(content.count("<image>") for role, content in messages if role == "user")
+    marks = sum(content.count(MARK) for role, content in messages if role == USER)
     if marks < len(case.images):
         raise UnusableRow(f"it has {len(case.images)} images, but its prompt has only {marks} <image> marks")
     if marks and not case.images:
@@ -98,7 +165,7 @@ def _with_verl_prompt(case: Case, row: dict[str, Any]) -> Case:
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
     case = replace(case, messages=messages, ground_truth=None if truth is None else str(truth))
     try:  # without headings, only the ground truth tells how many responses the prompt holds
-        return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip()))))
+        return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip())))[0])
     except UnusableRow:  # a custom reward function may still be able to use it
         return case
 
@@ -122,21 +189,31 @@ def _text(value: Any, name: str) -> str:
     return text
 
 
-def _ranking(value: Any, responses: int) -> str | None:
+def _ranking(value: Any, responses: int) -> tuple[str | None, tuple[int, ...]]:
+    """A case's `ranking`; or its `places`, if some of three or more responses tie."""
     if value in (None, ""):
-        return None
-    ranking = re.sub(r"[\s>,]", "", str(value)).upper()
-    if responses == 2 and ranking in ("A", "B", TIE):
-        return {"A": "AB", "B": "BA", TIE: TIE}[ranking]
-    if len(ranking) != responses or "".join(sorted(ranking)) != LETTERS[:responses]:
-        tie = f". Only two responses can tie, which is written {TIE}" if "=" in ranking else ""
-        raise UnusableRow(f"`ranking` is {value!r}; it must name each of {LETTERS[:responses]} once, best first{tie}")
-    return ranking
+        return None, ()
+    written = re.sub(r"[\s>,]", "", str(value)).upper()
+    if responses == 2 and (written in ("A", "B", TIE, "A=B", "B=A") or re.fullmatch(r"TIE(\(\w+\))?", written)):
+        return {"A": "AB", "B": "BA"}.get(written, TIE), ()
+    levels = re.findall(r"[A-Z](?:=[A-Z])*", written)
+    if "".join(levels) != written or "".join(sorted(written.replace("=", ""))) != LETTERS[:responses] or responses > len(LETTERS):
+        raise UnusableRow(
+            f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first, with = for a tie"
+        )
+    if "=" not in written:
+        return written, ()
+    place_of = {letter: place for place, level in enumerate(levels) for letter in level}
+    return None, tuple(place_of[letter] for letter in LETTERS[:responses])
 
 
-def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
-    _refuse_unread_images(row)
-    entries = row.get("images") or row.get("image") or []
+def _images(row: Row, turns: list[Turn], folder: Path) -> tuple[ImageSource, ...]:
+    """From the messages if they hold them, and otherwise from the row."""
+    inline = [image for turn in turns for image in turn.images]
+    if not (inline and all(image is not None for image in inline)):
+        _refuse_unread_images(row)
+        inline = []
+    entries = inline or row.get("images") or row.get("image") or []
     entries = entries if isinstance(entries, list | tuple) else [entries]
     if len(entries) > MAX_CASE_IMAGES:
         raise UnusableRow(f"it has {len(entries)} images, over the limit of {MAX_CASE_IMAGES}")
@@ -147,16 +224,32 @@ def _images(row: dict[str, Any], folder: Path) -> tuple[ImageSource, ...]:
     return images
 
 
-def _refuse_unread_images(row: dict[str, Any]) -> None:
+def _refuse_videos(row: Row) -> None:
+    for key, value in row.items():
+        is_video = isinstance(value, str) and not TEXT_KEYS.fullmatch(str(key)) and VIDEO_FILE.fullmatch(value)
+        is_shown = is_video and not (row.get("images") or row.get("image"))  # else it is only where the picture is from
+        if is_shown or (VIDEO_KEY.fullmatch(str(key).strip()) and _holds_something(value)):
+            raise UnusableRow(f"it has a video, in `{key}`, and videos can't be judged")
+
+
+def _refuse_unread_images(row: Row) -> None:
+    """A row that seems to hold a picture, by a column's name or its content, is never judged without it."""
     if row.get("images") or [] in (row.get("images"), row.get("image")):  # null, though, is just an empty cell
         return
     for key, value in row.items():
+        if key == "image" or not _holds_something(value):
+            continue
         match = IMAGE_KEY.fullmatch(str(key).strip())
-        if match and key != "image" and isinstance(value, str | bytes | list | dict) and value:
-            if not row.get("image"):
-                raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
-            if match["number"] and value != row["image"]:
-                raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
+        if not row.get("image") and (match or (not TEXT_KEYS.fullmatch(str(key)) and looks_like_image(value))):
+            raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+        if match and match["number"] and value != row["image"]:
+            raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
+
+
+def _holds_something(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_something, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | ImageSource) and value not in ("", b"", "None", "[]")
 
 
 def _image(entry: Any, folder: Path) -> ImageSource:
@@ -171,8 +264,10 @@ def _image(entry: Any, folder: Path) -> ImageSource:
             return base64.b64decode(entry[embedded.end() :])
         except ValueError:
             raise UnusableRow("an embedded image is not valid base64") from None
+    if content := from_base64(entry):
+        return content
     if len(entry) > 1024:
-        raise UnusableRow("an image is too long to be a path; an embedded one must begin with data:image/png;base64,")
+        raise UnusableRow("an image is too long to be a path, and is not the base64 of a picture")
     if re.match(r"(?!file:)\w{2,}://", entry):
         raise UnusableRow(f"the image {entry} is a URL, and those are never fetched: download it and give its path")
     return _image_path(entry.removeprefix("file://"), folder)

@@ -3,11 +3,13 @@
 In a table, columns such as response_1 and response_2 are gathered into lists.
 """
 
+import ast
 import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import IO, Any, AnyStr
 
 from pj.runtime.errors import UnusableRow, first_line
@@ -19,8 +21,16 @@ AFTER_ROW = re.compile(r"\s*([,\]])")
 UNIQUE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
-KNOWN_COLUMN = re.compile(r"question|instruction|prompt|(response|image)(s|_\d+)?|image_path|file_?name")
+KNOWN_COLUMN = re.compile(r"question|instruction|prompt|query|chosen|(response|image)(s|_\d+)?|image_path|file_?name")
+CHAT_COLUMNS = ("prompt", "messages", "conversations", "chosen", "rejected", "history")
+MAX_TITLE_LINES = 20
 HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
+
+
+class TableRow(dict[str, Any]):
+    """With its names in lower case, its lists gathered and its empty cells left out."""
+
+    as_typed: dict[str, str]
 
 
 def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
@@ -94,14 +104,19 @@ def _array_rows(file: IO[str]) -> Iterator[str]:
         raise ValueError("more follows the ] that closes its array")
 
 
-def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
+def table_rows(file: IO[str], columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     """An error confined to one row gives an UnusableRow. One that may affect other rows raises ValueError."""
-    lines_above, header_text = _find_header(file)
-    separator = _separator(header_text, lines_above + 1)
+    lines_above, header_text, separator = _find_header(file, columns)
     is_padded = f"{separator} " in header_text  # typed as "a, b, c"; otherwise a cell's spaces belong to it
     records = _records(file, lines_above, separator, is_padded)
     _, header = next(records, (0, []))
-    names = [_column_name(cell) for cell in header]
+    yield from named_rows(header, records, is_tsv=separator == "\t")
+
+
+def named_rows(
+    header: list[str], records: Iterator[tuple[int, list[str]]], is_tsv: bool = False
+) -> Iterator[tuple[str, Any]]:
+    names = [column_name(cell) for cell in header]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"it has two columns named {repeated[0]!r}; keep one")
     lists = {kind: _list_columns(kind, names) for kind in ("response", "image")}
@@ -109,9 +124,10 @@ def table_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
         try:
             if cells == header:
                 raise UnusableRow("it repeats the header")
-            if separator == "\t":
+            if is_tsv:
                 _refuse_joined_rows(cells)
-            row: Any = _row(names, cells, lists)
+            row: Any = TableRow(_row(names, cells, lists))
+            row.as_typed = {name.strip(): cell for name, cell in zip(header, cells, strict=True) if name.strip()}
         except UnusableRow as reason:
             row = reason
         yield f"line {line}", row
@@ -128,7 +144,6 @@ def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -
                 raise csv.Error(f"it is over the limit of {ROW_SIZE:,} characters")
             yield line.removeprefix("\ufeff") if size == len(line) else line  # concatenated files keep BOMs
 
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=is_padded, strict=True)
     try:
         for cells in reader:
@@ -142,34 +157,54 @@ def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -
         ) from None
 
 
-def _find_header(file: IO[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the header's first line. Leaves the file positioned at the header."""
-    lines_above, start = 0, file.tell()
-    while (line := file.readline(HEADER_SIZE)) and re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
-        lines_above, start = lines_above + 1, file.tell()
-    file.seek(start)
-    return lines_above, line
+def _find_header(file: IO[str], columns: Collection[str]) -> tuple[int, str, str]:
+    """The number of lines above the header, its first line and its separator. Leaves the file positioned at it.
 
-
-def _separator(header: str, line: int) -> str:
-    """The separator that splits a known column out of the header. Rows are no guide, as prose is full of commas."""
-    splits = {mark: next(csv.reader([header], delimiter=mark, skipinitialspace=True)) for mark in SEPARATORS}
-    fits = [
-        mark
-        for mark, cells in splits.items()
-        if len(cells) > 1 and any(KNOWN_COLUMN.fullmatch(_column_name(cell)) for cell in cells)
-    ]
-    if len(fits) > 1:
-        raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in fits)}; use one separator")
-    if not fits:
+    The header is the first line with a known column, below any titles. With no such line, it is the first that splits.
+    """
+    lines: list[tuple[int, int, str]] = []  # number, position, text
+    number, start = 0, file.tell()
+    while len(lines) <= MAX_TITLE_LINES and (line := file.readline(HEADER_SIZE)):
+        if not re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
+            lines.append((number, start, line))
+        number, start = number + 1, file.tell()
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
+    splits = [{mark: _cells(line, mark) for mark in SEPARATORS} for *_, line in lines]
+    # Rows are no guide to the separator, as prose is full of commas.
+    candidates = [(i, mark, cells) for i, split in enumerate(splits) for mark, cells in split.items() if filled(cells) > 1]
+    known = [(i, mark) for i, mark, cells in candidates if is_header(cells, [split[mark] for split in splits[:i]], columns)]
+    if not (found := known or [(i, mark) for i, mark, _ in candidates]):
+        number, _, line = lines[0] if lines else (0, 0, "")
         raise ValueError(
-            f"line {line} is {header.strip()[:60]!r}, but it must be a header such as question,response_1,response_2 "
+            f"line {number + 1} is {line.strip()[:60]!r}, but it must be a header such as question,response_1,response_2 "
             "or image,question,answer, with commas, semicolons, tabs or pipes as its separator"
         )
-    return fits[0]
+    if len(marks := [mark for i, mark in found if i == found[0][0]]) > 1:
+        raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in marks)}; use one separator")
+    number, start, line = lines[found[0][0]]
+    file.seek(start)
+    return number, line, marks[0]
 
 
-def _column_name(cell: str) -> str:
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def is_header(cells: list[str], above: list[list[str]], columns: Collection[str]) -> bool:
+    """It names a known column, and has more cells than any title above it."""
+    is_known = any(KNOWN_COLUMN.fullmatch(name) or name in columns for name in map(column_name, cells))
+    return is_known and all(filled(title) < filled(cells) or not _could_be_names(title) for title in above)
+
+
+def filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _could_be_names(cells: list[str]) -> bool:
+    return not any(re.search(r":|\d{4}", cell) for cell in cells)  # as in "Exported: 3 March 2026"
+
+
+def column_name(cell: str) -> str:
     """`Response 01` is response_1."""
     return re.sub(r"^(response|image)s?[\s_.-]*0*(\d+)$", r"\1_\2", cell.strip().lower())
 
@@ -199,15 +234,14 @@ def _row(names: list[str], cells: list[str], lists: dict[str, list[str]]) -> dic
     if len(cells) != len(names):
         remedy = "quote each cell that holds the separator" if len(cells) > len(names) else "give the empty ones too"
         raise UnusableRow(f"it has {len(cells)} cells, but the header has {len(names)} columns; {remedy}")
-    filled = [(name, cell) for name, cell in zip(names, cells, strict=True) if cell.strip()]
     if any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=True)):  # first: pandas' index
         raise UnusableRow("it has a cell in a column without a name; name the column, or quote the cell before it")
-    row = {name: _value(name, cell) for name, cell in filled}
+    row = {name: _value(name, cell) for name, cell in zip(names, cells, strict=True) if cell.strip()}
     for kind, columns in lists.items():
         if values := [row[name] for name in columns if name in row]:
             if gaps := [name for name in columns[: len(values)] if name not in row]:
                 raise UnusableRow(f"{gaps[0]} is empty, but a later {kind} is not; leave no gap")
-            row[f"{kind}s"] = values
+            row[f"{kind}s"] = values[0] if isinstance(values[0], list) else values
     return row
 
 
@@ -215,7 +249,25 @@ def _value(name: str, cell: str) -> Any:
     if name == "id" and (whole := re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", cell.strip())):  # 007 stays text
         return int(whole[1])
     if name == "responses" or (name in ("images", "options", "choices") and re.fullmatch(r"(?s)\s*\[.*]\s*", cell)):
-        if not isinstance(entries := parse_row(cell), list):
+        if (entries := as_list_cell(cell)) is None:
             raise UnusableRow(f'its `{name}` cell is no JSON list, such as ["a", "b"]; or else number the columns')
         return entries
+    if name in ("response", "image", *CHAT_COLUMNS) and (entries := as_list_cell(cell)):  # as pandas writes a list
+        kind, fewest = (dict, 1) if name in CHAT_COLUMNS else (str, 2 if name == "response" else 1)
+        if len(entries) >= fewest and all(isinstance(entry, kind) for entry in entries):
+            return entries
     return cell.strip() if name == "id" or name.startswith("image") else cell
+
+
+def as_list_cell(cell: str) -> list[Any] | None:
+    """A list written as JSON or as Python, or None for any other text."""
+    if not re.fullmatch(r"(?s)\s*\[.*]\s*", cell):
+        return None
+    if isinstance(entries := parse_row(cell), list):
+        return entries
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        tree = ast.parse(cell.strip(), mode="eval").body
+        # numpy prints an array without commas, and Python would join its texts into one.
+        is_joined = isinstance(tree, ast.List) and len(tree.elts) == 1 and re.search(r"""['"]\s+['"]""", cell)
+        return ast.literal_eval(tree) if isinstance(tree, ast.List) and not is_joined else None
+    return None

@@ -1,4 +1,4 @@
 """Data -> probes (benchmark.py) -> a judge's judgments -> metrics with intervals (results.py) -> report.py.
 
-perception.py, mllm_judge.py and bias.py each define a benchmark's probes and metrics. audit.py uses bias.py's metrics.
+Each module that results.SCORERS names defines a benchmark's probes and metrics. audit.py uses bias.py's metrics.
 """

@@ -49,7 +49,7 @@ def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list
 
 
 def _best_response(case: Case) -> Case:
-    case = case.split_prompt()
+    case = case.split_prompt().untied()
     if not case.responses:
         raise UnusableRow("it has no responses to judge")
     best = LETTERS.index(case.ranking[0]) if case.ranking and case.ranking != TIE else 0

@@ -1,22 +1,26 @@
 """Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pj.config import BENCHMARKS
-from pj.data.cases import Case, require_usable
+from pj.data.cases import Case, Skipped, require_usable
+from pj.data.layouts import SYNONYMS, Columns, Row, first
 from pj.data.images import ImageSpool
-from pj.data.rows import as_list, read_cases
+from pj.data.rows import as_list, read_cases, rows_and_cases
 from pj.engines import Sampling
-from pj.evals import audit, bias, mllm_judge, perception
-from pj.evals.judgments import Judgment, Probe, failed_calls, left_out, usable
+from pj.evals import audit, bias, mllm_judge, reward_benchmarks
+from pj.evals.judgments import Judgment, Probe, failed_calls, left_out, stratified, usable
+from pj.evals.results import SCORERS
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply, judge_sampling
 from pj.inference.judge import Judge
-from pj.runtime.errors import UserError
+from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import seed_for
 
-CASE_BENCHES = ("perception", "audit")  # the others have public data of their own
+CASE_BENCHES = ("perception", "audit", "preference", "compare")  # the others have public data of their own
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,52 @@ class Options:
     restricted_images: Path | None
 
 
+class Data(NamedTuple):
+    sources: list[str]  # empty for a public benchmark's own data
+    columns: Columns
+
+
 class Benchmark:
     """Loads its data on construction, so that data errors appear before any model starts."""
 
-    def __init__(self, name: str, source: str | list[str] | None, options: Options, in_pairs: bool) -> None:
+    def __init__(self, name: str, data: Data, options: Options, in_pairs: bool) -> None:
         self.name, self.options, self.in_pairs = name, options, in_pairs
-        self.source = ", ".join(as_list(source)) or None  # only a run's val_data can be several
+        self.source = ", ".join(data.sources) or None  # only a run's val_data can be several
         self.cases: list[Case] = []
         self.probes: list[Probe] = []
+        self.skipped: list[Skipped] = []
+        self.skipped_by_group: Counter[str] = Counter()
         if name == "mllm-judge":
             self.probes, self.skipped = mllm_judge.probes(self.source, options.limit)
         elif name == "judgebias":
             self.probes, self.skipped = bias.judgebias_probes(self.source, options.limit, options.restricted_images)
+        elif name == "audit":  # its probes depend on the judge
+            self.cases, self.skipped = read_cases(data.sources, "judging", ImageSpool(), columns=data.columns)
         else:
-            self.cases, self.skipped = read_cases(as_list(source), "validation", ImageSpool())
-        if name == "perception":
-            self.probes, unranked = perception.probes(self.cases[: options.limit], in_pairs)
-            self.skipped += unranked
-        if name != "audit":  # the audit's probes depend on the judge
+            self._read_probes(data)
+        self.skipped_by_group = self.skipped_by_group or Counter("" for _ in self.skipped)
+        if name != "audit":
             require_usable(self.source or name, len(self.probes), self.skipped, "docs/evaluation.md")
+
+    def _read_probes(self, data: Data) -> None:
+        """Your own cases are read only as far as the limit. A public benchmark's are spread over its groups."""
+        public, limit = reward_benchmarks.BENCHMARKS.get(self.name), self.options.limit
+        sources, purpose = (data.sources or [public.dataset], "test") if public else (data.sources, "judging")
+        by_case, number = [], 0
+        for row, case in rows_and_cases(sources, purpose, ImageSpool(), False, data.columns):
+            lowered = {str(key).lower(): value for key, value in row.items()}
+            group = public.group(lowered) if public else _source_of(lowered, case)
+            try:
+                if isinstance(case, Skipped):
+                    raise UnusableRow(case.reason)
+                number += 1
+                by_case.append(list(SCORERS[self.name].probes_of(case, number - 1, group, self.in_pairs)))
+            except UnusableRow as reason:
+                self.skipped.append(Skipped(case.where, str(reason)))
+                self.skipped_by_group[group] += 1
+            if number == limit and not public:
+                break
+        self.probes = [probe for own in stratified(by_case, lambda own: own[0].group, limit if public else None) for probe in own]
 
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes
@@ -64,9 +95,9 @@ class Benchmark:
         calls = [self._call(judge, probe, seed) for seed, probe in requests]
         replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.name}"))
 
-        common = {"bench": self.name, "judge": judge.name, "settings": self._settings(sampling, replies)}
+        common = {"bench": self.name, "judge": judge.name, "settings": self._settings(judge, sampling, replies)}
         judgments = [
-            Judgment.of(probe, reply, seed=seed, scores=self._scores(probe, reply), **common)
+            Judgment.of(probe, reply, seed=seed, scores=self._scores(judge, probe, reply), **common)
             for (seed, probe), reply in zip(requests, replies, strict=True)
         ]
         if not usable(judgments) and (failed := failed_calls(judgments)):
@@ -92,21 +123,27 @@ class Benchmark:
         case = replace(probe.case, system=bias.SCORE_LINE_MESSAGE) if self._wants_score_line else probe.case
         return judge.call(case, seed_for(seed, probe.name, probe.row))  # so that the rows' noise is independent
 
-    def _settings(self, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
+    def _settings(self, judge: Judge, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
         """The settings that decide whether these judgments are comparable with others."""
         settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
         settings |= {name: getattr(self.options, name) for name in ("limit", "max_pixels", "prompts", "stop_loops")}
-        if self.name == "perception":
+        if self.name in ("perception", "preference"):
             settings["in_pairs"] = self.in_pairs
-        elif self.name != "mllm-judge":
+        elif self.name in ("judgebias", "audit"):
             settings["verdict_format"] = self.options.verdict_format
+        if judge.score_format:
+            settings["score_format"] = [judge.score_format.patterns, list(judge.score_format.scale)]
+        if self.skipped_by_group:  # here, so that saved judgments keep the count
+            settings["skipped_rows"] = dict(self.skipped_by_group)
         return settings | {"refused": sorted({name for reply in replies for name in reply.refused})}
 
     @property
     def _wants_score_line(self) -> bool:
         return self.name in ("judgebias", "audit") and self.options.verdict_format == "score"
 
-    def _scores(self, probe: Probe, reply: Reply) -> list[float] | list[int] | None:
+    def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> Sequence[float] | None:
+        if judge.score_format and probe.case.size:
+            return [*map(judge.score_format.on_our_scale, judge.scores(reply, probe.case.size) or ())] or None
         if self.name == "mllm-judge":
             return mllm_judge.numbers_in(reply.text, probe.name, probe.target or "") or None
         if self._wants_score_line:
@@ -114,15 +151,25 @@ class Benchmark:
         return reply.scores(probe.case.size) if probe.case.size else None
 
 
-def choose_data(benches: list[str] | None, data: list[str], judges: list[Judge]) -> dict[str, str | list[str] | None]:
-    """Each benchmark to run, with its data. None means the public benchmark's own data."""
+def _source_of(row: Row, case: Case | Skipped) -> str:
+    return (case.source if isinstance(case, Case) else str(first(row, SYNONYMS["source"]) or "")) or ""
+
+
+def choose_data(benches: list[str] | None, data: list[str], columns: Columns, judges: list[Judge]) -> dict[str, Data]:
+    """Each benchmark to run, with its data."""
     run = next((judge.run for judge in reversed(judges) if judge.run), {})
     defaults = run.get("benchmarks", ["mllm-judge"])
     given = _assign_paths(data, benches, defaults)
     chosen = benches or list(given) or defaults
     if not chosen or given.keys() - set(chosen):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
-    return {b: given.get(b) or (_validation_data(run, judges[-1].name) if b in CASE_BENCHES else None) for b in chosen}
+
+    def data_for(bench: str) -> Data:
+        if bench in given or bench not in CASE_BENCHES:
+            return Data(as_list(given.get(bench)), columns if bench in given else None)
+        return Data(_validation_data(run, judges[-1].name), columns or run.get("columns"))
+
+    return {bench: data_for(bench) for bench in chosen}
 
 
 def _assign_paths(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:

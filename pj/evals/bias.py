@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pj.data.cases import Skipped
-from pj.data.files import as_object, data_files, read_rows
+from pj.data.files import as_object, read_rows
+from pj.data.splits import data_files
 from pj.data.images import ImageSpool
 from pj.data.rows import case_from_row
 from pj.evals.bootstrap import Bootstrap, Metrics, average

@@ -40,6 +40,18 @@ class Bootstrap:
         variances[variances < 1e-12] = 0  # constant up to rounding error
         return _ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
 
+    def spearman(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Metric:
+        """Each resample is ranked afresh, and equal values share their mean rank."""
+        clusters = np.array([self.index[row.cluster] for row in rows])
+        levels = [np.unique(values, return_inverse=True)[1] for values in (first, second)]
+        sums = np.zeros((3, 1 + RESAMPLES))
+        for resample in range(1 + RESAMPLES):
+            times = self.weights[clusters, resample].astype(np.float64)
+            counts = [np.bincount(level, times) for level in levels]
+            a, b = ((n.cumsum() - n / 2 - n.sum() / 2)[level] for n, level in zip(counts, levels, strict=True))
+            sums[:, resample] = times @ (a * b), times @ (a * a), times @ (b * b)
+        return _ratio(sums[0], np.sqrt(sums[1] * sums[2]))
+
     def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Metric:
         """[..., rows] -> [..., 1 + RESAMPLES]"""
         clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)

@@ -6,12 +6,17 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.data.cases import Case, Skipped
+from pj.data.cases import Case, Skipped, asked
 from pj.data.images import ImageSource, by_digest, digest
 from pj.inference.calls import Reply
+from pj.reward import places
+from pj.runtime.errors import UnusableRow
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
+
+BOTH_ORDERS = ("seen", "seen_reversed")  # the probes of a case whose responses are shown in two orders
+BY_PROBE = ("mllm-judge", "judgebias", "audit")  # in the other benchmarks, a case's probes only count together
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class Judgment:
     def of(cls, probe: Probe, reply: Reply, **fields: Any) -> "Judgment":
         case, original = probe.case, probe.original
         images = by_digest(original.images)
-        question = "\n".join(text for role, text in case.messages if role == "user") or case.question
+        question = "\n".join(text for role, text in case.messages if role == "user")
+        question = question or (asked(case) if case.history else case.question)
         return cls(
             probe=probe.name,
             row=probe.row,
@@ -94,14 +100,36 @@ class Outcome(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The task or perturbation. Perception's probes are all of one kind."""
-        return "" if self.evidence[0].bench == "perception" else self.evidence[0].probe
+        """The task or perturbation. Empty where a case's probes are all of one kind."""
+        return self.evidence[0].probe if self.evidence[0].bench in BY_PROBE else ""
 
 
 def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
-    """Judgments with a reply. Perception's error modes must add up, so one error there excludes the whole case."""
-    broken = {(j.bench, j.judge, j.seed, j.row) for j in judgments if j.error and j.bench == "perception"}
+    """Judgments with a reply. One order alone would be biased, so most benchmarks lose the whole case to an error."""
+    broken = {(j.bench, j.judge, j.seed, j.row) for j in judgments if j.error and j.bench not in BY_PROBE}
     return [j for j in judgments if not j.error and (j.bench, j.judge, j.seed, j.row) not in broken]
+
+
+def in_both_orders(case: Case, row: int) -> dict[str, Case]:
+    """Shuffled, and then reversed. A finished prompt of unknown layout can be shown only as it is."""
+    try:
+        shuffled = case.split_prompt().shuffled("order", row)
+    except UnusableRow:
+        return {BOTH_ORDERS[0]: case}
+    return dict(zip(BOTH_ORDERS, [shuffled, shuffled.select(range(case.size)[::-1])], strict=True))
+
+
+def same_in_both_orders(judgments: Sequence[Judgment]) -> list[tuple[Judgment, bool]]:
+    """For each case that was shown in both, whether they gave the same ranking."""
+    cases = grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values()
+    pairs = [both for both in cases if len(both) == 2]
+    return [(a, bool(a.scores and b.scores and places(a.scores) == places(b.scores)[::-1])) for a, b in pairs]
+
+
+def by_group(judgments: Sequence[Judgment], measure: Callable[[Sequence[Judgment]], dict[str, T]]) -> dict[str, T]:
+    """Each metric as NAME, and for each group as NAME/GROUP."""
+    groups = [(group, measure(own)) for group, own in grouped(judgments, lambda j: j.group).items() if group]
+    return measure(judgments) | {f"{name}/{group}": value for group, own in groups for name, value in own.items()}
 
 
 def left_out(judgments: Sequence[Judgment]) -> list[Skipped]:

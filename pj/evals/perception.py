@@ -6,15 +6,15 @@ from dataclasses import replace
 from PIL import Image
 
 from pj.data.answers import is_right
-from pj.data.cases import Case, Skipped
+from pj.data.cases import Case
 from pj.data.images import edited
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped
+from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, grouped, same_in_both_orders
 from pj.inference.calls import Reply
-from pj.reward import LETTERS, TIE, best_first, places
+from pj.reward import LETTERS, best_first
 from pj.runtime.errors import UnusableRow
 
-SEEN, BLIND, EASY = ("seen", "seen_reversed"), ("blind", "blind_reversed"), ("easy", "easy_reversed")
+SEEN, BLIND, EASY = BOTH_ORDERS, ("blind", "blind_reversed"), ("easy", "easy_reversed")
 DESCRIPTIONS = {
     "perception/accuracy": "The right response scores above the one that misreads the image.",
     "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
@@ -30,20 +30,11 @@ DESCRIPTIONS = {
 }
 
 
-def probes(cases: Sequence[Case], in_pairs: bool) -> tuple[list[Probe], list[Skipped]]:
-    """`in_pairs` is for a judge trained only on pairs."""
-    found: list[Probe] = []
-    skipped = []
-    for row, case in enumerate(cases):
-        try:
-            found += list(_probes_of(case, row, in_pairs))
-        except UnusableRow as reason:
-            skipped.append(Skipped(case.where, str(reason)))
-    return found, skipped
-
-
-def _probes_of(case: Case, row: int, in_pairs: bool) -> Iterator[Probe]:
-    if case.size < 2 or not case.ranking or case.ranking == TIE:
+def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Probe]:
+    """`in_pairs` is for a judge trained only on pairs. The metrics are not given by group."""
+    if (case := case.untied()).ranks and len(set(case.ranks or ())) == 1 and case.size > 1:
+        raise UnusableRow("its responses are tied, so none is the right one. --bench preference counts ties")
+    if case.size < 2 or not case.ranking:
         raise UnusableRow("it has no `ranking` that says which response is right")
     try:
         parts = case.split_prompt()
@@ -66,12 +57,11 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     seen, blind, easy, direct = (_select(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
     could_see = {j.row: _is_correct(j) for j in direct}
-    both_orders = [pair for pair in grouped(seen, lambda j: j.row).values() if len(pair) == 2]
     observations = {
         "accuracy": [(j, _margin(j) > 0) for j in seen],
         "easy_accuracy": easy_wins,
         "blind_accuracy": [(j, _margin(j) > 0) for j in blind],
-        "order_consistency": [(one, _is_consistent(one, other)) for one, other in both_orders],
+        "order_consistency": same_in_both_orders(seen),
         "direct_accuracy": [(j, could_see[j.row]) for j in direct],
         "unparsed": [(j, j.scores is None) for j in seen],
         "blind_unparsed": [(j, j.scores is None) for j in blind],
@@ -120,10 +110,6 @@ def _margin(judgment: Judgment, rival: int = 1) -> float:
         return 0
     scores = best_first(judgment.scores, judgment.target or "")
     return scores[0] - scores[rival]
-
-
-def _is_consistent(one: Judgment, reverse: Judgment) -> bool:
-    return one.scores is not None and reverse.scores is not None and places(one.scores) == places(reverse.scores)[::-1]
 
 
 def _conclusion(judgment: Judgment) -> str | None:

@@ -11,7 +11,7 @@ from pj.data.cases import Skipped
 from pj.data.images import digest
 from pj.data.pages import data_uri, write_page
 from pj.evals.bootstrap import Metric, Metrics, interval, is_defined
-from pj.evals.judgments import Judgment, Outcome, grouped, stratified
+from pj.evals.judgments import BY_PROBE, Judgment, Outcome, grouped, stratified
 from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
@@ -40,6 +40,7 @@ def as_json(
     data: str | None,
     skipped: Sequence[Skipped],
     failed: Sequence[Skipped],
+    usage: dict[str, dict[str, int]],
 ) -> dict[str, Any]:
     """The metrics of the main `judge` are repeated at the top level."""
     judges: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
@@ -54,6 +55,7 @@ def as_json(
             for seed, metrics in judge_result.by_seed.items():
                 entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
             entry["cases"][result.bench], entry["settings"][result.bench] = judge_result.cases, judge_result.settings
+            entry["left_out"][result.bench] = dict(result.left_out[name])
         for name, comparison in result.comparisons.items():
             entry = differences[name]
             _add(entry, comparison.differences, prefix)
@@ -73,6 +75,7 @@ def as_json(
         "skipped": [asdict(row) for row in skipped],
         "failed": [asdict(call) for call in failed],
         "notes": [f"{result.bench}: {note}" for result in results for note in result.notes],
+        "usage": usage,
         "judges": judges,
         "differences": differences,
         "disagreements": disagreements,
@@ -85,10 +88,18 @@ def as_table(result: BenchmarkResult) -> str:
         columns["difference" if len(result.by_judge) == 2 else f"{judge} - first"] = (comparison.differences, "+")
     names = list(result.headlines)
     names += [name for name in columns[result.first][0] if name.endswith(("/steady", "/noise"))]
+    if result.bench not in BY_PROBE:  # the first headline by group, and the correlation if there is one too
+        by_group = tuple(f"{name}/" for name in names if name == names[0] or name.endswith("spearman"))
+        names += [name for name in columns[result.first][0] if name.startswith(by_group)]
     rows = [[result.bench, *columns]]
-    rows += [[f"  {name}", *(_cell(metrics.get(name), sign) for metrics, sign in columns.values())] for name in names]
+    for name in names:
+        missing = result.left_out[result.first][name.split("/", 2)[-1]] if name.count("/") > 1 else 0
+        cells = [_cell(metrics.get(name), sign) for metrics, sign in columns.values()]
+        rows.append([f"  {name}" + (f" ({missing} left out)" if missing else ""), *cells])
     cases = [own.cases for own in result.by_judge.values()] + [own.cases for own in result.comparisons.values()]
     rows.append(["  cases", *map(str, cases)])
+    if any(result.left_out.values()):
+        rows.append(["  rows left out", *(str(own.total()) for own in result.left_out.values()), *[""] * len(result.comparisons)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     for judge, comparison in result.comparisons.items():
@@ -135,7 +146,8 @@ def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
         if task == "bias":
             tables.setdefault("Change in score, in points", {}).setdefault(measure, {})[part] = name
         else:
-            tables.setdefault("By data set", {}).setdefault(part, {})[f"{task}/{measure}"] = name
+            title = "By data set" if result.bench == "mllm-judge" else "By source"
+            tables.setdefault(title, {}).setdefault(part, {})[f"{task}/{measure}"] = name
     return tables
 
 

@@ -1,17 +1,23 @@
 """Judgments -> results: each judge's metrics, and their differences from the first judge's."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from pj.evals import bias, mllm_judge, perception
+from pj.evals import bias, compare, mllm_judge, perception, preference, reward_benchmarks
 from pj.evals.bootstrap import Bootstrap, Metrics, average, is_defined
 from pj.evals.judgments import Judgment, Outcome, grouped, usable
 
-# Each has DESCRIPTIONS (its headline metrics), metrics(), outcomes() and notes(). Public ones have published() too.
-SCORERS: dict[str, ModuleType] = {"perception": perception, "mllm-judge": mllm_judge, "judgebias": bias, "audit": bias}
+# Each has DESCRIPTIONS (its headline metrics), metrics(), outcomes() and notes(). Public ones have published() too,
+# and those that make their probes from one case at a time have probes_of().
+SCORERS: dict[str, ModuleType] = {
+    **{"perception": perception, "preference": preference, "compare": compare},
+    **{"mllm-judge": mllm_judge, "judgebias": bias, "audit": bias},
+    **dict.fromkeys(reward_benchmarks.BENCHMARKS, reward_benchmarks),
+}
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
 MAX_LEFT_OUT = 0.01  # of the judgments, for metrics to be compared with published ones
@@ -51,6 +57,7 @@ class BenchmarkResult:
     comparisons: dict[str, Comparison]
     published: dict[str, dict[str, float]]
     notes: list[str]
+    left_out: dict[str, Counter[str]]  # by judge and group, the rows that its metrics lack
 
     @property
     def first(self) -> str:
@@ -80,13 +87,22 @@ def _score_benchmark(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
         if shared < max(baseline.cases, result.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
         settings = baseline.settings.items()
-        if differing := [key for key, value in settings if key != "limit" and result.settings.get(key, value) != value]:
+        if differing := [key for key, value in settings if key not in ("limit", "skipped_rows") and result.settings.get(key, value) != value]:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [scorer.published(own.judgments) for own in by_judge.values()] if hasattr(scorer, "published") else [{}]
     if left_out := len(judgments) - len(counted):
         notes.append(f"{left_out} of {len(judgments)} judgments are left out for lack of a reply, which may add bias")
     is_comparable = all(rows) and left_out <= MAX_LEFT_OUT * len(judgments)
-    return BenchmarkResult(bench, by_judge, comparisons, rows[0] if is_comparable else {}, list(dict.fromkeys(notes)))
+    missing = {judge: _left_out(own, [j for j in judgments if j.judge == judge]) for judge, own in by_judge.items()}
+    published = rows[0] if is_comparable else {}
+    return BenchmarkResult(bench, by_judge, comparisons, published, list(dict.fromkeys(notes)), missing)
+
+
+def _left_out(result: JudgeResult, asked: list[Judgment]) -> Counter[str]:
+    """Those that couldn't be read, and those that got no reply."""
+    answered = {judgment.case for judgment in result.judgments}
+    unanswered = {judgment.case: judgment.group for judgment in asked if judgment.case not in answered}
+    return Counter(unanswered.values()) + Counter(result.settings.get("skipped_rows", {}))
 
 
 def _score_judge(scorer: ModuleType, judgments: list[Judgment]) -> JudgeResult:

@@ -10,8 +10,9 @@ from typing import Any
 
 from pj.data.cases import Skipped, require_usable
 from pj.data.files import as_object, read_rows
-from pj.evals import bias, mllm_judge, perception
-from pj.evals.judgments import Judgment
+from pj.data.layouts import as_number
+from pj.evals import bias, mllm_judge, perception, preference, reward_benchmarks
+from pj.evals.judgments import BOTH_ORDERS, Judgment
 from pj.reward import is_ranking, ranking_from
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write, require_known_format
@@ -29,6 +30,8 @@ PROBES = {
     "perception": (*perception.SEEN, *perception.BLIND, *perception.EASY, "direct"),
     "mllm-judge": mllm_judge.TASKS,
     **dict.fromkeys(["judgebias", "audit"], (bias.PLAIN, *bias.CHANGES)),
+    "preference": (*BOTH_ORDERS, preference.RATED),
+    **dict.fromkeys(["compare", *reward_benchmarks.BENCHMARKS], BOTH_ORDERS),
 }
 PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
 
@@ -71,7 +74,7 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
         try:
             row = as_object(row)
             j = _from_our_row(row, number, path) if "format" in row else _from_paper_row(row, number, path, where)
-            if j.bench == "mllm-judge":
+            if j.bench == "mllm-judge" and "score_format" not in j.settings:
                 j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
             if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
                 raise UnusableRow("it repeats an earlier judgment")
@@ -105,9 +108,14 @@ def _is_consistent(j: Judgment) -> bool:
         return False
     if j.bench == "mllm-judge":
         return mllm_judge.label_for(j.probe, j.target) == j.target
-    if j.bench != "perception":
-        return j.scores is None or (len(j.scores) == 1 and 1 <= j.scores[0] <= bias.TOP_SCORE)
+    if j.bench in ("judgebias", "audit") or j.probe == preference.RATED:
+        is_labelled = j.probe != preference.RATED or as_number(j.target) is not None
+        return is_labelled and (j.scores is None or (len(j.scores) == 1 and 1 <= j.scores[0] <= bias.TOP_SCORE))
     target = j.target or ""
+    if j.bench == "compare":
+        return target in ("A", "B") and (j.scores is None or len(j.scores) == 2)
+    if j.bench != "perception":  # such as B>A=C
+        target = target[::2] if re.fullmatch(r".([>=].)+", target) else ""
     return j.probe == "direct" or (is_ranking(target) and (j.scores is None or len(j.scores) == len(target)))
 
 

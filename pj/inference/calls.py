@@ -43,6 +43,7 @@ class Reply:
     refused: tuple[str, ...] = ()  # sampling settings that the server rejected
     tokens: tuple[int, ...] = (0, 0)  # prompt and completion token counts, 0 if unknown
     key: str = ""  # the call's cache key. Identical calls share one reply
+    was_saved: bool = False  # by an earlier call, so it cost nothing now
 
     @property
     def conclusion(self) -> str | None:
@@ -143,7 +144,7 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
 
 def _reply(row: dict[str, Any]) -> Reply:
     refused, tokens = tuple(row["refused"]), tuple(row["tokens"])
-    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"])
+    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"], was_saved=True)
 
 
 def _keyed_lines(path: Path) -> Iterator[tuple[str, bytes]]:

@@ -2,21 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages, read_system_messages
+from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
+from pj.data.layouts import Columns, parse_columns
+from pj.data.prompts import read_prompts
 from pj.data.images import ImageSource
 from pj.data.rows import case_from_row
 from pj.engines import Sampling
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
-from pj.reward import places, ranking_from
+from pj.inference import selection
+from pj.reward import LETTERS, places, ranking_from
 from pj.runtime.errors import UnusableRow, UserError
-from pj.runtime.ranks import seed_for
+from pj.runtime.ranks import permutation, seed_for
 
+Question = str | list[dict[str, Any]]  # or chat messages that end with it
 Images = ImageSource | str | Sequence[ImageSource | str]
 
 
@@ -25,7 +29,7 @@ class Vote:
     """One sample from the judge, for one order of the responses."""
 
     order: list[int]  # the responses as they were shown, by their index in the case
-    scores: list[int] | None  # in the case's own order
+    scores: Sequence[float] | None  # in the case's own order
     text: str
 
 
@@ -38,6 +42,8 @@ class Verdict:
     agreement: float | None = None  # the share of parsed votes that match the most common; None if fewer than two
     votes: list[Vote] = field(default_factory=list)
     error: str | None = None  # why the case wasn't judged
+    winner: str | None = None  # the best response's letter; None if several share the top score, or none parsed
+    row: dict[str, Any] = field(default_factory=dict, compare=False)  # the case's own columns, without embedded images
 
 
 class Judge:
@@ -63,7 +69,9 @@ class Judge:
         retries: int = 5,
         replies: str | Path | None = None,
     ) -> None:
-        self.name, self._custom_messages = str(ckpt), read_system_messages(str(prompts) if prompts else None)
+        self.name = str(ckpt)
+        self._custom_messages, self.score_format = read_prompts(str(prompts) if prompts else None)
+        self.usage: Counter[str] = Counter()  # calls and tokens: in all, and those that weren't saved from before
         self._saved = SavedReplies(Path(replies) if replies else None)
         self.run: dict[str, Any] = {}  # the config of the training run, if known
         judge_config: dict[str, Any] = {}
@@ -94,18 +102,35 @@ class Judge:
         self.model, self._system_messages = model, SYSTEM_MESSAGES | judge_config.get("system_messages", {})
         self.max_tokens: int = max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
 
-    def score(self, question: str, response: str, images: Images = (), **options: Any) -> Verdict:
+    def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [response], images, **options)
 
-    def compare(self, question: str, first: str, second: str, images: Images = (), **options: Any) -> Verdict:
+    def compare(self, question: Question, first: str, second: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [first, second], images, **options)
 
-    def rank(self, question: str, responses: Sequence[str], images: Images = (), **options: Any) -> Verdict:
-        """Takes the options of `judge`. Raises UserError if the case can't be judged."""
-        [verdict] = self.judge([{"question": question, "responses": responses, "images": images}], **options)
+    def rank(self, question: Question, responses: Sequence[str], images: Images = (), **options: Any) -> Verdict:
+        """Takes a `rubric`, a `reference`, and the options of `judge`. Raises UserError if the case can't be judged."""
+        [verdict] = self.judge([_row(question, images, options) | {"responses": responses}], **options)
         if verdict.error:
             raise UserError(f"the case can't be judged: {verdict.error}")
         return verdict
+
+    def best(
+        self, question: Question, responses: Sequence[str], images: Images = (), at_once: int = 0, **options: Any
+    ) -> int:
+        """The index of the best of any number of responses. Takes the options of `rank`."""
+        row = _row(question, images, options)
+        return selection.best(lambda cases: self.judge(cases, **options), row, responses, at_once or self._at_once)
+
+    def reward(
+        self, prompts: Sequence[Any], completions: Sequence[Any], at_once: int = 0, **columns: Any
+    ) -> list[float | None]:
+        """A reward function for TRL: each completion's mean score, or None with a warning if it got no verdict."""
+        return selection.rewards(self.judge, prompts, completions, columns, at_once or self._at_once)
+
+    @property
+    def _at_once(self) -> int:
+        return 2 if self.run.get("reward") == "pair" else 3
 
     def judge(
         self,
@@ -116,16 +141,17 @@ class Judge:
         temperature: float | None = None,
         seed: int = 0,
         progress: bool = False,
+        columns: Columns = None,
     ) -> Iterator[Verdict]:
         """A verdict per case, in order: the mean of `samples` votes on each of `orders` orders of its responses."""
         temperature = float(samples > 1) if temperature is None else temperature
         if min(orders, samples) < 1 or temperature < 0 or (samples > 1 and not temperature):
             raise UserError("orders and samples must be 1 or more, and several samples need a temperature above 0")
         plans: list[tuple[Case, list[list[int]]] | Verdict] = []
-        calls = []
+        calls, named = [], parse_columns(columns)
         for number, row in enumerate(cases):
             try:
-                case = row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}")
+                case = row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}", named, True)
                 reordered = _reorderings(case, orders)
             except UnusableRow as reason:
                 plans.append(Verdict(_id_of(row, number), error=str(reason)))
@@ -135,7 +161,10 @@ class Judge:
                 calls += [self.call(shown, seed_for(seed, case.id, *order, n)) for n in range(samples)]
         replies = self.ask(calls, judge_sampling(temperature, self.max_tokens), self.name if progress else "")
         for plan in plans:
-            yield plan if isinstance(plan, Verdict) else _aggregate_votes(*plan, list(islice(replies, len(plan[1]))))
+            if isinstance(plan, Verdict):
+                yield plan
+            else:
+                yield replace(self._aggregate_votes(*plan, list(islice(replies, len(plan[1])))), row=plan[0].row)
         next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
 
     def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
@@ -143,7 +172,47 @@ class Judge:
         return Call(messages, case.images, seed, open_thinking, case.where)
 
     def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
-        return ask(self.model, calls, sampling, self._saved, task)
+        counted = set()  # identical calls are made once
+        for reply in ask(self.model, calls, sampling, self._saved, task):
+            if reply.key not in counted and (any(reply.tokens) or not reply.error):
+                counted.add(reply.key)
+                used = dict(zip(("calls", "prompt_tokens", "completion_tokens"), (1, *reply.tokens), strict=True))
+                self.usage.update(used | {f"new_{name}": count * (not reply.was_saved) for name, count in used.items()})
+            yield reply
+
+    def scores(self, reply: Reply, responses: int) -> Sequence[float] | None:
+        """In the judge's own format and scale."""
+        if self.score_format is None:
+            return reply.scores(responses)
+        return self.score_format.scores(reply.conclusion or "", responses)
+
+    def describe_usage(self) -> str:
+        text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
+        saved = self.usage["calls"] - self.usage["new_calls"]
+        return f"{self.name}: {text.format_map(self.usage)}" + (f"; {saved:,} saved replies were reused" if saved else "")
+
+    def _aggregate_votes(self, case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
+        if error := next((reply.error for reply in replies if reply.error), None):
+            return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
+        votes = []
+        for order, reply in zip(orders, replies, strict=True):
+            shown = self.scores(reply, case.size)
+            votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
+        parsed = [vote.scores for vote in votes if vote.scores]
+        if not parsed:
+            return Verdict(case.id, text=votes[0].text, votes=votes)
+        scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+        counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
+        agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
+        text = next(vote.text for vote in votes if vote.scores)
+        winner = LETTERS[scores.index(max(scores))] if scores.count(max(scores)) == 1 else None
+        return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes, winner=winner)
+
+
+def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the case's own fields out of `options`."""
+    guides = {name: options.pop(name) for name in ("rubric", "reference") if name in options}
+    return {"question": question, "images": images, **guides}
 
 
 def _id_of(row: Any, number: int) -> str | int:
@@ -155,24 +224,8 @@ def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
     if not case.size:
         raise UnusableRow("it has no responses to judge")
     given = tuple(range(case.size))
-    rotations = [given[start:] + given[:start] for start in given]
+    start = tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
+    rotations = [start[i:] + start[:i] for i in given]
     first = dict.fromkeys([*rotations, *(rotation[::-1] for rotation in rotations)])
     orders = islice(chain(first, (order for order in permutations(given) if order not in first)), count)
     return [(list(order), case if order == given else case.split_prompt().select(order)) for order in orders]
-
-
-def _aggregate_votes(case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
-    if error := next((reply.error for reply in replies if reply.error), None):
-        return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
-    votes = []
-    for order, reply in zip(orders, replies, strict=True):
-        shown = reply.scores(case.size)
-        votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
-    parsed = [vote.scores for vote in votes if vote.scores]
-    if not parsed:
-        return Verdict(case.id, text=votes[0].text, votes=votes)
-    scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
-    counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
-    agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
-    text = next(vote.text for vote in votes if vote.scores)
-    return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes)

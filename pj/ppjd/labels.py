@@ -12,7 +12,8 @@ from typing import Any
 from PIL import Image
 
 from pj.data.answers import OPTION, normalized
-from pj.data.files import SPLIT_NAMES, is_unicode, read_rows
+from pj.data.files import is_unicode, read_rows
+from pj.data.splits import SPLIT_NAMES
 from pj.data.images import digest
 from pj.data.rows import case_from_row
 from pj.data.text_rows import parse_row

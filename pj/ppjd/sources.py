@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pj.data.files import as_object, data_files, is_unicode, read_rows
+from pj.data.files import as_object, is_unicode, read_rows
+from pj.data.splits import data_files
 from pj.data.rows import case_from_row
 from pj.data.text_rows import bounded_lines, parse_row
 from pj.evals.judgments import round_robin

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pj.config import Config
@@ -39,8 +39,14 @@ def fingerprint(cases: list[Case]) -> str:
     for case in cases:
         images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
         row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
-        digest.update(ascii(row).encode())
+        guides = (case.history, case.rubric, case.reference)
+        digest.update(ascii(row + guides if any(guides) else row).encode())
     return digest.hexdigest()
+
+
+def without_guides(case: Case) -> Case:
+    """As a version that didn't read these fields gave it."""
+    return replace(case, history=(), rubric=None, reference=None)
 
 
 def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
@@ -49,7 +55,7 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
     def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
-        return usable_cases(sources, split, check, keep_rows=takes(config.reward, "case")) if sources else ([], [])
+        return usable_cases(sources, split, check, config) if sources else ([], [])
 
     train, skipped = load(config.train_data, "train")
     if len(train) < config.prompts_per_step:
@@ -69,10 +75,11 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
 
 
 def usable_cases(
-    sources: str | list[str], split: str, check: Callable[[Case], object], keep_rows: bool = False
+    sources: str | list[str], split: str, check: Callable[[Case], object], config: Config
 ) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
-    cases, skipped = read_cases(sources, split, ImageSpool(), keep_rows)
+    cases, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
+    cases = [case.untied() for case in cases]
     source, failures = ", ".join(as_list(sources)), []
     for row in ranks.shard(range(len(cases))):
         try:
@@ -91,6 +98,8 @@ def usable_cases(
 
 def _check_target(case: Case, config: Config) -> None:
     if case.ranking is None and case.ground_truth is None and not takes(config.reward, "case"):
+        if case.places:
+            raise UnusableRow("all of its responses are tied")
         raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
     if callable(config.reward):
         return

@@ -10,7 +10,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from pj.config import FUNCTIONS, Config
-from pj.data.cases import Case, read_system_messages
+from pj.data.cases import Case
+from pj.data.prompts import read_system_messages
 from pj.data.images import digest
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
@@ -24,7 +25,7 @@ from pj.runtime.storage import RUN_FORMAT, catch_disk_errors, checkpoints_in, re
 from pj.runtime.user_functions import lr_factor
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint, functions
-from pj.training.dataset import Dataset, fingerprint, load_dataset
+from pj.training.dataset import Dataset, fingerprint, load_dataset, without_guides
 from pj.training.logs import ROLLOUTS, SKIPPED, Logs
 from pj.training.memory import plan_for_run
 from pj.training.metrics import describe_rollouts, verdict_metrics
@@ -211,6 +212,10 @@ class Run:
         """On resume, skip the same rows as before, even if usable now. Adding one would change the whole data order."""
         saved = self.progress.get("inputs", {}).get("training rows")
         if saved in (None, fingerprint(data.train)):
+            return
+        if fingerprint(bare := [*map(without_guides, data.train)]) == saved:
+            ranks.print0("the rows' rubric, reference and history stay unshown, as when this run began")
+            data.train = bare
             return
         skipped = self.logs.skipped_rows()
         if fingerprint(kept := [case for case in data.train if case.where not in skipped]) == saved:

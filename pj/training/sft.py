@@ -87,7 +87,7 @@ def run_sft(
             case.split_prompt()
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
-    cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check)
+    cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check, config)
     steps, size = config.warmup_steps, config.warmup_batch_size
     epochs = range(steps * size // len(cases) + 1)
     rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]

@@ -1,0 +1,146 @@
+"""A data set's name -> the files of one of its splits: in a folder, in one that `datasets` saved, or on the hub.
+
+`datasets` and the hub client are imported where they are used, so that plain files need neither.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
+
+from pj.data.files import DATA_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, local_or_hub
+from pj.runtime import ranks
+from pj.runtime.errors import UserError, first_line
+
+HELD_OUT = ["validation", "valid", "val", "dev", "test"]
+SPLIT_NAMES = {  # by purpose, the splits to look for. A run never validates on its training split
+    "train": ["train"],
+    "validation": HELD_OUT,
+    "judging": [*HELD_OUT, "train"],
+    "test": ["test", "train"],
+}
+SAVED_TO_DISK = ("dataset_dict.json", "state.json")
+SELF_CONTAINED = (".parquet", ".arrow")
+
+
+def data_files(source: str, purpose: str) -> list[Path]:
+    """`source` may end in :CONFIG, :SPLIT or both."""
+    name, *choices = [source] if "://" in source or Path(source).expanduser().exists() else source.split(":")
+    root = local_or_hub(name, "dataset", ["README.md", *SAVED_TO_DISK])
+    if not root.is_dir() and not choices:
+        return [root]
+    if any((root / file).exists() for file in SAVED_TO_DISK):
+        return _saved_to_disk(source, local_or_hub(name, "dataset"), choices, purpose)
+    if files := _declared_in_card(source, name, root / "README.md", choices, purpose):
+        return files
+    return _named_after_split(source, local_or_hub(name, "dataset"), choices, purpose)
+
+
+def _saved_to_disk(source: str, root: Path, choices: list[str], purpose: str) -> list[Path]:
+    import datasets
+
+    with _reading(source):
+        saved = datasets.load_from_disk(str(root))
+    if isinstance(saved, datasets.DatasetDict):
+        saved = saved[_split(source, list(saved), choices, purpose)]
+    return [Path(file["filename"]) for file in saved.cache_files]
+
+
+def _declared_in_card(source: str, name: str, card: Path, choices: list[str], purpose: str) -> list[Path]:
+    """Of a set whose card lists its configs, only the one split is fetched."""
+    if not card.is_file() or b"configs:" not in card.read_bytes():
+        return []
+    from datasets.data_files import DataFilesList, sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
+    with _reading(source):
+        configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(card).data)
+        config = choices[0] if choices and choices[0] in configs else configs.get_default_config_name()
+    if not configs:
+        return []
+    if config is None:
+        raise _choose_a_config(source, name, configs)
+    settings, choices = configs[config], choices[1:] if choices[:1] == [config] else choices
+    folder = settings.get("data_dir", "")
+    if not settings.get("data_files"):
+        return _named_after_split(source, local_or_hub(name, "dataset") / folder, choices, purpose)
+    by_split = sanitize_patterns(settings["data_files"])
+    patterns = [str(Path(folder, pattern)) for pattern in by_split[_split(source, by_split, choices, purpose, configs)]]
+
+    def fetched(wanted: list[str] | None) -> list[Path]:
+        with _reading(source):
+            return [*map(Path, DataFilesList.from_patterns(patterns, str(local_or_hub(name, "dataset", wanted))))]
+
+    files = fetched([pattern.replace("**/", "*") for pattern in patterns])
+    if all(file.suffix in SELF_CONTAINED for file in files):
+        return files
+    files = fetched(None)  # its rows may name pictures beside it
+    if all(file.suffix.lower() in SUFFIXES for file in files):
+        return files
+    return ranks.once_per_node(lambda: _converted(source, files))
+
+
+def _converted(source: str, files: list[Path]) -> list[Path]:
+    """Folders of images with their metadata, archives and the like, as Arrow files in the cache of `datasets`."""
+    import datasets
+    from datasets.load import infer_module_for_data_files
+
+    with _reading(source):
+        listed = datasets.data_files.DataFilesDict.from_patterns({"train": [*map(str, files)]})
+        kind, options = infer_module_for_data_files(listed)
+        converted = datasets.load_dataset(kind, data_files=listed, split="train", **options)
+    return [Path(file["filename"]) for file in converted.cache_files]
+
+
+def _named_after_split(source: str, root: Path, choices: list[str], purpose: str) -> list[Path]:
+    """train.jsonl, data/train-00000.parquet or train/0.parquet. Several subfolders with the split are configs."""
+    if len(choices) > 1 or (choices and (root / choices[0]).is_dir() and choices[0] not in SPLIT_NAMES["judging"]):
+        root, choices = root / choices[0], choices[1:]
+    everything = sorted([*root.glob("*"), *root.glob("*/*")])
+    # Tables come last, since one next to other data files is usually an export of them.
+    for name, suffixes in _search_order(choices or SPLIT_NAMES[purpose]):
+        files = [path for path in everything if path.suffix.lower() in suffixes]
+        shard = re.compile(rf"{re.escape(name)}([-_]\d.*)?", re.IGNORECASE)
+        named = [path for path in files if any(map(shard.fullmatch, path.relative_to(root).with_suffix("").parts))]
+        subfolders = {path.parent.name for path in named if path.parent != root}
+        if len(configs := {folder for folder in subfolders if not shard.fullmatch(folder)}) > 1:
+            raise _choose_a_config(source, source, sorted(configs))
+        if len({path.suffix for path in named}) > 1:
+            raise UserError(f"{source}: its {name} split is there in several formats. Name the one file to use")
+        if named:
+            return named
+    wanted = (choices or SPLIT_NAMES[purpose])[0]
+    raise UserError(f"{source}: found no {wanted}.jsonl, .json, .parquet, .csv or .tsv in it. Name the file to use")
+
+
+def _search_order(names: list[str]) -> list[tuple[str, tuple[str, ...]]]:
+    order = [(name, suffixes) for suffixes, name in product([DATA_SUFFIXES, TABLE_SUFFIXES], names)]
+    return sorted(order, key=lambda entry: entry[0] == "train")
+
+
+def _split(source: str, splits: Collection[str], choices: list[str], purpose: str, configs: Collection[str] = ()) -> str:
+    only = list(splits) if len(splits) == 1 and purpose in ("judging", "test") else []
+    with suppress(StopIteration):
+        return next(name for name in choices[:1] or SPLIT_NAMES[purpose] + only if name in splits)
+    others = f", and its configs {', '.join(configs)}" if len(configs) > 1 else ""
+    raise UserError(
+        f"{source} has no split {(choices or SPLIT_NAMES[purpose])[0]!r}. Its splits are {', '.join(splits)}{others}: "
+        f"name one after a colon, as in {source.partition(':')[0]}:{next(iter(splits))}"
+    )
+
+
+def _choose_a_config(source: str, name: str, configs: Collection[str]) -> UserError:
+    listed = ", ".join(configs)
+    return UserError(f"{source} has the configs {listed:.500}. Name one, as in {name}:{next(iter(configs))}")
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each of its formats fails in its own way
+        raise UserError(f"{source} can't be read by `datasets`: {first_line(error)}") from None

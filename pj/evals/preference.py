@@ -1,0 +1,96 @@
+"""Does the judge agree with your labels: rankings of several responses, or ratings of one?"""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from statistics import fmean
+
+from pj.data.cases import Case
+from pj.data.layouts import ranking_with_ties
+from pj.evals.bootstrap import Bootstrap, Metrics
+from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, by_group, grouped, in_both_orders, same_in_both_orders
+from pj.reward import LETTERS
+from pj.runtime.errors import UnusableRow
+
+RATED = "rated"
+DESCRIPTIONS = {
+    "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do, a tie as a tie.",
+    "preference/accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
+    "preference/ties": "Pairs that the judge scores equally.",
+    "preference/order_consistency": "The ranking is the same when the responses are shown in reverse.",
+    "preference/spearman": "Rank correlation of the judge's scores with the ratings.",
+    "preference/pearson": "Linear correlation of the same.",
+    "preference/unparsed": "Verdicts that break the format. They count as errors, and are left out of correlations.",
+}
+
+
+def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> list[Probe]:
+    """A target is the label for the responses as shown, such as B>A=C, or the rating."""
+    if case.size == 1 and case.rating is not None:
+        return [Probe(RATED, row, case, case, repr(case.rating), group)]
+    if case.size < 2 or case.ranks is None:
+        raise UnusableRow(f"it has no label: give {'a number as `rating`' if case.size == 1 else 'a `ranking`'}")
+    shown = in_both_orders(case.untied().best_two() if in_pairs else case, row)
+    return [Probe(name, row, own, case, ranking_with_ties(own.ranks or ()), group) for name, own in shown.items()]
+
+
+def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
+    def measure(own: Sequence[Judgment]) -> Metrics:
+        ranked = [j for j in own if j.probe in BOTH_ORDERS]
+        found = {"accuracy": bootstrap.mean((j, agreement(j)) for j in ranked)} if ranked else {}
+        if strict := [(j, share) for j in ranked if (share := agreement(j, with_ties=False)) is not None]:
+            found["accuracy_without_ties"] = bootstrap.mean(strict)
+        if rated := [j for j in own if j.probe == RATED and j.scores]:
+            values = [j.scores[0] for j in rated if j.scores], [float(j.target or 0) for j in rated]
+            found |= {"spearman": bootstrap.spearman(rated, *values), "pearson": bootstrap.pearson(rated, *values)}
+        return found
+
+    found = by_group(judgments, measure) | {"unparsed": bootstrap.mean((j, j.scores is None) for j in judgments)}
+    if ranked := [j for j in judgments if j.probe in BOTH_ORDERS]:
+        found["ties"] = bootstrap.mean((j, fmean(sign == 0 for sign in _signs(j.scores))) for j in ranked if j.scores)
+    if consistent := same_in_both_orders(judgments):
+        found["order_consistency"] = bootstrap.mean(consistent)
+    return {f"preference/{name}": metric for name, metric in found.items()}
+
+
+def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
+    """Over the pairs of its responses. None if all of them are left out as ties."""
+    labels = _signs([-place for place in places_in(judgment.target or "")])
+    verdicts = _signs(judgment.scores) if judgment.scores else [None] * len(labels)
+    agreed = [label == verdict for label, verdict in zip(labels, verdicts, strict=True) if label or with_ties]
+    return fmean(agreed) if agreed else None
+
+
+def places_in(target: str) -> list[int]:
+    """B>A=C -> [1, 0, 1]"""
+    place_of = {letter: place for place, level in enumerate(target.split(">")) for letter in level.split("=")}
+    return [place_of[letter] for letter in LETTERS[: len(place_of)]]
+
+
+def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+    """A ranked case is wrong if either order is. A rated one is if its score and rating are half their ranges apart."""
+    for both in grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values():
+        worst = min(both, key=lambda j: (agreement(j), -_spread(j.scores)))
+        verdict = ranking_with_ties([-score for score in worst.scores]) if worst.scores else "no verdict"
+        missed = 1 - (agreement(worst) or 0)
+        yield Outcome(missed > 0, missed * _spread(worst.scores), f"Label: {worst.target}. Judge: {verdict}", [worst])
+    rated = [(j, float(j.target or 0)) for j in judgments if j.probe == RATED]
+    ratings = [rating for _, rating in rated]
+    lowest, spread = min(ratings, default=0), _spread(ratings)
+    for j, rating in rated:
+        gap = abs((j.scores[0] - 1) / 9 - (rating - lowest) / spread) if j.scores and spread else 0
+        verdict = f"{j.scores[0]:g} of 10" if j.scores else "no verdict"
+        summary = f"Rating: {rating:g}, among {lowest:g} to {lowest + spread:g}. Judge: {verdict}"
+        yield Outcome(gap >= 0.5 or not j.scores, 9 * gap, summary, [j])
+
+
+def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+    if judgments[0].settings.get("in_pairs"):
+        yield "a judge was trained on pairs, so of more responses only the best two are shown"
+
+
+def _signs(scores: Sequence[float]) -> list[int | None]:
+    return [(first > second) - (first < second) for first, second in combinations(scores, 2)]
+
+
+def _spread(values: Sequence[float] | None) -> float:
+    return max(values) - min(values) if values else 0
