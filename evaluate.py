@@ -97,7 +97,9 @@ def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list
     return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
 
 
-def write_results(judgments: list[Judgment], skipped: list[Skipped], data: str | None, served: list[Judge], out: Path) -> None:
+def write_results(
+    judgments: list[Judgment], skipped: list[Skipped], data: str | None, served: list[Judge], out: Path
+) -> None:
     scored = results.score(judgments)
     skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
     failed = failed_calls(judgments)

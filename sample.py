@@ -12,9 +12,9 @@ from pathlib import Path
 
 from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.data.cases import Case, Skipped, require_usable
-from pj.data.splits import data_files
 from pj.data.images import ImageSpool, load_image
 from pj.data.rows import case_from_row, read_cases
+from pj.data.splits import data_files
 from pj.inference.judge import Judge, Verdict
 from pj.inference.launcher import launch, ranks_to_start
 from pj.inference.verdict_files import verdict_writer
@@ -39,7 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     averaging.add_argument("--temperature", type=temperature, help="default: greedy for one sample, 1 for several")
     averaging.add_argument("--seed", type=non_negative_int, default=0)
     arguments = parser.parse_args()
-    if arguments.data and (arguments.image or arguments.question or arguments.response or arguments.rubric or arguments.reference):
+    if arguments.data and (
+        arguments.image or arguments.question or arguments.response or arguments.rubric or arguments.reference
+    ):
         parser.error("give --data, or --question with its --response and --image flags, but not both")
     if not arguments.data and (arguments.question is None or not arguments.response):
         parser.error("give --question and at least one --response, or else --data")

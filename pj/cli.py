@@ -44,7 +44,9 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     judge = parser.add_argument_group("the judge")
     kinds = "a run folder, a Hugging Face folder, a hub name, a LoRA adapter, or with --endpoint a model's name"
     judge.add_argument("--ckpt", help=kinds, **ckpt)
-    judge.add_argument("--prompts", metavar="FILE", help="system messages in place of the judge's own; its score format")
+    judge.add_argument(
+        "--prompts", metavar="FILE", help="system messages in place of the judge's own; its score format"
+    )
     naming = "the fields of a table in no known layout, as in question=query responses=a,b"
     parser.add_argument("--columns", nargs="+", action="extend", metavar="FIELD=COLUMN", help=naming)
     local = add_model_flags(parser, judge)

@@ -123,10 +123,14 @@ class Skipped:
         return f"{self.where}: {self.reason}"
 
 
-def require_usable(source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md", hint: str = "") -> None:
+def require_usable(
+    source: str, usable: int, skipped: Sequence[Skipped], page: str = "docs/data.md", hint: str = ""
+) -> None:
     if not usable:
         reasons = "".join(f"\n  {row}" for row in skipped[:5])
-        raise UserError(f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}\n{hint}".rstrip())
+        raise UserError(
+            f"{source}: none of its {len(skipped)} rows is usable. {page} has the layouts{reasons}\n{hint}".rstrip()
+        )
 
 
 def task_of(responses: int) -> str:
@@ -150,7 +154,10 @@ def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[s
     user = {"role": "user", "content": [*({"type": "image"} for _ in case.images), {"type": "text", "text": text}]}
     if not case.responses:  # a direct question, with nothing to judge
         return [user]
-    return [{"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case.size)]}]}, user]
+    return [
+        {"role": "system", "content": [{"type": "text", "text": system or system_messages[task_of(case.size)]}]},
+        user,
+    ]
 
 
 def asked(case: Case) -> str:

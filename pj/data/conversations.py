@@ -30,7 +30,7 @@ def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 
 
 def history_of(row: dict[str, Any]) -> list[Turn]:
-    """`history` holds messages, or pairs of question and answer. A column of that name with anything else is ignored."""
+    """`history` holds messages, or pairs of question and answer. Anything else under that name is ignored."""
     history = row.get("history")
     if not isinstance(history, list):
         return []
@@ -74,6 +74,8 @@ def _turn(message: dict[str, Any]) -> Turn:
         elif type(text := part.get("text") if isinstance(part, dict) else part) in (str, int, float):
             texts.append(str(text))
         else:
-            raise UnusableRow(f"a message holds a {kind if kind != 'text' else type(text).__name__}, which can't be judged")
+            raise UnusableRow(
+                f"a message holds a {kind if kind != 'text' else type(text).__name__}, which can't be judged"
+            )
     calls = [f"(calls {message['tool_calls']})"] if message.get("tool_calls") else []
     return Turn(ROLES.get(role.lower(), role.lower()), "".join(texts + calls), tuple(images))

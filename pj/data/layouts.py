@@ -112,7 +112,9 @@ def _chosen_and_rejected(
 def _vl_feedback(completions: Any) -> Row:
     """Ranked by the mean of each response's ratings."""
     if isinstance(completions, dict):  # `datasets` may store a list of records as a record of lists
-        completions = [dict(zip(completions, values, strict=True)) for values in zip(*completions.values(), strict=False)]
+        completions = [
+            dict(zip(completions, values, strict=True)) for values in zip(*completions.values(), strict=False)
+        ]
     if not isinstance(completions, list) or not all(isinstance(completion, dict) for completion in completions):
         raise UnusableRow("`completions` must be a list of {response, annotations}")
     ranks = []
@@ -230,4 +232,8 @@ def suggest_columns(row: Row) -> str:
     is_new = any(names != [field] for field, names in guess.items() if names)
     is_whole = guess["question"] and (guess.get("responses") or guess.get("chosen"))
     found = f"Its columns are {', '.join(map(str, row)):.500}."
-    return f"{found} If that is the cause, try --columns {hint}" if is_new and is_whole else f"{found} --columns names them"
+    return (
+        f"{found} If that is the cause, try --columns {hint}"
+        if is_new and is_whole
+        else f"{found} --columns names them"
+    )

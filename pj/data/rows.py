@@ -22,12 +22,13 @@ from pj.reward import LETTERS, TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow
 
-IMAGE_KEY = re.compile(
-    r"(?i)(image|img|picture|photo|screenshot|frame)s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url|base64|bytes)s?)?"
-)
-VIDEO_KEY = re.compile(r"(?i)videos?[ _-]?(\d+|(path|file|name|filename|url|base64|bytes|frame)s?)?")
+KEY_ENDING = r"s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url|base64|bytes|frame)s?)?"
+IMAGE_KEY = re.compile(rf"(?i)(image|img|picture|photo|screenshot|frame){KEY_ENDING}")
+VIDEO_KEY = re.compile(rf"(?i)video{KEY_ENDING}")
 VIDEO_FILE = re.compile(r"(?i)[^\n]{1,1000}\.(mp4|mov|avi|mkv|webm|mpe?g)")
-TEXT_KEYS = re.compile(r"(?i)question|prompt|query|messages|conversations|answer|caption|chosen|rejected|res.*|output.*")
+TEXT_KEYS = re.compile(
+    r"(?i)question|prompt|query|messages|conversations|answer|caption|chosen|rejected|res.*|output.*"
+)
 MAX_CASE_CHARACTERS = 5_000_000  # limited because a tokenizer needs far more memory than the text itself
 MAX_CASE_IMAGES = 256
 MAX_CASE_PIXELS = 500_000_000  # summed over a case's images, since they are decoded together
@@ -197,9 +198,13 @@ def _ranking(value: Any, responses: int) -> tuple[str | None, tuple[int, ...]]:
     if responses == 2 and (written in ("A", "B", TIE, "A=B", "B=A") or re.fullmatch(r"TIE(\(\w+\))?", written)):
         return {"A": "AB", "B": "BA"}.get(written, TIE), ()
     levels = re.findall(r"[A-Z](?:=[A-Z])*", written)
-    if "".join(levels) != written or "".join(sorted(written.replace("=", ""))) != LETTERS[:responses] or responses > len(LETTERS):
+    if (
+        "".join(levels) != written
+        or "".join(sorted(written.replace("=", ""))) != LETTERS[:responses]
+        or responses > len(LETTERS)
+    ):
         raise UnusableRow(
-            f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first, with = for a tie"
+            f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first"
         )
     if "=" not in written:
         return written, ()

@@ -120,7 +120,9 @@ def _search_order(names: list[str]) -> list[tuple[str, tuple[str, ...]]]:
     return sorted(order, key=lambda entry: entry[0] == "train")
 
 
-def _split(source: str, splits: Collection[str], choices: list[str], purpose: str, configs: Collection[str] = ()) -> str:
+def _split(
+    source: str, splits: Collection[str], choices: list[str], purpose: str, configs: Collection[str] = ()
+) -> str:
     only = list(splits) if len(splits) == 1 and purpose in ("judging", "test") else []
     with suppress(StopIteration):
         return next(name for name in choices[:1] or SPLIT_NAMES[purpose] + only if name in splits)

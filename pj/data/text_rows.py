@@ -171,13 +171,17 @@ def _find_header(file: IO[str], columns: Collection[str]) -> tuple[int, str, str
     csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
     splits = [{mark: _cells(line, mark) for mark in SEPARATORS} for *_, line in lines]
     # Rows are no guide to the separator, as prose is full of commas.
-    candidates = [(i, mark, cells) for i, split in enumerate(splits) for mark, cells in split.items() if filled(cells) > 1]
-    known = [(i, mark) for i, mark, cells in candidates if is_header(cells, [split[mark] for split in splits[:i]], columns)]
+    candidates = [
+        (i, mark, cells) for i, split in enumerate(splits) for mark, cells in split.items() if filled(cells) > 1
+    ]
+    known = [
+        (i, mark) for i, mark, cells in candidates if is_header(cells, [split[mark] for split in splits[:i]], columns)
+    ]
     if not (found := known or [(i, mark) for i, mark, _ in candidates]):
         number, _, line = lines[0] if lines else (0, 0, "")
         raise ValueError(
-            f"line {number + 1} is {line.strip()[:60]!r}, but it must be a header such as question,response_1,response_2 "
-            "or image,question,answer, with commas, semicolons, tabs or pipes as its separator"
+            f"line {number + 1} is {line.strip()[:60]!r}, but it must be a header such as "
+            "question,response_1,response_2 or image,question,answer, separated by commas, semicolons, tabs or pipes"
         )
     if len(marks := [mark for i, mark in found if i == found[0][0]]) > 1:
         raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in marks)}; use one separator")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pj.config import BENCHMARKS
 from pj.data.cases import Case, Skipped, require_usable
-from pj.data.layouts import SYNONYMS, Columns, Row, first
 from pj.data.images import ImageSpool
+from pj.data.layouts import SYNONYMS, Columns, Row, first
 from pj.data.rows import as_list, read_cases, rows_and_cases
 from pj.engines import Sampling
 from pj.evals import audit, bias, mllm_judge, reward_benchmarks
@@ -83,7 +83,9 @@ class Benchmark:
                 self.skipped_by_group[group] += 1
             if number == limit and not public:
                 break
-        self.probes = [probe for own in stratified(by_case, lambda own: own[0].group, limit if public else None) for probe in own]
+        self.probes = [
+            probe for own in stratified(by_case, lambda own: own[0].group, limit if public else None) for probe in own
+        ]
 
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes

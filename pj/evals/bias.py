@@ -11,9 +11,9 @@ import numpy as np
 
 from pj.data.cases import Skipped
 from pj.data.files import as_object, read_rows
-from pj.data.splits import data_files
 from pj.data.images import ImageSpool
 from pj.data.rows import case_from_row
+from pj.data.splits import data_files
 from pj.evals.bootstrap import Bootstrap, Metrics, average
 from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
 from pj.inference.calls import Reply

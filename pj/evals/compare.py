@@ -50,7 +50,9 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     counts = Counter(map(_points, _cases(judgments)))
     tally = ", ".join(f"{counts[points]} {name}" for points, name in RESULTS.items())
-    yield f"{judgments[0].judge}: the first response has {tally}" + (f"; {counts[None]} unparsed" if counts[None] else "")
+    yield f"{judgments[0].judge}: the first response has {tally}" + (
+        f"; {counts[None]} unparsed" if counts[None] else ""
+    )
 
 
 def _cases(judgments: Sequence[Judgment]) -> list[list[Judgment]]:

@@ -7,7 +7,16 @@ from statistics import fmean
 from pj.data.cases import Case
 from pj.data.layouts import ranking_with_ties
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, by_group, grouped, in_both_orders, same_in_both_orders
+from pj.evals.judgments import (
+    BOTH_ORDERS,
+    Judgment,
+    Outcome,
+    Probe,
+    by_group,
+    grouped,
+    in_both_orders,
+    same_in_both_orders,
+)
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
 

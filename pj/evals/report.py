@@ -99,7 +99,13 @@ def as_table(result: BenchmarkResult) -> str:
     cases = [own.cases for own in result.by_judge.values()] + [own.cases for own in result.comparisons.values()]
     rows.append(["  cases", *map(str, cases)])
     if any(result.left_out.values()):
-        rows.append(["  rows left out", *(str(own.total()) for own in result.left_out.values()), *[""] * len(result.comparisons)])
+        rows.append(
+            [
+                "  rows left out",
+                *(str(own.total()) for own in result.left_out.values()),
+                *[""] * len(result.comparisons),
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     for judge, comparison in result.comparisons.items():

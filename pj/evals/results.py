@@ -87,7 +87,11 @@ def _score_benchmark(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
         if shared < max(baseline.cases, result.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
         settings = baseline.settings.items()
-        if differing := [key for key, value in settings if key not in ("limit", "skipped_rows") and result.settings.get(key, value) != value]:
+        if differing := [
+            key
+            for key, value in settings
+            if key not in ("limit", "skipped_rows") and result.settings.get(key, value) != value
+        ]:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [scorer.published(own.judgments) for own in by_judge.values()] if hasattr(scorer, "published") else [{}]
     if left_out := len(judgments) - len(counted):

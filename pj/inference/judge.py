@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import Any
 
 from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
+from pj.data.images import ImageSource
 from pj.data.layouts import Columns, parse_columns
 from pj.data.prompts import read_prompts
-from pj.data.images import ImageSource
 from pj.data.rows import case_from_row
 from pj.engines import Sampling
-from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
 from pj.inference import selection
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
 from pj.reward import LETTERS, places, ranking_from
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import permutation, seed_for
@@ -151,7 +151,9 @@ class Judge:
         calls, named = [], parse_columns(columns)
         for number, row in enumerate(cases):
             try:
-                case = row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}", named, True)
+                case = (
+                    row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}", named, True)
+                )
                 reordered = _reorderings(case, orders)
             except UnusableRow as reason:
                 plans.append(Verdict(_id_of(row, number), error=str(reason)))
@@ -189,7 +191,9 @@ class Judge:
     def describe_usage(self) -> str:
         text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
         saved = self.usage["calls"] - self.usage["new_calls"]
-        return f"{self.name}: {text.format_map(self.usage)}" + (f"; {saved:,} saved replies were reused" if saved else "")
+        return f"{self.name}: {text.format_map(self.usage)}" + (
+            f"; {saved:,} saved replies were reused" if saved else ""
+        )
 
     def _aggregate_votes(self, case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
         if error := next((reply.error for reply in replies if reply.error), None):
@@ -201,7 +205,9 @@ class Judge:
         parsed = [vote.scores for vote in votes if vote.scores]
         if not parsed:
             return Verdict(case.id, text=votes[0].text, votes=votes)
-        scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+        scores: Sequence[float] = (
+            parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+        )
         counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
         agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
         text = next(vote.text for vote in votes if vote.scores)
@@ -211,7 +217,7 @@ class Judge:
 
 def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:
     """Takes the case's own fields out of `options`."""
-    guides = {name: options.pop(name) for name in ("rubric", "reference") if name in options}
+    guides: dict[str, Any] = {name: options.pop(name) for name in ("rubric", "reference") if name in options}
     return {"question": question, "images": images, **guides}
 
 
@@ -224,7 +230,9 @@ def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
     if not case.size:
         raise UnusableRow("it has no responses to judge")
     given = tuple(range(case.size))
-    start = tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
+    start = (
+        tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
+    )
     rotations = [start[i:] + start[:i] for i in given]
     first = dict.fromkeys([*rotations, *(rotation[::-1] for rotation in rotations)])
     orders = islice(chain(first, (order for order in permutations(given) if order not in first)), count)

@@ -22,6 +22,7 @@ from pj.runtime.errors import UnusableRow, UserError, excerpt
 if TYPE_CHECKING:
     from pj.inference.judge import Verdict
 
+NOT_COLUMNS = {"completion_ids", "environments"}  # among what TRL passes
 JudgeCases = Callable[[list[Case]], Iterable["Verdict"]]
 Group = tuple[Case, list[str]]  # a question, and its distinct responses
 
@@ -30,8 +31,10 @@ def rewards(
     judge: JudgeCases, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any], at_once: int
 ) -> list[float | None]:
     """A trainer may spread a group over its processes, so they pool their completions. Each must call this."""
-    lists = {name: column for name, column in columns.items() if isinstance(column, list) and len(column) == len(prompts)}
-    rows = [{name: column[i] for name, column in lists.items()} for i in range(len(prompts))]
+    lists = {
+        name: column for name, column in columns.items() if isinstance(column, list) and len(column) == len(prompts)
+    }
+    rows = [{name: lists[name][i] for name in lists.keys() - NOT_COLUMNS} for i in range(len(prompts))]
     pooled = ranks.all_gather([(ranks.rank(), *entry) for entry in zip(prompts, completions, rows, strict=True)])
     groups: dict[str, Group] = {}
     mine = []

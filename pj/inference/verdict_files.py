@@ -30,7 +30,9 @@ def verdict_writer(file: TextIO, suffix: str, cases: Sequence[Case], is_averaged
         table.writerow(map(_cell, header))
 
     def write(verdict: Verdict) -> None:
-        line = {name: getattr(verdict, name) for name in fields} | dict(zip(score_columns, verdict.scores or (), strict=False))
+        line = {name: getattr(verdict, name) for name in fields} | dict(
+            zip(score_columns, verdict.scores or (), strict=False)
+        )
         line |= {"votes": [*map(asdict, verdict.votes)]} if is_averaged else {}
         line |= {names[key]: _without_nan(value) for key, value in verdict.row.items() if key != "id"}
         if separator:

@@ -88,7 +88,9 @@ class PromptEncoder:
 
     def adopt_system_messages(self, cases: Iterable[Case]) -> None:
         """Use each task's most common system message in the finished prompts, so that inference matches training."""
-        counts = Counter((task_of(case.size), text) for case in cases for role, text in case.messages if role == "system")
+        counts = Counter(
+            (task_of(case.size), text) for case in cases for role, text in case.messages if role == "system"
+        )
         self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._overrides
 
     def prompt(self, case: Case) -> Prompt:

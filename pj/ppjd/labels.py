@@ -13,9 +13,9 @@ from PIL import Image
 
 from pj.data.answers import OPTION, normalized
 from pj.data.files import is_unicode, read_rows
-from pj.data.splits import SPLIT_NAMES
 from pj.data.images import digest
 from pj.data.rows import case_from_row
+from pj.data.splits import SPLIT_NAMES
 from pj.data.text_rows import parse_row
 from pj.ppjd.draft import Draft, Drop
 from pj.ppjd.sources import ANSWER_KEYS, IMAGE_KEYS, QUESTION_KEYS, filled, first_of, with_options

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pj.data.files import as_object, is_unicode, read_rows
-from pj.data.splits import data_files
 from pj.data.rows import case_from_row
+from pj.data.splits import data_files
 from pj.data.text_rows import bounded_lines, parse_row
 from pj.evals.judgments import round_robin
 from pj.ppjd.checks import MAX_CHARACTERS

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from pj.config import FUNCTIONS, Config
 from pj.data.cases import Case
-from pj.data.prompts import read_system_messages
 from pj.data.images import digest
+from pj.data.prompts import read_system_messages
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder

@@ -193,6 +193,7 @@ def test_a_folder_never_validates_on_its_training_file(tmp_path):
     assert len(read_cases(str(tmp_path), "train")[0]) == 2
     with pytest.raises(UserError, match=r"no validation\.jsonl"):
         read_cases(str(tmp_path), "validation")
+    assert len(read_cases(str(tmp_path), "judging")[0]) == 2
 
 
 def best_to_worst(case):

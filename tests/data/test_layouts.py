@@ -1,0 +1,232 @@
+"""Other people's data: its layouts, its conversations, its own column names, and where it is kept."""
+
+import re
+import shlex
+
+import datasets
+import pytest
+import scripted
+import stand_in_hub
+from huggingface_hub import constants
+from layouts import LAYOUTS, message, pairs, rated, write_layout, write_rows
+from scripted import serving
+from support import checksum, evaluated, launch, read_lines, shared, small_config, write_lines
+
+import train
+from pj.config import from_command_line
+from pj.data.cases import SYSTEM_MESSAGES, chat_messages
+from pj.data.images import load_image
+from pj.data.rows import read_cases
+from pj.runtime.errors import UserError
+from pj.training import run
+
+
+def one_case(tmp_path, row, columns=None):
+    [case], _ = read_cases(str(write_lines(tmp_path / "row.jsonl", [row])), "train", columns=columns)
+    return case
+
+
+def shown(case):
+    return chat_messages(case, SYSTEM_MESSAGES)[-1]["content"][-1]["text"]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_judge_that_knows_the_answers_scores_1_and_one_that_likes_the_first_a_half(name, tmp_path):
+    with serving(scripted.by_name) as (endpoint, log):
+        flags = ["--endpoint", endpoint, "--data", write_layout(tmp_path, name), "--bench", "preference", "perception"]
+        results = evaluated(tmp_path, "--ckpt", "first", "perfect", *flags)
+    assert (results["cases"], results["skipped"]) == (6, [])
+    for judge, expected in [("first", 0.5), ("perfect", 1)]:
+        metrics = results["judges"][judge]["metrics"]
+        assert metrics["preference/accuracy"] == metrics["perception/accuracy"] == expected
+    assert all(len(asked.images) == 1 and re.fullmatch(r"Patch \d\? Hint: \w", asked.question) for asked in log)
+
+
+def test_the_sample_file_of_each_layout_gives_the_same_pairs():
+    found = {}
+    for path in sorted(shared("layouts").glob("*.*")):
+        cases, skipped = read_cases(str(path), "judging")
+        assert not skipped
+        best_first = [case.best_two().select([ord(letter) - 65 for letter in case.ranking]) for case in cases]
+        found[path.name] = [(c.question, c.responses, load_image(*c.images).size) for c in best_first]
+    assert len(found) == 9 and all(own == found["mm-rlhf.jsonl"] for own in found.values())
+
+
+def test_earlier_turns_a_rubric_and_a_reference_are_shown_and_nothing_else_changes(tmp_path):
+    turns = [message("system", "Be brief."), message("user", None, "A cat?"), message("assistant", "Yes.")]
+    row = {"prompt": [*turns, message("user", "And ", None, "here?")], "chosen": "No.", "rejected": "Yes."}
+    case = one_case(tmp_path, row | {"images": ["a.png", "b.png"], "rubric": ["True?", "Short?"], "reference": 0})
+    assert shown(case) == (
+        "\n\n[Earlier Conversation]\nSystem: Be brief.\n\nUser: (image 1) A cat?\n\nAssistant: Yes.\n\n"
+        "[Question]\nAnd (image 2) here?\n\n[Rubric]\nTrue?\nShort?\n\n[Reference Answer]\n0\n\n"
+        "[Assistant 1's Answer]\nNo.\n\n[Assistant 2's Answer]\nYes."
+    )
+    assert "Reference" not in shown(case.select([]))  # the direct question
+    bare = one_case(tmp_path, {"question": "<image> Q", "responses": ["a"], "rubric": None, "reference": ""})
+    assert shown(bare) == "[Question]\n<image> Q\n\n[Assistant's Answer]\na"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Then", "input": "what?", "history": [["Hi", "Hello"]], "chosen": "a", "rejected": "b"},
+        {"query": "Then\nwhat?", "history": [["Hi", "Hello"]], "response": "a", "rejected_response": ["b"]},
+        {"question": "Then\nwhat?", "history": [["Hi", "Hello"]], "responses": ["a", "b"], "ranking": "A"},
+        {
+            "prompt": "Then\nwhat?",
+            **{
+                key: [message(*turn) for turn in [("user", "Hi"), ("gpt", "Hello"), ("user", "Then\nwhat?"), ("gpt", text)]]
+                for key, text in [("chosen", "a"), ("rejected", "b")]
+            },
+        },
+    ],
+)
+def test_other_ways_to_write_a_conversation(row, tmp_path):
+    case = one_case(tmp_path, row)
+    assert (case.history, case.question) == ((("user", "Hi"), ("assistant", "Hello")), "Then\nwhat?")
+    assert (case.responses, case.ranking) == (("a", "b"), "AB")
+
+
+def test_pictures_inside_messages_and_verl_rows_with_parts(tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Q"}]
+    case = one_case(tmp_path, {"messages": [{"role": "user", "content": parts}], "chosen": "a", "rejected": "b"})
+    assert (case.images, case.question) == ((tmp_path / "a.png",), "Q")
+    case = one_case(tmp_path, {"prompt": [message("user", None, "Q")], "images": ["a.png"], "reward_model": {}})
+    assert case.messages == (("user", "<image>Q"),)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"prompt": "Q", "video": "a.mp4"}, "a video, in `video`"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "holds a video"),
+        ({"prompt": "<video>Q"}, "has a <video>"),
+        ({"prompt": "<image>Q"}, "more image marks than the 0"),
+        ({"prompt": [message("user", None, None, "Q")], "images": ["a.png"]}, "more image marks than the 1"),
+        ({"prompt": "Q", "rejected": None}, "no `rejected`"),
+        ({"prompt": "Q", "images": ["a.png"], "rejected_images": ["b.png"]}, "`rejected_images`"),
+        ({key: [message("user", key), message("assistant", "a")] for key in ("chosen", "rejected")}, "differ before"),
+    ],
+)
+def test_a_pair_that_cannot_be_judged_whole_is_skipped_by_name(row, reason, tmp_path):
+    with pytest.raises(UserError, match=reason):
+        one_case(tmp_path, {"chosen": "a", "rejected": "b"} | row)
+
+
+def test_ratings_that_tie_are_kept_for_evaluation_and_untied_for_training(tmp_path):
+    completions = [rated("a", "3"), rated("b", "5", "N/A"), rated("c", "2", "4"), rated("d", "1")]
+    as_lists = {key: [completion[key] for completion in completions] for key in completions[0]}
+    case = one_case(tmp_path, {"prompt": "Q", "completions": completions})
+    assert case == one_case(tmp_path, {"prompt": "Q", "completions": as_lists})
+    assert (case.ranking, case.ranks, case.select([3, 1, 2]).ranks) == (None, (1, 0, 1, 2), (2, 0, 1))
+    assert (case.untied().responses, case.untied().ranking) == (("a", "b", "d"), "BAC")
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])
+@pytest.mark.parametrize(
+    ("names", "label"),
+    [
+        (["Pic File", "User Ask", "model_a_reply", "model_b_reply", "Winner"], "model_a"),
+        (["file", "task", "good", "bad", "note"], "fine"),
+    ],
+)
+def test_the_refusal_shows_the_columns_that_work(name, names, label, tmp_path):
+    rows = [dict(zip(names, [path, q, right, wrong, label], strict=True)) for _, q, right, wrong, path, _ in pairs(tmp_path)]
+    with pytest.raises(UserError, match=f"Its columns are {', '.join(names)}") as refusal:
+        read_cases(str(path := write_rows(tmp_path / name, rows)), "train")
+    flags = shlex.split(str(refusal.value).partition("try ")[2])
+    with serving(scripted.perfect) as (endpoint, _):
+        results = evaluated(tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", path, *flags)
+    assert (results["cases"], results["metrics"]["preference/accuracy"]) == (6, 1)
+    assert len(read_cases(str(path), "train", columns=from_command_line(["tiny", *flags])[0].columns)[0]) == 6
+
+
+def test_mistaken_columns_are_named(tmp_path, capsys):
+    row = {"q": "Q", "a": "x", "b": "y", "pick": "b", "answer": "kept"}
+    case = one_case(tmp_path, row, {"question": "q", "responses": ["b", "a"], "ranking": "pick", "source": "typo"})
+    assert (case.responses, case.ranking, case.answer) == (("y", "x"), "AB", "kept")  # `pick` names a column
+    assert "has no column typo" in capsys.readouterr().err
+    for columns, problem in [("query=q", "a field among question"), ("question=a,b", "takes one column")]:
+        with pytest.raises(UserError, match=problem):
+            one_case(tmp_path, row, columns)
+
+
+def test_a_few_steps_train_from_chosen_and_rejected(models, tmp_path):
+    data = write_layout(tmp_path, "rlaif-v.parquet")
+    train.train(small_config(models("qwen3"), data, tmp_path / "run", prompts_per_step=2, val_data=str(data)))
+    lines = read_lines(tmp_path / "run/rollouts.jsonl")
+    assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)} and {"AB", "BA"} == {line["target"] for line in lines}
+    assert all(line["reward"] == checksum(line["text"], "") for line in lines)
+
+
+def test_a_run_that_began_without_its_rows_references_resumes_without_them(models, tmp_path, monkeypatch, capsys):
+    data = write_lines(tmp_path / "a.jsonl", [{"question": "Q", "responses": [1, 2], "ranking": "A", "reference": "1"}] * 8)
+    with monkeypatch.context() as older:
+        older.setattr("pj.data.rows._guide", lambda *_: None)
+        train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
+    monkeypatch.setattr(run, "write_report", lambda folder, cases, *_: print({case.reference for case in cases}))
+    train.train(small_config(models("qwen3"), data, tmp_path / "run"))
+    assert "{None}" in (output := capsys.readouterr().out) and "stay unshown" in output
+
+
+def questions(source, purpose="judging"):
+    return [case.question for case in read_cases(str(source), purpose)[0]]
+
+
+def write_configs(folder, default=""):
+    card = "".join(
+        f"- config_name: {config}\n{'  default: true' * (config == default)}\n  data_files:\n"
+        + "".join(f"  - split: {split}\n    path: {config}/{split}-*\n" for split in splits)
+        for config, splits in [("en", ["train", "test"]), ("de", ["hard"])]
+    )
+    for name in ("en/train", "en/test", "de/hard"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(folder / f"{name}-00000.parquet", [{"question": name, "chosen": "a", "rejected": "b"}])
+    (folder / "README.md").write_text(f"---\nconfigs:\n{card}---\n")
+    return folder
+
+
+def test_configs_and_splits_are_named_or_the_default_or_else_listed(tmp_path):
+    write_configs(tmp_path)
+    assert questions(f"{tmp_path}:en") + questions(f"{tmp_path}:en:train") == ["en/test", "en/train"]
+    assert questions(f"{tmp_path}:de") == ["de/hard"]
+    for source, purpose, problem in [
+        (tmp_path, "train", "has the configs en, de. Name one"),
+        (f"{tmp_path}:de", "validation", "no split 'validation'. Its splits are hard"),
+        (f"{tmp_path}:en:dev", "train", "no split 'dev'"),
+    ]:
+        with pytest.raises(UserError, match=problem):
+            questions(source, purpose)
+    assert questions(write_configs(tmp_path, default="en"), "train") == ["en/train"]
+
+    (tmp_path / "README.md").unlink()
+    (tmp_path / "de/hard-00000.parquet").rename(tmp_path / "de/test-00000.parquet")
+    assert questions(f"{tmp_path}:de") == ["de/hard"]
+    with pytest.raises(UserError, match="has the configs de, en"):
+        questions(tmp_path)
+
+
+def test_only_the_split_in_use_is_fetched_and_then_no_network_is_needed(tmp_path, monkeypatch):
+    code = "from pj.data.rows import read_cases; print(read_cases('some/set:en', 'judging')[0][0].question)"
+    with stand_in_hub.serving({"some/set": write_configs(tmp_path / "set")}) as (hub, sent):
+        assert launch("-c", code, env=hub | {"HF_HUB_CACHE": str(tmp_path)}).stdout == "en/test\n"
+    assert sent == ["some/set/README.md", "some/set/en/test-00000.parquet"]
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert questions("some/set:en") == ["en/test"]
+
+
+def test_folders_that_datasets_saved_or_that_hold_images_with_metadata(tmp_path, monkeypatch):
+    rows = [{"prompt": q, "chosen": a, "rejected": b, "image": str(tmp_path / path)} for _, q, a, b, path, _ in pairs(tmp_path)]
+    table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    table.save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(train=table.select([0]), test=table.select([5, 4])).save_to_disk(tmp_path / "two")
+    assert questions(tmp_path / "one") == [row["prompt"] for row in rows]
+    assert questions(tmp_path / "two") + questions(tmp_path / "two", "train") == [rows[i]["prompt"] for i in (5, 4, 0)]
+
+    (folder := tmp_path / "set/pictures").mkdir(parents=True)
+    write_lines(folder / "metadata.jsonl", [{"prompt": q, "response": a, "file_name": p} for _, q, a, _, p, _ in pairs(folder)])
+    (folder.parent / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: pictures/*\n---\n")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for source in (tmp_path / "one", folder.parent):
+        assert load_image(*read_cases(str(source), "judging")[0][5].images).getpixel((0, 0)) == (0, 0, 205)
