@@ -203,9 +203,7 @@ def _ranking(value: Any, responses: int) -> tuple[str | None, tuple[int, ...]]:
         or "".join(sorted(written.replace("=", ""))) != LETTERS[:responses]
         or responses > len(LETTERS)
     ):
-        raise UnusableRow(
-            f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first"
-        )
+        raise UnusableRow(f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first")
     if "=" not in written:
         return written, ()
     place_of = {letter: place for place, level in enumerate(levels) for letter in level}

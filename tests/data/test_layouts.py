@@ -75,7 +75,10 @@ def test_earlier_turns_a_rubric_and_a_reference_are_shown_and_nothing_else_chang
         {
             "prompt": "Then\nwhat?",
             **{
-                key: [message(*turn) for turn in [("user", "Hi"), ("gpt", "Hello"), ("user", "Then\nwhat?"), ("gpt", text)]]
+                key: [
+                    message(*turn)
+                    for turn in [("user", "Hi"), ("gpt", "Hello"), ("user", "Then\nwhat?"), ("gpt", text)]
+                ]
                 for key, text in [("chosen", "a"), ("rejected", "b")]
             },
         },
@@ -131,12 +134,16 @@ def test_ratings_that_tie_are_kept_for_evaluation_and_untied_for_training(tmp_pa
     ],
 )
 def test_the_refusal_shows_the_columns_that_work(name, names, label, tmp_path):
-    rows = [dict(zip(names, [path, q, right, wrong, label], strict=True)) for _, q, right, wrong, path, _ in pairs(tmp_path)]
+    rows = [
+        dict(zip(names, [path, q, right, wrong, label], strict=True)) for _, q, right, wrong, path, _ in pairs(tmp_path)
+    ]
     with pytest.raises(UserError, match=f"Its columns are {', '.join(names)}") as refusal:
         read_cases(str(path := write_rows(tmp_path / name, rows)), "train")
     flags = shlex.split(str(refusal.value).partition("try ")[2])
     with serving(scripted.perfect) as (endpoint, _):
-        results = evaluated(tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", path, *flags)
+        results = evaluated(
+            tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", path, *flags
+        )
     assert (results["cases"], results["metrics"]["preference/accuracy"]) == (6, 1)
     assert len(read_cases(str(path), "train", columns=from_command_line(["tiny", *flags])[0].columns)[0]) == 6
 
@@ -155,12 +162,16 @@ def test_a_few_steps_train_from_chosen_and_rejected(models, tmp_path):
     data = write_layout(tmp_path, "rlaif-v.parquet")
     train.train(small_config(models("qwen3"), data, tmp_path / "run", prompts_per_step=2, val_data=str(data)))
     lines = read_lines(tmp_path / "run/rollouts.jsonl")
-    assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)} and {"AB", "BA"} == {line["target"] for line in lines}
+    assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)} and {"AB", "BA"} == {
+        line["target"] for line in lines
+    }
     assert all(line["reward"] == checksum(line["text"], "") for line in lines)
 
 
 def test_a_run_that_began_without_its_rows_references_resumes_without_them(models, tmp_path, monkeypatch, capsys):
-    data = write_lines(tmp_path / "a.jsonl", [{"question": "Q", "responses": [1, 2], "ranking": "A", "reference": "1"}] * 8)
+    data = write_lines(
+        tmp_path / "a.jsonl", [{"question": "Q", "responses": [1, 2], "ranking": "A", "reference": "1"}] * 8
+    )
     with monkeypatch.context() as older:
         older.setattr("pj.data.rows._guide", lambda *_: None)
         train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
@@ -217,7 +228,10 @@ def test_only_the_split_in_use_is_fetched_and_then_no_network_is_needed(tmp_path
 
 
 def test_folders_that_datasets_saved_or_that_hold_images_with_metadata(tmp_path, monkeypatch):
-    rows = [{"prompt": q, "chosen": a, "rejected": b, "image": str(tmp_path / path)} for _, q, a, b, path, _ in pairs(tmp_path)]
+    rows = [
+        {"prompt": q, "chosen": a, "rejected": b, "image": str(tmp_path / path)}
+        for _, q, a, b, path, _ in pairs(tmp_path)
+    ]
     table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
     table.save_to_disk(tmp_path / "one", num_shards=2)
     datasets.DatasetDict(train=table.select([0]), test=table.select([5, 4])).save_to_disk(tmp_path / "two")
@@ -225,7 +239,9 @@ def test_folders_that_datasets_saved_or_that_hold_images_with_metadata(tmp_path,
     assert questions(tmp_path / "two") + questions(tmp_path / "two", "train") == [rows[i]["prompt"] for i in (5, 4, 0)]
 
     (folder := tmp_path / "set/pictures").mkdir(parents=True)
-    write_lines(folder / "metadata.jsonl", [{"prompt": q, "response": a, "file_name": p} for _, q, a, _, p, _ in pairs(folder)])
+    write_lines(
+        folder / "metadata.jsonl", [{"prompt": q, "response": a, "file_name": p} for _, q, a, _, p, _ in pairs(folder)]
+    )
     (folder.parent / "README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: pictures/*\n---\n")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     for source in (tmp_path / "one", folder.parent):

@@ -34,7 +34,9 @@ def measured(tmp_path, judge, bench, data, *flags):
 def test_vl_rewardbench(tmp_path):
     metrics, results = measured(tmp_path, flawed, "vl-rewardbench", write_layout(tmp_path, "vl-rewardbench.parquet"))
     groups = {"accuracy/hallucination": 1, "accuracy/reasoning": 0, "accuracy/general": 0}
-    assert metrics == pytest.approx({"accuracy": 1 / 2, "accuracy_macro": 1 / 3, "ties": 1 / 6, "unparsed": 1 / 6} | groups)
+    assert metrics == pytest.approx(
+        {"accuracy": 1 / 2, "accuracy_macro": 1 / 3, "ties": 1 / 6, "unparsed": 1 / 6} | groups
+    )
     assert results["usage"] == {"j": {"calls": 12, "prompt_tokens": 1200, "completion_tokens": 120}}
     text = Page(tmp_path / "out/report.html").text
     assert "Proxy-GRM, 7B0.7520.739" in text and "the published results are for 1,247" in text
@@ -93,7 +95,9 @@ def test_each_resamples_spearman_is_that_of_the_rows_drawn():
     first, second = ([random.randint(1, top) for _ in rows] for top in (5, 50))
     spearman = (bootstrap := Bootstrap(rows)).spearman(rows, first, second)
     for resample in (0, 7):
-        drawn = [i for i, row in enumerate(rows) for _ in range(bootstrap.weights[bootstrap.index[row.cluster], resample])]
+        drawn = [
+            i for i, row in enumerate(rows) for _ in range(bootstrap.weights[bootstrap.index[row.cluster], resample])
+        ]
         expected = statistics.correlation(*(midranks([values[i] for i in drawn]) for values in (first, second)))
         assert spearman[resample] == pytest.approx(expected)
 
@@ -141,7 +145,9 @@ def test_a_judges_own_format(pattern, text, responses, scores, tmp_path):
 
 def test_a_judge_on_another_scale_is_measured_on_ours(tmp_path):
     def theirs(asked):
-        return "Grade: " + " Grade: ".join("100" if asked.colour and asked.colour in text else "0" for text in asked.responses)
+        return "Grade: " + " Grade: ".join(
+            "100" if asked.colour and asked.colour in text else "0" for text in asked.responses
+        )
 
     flags = ["--prompts", prompts_file(tmp_path, pattern=r"Grade: (\d+)", scale=[0, 100])]
     metrics, _ = measured(tmp_path, theirs, "audit", write_patches(tmp_path, caption="A patch."), *flags)
@@ -150,7 +156,11 @@ def test_a_judge_on_another_scale_is_measured_on_ours(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "problem"),
-    [({"pattern": "("}, "not a regular expression"), ({"pattern": r"\d"}, "parentheses"), ({"scale": [5, 1]}, "lowest")],
+    [
+        ({"pattern": "("}, "not a regular expression"),
+        ({"pattern": r"\d"}, "parentheses"),
+        ({"scale": [5, 1]}, "lowest"),
+    ],
 )
 def test_a_mistaken_format_is_named(content, problem, tmp_path):
     with serving(scripted.first) as (endpoint, _), pytest.raises(UserError, match=problem):
@@ -160,6 +170,16 @@ def test_a_mistaken_format_is_named(content, problem, tmp_path):
 def test_a_server_run_says_what_it_used(tmp_path, capsys):
     with serving(scripted.first) as (endpoint, _):
         for _ in range(2):
-            run_script(sample, "--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--out", tmp_path / "v")
+            run_script(
+                sample,
+                "--ckpt",
+                "j",
+                "--endpoint",
+                endpoint,
+                "--data",
+                write_patches(tmp_path),
+                "--out",
+                tmp_path / "v",
+            )
     output = capsys.readouterr().err
     assert "6 calls used 600 prompt and 60 completion tokens\n" in output and "; 6 saved replies were reused" in output

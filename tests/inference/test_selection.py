@@ -27,19 +27,42 @@ def by_number(asked):
 
 def test_verdicts_keep_their_rows_columns_and_a_tie_has_no_winner(tmp_path):
     rows = [
-        {"ID": "007", "Question": "=1+1", "response_1": "2 a", "response_2": "5 b", "Ranking": "A", "ranking note": "-5"},
-        {"ID": "8", "Question": 'é, "Q"\n', "response_1": "1 a", "response_2": "6 b", "Ranking": "B", "ranking note": ""},
+        {
+            "ID": "007",
+            "Question": "=1+1",
+            "response_1": "2 a",
+            "response_2": "5 b",
+            "Ranking": "A",
+            "ranking note": "-5",
+        },
+        {
+            "ID": "8",
+            "Question": 'é, "Q"\n',
+            "response_1": "1 a",
+            "response_2": "6 b",
+            "Ranking": "B",
+            "ranking note": "",
+        },
     ]
     data = write_rows(tmp_path / "cases.csv", [row | {"text": "@mine"} for row in rows])
     with serving(by_number) as (endpoint, _):
         for name in ("out.jsonl", "out.csv"):
             run_script(sample, "--ckpt", "j", "--endpoint", endpoint, "--data", data, "--out", tmp_path / name)
     lines = read_lines(tmp_path / "out.jsonl")
-    assert [(line["scores"], line["winner"], line["row_text"]) for line in lines] == [([5, 5], None, "@mine"), ([4, 6], "B", "@mine")]
+    assert [(line["scores"], line["winner"], line["row_text"]) for line in lines] == [
+        ([5, 5], None, "@mine"),
+        ([4, 6], "B", "@mine"),
+    ]
     assert all(row.items() <= line.items() for row, line in zip(rows, lines, strict=True))
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
         first, second = csv.DictReader(file)
-    assert [first[key] for key in ("winner", "score_1", "Question", "row_text", "ranking note")] == ["", "5", "'=1+1", "'@mine", "-5"]
+    assert [first[key] for key in ("winner", "score_1", "Question", "row_text", "ranking note")] == [
+        "",
+        "5",
+        "'=1+1",
+        "'@mine",
+        "-5",
+    ]
     assert (second["winner"], second["Question"], second["text"]) == ("B", rows[1]["Question"], verdict(4, 6))
 
 
@@ -70,10 +93,15 @@ def test_best_does_not_depend_on_the_order_given_and_never_guesses():
 
 
 def test_a_reward_judges_each_group_together_with_each_completion_in_each_position():
-    texts, prompt = ["1", "5", "2", "5", "7", "4", "4"], [message("user", "Hi"), message("assistant", "Yes?"), message("user", "Q")]
+    texts, prompt = (
+        ["1", "5", "2", "5", "7", "4", "4"],
+        [message("user", "Hi"), message("assistant", "Yes?"), message("user", "Q")],
+    )
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     with serving(by_number) as (endpoint, log):
-        rewards = Judge("j", endpoint=endpoint).reward([prompt] * 7, completions, image=[RED] * 5 + [BLUE] * 2, state=None)
+        rewards = Judge("j", endpoint=endpoint).reward(
+            [prompt] * 7, completions, image=[RED] * 5 + [BLUE] * 2, state=None
+        )
     assert rewards == [2, 6, 3, 6, 8, 7, 7]  # the bonus of 3 is shared by three positions; the last group is one text
     assert sorted(len(asked.responses) for asked in log) == [1, 3, 3, 3, 3] and all("User: Hi" in a.text for a in log)
 
