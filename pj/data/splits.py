@@ -28,7 +28,7 @@ def data_files(source: str, purpose: str) -> list[Path]:
     """`source` may end in :CONFIG, :SPLIT or both."""
     name, *choices = [source] if "://" in source or Path(source).expanduser().exists() else source.split(":")
     root = local_or_hub(name, "dataset", ["README.md", *SAVED_TO_DISK])
-    if not root.is_dir() and not choices:
+    if root.exists() and not root.is_dir() and not choices:  # a fetch that matched no file makes no folder
         return [root]
     if any((root / file).exists() for file in SAVED_TO_DISK):
         return _saved_to_disk(source, local_or_hub(name, "dataset"), choices, purpose)

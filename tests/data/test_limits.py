@@ -22,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 from PIL import EpsImagePlugin, Image
 from support import launch, noise, write_lines
 
+from pj.config import Config
 from pj.data import text_rows
 from pj.data.cases import Case
 from pj.data.images import ImageSpool, digest, load_image
@@ -142,7 +143,7 @@ def test_training_keeps_embedded_images_out_of_memory(tmp_path):
     pq.write_table(pa.Table.from_pylist([ROW | {"images": [each]} for each in pictures]), tmp_path / "a.parquet")
     arrows_before = pa.total_allocated_bytes()
     with holding_under(sum(map(len, pictures)) / 5):
-        cases, _ = usable_cases(str(tmp_path / "a.parquet"), "train", lambda case: load_image(case.images[0]))
+        cases, _ = usable_cases(str(tmp_path / "a.parquet"), "train", lambda case: load_image(case.images[0]), Config())
     assert pa.total_allocated_bytes() <= arrows_before
     assert load_image(cases[42].images[0]).tobytes() == noise(242, 200, 42).tobytes()
     as_runs_stored_it = "".join(ascii((i, "Q", ("a", "b"), (), None, None, [len(p)])) for i, p in enumerate(pictures))
