@@ -134,6 +134,11 @@ def evaluate(arguments: argparse.Namespace) -> None:
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)
         write_results(judgments, skipped, data, judges if arguments.endpoint else [], out)
+        for judge in judges:
+            verdicts = [j for j in usable(judgments) if j.judge == judge.name and j.probe != "direct"]
+            if not any(j.scores for j in verdicts):
+                expected = "a last line `### Score: N`" if arguments.verdict_format == "score" else None
+                judge.complain_of_format(verdicts[0].text, expected)
 
 
 def main() -> None:

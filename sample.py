@@ -93,18 +93,20 @@ def sample(arguments: argparse.Namespace) -> None:
         list(verdicts)
         return
 
-    judged = unparsed = 0
+    judged, unparsed, text = 0, 0, ""
     with atomic_write(path) if path else nullcontext(sys.stdout) as out:
         write = verdict_writer(out, path.suffix if path else "", cases, is_averaged)
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:
                 skipped.append(Skipped(case.where, verdict.error))
                 continue
-            judged, unparsed = judged + 1, unparsed + (verdict.scores is None)
+            judged, unparsed, text = judged + 1, unparsed + (verdict.scores is None), verdict.text
             if arguments.data or path:
                 write(verdict)
             else:
                 print(as_text(verdict))
+        if judge.failures and not judged:
+            raise judge.server_error()
         require_usable(arguments.data or "the command line", judged, skipped)
     if arguments.endpoint:
         print(judge.describe_usage(), file=sys.stderr)
@@ -112,6 +114,8 @@ def sample(arguments: argparse.Namespace) -> None:
         print(f"skipped {row}", file=sys.stderr)
     if arguments.data:
         print(f"{judged} judged, {unparsed} of them unparsed; {len(skipped)} skipped", file=sys.stderr)
+    if unparsed == judged and (arguments.data or judge.address):
+        judge.complain_of_format(text)
 
 
 def main() -> None:

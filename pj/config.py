@@ -234,7 +234,14 @@ def _read_file(path: str) -> dict[str, Any]:
         key = symbol.get_name()
         if symbol.is_assigned() and key in names and key not in KEYS and not key.startswith("_"):
             raise _unknown_key(key, path)
-    return {key: names[key] for key in KEYS if key in names}
+    # `from random import seed` sets nothing, though `from mine import reward` does.
+    imported = names.keys() - {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+    unfit = {key for key in imported if _is_code(names[key]) and not _fits(names[key], TYPES.get(key, str))}
+    return {key: names[key] for key in KEYS if key in names and key not in unfit}
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, types.ModuleType)
 
 
 def _unknown_key(key: str, where: str) -> UserError:

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import ROOT, launch
 
-from pj.config import TYPES, from_command_line
+from pj.config import TYPES, Config, from_command_line
 from pj.runtime.errors import UserError
 
 
@@ -138,3 +138,10 @@ def test_a_dry_run_prints_only_json_and_makes_nothing(tmp_path):
     result = launch(ROOT / "train.py", "noisy.py", "--dry_run", "--lr=1e-6", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert {"lr": 1e-6, "engine": "vllm"}.items() <= json.loads(result.stdout).items()
     assert [path.name for path in tmp_path.iterdir()] == ["noisy.py"]
+
+
+def test_imported_code_is_a_setting_only_where_a_key_takes_it(tmp_path):
+    lines = ["from random import seed", "import math as model", "from pj.reward import pair_reward as reward"]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    config, _ = from_command_line([str(tmp_path / "mine.py")])
+    assert (config.seed, config.model, config.reward.__name__) == (0, Config.model, "pair_reward")

@@ -1,6 +1,6 @@
 """Fetch a hub repository, and read a file's raw rows.
 
-pyarrow and the hub client are imported where they are used, so that --help needn't wait for them.
+The readers of other formats and the hub client are imported where they are used, so that --help needn't wait for them.
 """
 
 import json
@@ -14,7 +14,7 @@ from pj.data import text_rows
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
-DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".arrow"), (".csv", ".tsv")
+DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".arrow"), (".csv", ".tsv", ".xlsx")
 SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
 BUILT_FORMAT_KEY = b"perception_judge_format"  # in the metadata of the data builder's files
 
@@ -32,7 +32,8 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
         raise UserError(f"{name}: no such file or folder. Check the path; a {kind} on the hub is named owner/name")
     from huggingface_hub import snapshot_download
 
-    subfolders = ["*/*"] if kind == "model" else None  # they hold other formats, or whole checkpoints
+    # A model's subfolders hold other formats, or whole checkpoints. Only an adapter_config.json there matters.
+    subfolders = ["*/[!a]*", "*/*.safetensors"] if kind == "model" else None
     try:
         return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns, ignore_patterns=subfolders))
     except Exception as error:  # the hub client passes on its HTTP library's errors, which vary by version
@@ -43,7 +44,7 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
 
 
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-    """(where, row) for each row of JSON Lines, a JSON array, parquet, Arrow or CSV. A broken row gives an UnusableRow.
+    """(where, row) for each row of JSON Lines, a JSON array, parquet, Arrow or a table. A broken one is an UnusableRow.
 
     `columns` are the user's own names, by which a table's header is also recognised.
     """
@@ -53,7 +54,7 @@ def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, 
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not an ordinary file. Save its rows in one")
     try:
-        for place, row in _binary_rows(path) if suffix in (".parquet", ".arrow") else _text_rows(path, columns):
+        for place, row in _rows(path, columns):
             yield f"{path}, {place}", row
     except UnicodeDecodeError as error:
         raise UserError(
@@ -74,6 +75,14 @@ def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
 def is_unicode(text: str) -> bool:
     """JSON can encode a lone surrogate, which tokenizers and parquet reject."""
     return not re.search("[\ud800-\udfff]", text)
+
+
+def _rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    if path.suffix.lower() == ".xlsx":
+        from pj.data.workbooks import workbook_rows
+
+        return workbook_rows(path, columns)
+    return _binary_rows(path) if path.suffix.lower() in (".parquet", ".arrow") else _text_rows(path, columns)
 
 
 def _text_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:

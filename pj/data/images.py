@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
@@ -33,6 +33,7 @@ class LazyImage:
     digest: str
     make: Callable[[], Image.Image]
     file_bytes: int = 0  # the encoded size, if it is in an ImageSpool
+    read: Callable[[], bytes] | None = None  # and then those bytes
 
 
 ImageSource = Path | bytes | Image.Image | LazyImage
@@ -43,6 +44,18 @@ def load_image(source: ImageSource) -> Image.Image:
         return source.make()
     with _opened(source) as image:
         return _upright_rgb(image)
+
+
+def plain_jpeg(source: ImageSource) -> bytes | None:
+    """The file's own bytes, if it is a JPEG that needs no turning and no other colours."""
+    source = source.read() if isinstance(source, LazyImage) and source.read else source
+    if not isinstance(source, Path | bytes):
+        return None
+    with _opened(source) as image:
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L") and is_upright:  # MPO: a phone's JPEG
+            return source if isinstance(source, bytes) else source.read_bytes()
+    return None
 
 
 def pixel_count(source: ImageSource) -> int:
@@ -125,7 +138,11 @@ class ImageSpool:
         except OSError as error:
             folder = tempfile.gettempdir()
             raise UserError(f"the data's images don't fit in {folder} ({error}): set TMPDIR to another disk") from None
-        return LazyImage(digest(source), lambda: load_image(os.pread(self.file.fileno(), size, start)), size)
+
+        def read() -> bytes:
+            return os.pread(self.file.fileno(), size, start)
+
+        return LazyImage(digest(source), lambda: load_image(read()), size, read)
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def case_from_row(
     case = Case(
         id=case_id if type(case_id) is int else _text(case_id, "`id`"),
         images=_images(row, turns, folder),
-        answer=None if row.get("answer") is None else str(row["answer"]),
+        answer=answer_text(row.get("answer")),
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
         where=where,
@@ -107,6 +107,13 @@ def case_from_row(
     if (length := sum(len(text or "") for text in texts)) > MAX_CASE_CHARACTERS:
         raise UnusableRow(f"it has {length:,} characters of text, over the limit of {MAX_CASE_CHARACTERS:,}")
     return case
+
+
+def answer_text(answer: Any) -> str | None:
+    """Several accepted answers are kept as a JSON list of texts, which the grader reads."""
+    listed = answer if isinstance(answer, list | tuple) else [answer]
+    texts = list(dict.fromkeys(str(own) for own in listed if own is not None))
+    return json.dumps(texts, ensure_ascii=False) if len(texts) > 1 else next(iter(texts), None)
 
 
 def _own_columns(row: Row) -> Row:

@@ -112,7 +112,9 @@ def _named_after_split(source: str, root: Path, choices: list[str], purpose: str
         if named:
             return named
     wanted = (choices or SPLIT_NAMES[purpose])[0]
-    raise UserError(f"{source}: found no {wanted}.jsonl, .json, .parquet, .csv or .tsv in it. Name the file to use")
+    raise UserError(
+        f"{source}: found no {wanted}.jsonl, .json, .parquet, .csv, .tsv or .xlsx in it. Name the file to use"
+    )
 
 
 def _search_order(names: list[str]) -> list[tuple[str, tuple[str, ...]]]:

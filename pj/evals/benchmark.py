@@ -102,8 +102,8 @@ class Benchmark:
             Judgment.of(probe, reply, seed=seed, scores=self._scores(judge, probe, reply), **common)
             for (seed, probe), reply in zip(requests, replies, strict=True)
         ]
-        if not usable(judgments) and (failed := failed_calls(judgments)):
-            raise UserError(f"{judge.name}: nothing to score, as the server failed {len(failed)} calls. {failed[0]}")
+        if not usable(judgments) and failed_calls(judgments):
+            raise judge.server_error()
         reasons = [*left_out(judgments), *self.skipped]
         require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
         return judgments

@@ -98,8 +98,10 @@ def judgebias_probes(
 
 
 def score_line(reply: Reply) -> list[float] | None:
-    """Parse the benchmark's own verdict format, `### Score: n`."""
+    """The benchmark's own format, `### Score: n`; or else a number that ends the reply, without its "/10"."""
     found = re.findall(r"###[ *]*Score[ *]*:[\s*\[]*(\d+(?:\.\d+)?)", reply.conclusion or "", re.IGNORECASE)
+    if not found and reply.complete:
+        found = re.findall(r"(?<![\w./-])(\d+(?:\.\d+)?)(?:\W*(?:/|out of) *10)?\W*\Z", reply.conclusion or "")
     return [float(found[-1])] if found and 1 <= float(found[-1]) <= TOP_SCORE else None
 
 

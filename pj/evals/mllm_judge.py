@@ -23,7 +23,7 @@ from pj.data.images import edited
 from pj.data.rows import case_from_row
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
 from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
-from pj.inference.calls import PAPER_MAX_TOKENS
+from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
 from pj.reward import LETTERS, TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
@@ -97,6 +97,7 @@ def label_for(task: str, value: Any) -> str:
 
 def numbers_in(text: str, task: str, label: str) -> list[float]:
     """The scores in the whole text, thinking included. Floats, since int() refuses a run of thousands of digits."""
+    text = in_our_tags(text)
     if task == "batch":
         answers = re.findall(r"<answer>(.*?)</answer>", text[: text.rfind("</answer>") + 9], re.DOTALL)
         digits = re.findall(r"\d+", " ".join(answers))[: len(label)]
@@ -186,8 +187,9 @@ def _files(root: Path) -> list[Path]:
     if root.is_file():
         return [root]
     for folder in (root / "Dataset/Benchmark", root / "Benchmark", root):
-        if files := [path for task in TASKS if (path := folder / f"{task}.jsonl").is_file()]:
-            return files
+        for ending in (".jsonl", "_lite.jsonl"):
+            if files := [path for task in TASKS if (path := folder / f"{task}{ending}").is_file()]:
+                return files
     return []
 
 

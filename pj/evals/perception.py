@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from pj.data.answers import is_right
+from pj.data.answers import grade
 from pj.data.cases import Case
 from pj.data.images import edited
 from pj.evals.bootstrap import Bootstrap, Metrics
@@ -19,11 +19,12 @@ DESCRIPTIONS = {
     "perception/accuracy": "The right response scores above the one that misreads the image.",
     "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
     "perception/mode_b": "An error where the judge answers the question correctly: it saw, but followed the text.",
-    "perception/mode_unknown": "An error on a case with no true answer to check.",
+    "perception/mode_unknown": "An error on a case with no true answer, or whose direct answer is ungraded.",
     "perception/easy_accuracy": "The right response scores above the one that also reasons badly.",
     "perception/blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
     "perception/order_consistency": "The ranking is the same when the responses are shown in reverse.",
     "perception/direct_accuracy": "The judge answers the question correctly when shown no responses.",
+    "perception/direct_ungraded": "Direct answers that the rules can't grade. They count as neither right nor wrong.",
     "perception/unparsed": "Verdicts that break the format. They count as errors.",
     "perception/blind_unparsed": "The same, on black images.",
     "perception/direct_unparsed": "Direct answers that were cut off. They count as wrong.",
@@ -62,13 +63,14 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
         "easy_accuracy": easy_wins,
         "blind_accuracy": [(j, _margin(j) > 0) for j in blind],
         "order_consistency": same_in_both_orders(seen),
-        "direct_accuracy": [(j, could_see[j.row]) for j in direct],
+        "direct_accuracy": [(j, bool(could_see[j.row])) for j in direct if could_see[j.row] is not None],
+        "direct_ungraded": [(j, could_see[j.row] is None) for j in direct],
         "unparsed": [(j, j.scores is None) for j in seen],
         "blind_unparsed": [(j, j.scores is None) for j in blind],
         "direct_unparsed": [(j, _conclusion(j) is None) for j in direct],
     }
     modes: dict[str, bool | None] = {"mode_a": False, "mode_b": True} if direct else {}
-    if direct and any(j.row not in could_see for j in seen):
+    if direct and any(could_see.get(j.row) is None for j in seen):
         modes["mode_unknown"] = None
     for mode, saw in modes.items():
         observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
@@ -81,15 +83,15 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         if not (seen := _select(group, SEEN)):
             continue
         worst, direct = min(seen, key=_margin), _select(group, ["direct"])
-        saw = any(map(_is_correct, direct))
+        saw = _is_correct(direct[0]) if direct else None
         if _margin(worst) > 0:
             summary = "Prefers the right response"
         elif worst.scores is None:
             summary = "Gives no verdict"
         else:
             mode = "Mode (b), it saw but followed the text" if saw else "Mode (a), it could not see"
-            summary = mode if direct else "Does not prefer the right response"
-        severity = 0 if worst.scores is None else 1 + 10 * saw - _margin(worst)
+            summary = mode if saw is not None else "Does not prefer the right response"
+        severity = 0 if worst.scores is None else 1 + 10 * bool(saw) - _margin(worst)
         yield Outcome(_margin(worst) <= 0, severity, summary, [worst, *direct])
 
 
@@ -116,9 +118,9 @@ def _conclusion(judgment: Judgment) -> str | None:
     return Reply(judgment.text, judgment.complete).conclusion
 
 
-def _is_correct(judgment: Judgment) -> bool:
+def _is_correct(judgment: Judgment) -> bool | None:
     conclusion = _conclusion(judgment)
-    return conclusion is not None and is_right(conclusion, judgment.target or "", judgment.question)
+    return conclusion is not None and grade(conclusion, judgment.target or "", judgment.question)
 
 
 def black(image: Image.Image) -> Image.Image:

@@ -1,6 +1,7 @@
 """Calls to a model and their replies. Saved replies are reused, and the other calls are sharded across the ranks."""
 
 import json
+import re
 import sqlite3
 import sys
 import uuid
@@ -23,6 +24,8 @@ from pj.runtime.storage import disk_error, require_known_format
 PAPER_MAX_TOKENS = 32768
 FORMAT = 1
 FIELDS = ("key", "text", "complete", "refused", "tokens")
+OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
+BOX_TOKEN = re.compile(r"<\|(?:begin|end)_of_box\|>")
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,21 @@ class Reply:
     @property
     def conclusion(self) -> str | None:
         """The text after </think>, or all of a complete reply that has no thinking."""
-        if "</think>" in self.text:
-            return self.text.rpartition("</think>")[2]
-        return self.text if self.complete and "<think>" not in self.text else None
+        if "</think>" in (text := in_our_tags(self.text)):
+            return text.rpartition("</think>")[2]
+        return text if self.complete and "<think>" not in text else None
 
     def scores(self, responses: int) -> list[int] | None:
-        if self.conclusion is None or self.text.count("</think>") > 1:
+        if self.conclusion is None or in_our_tags(self.text).count("</think>") > 1:
             return None
         return parse_scores(f"</think>{self.conclusion}", responses)
+
+
+def in_our_tags(text: str) -> str:
+    """Other models mark their thinking differently, or box their answers. Beside our tags, theirs are only quoted."""
+    if "</think>" not in text:
+        text = OTHER_THINK_TAG.sub(lambda tag: "</think>" if any(tag.groups()) else "<think>", text)
+    return BOX_TOKEN.sub("", text)
 
 
 class Model(Protocol):

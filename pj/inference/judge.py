@@ -1,5 +1,6 @@
 """The Judge that sample.py, evaluate.py and your own programs share: a local model, or one on a server."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from pj.engines import Sampling
 from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
 from pj.reward import LETTERS, places, ranking_from
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import UnusableRow, UserError, excerpt
 from pj.runtime.ranks import permutation, seed_for
 
 Question = str | list[dict[str, Any]]  # or chat messages that end with it
@@ -74,6 +75,8 @@ class Judge:
         self.usage: Counter[str] = Counter()  # calls and tokens: in all, and those that weren't saved from before
         self._saved = SavedReplies(Path(replies) if replies else None)
         self.run: dict[str, Any] = {}  # the config of the training run, if known
+        self.address: str | None = None  # of its server, without any key
+        self.failures: list[str] = []  # the server's, one for each call
         judge_config: dict[str, Any] = {}
         model: Model
         # Imported here, since a server needs no transformers and a local model no openai.
@@ -94,6 +97,7 @@ class Judge:
             if stop_loops:
                 raise UserError("--stop_loops is for a local model. On a server, lower --max_response_tokens instead")
             model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
+            self.address = model.endpoint.address
             if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
                 from pj.models.weights import describe_served
 
@@ -180,6 +184,7 @@ class Judge:
                 counted.add(reply.key)
                 used = dict(zip(("calls", "prompt_tokens", "completion_tokens"), (1, *reply.tokens), strict=True))
                 self.usage.update(used | {f"new_{name}": count * (not reply.was_saved) for name, count in used.items()})
+            self.failures += [str(reply.error)] if reply.failed else []
             yield reply
 
     def scores(self, reply: Reply, responses: int) -> Sequence[float] | None:
@@ -187,6 +192,25 @@ class Judge:
         if self.score_format is None:
             return reply.scores(responses)
         return self.score_format.scores(reply.conclusion or "", responses)
+
+    def server_error(self) -> UserError:
+        return UserError(
+            f"{self.name}: nothing to score, as the server at {self.address} failed {len(self.failures)} calls. "
+            f"The first: {self.failures[0]}"
+        )
+
+    def complain_of_format(self, reply: str, expected: str | None = None) -> None:
+        """For when no verdict has parsed. A local checkpoint may simply not have learnt the format yet."""
+        if self.score_format:
+            expected = f"the `pattern` of --prompts, {' or '.join(dict.fromkeys(self.score_format.patterns.values()))}"
+        message = (
+            f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}, and the format expected is "
+            f"{expected or '<answer>N</answer> for each response, with N from 1 to 10, after any </think>'}. "
+            "If it was cut off, raise --max_response_tokens. For another format, give a `pattern` in --prompts"
+        )
+        if self.address:
+            raise UserError(message)
+        print(f"warning: {message}", file=sys.stderr)
 
     def describe_usage(self) -> str:
         text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"

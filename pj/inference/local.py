@@ -8,10 +8,10 @@ from itertools import chain, islice
 from typing import Any
 
 from pj.engines import Engine, Job, Sampling, choose_engine, start_engine
-from pj.inference.calls import Call, Reply
-from pj.models.layers import engine_weights
+from pj.inference.calls import Call, Reply, in_our_tags
+from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, content_digest, read_model_config, tensor_parallel_sizes
+from pj.models.weights import StoredWeights, content_digest, is_quantized, read_model_config, tensor_parallel_sizes
 from pj.packing import Sample
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UnusableRow, UserError
@@ -33,6 +33,8 @@ class LocalModel:
         stop_loops: bool,
     ) -> None:
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
+        if self.engine_name != "vllm" or weights.adapters or not is_quantized(weights.folder):
+            weights.require_fit(empty_model(weights.folder))
         if tensor_parallel is None:  # the largest size that fits these ranks, up to the training run's
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.distributed() else 1
             sizes = tensor_parallel_sizes(weights.folder, on_node) if self.engine_name == "vllm" else [1]
@@ -73,7 +75,9 @@ class LocalModel:
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
             for job in self._engine().stream(chain(first, jobs)):
                 text = self.encoder.decode(tokens := job.sample.tokens)
-                is_thinking = (self.always_thinks or self._opens_thinking(calls[job.name])) and "</think>" not in text
+                is_thinking = (
+                    self.always_thinks or self._opens_thinking(calls[job.name])
+                ) and "</think>" not in in_our_tags(text)
                 is_complete = self.encoder.stopped(tokens) and not is_thinking
                 yield Reply(text, is_complete, tokens=(len(job.prompt.tokens), len(tokens)), key=job.name)
                 while unusable:

@@ -1,47 +1,38 @@
-"""A model on an OpenAI-compatible server: concurrent calls, error handling and the chat format.
+"""A model on an OpenAI-compatible server: concurrent calls, with the settings that the server accepts."""
 
-The API key is redacted from every message.
-"""
-
-import base64
-import io
-import json
-import math
-import os
 import random
 import re
 import sys
-import time
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
 from multiprocessing.pool import ThreadPool
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 import openai
-from PIL import Image
 
-from pj.data.images import ImageSource, load_image
 from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
-from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.inference.chat_api import TOKEN_LIMITS, parse_reply, request_messages, request_settings
+from pj.inference.endpoint import TOO_MANY_TOKENS, Endpoint, body_of
+from pj.runtime.errors import UnusableRow, UserError
 
-LONG_WAIT = 60  # seconds
 MAX_FAILING_ROWS = 32  # consecutive, after which the server is assumed to be down
 UNTRIED = f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed"
+MIN_TOKENS = 256  # the lowest limit to which a request is lowered
 
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
-TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")  # two names for one setting
+# The way down to a plain request, if an error names no setting: vLLM's own go first.
+FALLBACKS = (
+    {"top_k", "repetition_penalty", "skip_special_tokens", "chat_template_kwargs"},
+    {"seed", "response_format"},
+    {"temperature", "top_p", *TOKEN_LIMITS},
+)
 ALIASES = {  # other names that an error message may use for a setting
     **dict.fromkeys(TOKEN_LIMITS, "|".join(TOKEN_LIMITS)),
     "response_format": "response.format|json.schema|structured outputs?",
 }
-KEY_ERROR = re.compile(r"(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)", re.IGNORECASE)
-MODERATION_ERROR = re.compile(r"moderat|flagged|content.(policy|filter)", re.IGNORECASE)
-CONTEXT_ERROR = re.compile(r"context (length|size|window)|max_model_len|too large", re.IGNORECASE)
-# The server tokenizes the text, so a zero-width space is inserted to keep these from becoming special tokens.
-CONTROL_TOKEN = re.compile(r"<(?=\|[^|<>\s]+\|>|(?:image|video|global-img|\w+_(?:of|around)_\w+|row_\d_col_\d)>)")
+CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 
 
 class ServerModel:
@@ -55,6 +46,9 @@ class ServerModel:
         self.identity = f"{name} {self.endpoint.address} {max_pixels}"
         self.has_answered = False
         self.refused: set[str] = set()  # settings that this server rejects
+        self.accepted: set[str] = set()
+        self.max_tokens = sys.maxsize  # the most that the account may ask for
+        self._lock = threading.Lock()
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
         untried = []
@@ -79,7 +73,7 @@ class ServerModel:
             if len(failing) >= MAX_FAILING_ROWS:
                 return Reply(error=UNTRIED, failed=True)
             try:
-                reply = self._negotiate(_request_messages(call, self.max_pixels), _request_settings(call, sampling))
+                reply = self._negotiate(request_messages(call, self.max_pixels), request_settings(call, sampling))
             except UnusableRow as reason:
                 return Reply(error=str(reason))
             except (openai.APIError, ValueError) as error:
@@ -99,153 +93,52 @@ class ServerModel:
             yield from pool.imap_unordered(lambda key: replace(attempt(calls[key]), key=key), keys)
 
     def _negotiate(self, messages: list[Any], settings: dict[str, Any]) -> Reply:
-        """Send the request, and retry without each setting that the server rejects."""
-        refused = set(self.refused)
+        """Send the request, and ask for less each time that the server rejects it."""
+        refused, asked = set(self.refused), settings["max_tokens"]
+        limit: int | None = min(asked, self.max_tokens)
         while True:
             unused = refused if "max_tokens" in refused else refused | {"max_completion_tokens"}
-            body = {name: value for name, value in settings.items() if name not in unused}
+            body = settings | dict.fromkeys(TOKEN_LIMITS, limit)
+            body = {name: value for name, value in body.items() if name not in unused and value is not None}
             try:
-                completion = self.endpoint.post(messages, body)
+                reply = parse_reply(self.endpoint.post(messages, body))
                 break
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                detail = self.endpoint.describe(error)
-                named = [name for name in body if re.search(rf"(?i)\b({ALIASES.get(name, name)})\b", detail)]
-                is_limited = any(name in body for name in TOKEN_LIMITS)
-                if is_limited and CONTEXT_ERROR.search(detail):  # the server's own limit is tighter
-                    settings = {name: value for name, value in settings.items() if name not in TOKEN_LIMITS}
-                elif named:
-                    refused.add(named[-1])  # one at a time, since the error may quote the whole request
+            except openai.APIStatusError as error:
+                said, is_invalid = body_of(error), error.status_code in (400, 422)
+                if self.endpoint.fatal_message(error, self.has_answered) and error.status_code != 402:
+                    raise
+                if error.status_code in (402, 413, 429) and TOO_MANY_TOKENS.search(said) and (limit or 0) > MIN_TOKENS:
+                    limit = max(MIN_TOKENS, (limit or 0) // 2)
+                elif is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
+                    limit = None
+                elif is_invalid and (suspects := self._suspects(list(body), said)):
+                    refused |= suspects
                 else:
                     raise
-        for name in (refused - self.refused) & SAMPLING_SETTINGS:
-            print(f"warning: the server refuses `{name}`, so its own default applies", file=sys.stderr)
-        self.refused |= refused  # only after a request without them has succeeded
-        return replace(_parse_reply(completion), refused=tuple(sorted(refused & SAMPLING_SETTINGS & settings.keys())))
-
-
-class Endpoint:
-    def __init__(self, url: str, model: str, timeout: float, retries: int) -> None:
-        self.model, self.timeout, self.retries = model, timeout, retries
-        self.address, query = _parse_url(url)
-        key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise UserError("OPENAI_API_KEY contains non-ASCII or control characters: set it again")
-        # Short or plain-word keys are placeholders. They aren't redacted, as a reply may contain the same word.
-        given = [key, *(value for name, value in query.items() if "version" not in name)]
-        self.secrets = [secret for secret in given if len(secret) >= (16 if secret.isalpha() else 8)]
-        self.client = openai.OpenAI(
-            base_url=self.address, api_key=key or "none", default_query=query, timeout=timeout, max_retries=retries
-        )
-
-    def post(self, messages: list[Any], settings: dict[str, Any]) -> Any:
-        """The client library retries, backs off and honours Retry-After, but gives up on a wait of minutes."""
-        for waits in count():
-            try:
-                return self.client.chat.completions.create(model=self.model, messages=messages, extra_body=settings)
-            except openai.APIStatusError as error:
-                if not LONG_WAIT < (wait := _retry_after(error)) <= self.timeout or waits == self.retries:
-                    raise
-                print(f"waiting {wait} s, as the server asks", file=sys.stderr)
-                time.sleep(wait)
-
-    def fatal_message(self, error: Exception, has_answered: bool) -> str | None:
-        """The message for an error that would fail every call, or None for any other error."""
-        status, detail = getattr(error, "status_code", None), self.describe(error)
-        is_forbidden = status == 403 and not has_answered and not MODERATION_ERROR.search(detail)
-        if status == 401 or is_forbidden or (status == 400 and KEY_ERROR.search(detail)):
-            # Omit the server's message, which may quote part of the key.
-            return f"{self.address} refused the key (HTTP {status}): set OPENAI_API_KEY to a valid key"
-        if isinstance(error, openai.APIStatusError) and (wait := _retry_after(error)) > max(LONG_WAIT, self.timeout):
-            return f"{self.address} asks for a wait of {wait} s, longer than --timeout: rerun after that time"
-        if isinstance(error, openai.NotFoundError):
-            return (
-                f"{self.address} has no model {self.model} ({detail}). "
-                "Check the served model name, and note that --endpoint usually ends in /v1"
+        self._remember(set(body), refused, limit if limit and limit < asked else None)
+        if limit and limit < asked and not reply.complete:  # so that it isn't saved as the reply to the full limit
+            return Reply(
+                error=f"it was cut off at the {limit:,} tokens that the server allows", failed=True, tokens=reply.tokens
             )
-        if type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):  # by name, for any HTTP library
-            return (
-                f"{self.address} can't be reached ({detail}). "
-                "Check --endpoint and the server, and run the same command again"
-            )
-        return None
+        return replace(reply, refused=tuple(sorted(refused & SAMPLING_SETTINGS & settings.keys())))
 
-    def describe(self, error: Exception) -> str:
-        cause = f" {first_line(error.__cause__)}" if error.__cause__ else ""
-        return self.redact(first_line(error) + cause)[:500]
+    def _suspects(self, sent: list[str], said: str) -> set[str]:
+        """What to leave out next. One named setting at a time, since the error may quote the whole request."""
+        named = [name for name in sent if re.search(rf"(?i)\b({ALIASES.get(name, name)})\b", said)]
+        untried = (names for fallback in FALLBACKS if (names := (fallback & set(sent)) - self.accepted))
+        return set(named[-1:]) or next(untried, set())
 
-    def redact(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, "[key]")
-        return text
-
-
-def _parse_url(endpoint: str) -> tuple[str, dict[str, str]]:
-    """The base URL, which is safe to print, and the query, which may contain a key."""
-    try:
-        url = urlsplit(endpoint)
-        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and "@" not in url.netloc
-    except ValueError:
-        is_valid = False
-    if not is_valid:
-        raise UserError("--endpoint must be a URL such as http://localhost:8000/v1. A key goes in OPENAI_API_KEY")
-    path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-    return f"{url.scheme}://{url.netloc}{path}", dict(parse_qsl(url.query))
-
-
-def _retry_after(error: openai.APIStatusError) -> int:
-    seconds = error.response.headers.get("retry-after", "")
-    return int(seconds) if seconds.isdecimal() else 0
-
-
-def _request_messages(call: Call, max_pixels: int | None) -> list[Any]:
-    images = (_image_part(source, max_pixels) for source in call.images)
-    messages = []
-    for message in call.messages:
-        parts = [
-            next(images) if part["type"] == "image" else part | {"text": CONTROL_TOKEN.sub("<\u200b", part["text"])}
-            for part in message["content"]
-        ]
-        is_plain = message["role"] != "user" and len(parts) == 1  # some servers accept content parts only from the user
-        messages.append({"role": message["role"], "content": parts[0]["text"] if is_plain else parts})
-    return messages
-
-
-def _image_part(source: ImageSource, max_pixels: int | None) -> dict[str, Any]:
-    """As PNG, so that the server sees the pixels that a local engine would."""
-    image, file = load_image(source), io.BytesIO()
-    if max_pixels and (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
-        image = image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.BICUBIC)
-    image.save(file, "PNG", compress_level=3)
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _request_settings(call: Call, sampling: Sampling) -> dict[str, Any]:
-    """All explicit, or vLLM would use the model's generation config. On a rejection, later ones are dropped first."""
-    settings: dict[str, Any] = {"temperature": sampling.temperature, **dict.fromkeys(TOKEN_LIMITS, sampling.max_tokens)}
-    if sampling.temperature:
-        settings |= {"top_p": sampling.top_p, "seed": call.seed % 2**31, "top_k": sampling.top_k}
-    if sampling.schema:
-        form = {"name": "reply", "strict": True, "schema": json.loads(sampling.schema)}
-        settings["response_format"] = {"type": "json_schema", "json_schema": form}
-    settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
-    if call.open_thinking:
-        settings["chat_template_kwargs"] = {"open_thinking": True}  # only an export's template knows this switch
-    return settings
-
-
-def _parse_reply(completion: Any) -> Reply:
-    try:
-        [choice] = completion.choices
-        content, finish_reason = choice.message.content, choice.finish_reason
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError(f"the server's reply is not a chat completion: {completion!r}") from None
-    counts = (getattr(completion.usage, f"{part}_tokens", None) for part in ("prompt", "completion"))
-    tokens = tuple(count if isinstance(count, int) else 0 for count in counts)
-    if not isinstance(content, str) or (not content and finish_reason in ("length", "content_filter")):
-        advice = ": raise --max_response_tokens" if finish_reason == "length" else ""
-        error = f"the server returned no content (finish_reason {finish_reason}){advice}"
-        return Reply(error=error, failed=True, tokens=tokens)
-    reasoning = getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None)
-    text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
-    return Reply(text, complete=finish_reason != "length", tokens=tokens)
+    def _remember(self, accepted: set[str], refused: set[str], lowered: int | None) -> None:
+        """Only after a request has succeeded, since one row's error may be its own."""
+        with self._lock:
+            renamed = {"max_tokens"} if "max_completion_tokens" in accepted else set()
+            if names := ", ".join(f"`{name}`" for name in sorted(refused - self.refused - renamed)):
+                print(f"warning: the server refuses {names}, so its own defaults apply", file=sys.stderr)
+            if lowered and self.max_tokens == sys.maxsize:
+                print(
+                    f"warning: the server's budget is too small, so max_tokens is lowered to {lowered:,} or less",
+                    file=sys.stderr,
+                )
+            self.accepted |= accepted
+            self.refused |= refused
+            self.max_tokens = min(self.max_tokens, lowered or sys.maxsize)

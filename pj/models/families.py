@@ -27,6 +27,9 @@ class Qwen:
         self.vision = config.vision_config
         self.patches_per_token = self.vision.spatial_merge_size**2
 
+    def most_pixels(self, image_processor: Any) -> int:
+        return image_processor.size["longest_edge"]
+
     def pixel_limit(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         """The image processor's settings that enforce `max_pixels`. Despite their names, these edges are areas."""
         return {
@@ -71,6 +74,9 @@ class SmolVLM:
     def __init__(self, config: PretrainedConfig) -> None:
         self.smallest_side = config.vision_config.patch_size * config.scale_factor
         self.patches_per_token = config.scale_factor**2
+
+    def most_pixels(self, image_processor: Any) -> int:
+        return image_processor.size["longest_edge"] ** 2
 
     def pixel_limit(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         # Every image is stretched to the longest edge, so that edge, in whole tiles, is what sets the cost.

@@ -42,8 +42,8 @@ def empty_model(folder: Path) -> PreTrainedModel:
 
 def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
     """Iterates over the model's parameters, not the files, so a missing weight raises. vLLM would leave it random."""
-    expected = empty_model(weights.folder).named_parameters()
-    return ((name, weights.for_engine(name, empty.shape)) for name, empty in expected)
+    weights.require_fit(model := empty_model(weights.folder))
+    return ((name, weights.for_engine(name, empty.shape)) for name, empty in model.named_parameters())
 
 
 def _delegate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:

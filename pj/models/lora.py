@@ -98,6 +98,11 @@ class Adapter:
             module, a, b = stem.removeprefix(PREFIX), tensors[f"{stem}.lora_A.weight"], tensors[f"{stem}.lora_B.weight"]
             alphas = (settings.get("alpha_pattern") or {}).items()
             alpha = next((n for p, n in alphas if re.fullmatch(rf"(.*\.)?({p})", module)), settings["lora_alpha"])
+            if not alpha:
+                raise UserError(
+                    f"{self.name}: its lora_alpha is {alpha}, so it would change nothing. Some exporters write that "
+                    f"by mistake: put the value that it was trained with in its {CONFIG}"
+                )
             scale = alpha / (len(a) ** 0.5 if settings.get("use_rslora") else len(a))
             self.updates[name_in_memory(f"{module}.weight")] = LowRank(a, b, scale)
 

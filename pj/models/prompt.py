@@ -1,6 +1,7 @@
 """Case -> Prompt: the tokens, positions and pixels that the engines and the trainer share."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
@@ -19,6 +20,7 @@ from pj.data.cases import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_o
 from pj.data.images import ImageSource, load_image
 from pj.models.families import Pixels, family_of
 from pj.models.weights import read_judge_file, read_model_config
+from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
 THINK = "<think>\n"
@@ -70,6 +72,8 @@ class PromptEncoder:
         self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
         self.image_token = self.processor.image_token_id
         self.pixel_limit = self.family.pixel_limit(images, max_pixels) if max_pixels else {}
+        if max_pixels and max_pixels > (most := self.family.most_pixels(images)) and ranks.is_main():
+            print(f"warning: max_pixels can't raise this model's own limit of {most:,} pixels", file=sys.stderr)
         # Set on the processor itself, so that the limit is saved with an export.
         self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
 

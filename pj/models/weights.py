@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from pj.data.files import local_or_hub
 from pj.models.families import FAMILIES, name_in_memory
@@ -21,9 +23,10 @@ from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, read_run_config, read_stored
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 JUDGE_FILE = "judge.json"  # a trained judge's system messages and limits
 JUDGE_FORMAT = 1
+COMPUTED = r"\.(inv_freq|position_ids)$"  # buffers that older versions of transformers saved
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
 MODEL_FILES = [*SMALL_FILES, "*.safetensors"]
 
@@ -68,13 +71,20 @@ class StoredWeights:
         self.name = str(folder.resolve()) if folder == Path(model).expanduser() else str(model)  # valid from anywhere
         try:
             index = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
-            files = sorted(set(index.values())) or ["model.safetensors"]
+            files = sorted(set(index.values())) or [SINGLE]
             mapped = {folder / file: load_file(folder / file) for file in files}
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise UserError(
                 f"{model}: its safetensors weights can't be read: {first_line(error)}. "
                 "Download it again, or convert it if it has only .bin weights: those are pickles, and are never loaded"
             ) from None
+        if index and (folder / SINGLE).exists() and SINGLE not in files:  # transformers reads one, and vLLM the other
+            raise UserError(f"{model} holds two sets of weights, {SINGLE} and those of {INDEX}. Remove the older")
+        names = Counter(name_in_memory(key) for tensors in mapped.values() for key in tensors)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise UserError(f"{model}: its files hold {repeated[0]} more than once. Export the model again")
+        if not adapters:
+            _refuse_adapter_inside(folder)
         self.tensors = {key: tensor for tensors in mapped.values() for key, tensor in tensors.items()}
         self._locations = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
         self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
@@ -95,6 +105,26 @@ class StoredWeights:
         for adapter in self.adapters:
             weight = adapter.applied_to(weight, name, rows)
         return weight
+
+    def require_fit(self, model: PreTrainedModel) -> None:
+        """Every tensor in the files must be one that the model uses, or one that transformers ignores too."""
+        refuse_quantized(self.folder)
+        used, ignored = model.state_dict(), "|".join([COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())])
+        for name, tensor in self._by_name.items():
+            if name not in used and not re.search(ignored, name):
+                raise UserError(
+                    f"{self.name}: its files hold {name}, which its architecture has no place for, so it wouldn't be "
+                    "the model that was saved. Merge any adapter and remove any other head, or fix its config.json"
+                )
+            if name in used and (tensor.itemsize < 2 or not tensor.is_floating_point()):
+                raise UserError(f"{self.name}: its {name} is quantized ({tensor.dtype}). Use its unquantized weights")
+        tied = [name for name, weight in model.state_dict(keep_vars=True).items() if weight is model.lm_head.weight]
+        stored = [self._by_name[name] for name in tied if name in self._by_name]
+        if len(stored) == 2 and not torch.equal(*stored):
+            raise UserError(
+                f"{self.name}: its lm_head.weight differs from the embedding that its config.json ties it to. "
+                "Set tie_word_embeddings to false there"
+            )
 
     def for_engine(self, name: str, shape: torch.Size) -> Tensor:
         """The full weight, in the compute dtype."""
@@ -130,6 +160,29 @@ class StoredWeights:
             raise UserError(
                 f"{adapter.name} was trained on other weights. It needs {adapter.base} as it was in training, "
                 "with no other adapter between: give that as its base"
+            )
+
+
+def is_quantized(folder: Path) -> bool:
+    config = read_model_config(folder)
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
+def refuse_quantized(folder: Path) -> None:
+    if is_quantized(folder):
+        raise UserError(
+            f"{folder} is quantized (see quantization_config in its config.json), and only vLLM applies its scales. "
+            "Judge it alone with --engine vllm and no adapter, or use its unquantized weights"
+        )
+
+
+def _refuse_adapter_inside(folder: Path) -> None:
+    """Only our own exports are known to have theirs merged in. A trainer's checkpoints are earlier states."""
+    for inside in filter(is_adapter, [folder, *sorted(folder.iterdir())]):
+        if not (inside / JUDGE_FILE).exists() and (inside == folder or not inside.name.startswith("checkpoint")):
+            raise UserError(
+                f"{folder} holds whole weights and also an adapter, in {inside}. To apply it, give --ckpt {inside} "
+                f"--base {folder}, or for training base_adapter. If it is merged in already, move it elsewhere"
             )
 
 

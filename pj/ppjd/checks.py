@@ -4,7 +4,7 @@ import re
 
 import Levenshtein
 
-from pj.data.answers import final_answer, gives_no_answer, is_plainly_wrong, is_right
+from pj.data.answers import final_answer, gives_no_answer, grade, is_plainly_wrong, is_prose, is_right
 from pj.data.images import digest
 from pj.ppjd.draft import Draft, Drop, Seen
 from pj.ppjd.duplicates import NearDuplicates, fingerprint
@@ -73,6 +73,9 @@ def check_triplet(draft: Draft, max_edit: float) -> None:
             raise Drop(f"{name} has no final answer", response[-200:])
         if has_true_answer(response, draft):
             raise Drop(f"{name} reaches the true answer", response[-200:])
+        # Only the generator's own check can compare prose.
+        if draft.answer and not is_prose(draft.answer) and grade(response, draft.answer, draft.question) is None:
+            raise Drop(f"{name} can't be graded", response[-200:])
     before, after = WORD.findall(correct), WORD.findall(draft.responses[1])
     if (edits := Levenshtein.distance(before, after)) > max(FEW_WORDS, max_edit * max(len(before), len(after))):
         raise Drop("r_p is not a small edit of r_c", f"{edits} edits to {len(before)} words")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pj.data.files import as_object, is_unicode, read_rows
-from pj.data.rows import case_from_row
+from pj.data.rows import answer_text, case_from_row
 from pj.data.splits import data_files
 from pj.data.text_rows import bounded_lines, parse_row
 from pj.evals.judgments import round_robin
@@ -33,8 +33,13 @@ IMAGE_MARK = re.compile(r"^(?:Image-\d+: )?<image>\s*|\s*<image>$", re.MULTILINE
 def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
     """`images` is where image paths start, if not beside the file."""
     if is_mmpr(source):
-        yield from _read_mmpr(Path(source).expanduser(), seed)
+        yield from _read_mmpr(Path(source).expanduser(), images, seed)
         return
+    if re.fullmatch(r"(?i)OpenGVLab/MMPR[\w.-]*", source) and not Path(source).exists():
+        raise UserError(
+            f"{source} keeps its rows and images in archives. Fetch them with `hf download {source} --repo-type "
+            "dataset --local-dir MMPR`, unpack the annotations and the images there, and give --source MMPR"
+        )
     for path in data_files(source, "train"):
         for where, row in read_rows(path):
             yield filled(Draft(where, path.stem), row, _fill, images or path.parent)
@@ -93,9 +98,8 @@ def _fill(draft: Draft, row: dict[str, Any], images: Path) -> None:
     draft.question = with_options(case.question, row)
     # Stripped, as the rewrites will be, or a leading space would give r_c away.
     draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
-    answer = first_of(row, ANSWER_KEYS)
-    answer = answer[0] if isinstance(answer, list) else answer  # of several spellings
-    draft.answer = None if answer is None else with_latex_restored(str(answer), "")
+    answer = answer_text(first_of(row, ANSWER_KEYS))
+    draft.answer = None if answer is None else with_latex_restored(answer, "")
     if not is_unicode(f"{draft.question}{draft.answer}{draft.source}"):
         raise UnusableRow("it contains a lone surrogate, which is not valid Unicode")
     if draft.answer is None and not (draft.is_human_scored or draft.generator):
@@ -119,7 +123,7 @@ def _correct_response(row: dict[str, Any]) -> Any:
     return case.responses[LETTERS.index(case.ranking[0]) if case.ranking else 0]
 
 
-def _read_mmpr(folder: Path, seed: int) -> Iterator[Draft]:
+def _read_mmpr(folder: Path, images: Path | None, seed: int) -> Iterator[Draft]:
     """A row from each of its data sets in turn, so that the small ones weigh as much as the large."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
@@ -132,14 +136,14 @@ def _read_mmpr(folder: Path, seed: int) -> Iterator[Draft]:
         raise UserError(f"{folder}: found no *_correctness_rules.jsonl in its meta.json. Unpack the annotations")
     if len(files) < len(wanted):
         print(f"warning: {folder} has only {len(files)} of the {len(wanted)} files in its meta.json", file=sys.stderr)
-    datasets = [_shuffled(file, name, _unpacked(folder, wanted[name][1] or ""), seed) for name, file in files.items()]
-    return round_robin(datasets)
+    roots = {name: _unpacked(images or folder, wanted[name][1] or "") for name in files}
+    return round_robin(_shuffled(file, name, roots[name], seed) for name, file in files.items())
 
 
 def _unpacked(folder: Path, listed: str) -> Path:
-    """The archives may unpack into doubled folders, such as images/images."""
+    """The archives may unpack into doubled folders, such as images/images. --images may name that folder itself."""
     path = Path(listed.rpartition("MMPR-v1.2/")[2])
-    candidates = [folder / path, folder.joinpath(*path.parts[:1], path)]
+    candidates = [folder / path, folder.joinpath(*path.parts[:1], path), folder.joinpath(*path.parts[1:])]
     return next(filter(Path.exists, candidates), candidates[0])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pj.config import Config
 from pj.data.cases import Case, Skipped, require_usable
-from pj.data.images import ImageSpool
+from pj.data.images import ImageSpool, by_digest
 from pj.data.rows import as_list, read_cases
 from pj.models.prompt import PromptEncoder
 from pj.reward import TIE
@@ -42,6 +42,13 @@ def fingerprint(cases: list[Case]) -> str:
         guides = (case.history, case.rubric, case.reference)
         digest.update(ascii(row + guides if any(guides) else row).encode())
     return digest.hexdigest()
+
+
+def images_fingerprint(cases: list[Case]) -> str:
+    """Changes with the images' content. The ranks share the reading."""
+    rows = ranks.shard(list(enumerate(cases)))
+    digests = ranks.all_gather([(row, list(by_digest(case.images))) for row, case in rows])
+    return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
 
 
 def without_guides(case: Case) -> Case:

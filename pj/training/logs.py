@@ -14,7 +14,7 @@ from pj.config import Config
 from pj.data.cases import Skipped
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
-from pj.runtime.storage import catch_disk_errors
+from pj.runtime.storage import catch_disk_errors, to_json
 
 METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
 MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
@@ -81,7 +81,7 @@ class Logs:
     def append(self, name: str, lines: list[dict[str, Any]]) -> None:
         if ranks.is_main():
             with catch_disk_errors(self.folder / name), open(self.folder / name, "a") as log:
-                log.writelines(json.dumps(line) + "\n" for line in lines)
+                log.writelines(to_json(line) + "\n" for line in lines)
                 log.flush()
                 os.fsync(log.fileno())  # a checkpoint records the log's size
 

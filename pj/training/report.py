@@ -79,7 +79,7 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
     curves: dict[str, list[tuple[int, float]]] = {}
     for line in metrics:
         for name, value in line.items():
-            if isfinite(value):
+            if value is not None and isfinite(value):  # older logs hold NaN
                 curves.setdefault(name, []).append((line["step"], value))
     for title, pattern in PANELS.items():
         if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:

@@ -15,8 +15,9 @@ from pj.data.images import digest
 from pj.data.prompts import read_system_messages
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
+from pj.models.layers import empty_model
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file
+from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file, refuse_quantized
 from pj.policy import Policy
 from pj.rollout import Pool, Rollout, Validation, Verdicts
 from pj.runtime import devices, ranks
@@ -25,7 +26,7 @@ from pj.runtime.storage import RUN_FORMAT, catch_disk_errors, checkpoints_in, re
 from pj.runtime.user_functions import lr_factor
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint, functions
-from pj.training.dataset import Dataset, fingerprint, load_dataset, without_guides
+from pj.training.dataset import Dataset, fingerprint, images_fingerprint, load_dataset, without_guides
 from pj.training.logs import ROLLOUTS, SKIPPED, Logs
 from pj.training.memory import plan_for_run
 from pj.training.metrics import describe_rollouts, verdict_metrics
@@ -78,12 +79,14 @@ class Run:
             config.prepare(config)
             ranks.barrier()
         folder = model_folder(config.model, SMALL_FILES)
+        refuse_quantized(folder)
         ranks.print0(plan_for_run(config, folder, engine))
         self.encoder = PromptEncoder(folder, read_system_messages(config.prompts), config.max_pixels)
         data = load_dataset(config, self.encoder)
         self.encoder.adopt_system_messages(data.train)
 
         weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
+        weights.require_fit(empty_model(folder))
         self.begin(data, self.encoder.system_messages, weights)
         if config.warmup_steps and not self.sft_folder.exists():
             self.logs.add_skipped(run_sft(weights, self.sft_folder, self.encoder, config, self.feature_cache))
@@ -100,6 +103,7 @@ class Run:
         self._warn_if_rescheduled()
         self.inputs = {
             "training rows": fingerprint(data.train),
+            "training images": images_fingerprint(data.train),
             "system messages": system_messages,
             "starting weights": weights.fingerprint(),
         }

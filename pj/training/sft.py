@@ -83,6 +83,8 @@ def run_sft(
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
             raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
+        if case.completion is None and config.reward == "pair" and case.messages and case.size > 2:
+            raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")
         if case.completion is None and config.warmup_own_answers:
             case.split_prompt()
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
@@ -104,6 +106,8 @@ def run_sft(
         groups = []
         for slot in slots:
             case, answer = cases[rows[slot]], answers.get(rows[slot])
+            if config.reward == "pair" and case.size > 2 and case.completion is None:  # as GRPO will show it
+                case = case.shuffled(config.seed, "warm-up", slot, "pair").select([0, 1])
             if answer is not None and slot % DIRECT_EVERY == DIRECT_EVERY - 1:
                 case = replace(case.split_prompt(), responses=(), ranking=None)
             groups.append(sft_example(case, encoder, config.seed, "warm-up", slot, own_answer=answer))

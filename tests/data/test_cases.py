@@ -140,7 +140,8 @@ def test_unusable_rows_are_listed_with_their_reasons(tmp_path, models):
         ("cut.json", b"[{", "can't be read"),
         ("latin.jsonl", b'{"question": "\xe9"}', "UTF-8"),
         ("cut.parquet", b"PAR1", "can't be read"),
-        ("cases.xlsx", b"PK", "expected a file ending in"),
+        ("cases.docx", b"PK", "expected a file ending in"),
+        ("cases.xlsx", b"PK", "not a workbook"),
     ],
 )
 def test_an_unusable_file_is_an_error(name, content, message, tmp_path):

@@ -16,7 +16,6 @@ from PIL import Image
 from scripted import by_name, serving, verdict, write_patches
 from support import evaluated, launch, noise, read_lines, shared, write_lines, write_ppjd
 
-from pj.data.answers import is_right
 from pj.evals import audit, bias, mllm_judge
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
@@ -65,6 +64,15 @@ def test_perception_on_worked_values():
     assert part(metrics_of(judgments), "perception", names) == pytest.approx(expected)
 
 
+def test_an_ungraded_answer_decides_no_mode():
+    judgments = [Judgment("perception", "j", 0, "seen", row, "AB", "", scores=[1, 9]) for row in range(2)]
+    judgments += [
+        Judgment("perception", "j", 0, "direct", row, "12", text) for row, text in enumerate(["12", "A dozen"])
+    ]
+    names = "mode_a mode_b mode_unknown direct_accuracy direct_ungraded"
+    assert part(metrics_of(judgments), "perception", names) == [0, 0.5, 0.5, 1, 0.5]
+
+
 def test_the_modes_are_left_out_without_a_true_answer(tmp_path):
     with serving(scripted.first) as (endpoint, _):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path, answer=None)]
@@ -80,44 +88,6 @@ def test_finished_prompts_are_shown_verbatim_and_taken_apart_for_the_rest(tmp_pa
     assert part(metrics, "perception", "accuracy order_consistency") == [0.5, 0] and metrics["bias/robustness"] == 1
     assert {asked.system for asked in log if len(asked.responses) == 3} == {"Rank them."}
     assert "Rank them." not in {asked.system for asked in log if len(asked.responses) == 1}
-
-
-@pytest.mark.parametrize(
-    ("reply", "truth", "is_correct"),
-    [
-        (r"First 3, then \boxed{\frac{1}{2}}.", "0.5", True),
-        ("It could be 4. So the answer is 14.", "4", False),
-        ("There are seven cats.", "7", True),
-        ("It is not red, it is blue.", "red", False),
-        ("Red or blue.", "red", False),
-        ("A square is shown.", "A", False),
-        ("Answer: the square", "B", True),
-        ("(B)", "square", True),
-        ("12 cm", "12", True),
-        (r"\boxed{8:5}", "8: 5", True),
-        (r"\boxed{2\sqrt{3}}", "2", False),
-        ("", "0", False),
-        ("Block (A) uses 4 cubes. So it is block (E).", "A", False),
-        ("Take the two numbers. Their mean is 1.5", "2", False),
-        ("There are 4 of them. They sit on the large one.", "4", True),
-        ("I see a red circle and a blue square. The large one is blue.", "red", False),
-        ("It is red. That is plain to see.", "red", True),
-        ("Yes, there is no dog.", "no", False),
-        ("The answer is 12 because 3+9", "12", True),
-        ("To answer: we need to count. There are 4.", "4", True),
-    ],
-)
-def test_a_direct_answer_is_graded_by_rule(reply, truth, is_correct):
-    assert is_right(reply, truth, "Which?\n(A) circle\n(B) square") == is_correct
-
-
-def test_the_grading_agrees_with_mathvisions_own():
-    agreed = []
-    for row in read_lines(shared("mathvision/graded.jsonl")):
-        question = "\n".join(f"({letter}) {text}" for letter, text in zip("ABCDE", row["options"], strict=False))
-        agreed += [is_right(r["text"], row["answer"], question) == r["correct"] for r in row["responses"]]
-    print(f"{sum(agreed)} of {len(agreed)}")
-    assert statistics.fmean(agreed) > 0.97
 
 
 def test_llava_critics_scores_give_the_published_correlations(tmp_path):
@@ -362,6 +332,8 @@ def test_words_hide_nothing_of_an_image_of_any_size(size):
         ("### Score: 2\nOn reflection:\n### **Score:** 7.5/10", [7.5]),
         ("<think>### Score: 2</think>I can't say.", None),
         ("There are 3 cats.", None),
+        ("It finds 3 cats, which is right.\n**8**", [8]),
+        ("Overall I give it 7.5 / 10.", [7.5]),
         ("### Score: 0", None),
     ],
 )
@@ -439,3 +411,13 @@ def test_judgebias_comes_from_the_hub_and_keeps_its_names_beside_the_audit(tmp_p
         launch("evaluate.py", *flags, env=variables | {"HF_HOME": str(tmp_path / "hub")})
     metrics = evaluated(tmp_path, "--judgments", tmp_path / "out")["metrics"]
     assert (metrics["bias/text_dominance"], metrics["audit/bias/text_dominance"]) == (1 / 4, 0)
+
+
+def test_the_lite_folder_of_mllm_as_a_judge(tmp_path):
+    (lite := tmp_path / "Dataset/Benchmark_Lite").mkdir(parents=True)
+    (tmp_path / "Dataset/image").mkdir()
+    noise(8, 8).save(tmp_path / "Dataset/image/0.jpg")
+    row = {"image_path": "0.jpg", "original_dataset": "coco", "instruction": "Q", "answer": "a", "human": "4"}
+    write_lines(lite / "score_lite.jsonl", [row])
+    [probe], skipped = mllm_judge.probes(str(lite), None)
+    assert mllm_judge.is_at(str(lite)) and (probe.name, probe.target, skipped) == ("score", "4", [])

@@ -133,7 +133,7 @@ def test_a_server_that_is_not_there():
 def test_a_server_that_fails_every_row_is_soon_left_alone(status):
     with serving(lambda asked: refusal(status, "down")) as (endpoint, log):
         verdicts = list(Judge("j", endpoint=endpoint, retries=0, concurrency=1).judge(cases(100)))
-    assert len(log) == 2 * 32 and all(own.error for own in verdicts)
+    assert len({asked.question for asked in log}) == 2 * 32 and all(own.error for own in verdicts)
 
 
 @pytest.mark.parametrize("status", [403, 413, 500])
@@ -145,7 +145,7 @@ def test_a_stretch_of_failing_rows_does_not_cost_the_rest(status):
 
 def test_a_wait_of_minutes_is_kept_too_unless_it_exceeds_the_timeout(monkeypatch):
     slept, long_wait = [], refusal(429, "quota", Retry_After=300, x_should_retry="false")
-    monkeypatch.setattr("pj.inference.server.time", SimpleNamespace(sleep=slept.append))
+    monkeypatch.setattr("pj.inference.endpoint.time", SimpleNamespace(sleep=slept.append))
     with serving(in_turn(long_wait, verdict(5), long_wait)) as (endpoint, _):
         assert Judge("j", endpoint=endpoint).score("Q", "a").scores == [5] and slept == [300]
         with pytest.raises(UserError, match="a wait of 300 s"):
@@ -179,7 +179,7 @@ def test_a_dummy_key_leaves_the_judges_words_alone(monkeypatch):
 def test_settings_that_a_server_refuses_are_dropped_and_remembered_with_the_reply(tmp_path, capsys):
     def strict(asked):
         unknown = asked.body.keys() - {"model", "messages", "temperature", "top_p", "seed", "max_completion_tokens"}
-        return refusal(400, f"Unknown parameter: '{min(unknown)}'") if unknown else verdict(5)
+        return refusal(400, f"Unknown parameter: '{min(unknown)}'") if unknown else scripted.first(asked)
 
     with serving(strict) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--temperature", 1]

@@ -17,6 +17,7 @@ from support import ROOT, Page, noise, read_lines, run_script, shared, small_con
 
 import train
 from data import ppjd
+from pj import UserError
 from pj.data.rows import read_cases
 from pj.ppjd import checks, summary
 from pj.ppjd.draft import Draft, Drop
@@ -124,6 +125,11 @@ def test_mmpr_is_sampled_evenly_from_its_doubled_folders(tmp_path, capsys):
     assert summary["sources"] == dict(zip(names, [2, 5, 5], strict=True)) and len(log) == 3 * 12
     numbers = [int(row["question"].removeprefix("How many ")[:-1]) for row in rows_of(tmp_path)]
     assert max(numbers) > 30 and "only 3 of the 42" in capsys.readouterr().err
+
+    moved = (folder / "images/images").rename(tmp_path / "elsewhere")
+    assert next(read_drafts(str(folder), moved, 0)).images[0].is_file()
+    with pytest.raises(UserError, match="hf download OpenGVLab/MMPR"):
+        next(read_drafts("OpenGVLab/MMPR-v1.2", None, 0))
 
 
 def test_human_scored_responses_are_taken_if_they_have_full_marks(tmp_path):

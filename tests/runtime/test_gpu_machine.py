@@ -98,7 +98,17 @@ def test_a_broken_flash_attn_is_reported_and_looks_absent_to_vllm(tmp_path, monk
 
 
 def test_the_gpu_check_fails_here_and_needs_no_optional_package(tmp_path):
-    absent = ["vllm", "datasets", "Levenshtein", "rapidfuzz", "openai", "trl", "wandb"]
+    absent = [
+        "vllm",
+        "datasets",
+        "Levenshtein",
+        "rapidfuzz",
+        "openai",
+        "trl",
+        "wandb",
+        "math_verify",
+        "python_calamine",
+    ]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     env = environment(PYTHONPATH=f"{tmp_path}:{PYTHONPATH}", HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
     make = ["make", "--silent", "test-gpu", f"PYTHON={sys.executable}"]

@@ -7,6 +7,7 @@ import torch
 from support import read_lines, small_config, write_lines
 
 from pj.balance import micro_batches
+from pj.config import Config
 from pj.data.cases import Case
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
@@ -79,3 +80,11 @@ def test_sft_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_
         assert set(scores.values()) < {1, 5, 9}
         outcomes[scores["Good."] > scores["Bad."]] += 1
     assert outcomes["direct"] == 50 and min(outcomes[True], outcomes[False]) > 80
+
+
+def test_for_the_pair_reward_it_teaches_two_scores(models, cases_file, tmp_path, monkeypatch):
+    targets, encoder = [], PromptEncoder(models("qwen3"), {})
+    monkeypatch.setattr(encoder, "completion", lambda text: targets.append(text) or [1, 2])
+    config = Config(warmup_data=str(cases_file), warmup_steps=1, warmup_batch_size=4, reward="pair")
+    run_sft(StoredWeights(models("qwen3")), tmp_path / "out", encoder, config)
+    assert [text.count("<answer>") for text in targets] == [2] * 4

@@ -19,10 +19,12 @@ from support import (
     assert_same_run,
     checksum,
     launch,
+    noise,
     read_lines,
     small_config,
     stored_tensors,
     without_timings,
+    write_cases,
     write_config,
     write_lines,
 )
@@ -394,3 +396,17 @@ def test_wandb_offline(models, cases_file, tmp_path, request):
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     [line] = read_lines(tmp_path / "metrics.jsonl")
     assert b"grad_norm" in record.read_bytes() and repr(line["grad_norm"]).encode() in record.read_bytes()
+
+
+def test_a_replaced_image_refuses_the_resume(models, tmp_path):
+    data = write_cases(tmp_path)
+    train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
+    noise(64, 96, seed=99).save(tmp_path / "0-0.png")
+    with pytest.raises(UserError, match="training images have changed"):
+        train.train(small_config(models("qwen3"), data, tmp_path / "run"))
+
+
+def test_a_metric_that_is_not_finite_is_logged_as_null(models, cases_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "clip_and_step", lambda _: float("nan"))
+    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1))
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["grad_norm"] is None

@@ -1,0 +1,89 @@
+"""Numbers and expressions in prose: find them, and tell whether two are equal."""
+
+import math
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+ONES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
+TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+WORTH = {word: n for n, word in enumerate(f"{ONES} eighteen nineteen".split())}
+WORTH |= {word: 20 + 10 * n for n, word in enumerate(TENS.split())}
+UNDER_100 = rf"(?:(?:{TENS.replace(' ', '|')})[- ](?:{'|'.join(ONES.split()[1:10])})|{'|'.join(WORTH)})\b"
+UNDER_1000 = rf"(?:(?:{UNDER_100}|a) hundred\b(?:(?: and)? {UNDER_100})?|{UNDER_100})"
+SPELLED = re.compile(rf"\b(?:(?:{UNDER_1000}|a) thousand\b(?:(?: and)? {UNDER_1000})?|{UNDER_1000})")
+PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
+UNITS = {"mm", "cm", "km", "m", "mg", "kg", "g", "ml", "l", "thousand", "million", "billion"}
+WORD = re.compile(r"(?<![\\a-z])([a-z]{2,}|a(?= [a-z]{2})|(?<=\d )[mgls]\b|(?<=\d)[mgls]\b)(?: *\^\{?[23]\}?|[²³])?")
+REWRITES = [  # to the LaTeX that math-verify reads, without what only decorates it
+    (r"\\(?:text|math|operatorname)\w*\{([^{}]*)\}", r" \1 "),
+    (r"\^\{?\\circ\}?|\\(?:left|right|displaystyle|[()\[\],;! ])|\\(?=[%$])|\*\*|[$°~]", ""),
+    (r"(?<=\d)(?:,|\{,\})(?=\d{3}\b)", ""),
+    (r"(?:√|(?<!\\)sqrt)(?:\(([^()]*)\)|([\d.]*\d))", r"\\sqrt{\1\2}"),
+    (r"π|(?<![\\a-z])pi\b", r"\\pi "),
+    (r"(?<=\d) percent\b", "%"),
+    ("\u2212", "-"),
+]
+
+
+class Value(NamedTuple):
+    latex: str
+    words: list[str]  # those that follow it, up to the next value: its unit, or what it counts
+
+    @property
+    def unit(self) -> str | None:
+        return self.words[0] if self.words and self.words[0] in UNITS else None
+
+
+def with_digits(text: str) -> str:
+    """For lower-case text: "twenty-one" is 21, and "two thirds" 2/3."""
+    text = re.sub(r"\b(the|this|that|each|which|any|no)( \w+)? one\b", r"\1\2 it", text)  # not the number
+    text = SPELLED.sub(lambda match: str(_spelled_out(match[0])), text)
+    return re.sub(rf"\b(\d+)[- ]({'|'.join(PARTS)})s?\b", lambda match: f"{match[1]}/{PARTS[match[2]]}", text)
+
+
+def _spelled_out(words: str) -> int:
+    total = 0
+    for word in re.split("[- ]", words):
+        if word == "hundred":
+            total += (total % 1000 or 1) * 100 - total % 1000
+        else:
+            total = (total or 1) * 1000 if word == "thousand" else total + WORTH.get(word, 0)
+    return total
+
+
+def values_in(text: str) -> list[Value]:
+    """Whatever stands between words is one value, so a ratio, a point or a sum is never taken for a number in it."""
+    text = with_digits(text.casefold())
+    for pattern, replacement in REWRITES:
+        text = re.sub(pattern, replacement, text)
+    values: list[Value] = []
+    for i, piece in enumerate(WORD.split(text)):  # other pieces and words alternate
+        if i % 2 and values:
+            values[-1].words.append(piece)
+        elif re.search(r"\d|\\pi", piece):
+            values.append(Value(_trimmed(piece), []))
+    return values
+
+
+def _trimmed(piece: str) -> str:
+    """Without the sentence's punctuation, and brackets that open or close elsewhere."""
+    piece = re.sub(r"""^(?:[\s,;:*"')\]]|\.(?!\d)|- )+|[\s.,;:!?*"'(\[-]+$""", "", piece)
+    opened, closed = (sum(map(piece.count, brackets)) for brackets in ("([", ")]"))
+    return piece.lstrip("(") if opened > closed else piece.rstrip(")") if closed > opened else piece
+
+
+def are_equal(given: Value, truth: Value) -> bool | None:
+    """None if either can't be read."""
+    if given.unit and truth.unit and given.unit != truth.unit:
+        return False
+    one, other = (re.sub(r" (?=\D)|(?<=\D) ", "", value.latex) for value in (given, truth))
+    if one.rstrip("%") == other.rstrip("%") or (":" in one and ":" in other):  # 2:30 may be a time, and not 1:15
+        return one.rstrip("%") == other.rstrip("%")
+    with suppress(ValueError):
+        return math.isclose(float(one), float(other), rel_tol=1e-6)
+    # Here, since sympy takes a second to import, and most answers are plain.
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    parsed = [parse(f"${value.latex}$", [LatexExtractionConfig()], "no_fallback") for value in (truth, given)]
+    return verify(*parsed) if all(parsed) else None

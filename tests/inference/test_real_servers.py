@@ -1,0 +1,133 @@
+"""Errors and replies in the shapes that public reports show for commercial servers."""
+
+import base64
+import io
+import json
+
+import pytest
+from PIL import ExifTags, Image
+from scripted import Raw, completion, refusal, serving, verdict, write_patches
+from support import evaluated, noise, read_lines, run_script
+
+import sample
+from pj import Judge, UserError
+from pj.data.images import ImageSpool
+
+STANDARD = {"model", "messages", "temperature", "top_p", "seed", "max_tokens"}
+
+
+def judged(script, count=1, **options):
+    with serving(script) as (endpoint, log):
+        cases = [{"question": f"Q{i}", "responses": ["a"]} for i in range(count)]
+        return list(Judge("j", endpoint=endpoint, concurrency=1, **options).judge(cases, temperature=1)), log
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda names: Raw(400, [{"error": {"message": "\n".join(f'Unknown name "{name}"' for name in names)}}]),
+        lambda names: Raw(422, {"message": {"detail": [{"loc": ["body", name]} for name in names]}}),
+        lambda names: Raw(400, "Bad request"),
+        lambda names: Raw(200, {"error": {"code": 400, "message": "Provider returned an error"}}),
+    ],
+)
+def test_unknown_fields_are_dropped_whatever_the_errors_shape(error, capsys):
+    verdicts, log = judged(lambda asked: error(extra) if (extra := asked.body.keys() - STANDARD) else verdict(5), 3)
+    assert [own.scores for own in verdicts] == [[5]] * 3 and log[-1].body.keys() == STANDARD
+    assert [asked.question for asked in log[-3:]] == ["Q0", "Q1", "Q2"]
+    assert capsys.readouterr().err.count("`top_k`") == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        refusal(429, "Request too large for j on tokens per min (TPM): Limit 5000, Requested 32800."),
+        refusal(429, "Exceeded tokens per minute: Limit 5000 Requested 32800"),
+        refusal(402, "This needs more credits, or fewer max_tokens. You can only afford 5000."),
+    ],
+)
+def test_a_limit_over_the_budget_is_lowered_once(error, capsys):
+    replies = {"Q0": verdict(5), "Q1": completion("On and on", "length")}
+    (whole, cut), log = judged(lambda asked: error if asked.body["max_tokens"] > 5000 else replies[asked.question], 2)
+    assert [asked.body["max_tokens"] for asked in log] == [32768, 16384, 8192, 4096, 4096]
+    assert whole.scores == [5] and "cut off at the 4,096" in cut.error
+    assert capsys.readouterr().err.count("lowered to 4,096") == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        refusal(429, "Rate limit on tokens per min (TPM): Limit 5000, Used 4900, Requested 200.", Retry_After_Ms=1),
+        Raw(200, {"error": {"message": "upstream timed out"}}, {"Retry-After-Ms": "1"}),
+    ],
+)
+def test_a_passing_failure_is_retried_unchanged(error):
+    replies = iter([error, verdict(5)])
+    [result], log = judged(lambda asked: next(replies))
+    assert result.scores == [5] and log[0].body == log[1].body
+
+
+@pytest.mark.parametrize("error", [Raw(429, {"error": {"code": "insufficient_quota"}}), refusal(402, "Pay up")])
+def test_no_credit_stops_at_once(error):
+    with serving(lambda asked: error) as (endpoint, log), pytest.raises(UserError, match="out of credit"):
+        list(
+            Judge("j", endpoint=endpoint, concurrency=1).judge([{"question": i, "responses": ["a"]} for i in range(9)])
+        )
+    assert len(log) == 1
+
+
+@pytest.mark.parametrize("ending", ["abort", "error", "content_filter", "RECITATION"])
+def test_a_reply_that_was_broken_off_is_not_kept(ending, tmp_path):
+    replies = iter([completion(verdict(2), ending), verdict(5)])
+    with serving(lambda asked: next(replies)) as (endpoint, _):
+        with pytest.raises(UserError, match="broke off"):
+            Judge("j", endpoint=endpoint, replies=tmp_path).score("Q", "a")
+        assert Judge("j", endpoint=endpoint, replies=tmp_path).score("Q", "a").scores == [5]
+
+
+@pytest.mark.parametrize(
+    ("content", "scores"),
+    [
+        ([{"type": "text", "text": "<answer>"}, {"type": "text", "text": "7</answer>"}], [7]),
+        ([{"thinking": [{"text": "<answer>2</answer>?"}]}, {"type": "text", "text": "<answer>7</answer>"}], [7]),
+        ("<think>Hm</think><answer><|begin_of_box|>7<|end_of_box|></answer>", [7]),
+        ("◁think▷<answer>2</answer>?◁/think▷<answer>7</answer>", [7]),
+        ("[THINK]<answer>2</answer>?[/THINK]I can't say.", None),
+        ("◁think▷<answer>2</answer>", None),
+    ],
+)
+def test_other_shapes_of_content(content, scores):
+    assert judged(lambda asked: completion(content))[0][0].scores == scores
+
+
+def test_a_photo_is_sent_as_it_is_unless_it_must_be_turned(tmp_path):
+    photo = noise(1400, 1000)
+    photo.save(upright := tmp_path / "a.jpg")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    photo.save(turned := tmp_path / "b.jpg", exif=exif)
+    with serving(lambda asked: verdict(5)) as (endpoint, log):
+        Judge("j", endpoint=endpoint).score("Q", "a", [upright, ImageSpool().put(upright.read_bytes()), turned])
+    urls = [part["image_url"]["url"] for part in log[0].body["messages"][1]["content"][:3]]
+    *untouched, other = (base64.b64decode(url.removeprefix("data:image/jpeg;base64,")) for url in urls)
+    assert untouched == [upright.read_bytes()] * 2
+    assert Image.open(io.BytesIO(other)).size == (1000, 1400) and len(other) < 3_500_000
+
+
+def test_replies_that_are_all_in_another_format_are_an_error_and_are_kept(tmp_path, capsys):
+    with serving(lambda asked: json.dumps({"score": 6})) as (endpoint, _):
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path)]
+        for run in (
+            lambda: run_script(sample, *flags, "--out", tmp_path / "v.jsonl"),
+            lambda: evaluated(tmp_path, *flags),
+        ):
+            with pytest.raises(SystemExit, match="2"):
+                run()
+            error = capsys.readouterr().err.partition("error: ")[2]
+            assert '{"score": 6}' in error and "<answer>N</answer>" in error
+    assert len(read_lines(tmp_path / "v.jsonl")) == 6 and (tmp_path / "out/results.json").exists()
+
+
+def test_a_server_that_fails_every_call_is_named(tmp_path, capsys):
+    with serving(lambda asked: refusal(500, "broken")) as (endpoint, _), pytest.raises(SystemExit, match="2"):
+        run_script(sample, "--ckpt", "j", "--endpoint", endpoint, "--retries", 0, "--data", write_patches(tmp_path))
+    assert f"the server at {endpoint} failed 6 calls" in capsys.readouterr().err
