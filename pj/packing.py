@@ -17,6 +17,7 @@ from einops import rearrange
 from torch import Tensor
 
 from pj.data.cases import Case
+from pj.models.delta_net import Scan
 from pj.models.families import Pixels, concat_pixels
 from pj.models.layers import flash_attention
 from pj.models.prompt import Prompt
@@ -63,7 +64,7 @@ class Segments:
         ]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Every layer of the language model calls this in place of its own attention. Returns [1, T, heads, d]."""
+        """The language model's layers call this in place of their own attention. Returns [1, T, heads, d]."""
         q, k, v = (rearrange(x, "1 heads T d -> T heads d") for x in (q, k, v))
         k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
         if q.is_cuda and q.dtype != torch.float32:  # varlen FlashAttention: the same result as the code below it
@@ -71,6 +72,16 @@ class Segments:
             return flash_attention(q, k, v, layout, scale, causal=True)[None]
         segments = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
         return torch.cat([_attend_causally(*segment, scale) for segment in segments], dim=1)
+
+    def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        """A recurrent layer (few models have any) keeps a state in place of keys. A sample starts from its prompt's."""
+        outputs, after_prompt = [], None
+        for part, keys in zip(inputs.split(self.query_lengths, dim=1), self.key_lengths, strict=True):  # [1, length, C]
+            is_prompt = part.shape[1] == keys
+            output, state = scan(part, None if is_prompt else after_prompt)
+            after_prompt = state if is_prompt else after_prompt
+            outputs.append(output)
+        return torch.cat(outputs, dim=1)
 
 
 def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -91,7 +102,7 @@ class Batch:
     """T tokens go into the model, and it predicts N response tokens. Prompt tokens carry no loss."""
 
     tokens: Tensor  # [T]
-    positions: Tensor  # [axes, T]: Qwen has three axes (time, row, column), other models one
+    positions: Tensor  # [axes, T]: one axis, or for some models three (time, row, column)
     segments: Segments
     pixels: Pixels  # the vision tower's inputs, for all images
     features: list[Tensor]  # in place of the pixels, if the tower is frozen and has already encoded them

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from pj.models import lora
+from pj.models.delta_net import Recur
 from pj.models.families import Pixels, concat_pixels, family_of
 from pj.models.features import FeatureCache
 from pj.models.layers import Attend, empty_model
@@ -19,7 +20,7 @@ from pj.models.prompt import Prompt
 from pj.packing import Batch
 from pj.runtime import devices
 
-HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with Qwen's vocabulary
+HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with a vocabulary of 150,000
 
 
 class Logprobs(NamedTuple):
@@ -44,7 +45,7 @@ class Policy(nn.Module):
         devices.trim_heap()
         # A trained tower runs even without images, since under FSDP all ranks must go through the same layers.
         features = batch.features if self.frozen_tower and not batch.pixels else encode_images(self.model, batch.pixels)
-        hidden = hidden_states(self.model, batch, features, batch.segments.attend)  # [T, D]
+        hidden = hidden_states(self.model, batch, features, batch.segments.attend, batch.segments.recur)  # [T, D]
         hidden = hidden.index_select(0, batch.logit_index)  # [N, D]
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
         # Each chunk's logits are dropped at once, and computed again in the backward pass.
@@ -75,16 +76,16 @@ class Policy(nn.Module):
 
 
 def encode_images(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
-    """The vision tower's [image tokens, D] features: the input embeddings, then Qwen3-VL's DeepStack levels.
+    """The vision tower's [image tokens, D] features: the input embeddings, then any for the first layers.
 
     Without images it runs on a dummy image, and returns none of its tokens.
     """
-    family = family_of(model.config)  # what differs between Qwen and SmolVLM
+    family = family_of(model.config)  # all that differs between models
     features = family.encode_images(model, pixels or concat_pixels([family.dummy_image()]))
     return features if pixels else [level[:0] for level in features]
 
 
-def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], attend: Attend) -> Tensor:
+def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], attend: Attend, recur: Recur) -> Tensor:
     """[T, D] from the language model's last layer."""
     family, text_model = family_of(model.config), model.get_decoder()
     embeddings = text_model.embed_tokens(batch.tokens)
@@ -96,6 +97,7 @@ def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], 
         position_ids=family.position_ids(batch.positions[:, None]),
         use_cache=False,
         attend=attend,
+        recur=recur,
         **family.layer_inputs(features[1:], is_image[None]),
     ).last_hidden_state.squeeze(0)
 

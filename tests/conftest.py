@@ -20,11 +20,16 @@ LONGEST = [
     "test_faults",
     "test_training",
     "test_exactness",
+    "test_families",
     "test_scale",
     "test_gpu_machine",
     "test_lora",
     "test_building",
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", help="a model's folder, for tests/models/test_families.py to check in place of ours")
 
 
 def pytest_configure(config):

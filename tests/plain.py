@@ -7,17 +7,22 @@ import copy
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from pj.data.cases import SYSTEM_MESSAGES
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def load(folder, dtype=torch.float32):
-    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype), AutoProcessor.from_pretrained(folder)
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+    return model, AutoProcessor.from_pretrained(folder)
 
 
 def in_tower(name):
-    return "vis" in name or "connector" in name
+    return any(word in name for word in ("vis", "connector", "projector", "image_newline"))
 
 
 def scaled(model, factor, but_the_tower=False):
@@ -35,9 +40,11 @@ def encode(processor, case):
     content = [{"type": "image"}] * len(case.images) + [
         {"type": "text", "text": f"\n\n{text}" if case.images else text}
     ]
+    content = content if hasattr(processor, "image_processor") else text
     messages = [{"role": "system", "content": SYSTEM_MESSAGES["rank"]}, {"role": "user", "content": content}]
-    prompt = processor.apply_chat_template(messages, add_generation_prompt=True).removesuffix("<think>\n") + "<think>\n"
-    return processor(text=[prompt], images=[Image.open(path) for path in case.images] or None, return_tensors="pt")
+    prompt = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    images = {"images": [Image.open(path) for path in case.images]} if case.images else {}
+    return processor(text=[prompt.removesuffix("<think>\n") + "<think>\n"], **images, return_tensors="pt")
 
 
 def logprobs(model, inputs, tokens, temperature=1.0):
@@ -45,7 +52,7 @@ def logprobs(model, inputs, tokens, temperature=1.0):
 
 
 def distributions(model, inputs, tokens, temperature):
-    inputs = {key: value.to(model.device) for key, value in inputs.items()}
+    inputs = {key: torch.as_tensor(value).to(model.device) for key, value in inputs.items()}
     zeros = torch.zeros(1, len(tokens), dtype=torch.long, device=model.device)
     true_ids = torch.cat([inputs["input_ids"], zeros.new_tensor([tokens])], dim=1)
     for key, tail in [("input_ids", zeros), ("attention_mask", zeros + 1), ("mm_token_type_ids", zeros)]:

@@ -9,6 +9,7 @@ import random
 import shutil
 
 import peft
+import plain
 import pyarrow.parquet
 import pytest
 import torch
@@ -17,10 +18,17 @@ from support import shared, write_ppjd
 from tokenizers import AddedToken
 from transformers import (
     AutoConfig,
-    AutoModelForImageTextToText,
+    CLIPImageProcessor,
     GenerationConfig,
+    GotOcr2ImageProcessor,
     Idefics3ImageProcessor,
     Idefics3Processor,
+    InternVLProcessor,
+    InternVLVideoProcessor,
+    LlavaOnevisionImageProcessor,
+    LlavaOnevisionProcessor,
+    LlavaOnevisionVideoProcessor,
+    LlavaProcessor,
     Qwen2_5_VLProcessor,
     Qwen2VLImageProcessor,
     Qwen2VLVideoProcessor,
@@ -31,12 +39,15 @@ from transformers import (
 from pj.config import Config
 from pj.data.cases import SYSTEM_MESSAGES
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
+from pj.models.families import TEXT_MODELS
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.training.sft import run_sft
 
 FAMILIES = ["qwen3", "qwen2.5", "smolvlm"]
 REAL = [f"{family}-real" for family in FAMILIES]
+TEXT_ONLY = [f"text-{kind}" for kind in TEXT_MODELS]
+ALL = [*FAMILIES, "qwen3.5", "internvl", "llava-onevision", *TEXT_ONLY]
 
 TEXT = {
     "num_hidden_layers": 2,
@@ -50,10 +61,33 @@ TEXT = {
 VISION = {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.1}
 QWEN_VISION = {**VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
 MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5]}
+DELTA_NET = {
+    **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "rope_parameters": {**MROPE, "mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5},
+}
+TILED_VISION = {**VISION, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+GRIDS = [[32, 32], [32, 64], [64, 32], [64, 64]]
 
 
 def config_for(family, vocab_size, token):
     text = {**TEXT, "vocab_size": vocab_size, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    if family.startswith("text-"):
+        extras = {"text-qwen3_5_text": DELTA_NET, "text-mistral": {"sliding_window": None}}.get(family, {})
+        return AutoConfig.for_model(family.removeprefix("text-"), **text | extras)
+    if family == "internvl":
+        parts = {"text_config": text | {"model_type": "qwen2"}, "vision_config": TILED_VISION | {"use_qk_norm": True}}
+        options = {"image_token_id": token("<IMG_CONTEXT>"), "image_seq_length": 4, "tie_word_embeddings": False}
+        return AutoConfig.for_model("internvl", **parts, **options)
+    if family in ("llava-onevision", "llava"):  # the second stands for a model that only vLLM knows
+        vision = TILED_VISION | {"model_type": "siglip_vision_model", "vision_use_head": False}
+        parts = {"text_config": text | {"model_type": "qwen2"}, "image_token_index": token("<image>")}
+        if family == "llava":
+            return AutoConfig.for_model(
+                "llava", vision_config=TILED_VISION | {"model_type": "clip_vision_model"}, **parts
+            )
+        options = {"image_grid_pinpoints": GRIDS, "video_token_index": token("<video>")}
+        return AutoConfig.for_model("llava_onevision", vision_config=vision, **parts, **options)
     if family == "smolvlm":
         vision = {**VISION, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64, "patch_size": 16}
         text |= {"model_type": "llama", "max_position_embeddings": 8192}
@@ -61,6 +95,12 @@ def config_for(family, vocab_size, token):
         return AutoConfig.for_model("idefics3", text_config=text, vision_config=vision, **options)
     ids = {f"{name}_token_id": token(f"<|{name}_pad|>") for name in ("image", "video")}
     ids |= {f"vision_{end}_token_id": token(f"<|vision_{end}|>") for end in ("start", "end")}
+    if family == "qwen3.5":
+        parts = {
+            "text_config": text | DELTA_NET | {"tie_word_embeddings": True},
+            "vision_config": QWEN_VISION | {"num_position_embeddings": 16},
+        }
+        return AutoConfig.for_model("qwen3_5", **parts, tie_word_embeddings=True, **ids)
     if family == "qwen3":  # tied, as the 4B is
         text |= {"rope_parameters": {**MROPE, "mrope_interleaved": True}, "tie_word_embeddings": True}
         vision = {**QWEN_VISION, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
@@ -83,17 +123,65 @@ def qwen3_4b_config(token):
     return config
 
 
+def qwen35_4b_config(token):
+    """Not shrunk: the sizes of Qwen/Qwen3.5-4B."""
+    config = config_for("qwen3.5", 248320, token)
+    text = {"num_hidden_layers": 32, "hidden_size": 2560, "intermediate_size": 9216, "num_attention_heads": 16}
+    text |= {
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+    text |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8, "max_position_embeddings": 262144}
+    config.text_config.update(text | {"num_key_value_heads": 4, "head_dim": 256, "initializer_range": 0.02})
+    config.text_config.rope_parameters |= {
+        "rope_theta": 1e7,
+        "mrope_section": [11, 11, 10],
+        "partial_rotary_factor": 0.25,
+    }
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2560}
+    config.vision_config.update(vision | {"num_position_embeddings": 2304, "initializer_range": 0.02})
+    return config
+
+
+def template_with(placeholder):
+    return CHAT_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", placeholder)
+
+
 def own_processor(family):
-    tokenizer = make_tokenizer(SYSTEM_MESSAGES.values())
+    tokenizer, tile = make_tokenizer(SYSTEM_MESSAGES.values()), {"height": 32, "width": 32}
+    if family.startswith("text-"):  # as in real ones, a content that isn't a string is an error
+        tokenizer.chat_template = CHAT_TEMPLATE.replace(
+            "{{ message.role }}", "{{ message.role + message.content[:0] }}"
+        )
+        return tokenizer
+    if family == "internvl":
+        names = {"start_image": "<img>", "end_image": "</img>", "context_image": "<IMG_CONTEXT>", "video": "<video>"}
+        tokenizer.add_tokens([AddedToken(token, special=True) for token in names.values()])
+        tokenizer._set_model_specific_special_tokens({f"{name}_token": token for name, token in names.items()})
+        images, videos = GotOcr2ImageProcessor(size=tile, max_patches=4), InternVLVideoProcessor(size=tile)
+        return InternVLProcessor(images, tokenizer, videos, 4, template_with("<IMG_CONTEXT>"))
+    if family in ("llava-onevision", "llava"):
+        tokenizer.add_tokens([AddedToken(token, special=True) for token in ("<image>", "<video>")])
+        if family == "llava":
+            images = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=tile)
+            return LlavaProcessor(
+                images, tokenizer, 8, "default", template_with("<image>"), num_additional_image_tokens=1
+            )
+        images, videos = (
+            LlavaOnevisionImageProcessor(size=tile, image_grid_pinpoints=GRIDS),
+            LlavaOnevisionVideoProcessor(size=tile),
+        )
+        return LlavaOnevisionProcessor(images, tokenizer, videos, 16, "full", template_with("<image>"))
     if family == "smolvlm":
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         markup = ["<fake_token_around_image>", "<image>", "<global-img>", *tiles]
         tokenizer.add_tokens([AddedToken(token, special=True) for token in markup])
         images = Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
-        template = CHAT_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
-        return Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
+        return Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template_with("<image>"))
     size = {"shortest_edge": 32 * 32, "longest_edge": 4096 * 4096}
-    if family == "qwen3":
+    if family in ("qwen3", "qwen3.5"):
         images = Qwen2VLImageProcessor(patch_size=16, size=size)
         return Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE)
     images = Qwen2VLImageProcessor(patch_size=14, size=size)
@@ -129,19 +217,26 @@ def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
     else:
         processor = own_processor(family)
         processor.save_pretrained(folder)
-        config = config_for(family, len(processor.tokenizer), processor.tokenizer.convert_tokens_to_ids)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        config = config_for(family, len(tokenizer), tokenizer.convert_tokens_to_ids)
         # Many stop tokens, so that random samples end at different lengths; and defaults that must never apply.
-        stops = [processor.tokenizer.eos_token_id, *range(140, 180)]
+        stops = [tokenizer.eos_token_id, *range(140, 180)]
         generation = GenerationConfig(eos_token_id=stops, do_sample=True, temperature=1e-6, repetition_penalty=5.0)
-    config.text_config.update(text_sizes)
+    config.get_text_config().update(text_sizes)
     if not tied:
         config.tie_word_embeddings = config.text_config.tie_word_embeddings = False
-    config.vision_config.update(vision_sizes or {})
-    if family != "smolvlm":
+    if vision_sizes:
+        config.vision_config.update(vision_sizes)
+    if family.startswith("qwen"):
         config.vision_config.out_hidden_size = config.text_config.hidden_size
     with torch.random.fork_rng(devices=[]):  # a test must draw the same numbers whether or not it is the one to build
         torch.default_generator.manual_seed(0)
-        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+        model = plain.auto_class(config).from_config(config, dtype=torch.float32)
+        for key, parameter in model.named_parameters() if name not in FAMILIES + REAL else ():
+            if key.endswith("A_log"):  # a slow decay, or the state would hardly matter
+                parameter.data -= 5
+            elif parameter.dim() == 1:  # a norm whose weights are all 0 or 1 would hide a mistake
+                parameter.data += 0.1 * torch.randn_like(parameter)
     model.generation_config = generation
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
 
@@ -150,7 +245,7 @@ def write_adapter(model, folder, spread=0.03, **options):
     """A LoRA adapter made by peft, in which all that it trains has moved."""
     torch.manual_seed(1)
     settings = peft.LoraConfig(r=2, lora_alpha=6, **options)
-    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32), settings)
+    adapted = peft.get_peft_model(plain.load(model)[0], settings)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += spread * torch.randn_like(parameter)

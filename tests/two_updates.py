@@ -51,7 +51,7 @@ def record(folder, data, example=None, **changes):
         assert tied == policy.model.config.tie_word_embeddings
         named = dict(policy.model.named_parameters())
         weights = {name: p.detach().full_tensor().clone() for name, p in named.items()}
-        gradients = {name: p.grad.full_tensor().clone() for name, p in named.items() if p.requires_grad}
+        gradients = {name: p.grad.full_tensor().clone() for name, p in named.items() if p.grad is not None}
         recorded.append({"weights": weights, "gradients": gradients})
         return original(optimizer)
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import math
 import os
 import re
 import stat
@@ -44,6 +45,13 @@ def load_image(source: ImageSource) -> Image.Image:
         return source.make()
     with _opened(source) as image:
         return _upright_rgb(image)
+
+
+def scaled_down(image: Image.Image, max_pixels: int | None) -> Image.Image:
+    """The image itself, if it is within the limit."""
+    if not max_pixels or (scale := math.sqrt(max_pixels / (image.width * image.height))) >= 1:
+        return image
+    return image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.BICUBIC)
 
 
 def plain_jpeg(source: ImageSource) -> bytes | None:

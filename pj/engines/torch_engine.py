@@ -10,7 +10,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from pj.engines import CPU_CACHE_BYTES, Job, Sampling
-from pj.models.layers import empty_model, engine_weights
+from pj.models.delta_net import Scan, State
+from pj.models.layers import attention_layers, empty_model, engine_weights, recurrent_layers
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import Group, pack
@@ -25,13 +26,15 @@ MAX_JOBS = 128  # streamed jobs whose pixels are in memory at once
 
 
 class Cache:
-    """The KV cache, one row per unfinished sample. Prompts are right-aligned, so all rows grow at one column."""
+    """Keys, values and recurrent states, a row per unfinished sample. Prompts are right-aligned."""
 
-    def __init__(self, shape: tuple[int, int, int], prompt_lengths: list[int], max_new_tokens: int) -> None:
+    def __init__(self, shape: tuple[list[int], int, int], prompt_lengths: list[int], max_new_tokens: int) -> None:
         layers, heads, head_dim = shape
+        self.slot = {layer: i for i, layer in enumerate(layers)}  # only attention layers have keys
+        self.states: dict[int, State] = {}  # by recurrent layer
         device, self.end = devices.device(), max(prompt_lengths)
         columns = self.end + max_new_tokens
-        size = (layers, 2, len(prompt_lengths), heads, columns, head_dim)
+        size = (len(layers), 2, len(prompt_lengths), heads, columns, head_dim)
         self.store = torch.empty(size, dtype=devices.compute_dtype(), device=device)
         self.store[..., : self.end, :] = 0  # masked columns must still be finite
         starts = self.end - torch.tensor(prompt_lengths, device=device)
@@ -39,12 +42,23 @@ class Cache:
 
     def write_prompt(self, layer: int, rows: slice, keys_and_values: Tensor) -> None:
         """[2, 1, kv heads, prompt length, d], copied into each of the prompt's rows."""
-        self.store[layer, :, rows, :, self.end - keys_and_values.shape[3] : self.end] = keys_and_values
+        self.store[self.slot[layer], :, rows, :, self.end - keys_and_values.shape[3] : self.end] = keys_and_values
+
+    def write_state(self, layer: int, rows: slice, state: State) -> None:
+        """A prompt's last state, copied into each of its rows."""
+        if layer not in self.states:
+            self.states[layer] = tuple(part.new_empty(len(self.visible), *part.shape[1:]) for part in state)
+        for stored, part in zip(self.states[layer], state, strict=True):
+            stored[rows] = part
+
+    def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        output, self.states[layer] = scan(inputs, self.states[layer])
+        return output
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """One new token per row, stored in the last column."""
         rows, kv_heads = k.shape[:2]
-        keys, values = self.store[layer, :, :rows, :, : self.end]
+        keys, values = self.store[self.slot[layer], :, :rows, :, : self.end]
         keys[:, :, -1:], values[:, :, -1:] = k, v
         # GQA: the query heads that share a KV head are treated as several queries of that head.
         q = rearrange(q, "rows (kv_heads shared) 1 d -> rows kv_heads shared d", kv_heads=kv_heads)
@@ -62,6 +76,8 @@ class Cache:
                 kept[row] = next(movers)
                 self.store[:, :, row, :, : self.end] = self.store[:, :, kept[row], :, : self.end]
                 self.visible[row] = self.visible[kept[row]]
+        for layer, state in self.states.items():
+            self.states[layer] = tuple(part[kept] for part in state)
         return kept
 
 
@@ -85,13 +101,15 @@ class TorchEngine:
     ) -> None:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
         self.encoder, self.logprob_temperature = encoder, logprob_temperature
-        text, itemsize = self.model.config.text_config, devices.compute_dtype().itemsize
-        head_dim = self.model.get_decoder().layers[0].self_attn.head_dim
-        self.cache_shape = (text.num_hidden_layers, text.num_key_value_heads, head_dim)
+        attention, itemsize = attention_layers(self.model), devices.compute_dtype().itemsize
+        kv_heads, head_dim = self.model.config.get_text_config().num_key_value_heads, attention[0].head_dim
+        self.cache_shape = ([layer.layer_idx for layer in attention], kv_heads, head_dim)
         cache_bytes = CPU_CACHE_BYTES
         if torch.cuda.is_available():
             cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
-        self.cache_tokens = cache_bytes // (2 * torch.Size(self.cache_shape).numel() * itemsize)
+        token_bytes = 2 * len(attention) * kv_heads * head_dim * itemsize
+        self.cache_tokens = cache_bytes // token_bytes
+        self.state_tokens = sum(layer.state_bytes for layer in recurrent_layers(self.model)) // token_bytes  # per row
         self.sync(engine_weights(weights))
 
     @devices.timed("sync")
@@ -115,7 +133,9 @@ class TorchEngine:
             longest = max(len(job.prompt.tokens) + len(job.sample.tokens) for job in waiting) + steps
             shared = groupby(waiting, lambda job: id(job.sample if job.sample.tokens else job.prompt))
             groups = [list(group) for _, group in shared]  # each has one prefill
-            for part in _batches(list(map(len, groups)), min(MAX_ROWS, self.cache_tokens // longest)):
+            for part in _batches(
+                list(map(len, groups)), min(MAX_ROWS, self.cache_tokens // (longest + self.state_tokens))
+            ):
                 yield from self._decode_chunk(groups[part], steps)
             decoded += steps
 
@@ -157,7 +177,9 @@ class TorchEngine:
                 active, tokens = active[kept], tokens[kept]
             cache.end += 1
             position_ids = self.encoder.family.position_ids((positions[active] + step).expand(axes, -1)[..., None])
-            output = text_model(tokens[:, None], position_ids=position_ids, use_cache=False, attend=cache.attend)
+            output = text_model(
+                tokens[:, None], position_ids=position_ids, use_cache=False, attend=cache.attend, recur=cache.recur
+            )
             hidden = output.last_hidden_state[:, 0]
 
     def _prefill(self, groups: list[Group], cache: Cache) -> Tensor:
@@ -177,8 +199,15 @@ class TorchEngine:
                 cache.write_prompt(layer, prompt_rows, keys_and_values)
             return batch.segments.attend(layer, q, k, v, scale)
 
+        def recur_and_store(layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+            outputs, states = zip(*(scan(prompt, None) for prompt in inputs.split(lengths, dim=1)), strict=True)
+            for prompt_rows, state in zip(rows, states, strict=True):
+                cache.write_state(layer, prompt_rows, state)
+            return torch.cat(outputs, dim=1)
+
         features = encode_images(self.model, batch.pixels) if batch.pixels else batch.features
-        return hidden_states(self.model, batch, features, attend_and_store)[torch.tensor(lengths).cumsum(0) - 1]
+        hidden = hidden_states(self.model, batch, features, attend_and_store, recur_and_store)
+        return hidden[torch.tensor(lengths).cumsum(0) - 1]
 
 
 def _engine_copy(weight: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class VllmEngine:
                 for job in islice(jobs, max_in_flight - len(running)):
                     request_id = str(next(self.request_ids))
                     running[request_id] = self.jobs[request_id] = job
-                    prompt = engine_input(job.prompt, job.sample.tokens, self.encoder.family, self.llm.renderer)
+                    prompt = engine_input(job.prompt, job.sample.tokens, self.encoder, self.llm.renderer)
                     self.llm.llm_engine.add_request(request_id, prompt, self._sampling_params(job, pausable))
                 if not running:
                     return

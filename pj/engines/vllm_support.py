@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pj.data.images import digest
 from pj.engines import CPU_CACHE_BYTES
 from pj.models.families import Family
-from pj.models.prompt import Prompt
+from pj.models.prompt import Prompt, PromptEncoder
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
 
@@ -71,7 +71,7 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
     except ValueError as error:  # too little memory, or a setting that it can't meet
         raise UserError(
             f"vLLM did not start: {first_line(error)} "
-            "Change engine_memory, lower max_prompt_tokens and max_response_tokens, or use --engine=torch"
+            "If it lacks memory, change engine_memory, or lower max_prompt_tokens and max_response_tokens"
         ) from None
     devices.shutdown_hooks.callback(llm.llm_engine.engine_core.shutdown)
     return llm
@@ -90,15 +90,15 @@ def drain(llm: LLM) -> None:
         llm.llm_engine.step()
 
 
-def engine_input(prompt: Prompt, sampled: list[int], family: Family, renderer: Any) -> Any:
+def engine_input(prompt: Prompt, sampled: list[int], encoder: PromptEncoder, renderer: Any) -> Any:
     """`sampled` is added after the images are expanded, so that a sampled image token stays an ordinary token."""
-    request = _prompt_input(prompt, family, renderer)
-    if list(request["prompt_token_ids"]) != prompt.tokens:
+    request = _prompt_input(prompt, encoder.family, renderer)
+    if encoder.is_supported and list(request["prompt_token_ids"]) != prompt.tokens:
         raise RuntimeError(
             f"vLLM expanded a prompt to {len(request['prompt_token_ids'])} tokens that differ from the trainer's "
             f"{len(prompt.tokens)}, so its samples can't be trained on. Use --engine=torch for this model"
         )
-    return request | {"prompt_token_ids": prompt.tokens + sampled}
+    return request | {"prompt_token_ids": [*request["prompt_token_ids"], *sampled]}
 
 
 def _prompt_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
@@ -107,7 +107,7 @@ def _prompt_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
         images = {"image": prompt.images} if prompt.images else {}
         return renderer.render_cmpl([{"prompt_token_ids": prompt.unexpanded, "multi_modal_data": images}])[0]
 
-    # To vLLM, each unbroken run of image tokens is an image: a whole one for Qwen, a tile for SmolVLM.
+    # To vLLM, each unbroken run of image tokens is an image: a whole one for most, a tile for SmolVLM.
     runs = [[slot for _, slot in run] for _, run in groupby(enumerate(prompt.image_slots), lambda s: s[1] - s[0])]
     features = torch.cat(prompt.features, dim=-1).split([len(run) for run in runs])  # each [run, kinds * D]
     items = []

@@ -3,13 +3,12 @@
 import base64
 import io
 import json
-import math
 import re
 from typing import Any
 
 from PIL import Image
 
-from pj.data.images import ImageSource, load_image, plain_jpeg
+from pj.data.images import ImageSource, load_image, plain_jpeg, scaled_down
 from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
 
@@ -36,12 +35,8 @@ def request_messages(call: Call, max_pixels: int | None) -> list[Any]:
 
 def _image_part(source: ImageSource, max_pixels: int | None) -> dict[str, Any]:
     """The pixels that a local engine would see, unless a lossless file would be too large to send."""
-    image, kind, content = load_image(source), "jpeg", plain_jpeg(source)
-    if max_pixels and (scale := math.sqrt(max_pixels / (image.width * image.height))) < 1:
-        image, content = (
-            image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.BICUBIC),
-            None,
-        )
+    image = scaled_down(whole := load_image(source), max_pixels)
+    kind, content = "jpeg", plain_jpeg(source) if image is whole else None
     if content is None:
         kind, content = "png", _encoded(image, "PNG", compress_level=3)
     if kind == "png" and len(content) > MAX_PNG_BYTES:

@@ -4,11 +4,13 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from itertools import chain, islice
 from typing import Any
 
 from pj.engines import Engine, Job, Sampling, choose_engine, start_engine
 from pj.inference.calls import Call, Reply, in_our_tags
+from pj.models.families import why_unsupported
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, content_digest, is_quantized, read_model_config, tensor_parallel_sizes
@@ -32,8 +34,10 @@ class LocalModel:
         max_response_tokens: int,
         stop_loops: bool,
     ) -> None:
+        self.needs_vllm = bool(why_unsupported(read_model_config(weights.folder))) or is_quantized(weights.folder)
+        engine = "vllm" if engine == "auto" and self.needs_vllm and find_spec("vllm") else engine
         self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
-        if self.engine_name != "vllm" or weights.adapters or not is_quantized(weights.folder):
+        if not self.needs_vllm or self.engine_name != "vllm" or weights.adapters:  # otherwise vLLM alone reads them
             weights.require_fit(empty_model(weights.folder))
         if tensor_parallel is None:  # the largest size that fits these ranks, up to the training run's
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.distributed() else 1
@@ -124,13 +128,18 @@ class _SharedVllm:
 
     def register(self, model: LocalModel) -> None:
         config = _without_metadata(read_model_config(model.weights.folder).to_dict())
-        images = model.encoder.processor.image_processor.to_json_string()
-        signature = (config, images, model.encoder.stop_tokens)
+        images = model.encoder.processor.image_processor.to_json_string() if model.encoder.sees else None
+        signature = (
+            config,
+            images,
+            model.encoder.stop_tokens,
+            model.needs_vllm and model.identity,
+        )  # we can't sync those
         if self.signature not in (None, signature) or (self.engine and model.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
-                "architecture, image size or length limits. Give both the same --max_pixels, or evaluate each alone "
-                "and compare them with --judgments A/judgments.jsonl B/judgments.jsonl"
+                "architecture, image size or length limits, or only vLLM can load it. Give both the same "
+                "--max_pixels, or evaluate each alone and compare their --out folders with --judgments A B"
             )
         self.signature, self.max_length = signature, max(self.max_length, model.max_length)
         self.tensor_parallel = self.tensor_parallel if self.engine else max(self.tensor_parallel, model.tensor_parallel)

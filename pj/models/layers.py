@@ -1,5 +1,6 @@
-"""Build transformers' model without weights, with a pluggable attention function and three faster layers."""
+"""Build transformers' model without weights, with a pluggable attention and recurrence, and three faster layers."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AttentionInterface, AutoModelForImageTextToText, PreTrainedModel
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
-from pj.models.weights import StoredWeights, read_model_config
+from pj.models.delta_net import DeltaNet
+from pj.models.families import why_unsupported
+from pj.models.weights import StoredWeights, has_tower, read_model_config
 from pj.runtime import devices
+from pj.runtime.errors import UserError
 
 # (layer, queries [B, heads, T, d], keys and values [B, kv heads, T, d], scale) -> [B, T, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -28,12 +32,18 @@ def empty_model(folder: Path) -> PreTrainedModel:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model = AutoModelForImageTextToText.from_config(
-            read_model_config(folder),
-            dtype=torch.float32,
-            attn_implementation={"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED},
+    if reason := why_unsupported(config := read_model_config(folder)):
+        raise UserError(
+            f"{folder} can't be trained, merged with an adapter or run by the torch engine, as {reason}. "
+            "It can judge through vLLM. docs/models.md lists the families, and shows how to add one"
         )
+    kind = AutoModelForImageTextToText if has_tower(config) else AutoModelForCausalLM
+    attention = {"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED} if has_tower(config) else DELEGATED
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        model = kind.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    for module in model.modules():
+        if type(module) is DeltaNet.__base__:
+            module.__class__ = DeltaNet
     use_fast_layers(model)
     for buffer in model.buffers():
         buffer.data = buffer.to(devices.device())
@@ -44,6 +54,15 @@ def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
     """Iterates over the model's parameters, not the files, so a missing weight raises. vLLM would leave it random."""
     weights.require_fit(model := empty_model(weights.folder))
     return ((name, weights.for_engine(name, empty.shape)) for name, empty in model.named_parameters())
+
+
+def attention_layers(model: PreTrainedModel) -> list[Any]:
+    """The language model's. Its other layers, if any, are `recurrent_layers`."""
+    return [layer.self_attn for layer in model.get_decoder().layers if hasattr(layer, "self_attn")]
+
+
+def recurrent_layers(model: PreTrainedModel) -> list[DeltaNet]:
+    return [module for module in model.modules() if isinstance(module, DeltaNet)]
 
 
 def _delegate(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
@@ -69,9 +88,12 @@ def use_fast_layers(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if name.endswith("patch_embed.proj"):
             module.__class__ = PatchProjection
-        elif type(module).__name__.endswith("VLVisionAttention"):
+        elif re.fullmatch(r"Qwen.*VisionAttention", type(module).__name__):
             module.__class__ = TowerAttention
-        elif type(module).__name__.endswith("RMSNorm"):  # on a GPU torch's is one kernel, not seven
+        elif type(module).__name__.endswith("RMSNorm") and hasattr(
+            module, "variance_epsilon"
+        ):  # others add 1 to the weight
+            # On a GPU torch's is one kernel, not seven.
             model.set_submodule(name, nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta"))
 
 

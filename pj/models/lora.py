@@ -5,7 +5,7 @@ The layers are peft's. We merge adapters ourselves, a tensor at a time, which pe
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from pj.models.families import name_in_memory
 from pj.runtime import devices
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.ranks import seed_for
@@ -50,8 +49,9 @@ def is_adapter(folder: Path) -> bool:
 
 
 class Adapter:
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
+    def __init__(self, folder: Path, name: str, name_of: Callable[[str], str] = str) -> None:
+        """`name_of` gives the parameter that a stored key stands for."""
+        self.folder, self.name, self._name_of = folder, name, name_of
         self.updates: dict[str, LowRank] = {}  # by the name of the weight that each adapts
         self.replaced: dict[str, Tensor] = {}  # full replacement weights, as with peft's modules_to_save
         try:
@@ -92,7 +92,7 @@ class Adapter:
             raise ValueError("it holds no weights")
         for key, tensor in tensors.items():
             if not key.endswith((".lora_A.weight", ".lora_B.weight")):
-                self.replaced[name_in_memory(key.removeprefix(PREFIX).replace(".base_layer.", "."))] = tensor
+                self.replaced[self._name_of(key.removeprefix(PREFIX).replace(".base_layer.", "."))] = tensor
                 continue
             stem = key.rpartition(".lora_")[0]
             module, a, b = stem.removeprefix(PREFIX), tensors[f"{stem}.lora_A.weight"], tensors[f"{stem}.lora_B.weight"]
@@ -104,7 +104,7 @@ class Adapter:
                     f"by mistake: put the value that it was trained with in its {CONFIG}"
                 )
             scale = alpha / (len(a) ** 0.5 if settings.get("use_rslora") else len(a))
-            self.updates[name_in_memory(f"{module}.weight")] = LowRank(a, b, scale)
+            self.updates[self._name_of(f"{module}.weight")] = LowRank(a, b, scale)
 
 
 def write_adapter(folder: Path, base: str, earlier: Sequence[Adapter], trained: dict[str, LowRank]) -> None:

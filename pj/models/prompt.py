@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from jinja2 import TemplateError
@@ -17,13 +18,14 @@ from torch import Tensor
 from transformers import AutoProcessor, GenerationConfig
 
 from pj.data.cases import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
-from pj.data.images import ImageSource, load_image
-from pj.models.families import Pixels, family_of
-from pj.models.weights import read_judge_file, read_model_config
+from pj.data.images import ImageSource, load_image, scaled_down
+from pj.models.families import Pixels, family_of, why_unsupported
+from pj.models.weights import has_tower, read_judge_file, read_model_config
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
 THINK = "<think>\n"
+USUAL_CONTEXT = 4096  # for a config that doesn't say
 BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
 
 
@@ -66,20 +68,24 @@ class PromptEncoder:
                 f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
             )
         self.folder, self.family = folder, family_of(config)
-        self.context_length: int = config.text_config.max_position_embeddings
+        self.sees, self.is_supported = has_tower(config), why_unsupported(config) is None
+        self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", USUAL_CONTEXT)
         self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
         self._overrides = system_messages  # from the user; these replace even a finished prompt's
-        self.tokenizer, images = self.processor.tokenizer, self.processor.image_processor
-        self.image_token = self.processor.image_token_id
-        self.pixel_limit = self.family.pixel_limit(images, max_pixels) if max_pixels else {}
-        if max_pixels and max_pixels > (most := self.family.most_pixels(images)) and ranks.is_main():
-            print(f"warning: max_pixels can't raise this model's own limit of {most:,} pixels", file=sys.stderr)
-        # Set on the processor itself, so that the limit is saved with an export.
-        self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)  # a text-only model has no more than that
+        self.image_token = getattr(self.processor, "image_token_id", None)
+        self.max_pixels = max_pixels
+        self.pixel_limit: dict[str, Any] = {}
+        if max_pixels and self.sees:
+            self._limit_pixels(max_pixels)
 
         # Only the stop tokens are taken from the model's generation defaults.
         self.stop_tokens = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
 
+        # A processor adds the start token that its template may lack. A text-only model's template has its own.
+        self._start = [
+            token for token in self.tokenizer.encode("")[:1] if self.sees and token == self.tokenizer.bos_token_id
+        ]
         added = self.tokenizer.added_tokens_decoder
         self._markup_ids = {token.content: number for number, token in added.items()}
         self._markup = _any_of(self._markup_ids)
@@ -89,6 +95,14 @@ class PromptEncoder:
         self._plain.pre_tokenizer = backend.pre_tokenizer
         if backend.normalizer is not None:
             self._plain.normalizer = backend.normalizer
+
+    def _limit_pixels(self, max_pixels: int) -> None:
+        """Set on the processor itself, so that the limit is saved with an export."""
+        images = self.processor.image_processor
+        if max_pixels > (most := self.family.most_pixels(images)) and ranks.is_main():
+            print(f"warning: max_pixels can't raise this model's own limit of {most:,} pixels", file=sys.stderr)
+        self.pixel_limit = self.family.pixel_limit(images, max_pixels)
+        self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
 
     def adopt_system_messages(self, cases: Iterable[Case]) -> None:
         """Use each task's most common system message in the finished prompts, so that inference matches training."""
@@ -103,6 +117,8 @@ class PromptEncoder:
 
     def encode(self, messages: Messages, sources: Sequence[ImageSource], open_thinking: bool) -> Prompt:
         """Without `open_thinking`, the chat template alone decides whether the prompt ends in <think>."""
+        if sources and not self.sees:
+            raise UnusableRow("it has an image, and this model reads only text")
         messages = deepcopy(messages)
         for message in messages:
             # User text never becomes an added token. A system message may hold <think>, but no special token.
@@ -111,10 +127,18 @@ class PromptEncoder:
                 if part["type"] == "text":
                     part["text"] = _escape(markup, part["text"])
         text = self._render(messages)
-        unexpanded = self._tokenize(text + THINK if open_thinking and not text.endswith(THINK) else text)
+        text += THINK if open_thinking and not text.endswith(THINK) else ""
+        unexpanded = self._tokenize(text)
+        if unexpanded[: len(self._start)] != self._start:
+            unexpanded = self._start + unexpanded
 
-        images = [load_image(source) for source in sources]
-        processed = [self._process(image) for image in images]
+        images = [scaled_down(load_image(source), None if self.pixel_limit else self.max_pixels) for source in sources]
+        if not self.is_supported:  # vLLM expands the images, and these tokens only give the length
+            tokens = self._process(text.replace(BREAK, " "), images)["input_ids"][0].tolist() if images else unexpanded
+            slots = [i for i, token in enumerate(tokens) if token == self.image_token]
+            return Prompt(tokens, self.family.positions(len(tokens), 0, None), slots, [], images, unexpanded)
+        outputs = (self._process(self.processor.image_token, [image]) for image in images)
+        processed = [(output["input_ids"][0].tolist(), self.family.pixels(output)) for output in outputs]
         remaining = iter(processed)
         pieces: list[tuple[list[int], Pixels | None]] = []  # each image, and each run of text between them
         for is_image, group in groupby(unexpanded, lambda token: token == self.image_token):
@@ -152,28 +176,28 @@ class PromptEncoder:
         return tokens[-1] in self.stop_tokens
 
     def _render(self, messages: Messages) -> str:
+        if not self.sees:  # its template takes plain strings
+            messages = [own | {"content": "".join(part["text"] for part in own["content"])} for own in messages]
         try:
             return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except TemplateError as error:
             raise UserError(f"{self.folder}: its chat template fails: {first_line(error)}. Restore it") from None
 
     def _tokenize(self, text: str) -> list[int]:
+        if BREAK not in text:
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         tokens: list[int] = []
         for i, piece in enumerate(self._markup.split(text)):  # text and markup alternate
             tokens += [self._markup_ids[piece]] if i % 2 else self._plain.encode(piece.replace(BREAK, "")).ids
         return tokens
 
-    def _process(self, image: Image) -> tuple[list[int], Pixels]:
-        """The tokens that replace an image's placeholder, and the vision tower's inputs."""
+    def _process(self, text: str, images: list[Image]) -> dict[str, Tensor]:
+        """The tokens with the images' placeholders expanded, and the vision tower's inputs."""
         try:
-            processed = self.processor(
-                text=self.processor.image_token, images=[image], add_special_tokens=False, return_tensors="pt"
-            )
+            return self.processor(text=text, images=images, add_special_tokens=False, return_tensors="pt")
         except (ValueError, RuntimeError) as error:
-            raise UnusableRow(
-                f"the model can't take a {image.width}x{image.height} image: {first_line(error)}"
-            ) from None
-        return processed["input_ids"][0].tolist(), self.family.pixels(processed)
+            sizes = " or ".join(f"{image.width}x{image.height}" for image in images)
+            raise UnusableRow(f"the model can't take a {sizes} image: {first_line(error)}") from None
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:

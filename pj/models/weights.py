@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, PreTrainedModel
 
 from pj.data.files import local_or_hub
-from pj.models.families import FAMILIES, name_in_memory
+from pj.models.families import name_in_memory
 from pj.models.lora import Adapter, is_adapter, stochastic_round
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
@@ -40,22 +41,29 @@ def read_model_config(folder: Path) -> PretrainedConfig:
     if is_adapter(folder) and not (folder / "config.json").exists():
         raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and its base as the model")
     try:
-        kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
-        if kind not in FAMILIES:
-            raise UserError(f"{folder}: its model_type is {kind!r}. Use a Qwen3-VL, Qwen2.5-VL or SmolVLM model")
+        stored = json.loads((folder / "config.json").read_bytes())
+        if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING:
+            raise UserError(
+                f"{folder}: its model_type {stored.get('model_type')!r} needs its own code, which is never run here. "
+                "Use its conversion to transformers (often named -hf), or serve it with vLLM and give --endpoint"
+            )
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
 
 
+def has_tower(config: PretrainedConfig) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
 def tensor_parallel_sizes(folder: Path, local_ranks: int) -> list[int]:
     """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
     config = read_model_config(folder)
-    text, vision = config.text_config, config.vision_config
-    tower_heads = getattr(vision, "num_heads", None) or vision.num_attention_heads
-    dims = (local_ranks, text.num_attention_heads, text.intermediate_size, tower_heads, vision.intermediate_size)
-    divisors = [tp_size for tp_size in range(1, local_ranks + 1) if all(dim % tp_size == 0 for dim in dims)]
-    kv_heads = text.num_key_value_heads  # split across the ranks, or replicated
+    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    names = ("num_attention_heads", "num_heads", "intermediate_size", "linear_num_key_heads", "linear_num_value_heads")
+    dims = [dim for part in (text, vision) for name in names if isinstance(dim := getattr(part, name, None), int)]
+    divisors = [size for size in range(1, local_ranks + 1) if all(dim % size == 0 for dim in [local_ranks, *dims])]
+    kv_heads = getattr(text, "num_key_value_heads", None) or 1  # split across the ranks, or replicated
     return [tp_size for tp_size in divisors if kv_heads % tp_size == 0 or tp_size % kv_heads == 0]
 
 
@@ -78,17 +86,18 @@ class StoredWeights:
                 f"{model}: its safetensors weights can't be read: {first_line(error)}. "
                 "Download it again, or convert it if it has only .bin weights: those are pickles, and are never loaded"
             ) from None
+        self.name_of = partial(name_in_memory, has_tower=has_tower(read_model_config(folder)))
         if index and (folder / SINGLE).exists() and SINGLE not in files:  # transformers reads one, and vLLM the other
             raise UserError(f"{model} holds two sets of weights, {SINGLE} and those of {INDEX}. Remove the older")
-        names = Counter(name_in_memory(key) for tensors in mapped.values() for key in tensors)
+        names = Counter(self.name_of(key) for tensors in mapped.values() for key in tensors)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise UserError(f"{model}: its files hold {repeated[0]} more than once. Export the model again")
         if not adapters:
             _refuse_adapter_inside(folder)
         self.tensors = {key: tensor for tensors in mapped.values() for key, tensor in tensors.items()}
-        self._locations = {name_in_memory(key): (file, key) for file, tensors in mapped.items() for key in tensors}
-        self._by_name = {name_in_memory(key): tensor for key, tensor in self.tensors.items()}
-        self.adapters = [Adapter(model_folder(name), name) for name in adapters]
+        self._locations = {self.name_of(key): (file, key) for file, tensors in mapped.items() for key in tensors}
+        self._by_name = {self.name_of(key): tensor for key, tensor in self.tensors.items()}
+        self.adapters = [Adapter(model_folder(name), name, self.name_of) for name in adapters]
         self.is_bf16 = not adapters and all(tensor.dtype == torch.bfloat16 for tensor in self.tensors.values())
         for position, adapter in enumerate(self.adapters):
             self._check_fit(adapter, is_first=position == 0)

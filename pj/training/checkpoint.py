@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 from pj.config import Config
 from pj.fsdp import full_weight
 from pj.models import lora
-from pj.models.families import name_in_memory
 from pj.models.prompt import THINK, PromptEncoder
 from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
 from pj.packing import Sample
@@ -155,6 +154,8 @@ def export(
     """Save the policy with any adapter merged in. A trained adapter is also saved on its own, in adapter/."""
     judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": step}
     judge |= {"max_response_tokens": config.max_response_tokens}
+    if config.max_pixels and not encoder.pixel_limit:  # the processor can't store it
+        judge["max_pixels"] = config.max_pixels
     with atomic_folder(target) as folder:
         _write_weights(policy, source, folder)
         trained = {name: lora.full_update(layer) for name, layer in lora.layers(policy.model).items()}
@@ -170,7 +171,7 @@ def export(
 
 def exported_tensor(policy: Policy, source: StoredWeights, key: str) -> Tensor:
     """The export keeps every key of the source, including a tied head and tensors that the model doesn't use."""
-    name = name_in_memory(key)
+    name = source.name_of(key)
     return full_weight(policy, name) if name in policy.weight_names or name == "lm_head.weight" else source.tensors[key]
 
 

@@ -19,6 +19,7 @@ from pj.config import Config
 from pj.engines import CPU_CACHE_BYTES, choose_engine
 from pj.fsdp import layers_of
 from pj.models.families import family_of
+from pj.models.layers import attention_layers, recurrent_layers
 from pj.models.weights import model_folder, tensor_parallel_sizes
 from pj.policy import HEAD_CHUNK, PolicyOptions, empty_policy
 from pj.runtime import devices
@@ -29,6 +30,7 @@ GIB = 2**30
 ENGINE_WORKSPACE = 3 * GIB  # the engine's own activations and CUDA graphs
 CUDA_OVERHEAD = 3 * GIB  # contexts, NCCL's buffers, and what a sleeping engine keeps
 FRAGMENTATION = 1.1
+DELTA_RULE_TENSORS = 20  # of the values' size, as traced at Qwen3.5-4B's
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,11 @@ class Architecture:
     layer: Count  # the largest
     root: Count  # everything outside the layers: FSDP's root unit
     text: PretrainedConfig
-    vision: PretrainedConfig
+    vision: PretrainedConfig | None
     q_size: int  # heads * head_dim
     kv_size: int
+    attention_layers: int  # the text model's others are recurrent
+    state_bytes: int  # of those, for one sequence
     tower_layers: int
     patches_per_token: int
     tower_is_trained: bool
@@ -82,17 +86,20 @@ def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architec
 
     model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank).subset(PolicyOptions)).model
     whole, layers = count(model), [count(layer) for layer in layers_of(model)]
-    text, head_dim = model.config.text_config, model.get_decoder().layers[0].self_attn.head_dim
+    text, attention, family = model.config.get_text_config(), attention_layers(model), family_of(model.config)
+    head_dim = attention[0].head_dim
     return Architecture(
         model=whole,
         layer=max(layers),
         root=Count(whole.total - sum(c.total for c in layers), whole.trained - sum(c.trained for c in layers)),
         text=text,
-        vision=model.config.vision_config,
+        vision=family.vision,
         q_size=text.num_attention_heads * head_dim,
         kv_size=text.num_key_value_heads * head_dim,
+        attention_layers=len(attention),
+        state_bytes=sum(layer.state_bytes for layer in recurrent_layers(model)),
         tower_layers=len(layers) - text.num_hidden_layers,
-        patches_per_token=family_of(model.config).patches_per_token,
+        patches_per_token=family.patches_per_token,
         tower_is_trained=not (freeze_vision or lora_rank),
     )
 
@@ -116,10 +123,13 @@ def update_tensors(arch: Architecture, config: Config, machine: Machine, tokens:
     # Per token, a layer saves its norms' inputs in fp32, attention's inputs and output, and four MLP activations.
     normed = 2 * text.hidden_size + arch.q_size + arch.kv_size
     layer = (4 + 2 * size) * normed + size * (2 * arch.q_size + 3 * arch.kv_size + 4 * text.intermediate_size)
-    tower_layer = size * (16 * vision.hidden_size + 4 * vision.intermediate_size)
+    if arch.state_bytes:  # transformers' own delta rule saves far more, in fp32. The fast kernels need less
+        layer += 4 * DELTA_RULE_TENSORS * text.linear_num_value_heads * text.linear_value_head_dim
+    tower_width = vision.hidden_size if vision else 0
+    tower_layer = size * (16 * tower_width + 4 * (vision.intermediate_size if vision else 0))
     patches = min(tokens, config.max_prompt_tokens) * arch.patches_per_token
     if config.activation_checkpointing:  # only each layer's input is saved, and one layer at a time is recomputed
-        saved, tower_saved = size * text.hidden_size, size * vision.hidden_size
+        saved, tower_saved = size * text.hidden_size, size * tower_width
         transient = max(tokens * (layer + 2 * size * text.intermediate_size), patches * tower_layer)
     else:
         saved, tower_saved, transient = layer, tower_layer, 2 * size * tokens * text.intermediate_size
@@ -150,7 +160,7 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     longest = config.max_prompt_tokens + config.max_response_tokens
     size, tp_size = machine.itemsize, config.tensor_parallel
     weights = size * arch.model.total / tp_size
-    engine_minimum = weights + 2 * size * arch.text.num_hidden_layers * arch.kv_size * longest / tp_size
+    engine_minimum = weights + (2 * size * arch.attention_layers * arch.kv_size * longest + arch.state_bytes) / tp_size
     if machine.is_gpu:
         engine, engine_minimum = config.engine_memory * machine.memory, engine_minimum + ENGINE_WORKSPACE
     else:

@@ -364,7 +364,7 @@ def test_an_unusable_model_is_named(models, cases_file, tmp_path):
         (lambda: (model / "chat_template.jinja").write_text("{% if"), "chat template fails"),
         (lambda: (model / "chat_template.jinja").unlink(), "no chat template"),
         (lambda: (model / "generation_config.json").write_text("{"), "generation config is unusable"),
-        (lambda: (model / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2'. Use a Qwen3-VL"),
+        (lambda: (model / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2'.*docs/models.md"),
         (lambda: (model / "config.json").unlink(), "not a Hugging Face model folder"),
         (lambda: shutil.rmtree(model), "no such file or folder"),
     ]:
