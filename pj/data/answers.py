@@ -1,6 +1,8 @@
 """Grade a free-form reply against the true answer. Rule-based, so that every judge is graded alike."""
 
 import re
+from collections.abc import Iterable
+from operator import itemgetter
 
 from pj.data.text_rows import as_list_cell
 from pj.data.values import Value, are_equal, values_in, with_digits
@@ -8,14 +10,15 @@ from pj.data.values import Value, are_equal, values_in, with_digits
 MAX_TRUTH_WORDS = 4  # a longer truth is prose, which a right reply need not repeat
 OPTION = re.compile(r"^\W*([A-J])[.):]\s+(.+)$", re.MULTILINE)
 # An option letter: a lone capital, except the article "A" and the pronoun "I".
-LETTER = re.compile(r"(?<![\w'\\])(?!I [a-z']|I'|(?:^|(?<=[.!?] ))A (?!is\b|or\b|and\b)[a-z])([A-J])(?!\w)")
+LETTER = re.compile(r"(?<![\w'\\])(?!I [a-z']|I'|(?:^|(?<=[.!?] ))A (?!is\b|or\b|and\b)[a-z])([A-J])(?!\w)", re.ASCII)
 NEGATED = re.compile(r"(?:\bnot|n't|\brather than|\binstead of) (?:an? |the )?[\w.]+", re.IGNORECASE)
 ABSENT = re.compile(r"\b(?:no |non-|without )(?:(?:signs?|evidence) of )?\w+")
 # Not the "no" of "no doubt" or "no dog".
-YES_OR_NO = re.compile(r"\b(yes|no(?![ -](?!(?:it|there|they?|th[ai][ts]|s?he|i|because|since)\b)\w))\b")
+YES_OR_NO = re.compile(r"\b(yes|true|false|no(?![ -](?!(?:it|there|they?|th[ai][ts]|s?he|i|because|since)\b)\w))\b")
 CONCLUSION = re.compile(r"=|≈|\\approx|\b(?:so|therefore|thus|hence|total (?:of|is)|which (?:is|makes|gives))\b", re.I)
 COUNTED = re.compile(r"(?:how many|number of) (.+?)(?: (?:are|is|were|do|does|can|in|on|of|have|that)\b|[?.,]|$)")
-DECLINED = re.compile(r"\b(?:can ?not|can't|unable to|(?:do not|don't) know|impossible to|not possible)\b|^\W*$", re.I)
+DECLINED = re.compile(r"(?i)\W*|\D*\b(?:can ?not|can't|unable to|(?:do not|don't) know|not possible)\b(?!.* but )\D*")
+YES, NO = ("yes", "true"), ("no", "false")
 PLAIN_KINDS = (r"-?\d+", "[a-j]", "yes|no")
 ANNOUNCED = re.compile(
     r"(?<!to )\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(?:\\\[|\$\$)?\s*"
@@ -26,7 +29,14 @@ ANNOUNCED = re.compile(
 
 def grade(reply: str, truth: str, question: str = "") -> bool | None:
     """Whether the reply is right, or None if the rules can't tell. Of a list of truths, any will do."""
-    return _any([_grade(reply, own, question) for own in _accepted_answers(truth, question)])
+    listed = as_list_cell(truth)
+    truths = listed if listed and all(isinstance(own, str) for own in listed) else [final_answer(truth) or truth]
+    # In a multiple-choice question, the true option's letter decides, and its text if the reply gives no letter.
+    options = [pair for pair in OPTION.findall(question) if {*map(normalized, truths)} & {*map(normalized, pair)}]
+    if options and any(map(_letters, _statements(NEGATED.sub("", reply)))):
+        return _grade(reply, options[0][0], question)
+    grades = [_grade(reply, own, question) for own in dict.fromkeys([*truths, *(text for _, text in options[:1])])]
+    return any(grades) if any(own is not None for own in grades) else None
 
 
 def is_right(reply: str, truth: str, question: str = "") -> bool:
@@ -63,49 +73,53 @@ def final_answer(text: str) -> str | None:
     return next(reversed(tagged or announced), None)
 
 
-def _accepted_answers(truth: str, question: str) -> list[str]:
-    """In a multiple-choice question, the letter and the text of the true option are both right."""
-    listed = as_list_cell(truth)
-    truths = listed if listed and all(isinstance(own, str) for own in listed) else [final_answer(truth) or truth]
-    options = [pair for pair in OPTION.findall(question) if {*map(normalized, truths)} & {*map(normalized, pair)}]
-    return list(dict.fromkeys([*truths, *(options[0] if options else ())]))
-
-
-def _any(grades: list[bool | None]) -> bool | None:
-    """A reply may give no answer of one truth's kind, such as a letter, and yet be plainly wrong by another's."""
-    return any(grades) if any(own is not None for own in grades) else None
-
-
 def _grade(reply: str, truth: str, question: str) -> bool | None:
-    """A marked final answer decides. Without one it is the last sentence, or the first if the last gives no answer."""
-    sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
-    is_a_description = " and " in sentences[0]  # which may name the truth among other things
-    statements = [sentences[-1]] if is_a_description else [sentences[-1], sentences[0]]
-    if any(re.fullmatch(kind, normalized(sentences[0])) for kind in PLAIN_KINDS[1:]):  # and then its reasons
-        statements = sentences[:1]
-    statements = statements if (marked := final_answer(reply)) is None else [marked]
-    expected = normalized(truth)
-    if _unspaced(expected) in (_unspaced(normalized(statement)) for statement in statements[:1]):
+    statements, expected = _statements(reply), normalized(truth)
+    if _unspaced(expected) == _unspaced(normalized(statements[0])):
         return True
-    if DECLINED.search(statements[0]) and (marked is not None or len(sentences) == 1) and not values_in(statements[0]):
+    if len(set(statements)) == 1 and DECLINED.fullmatch(statements[0]):
         return False
     statements = [text if NEGATED.search(truth) else NEGATED.sub("", text) for text in statements]
     if re.fullmatch("[a-j]", expected):
-        letters = next(filter(None, map(_letters, statements)), None)
-        return (
-            None if not letters or (len(letters) > 1 and expected.upper() in letters) else expected.upper() in letters
-        )
-    if expected in ("yes", "no"):
-        said = next(filter(None, (_yes_or_no(normalized(text), question) for text in statements)), set())
-        return expected in said if len(said) == 1 else None
-    if len(values := values_in(truth)) == 1 and len(values[0].words) < 2 and not re.match(r"[a-z]{2,} ", expected):
-        stated = next(filter(None, (_stated_values(text, values[0], question) for text in statements)), [])
-        grades = {are_equal(value, values[0]) for value in stated}
-        return grades.pop() if len(grades) == 1 else None
-    if any(_names(text, expected) for text in statements):
+        return _agreed(letter == expected.upper() for text in statements for letter in _letters(text))
+    if expected in YES + NO:
+        said = (word for text in statements for word in _yes_or_no(normalized(text), question))
+        return _agreed((word in YES) == (expected in YES) for word in said)
+    if len(values := values_in(truth)) == 1 and len(values[0].words) < 2 and not re.match("[a-z]{2}", expected):
+        stated = (value for text in statements for value in _stated_values(text, values[0], question))
+        return _agreed(are_equal(value, values[0]) for value in stated)
+    by_statement = [_agreed(_names(clause, expected) for clause in _clauses(text, question)) for text in statements]
+    if any(by_statement):
         return True
-    is_elsewhere = marked is None and _names(NEGATED.sub("", reply), expected)
-    return None if is_elsewhere or is_prose(truth) else False
+    is_elsewhere = final_answer(reply) is None and _names(NEGATED.sub("", reply).partition(" than ")[0], expected)
+    return None if None in by_statement or is_elsewhere or is_prose(truth) else False
+
+
+def _agreed(grades: Iterable[bool | None]) -> bool | None:
+    return distinct.pop() if len(distinct := set(grades)) == 1 else None
+
+
+def _statements(reply: str) -> list[str]:
+    """Where the answer is: marked, or else in the last sentence or the first."""
+    if (marked := final_answer(reply)) is not None:
+        return [marked]
+    first, last = itemgetter(0, -1)(re.split(r"(?<=[.!?])\s+|\n+", reply.strip()))
+    if any(re.fullmatch(kind, normalized(first)) for kind in PLAIN_KINDS[1:]):  # and then its reasons
+        return [first]
+    is_a_description = " and " in first  # which may name the truth among other things
+    return [last] if is_a_description or CONCLUSION.search(last) else [last, first]
+
+
+def _clauses(text: str, question: str) -> list[str]:
+    """Those that have most to do with the question. What follows "than" is only compared with."""
+    clauses = re.split(r"(?i),? (?:but|while|whereas) |;|, and | and (?=the |an? )", text.partition(" than ")[0])
+    clauses = [clause for clause in clauses if not DECLINED.fullmatch(clause)] or clauses
+    fits = [len(_stems(question) & _stems(clause) - {"the", "are"}) for clause in clauses]
+    return [clause for clause, fit in zip(clauses, fits, strict=True) if fit == max(fits)]
+
+
+def _stems(text: str) -> set[str]:
+    return {word.rstrip("s") for word in re.findall(r"\w{3,}", text.lower())}
 
 
 def _letters(text: str) -> set[str]:
@@ -114,20 +128,20 @@ def _letters(text: str) -> set[str]:
 
 def _yes_or_no(text: str, question: str) -> set[str]:
     """To "Is there a dog?", "there is no dog" says no."""
-    denied = {word.rstrip("s") for word in re.findall(r"\bno (\w+)", text)}
-    is_denial = denied & {word.rstrip("s") for word in re.findall(r"\w{3,}", question.lower())}
+    is_denial = _stems(" ".join(re.findall(r"\bno (\w+)", text))) & _stems(question)
     return set(YES_OR_NO.findall(text)) or ({"no"} if is_denial else set())
 
 
 def _stated_values(text: str, truth: Value, question: str) -> list[Value]:
     """The values that may be the text's answer: one, if anything singles it out."""
+    text = re.sub(r"(?i)\b(?:none|(?:(?<=are )|(?<=is ))no(?! way| doubt))\b", "0", text)
+    text = re.sub(r"(?<=\d) \(\d+(?: ?[-+*/x] ?\d+)+\)", "", text)  # how it was worked out
     parts = [text] if "=" in truth.latex else CONCLUSION.split(text)
     values = next(filter(None, map(values_in, reversed(parts))), [])
-    values = values or values_in(re.sub(r"(?i)\b(?:none|(?<=are )no|(?<=is )no(?! way| doubt))\b", "0", text))
     if any(value.words in (["or"], ["to"]) for value in values[:-1]):  # a hedge, which is no number
         return [Value(",".join(value.latex for value in values), [])]
-    counted = {word.rstrip("s") for phrase in COUNTED.findall(question.lower()) for word in phrase.split()}
-    fits = [len(counted & {word.rstrip("s") for word in value.words[:3]}) for value in values]
+    counted = _stems(" ".join(COUNTED.findall(question.lower())))
+    fits = [len(counted & _stems(" ".join(value.words[:3]))) for value in values]
     values = [value for value, fit in zip(values, fits, strict=True) if fit == max(fits)]
     repeated = {value.latex for value in values_in(question)}
     return [value for value in values if value.latex not in repeated] or values

@@ -72,7 +72,8 @@ def _turn(message: dict[str, Any]) -> Turn:
             images.append(source.get("url") or source if isinstance(source, dict) else source)
             texts.append(MARK)
         elif type(text := part.get("text") if isinstance(part, dict) else part) in (str, int, float):
-            texts.append(str(text))
+            is_run_on = texts and texts[-1] != MARK and texts[-1][-1:].strip() and str(text)[:1].strip()
+            texts.append(f"\n{text}" if is_run_on else str(text))
         else:
             raise UnusableRow(
                 f"a message holds a {kind if kind != 'text' else type(text).__name__}, which can't be judged"

@@ -52,7 +52,8 @@ def in_our_layout(row: Row, columns: dict[str, list[str]]) -> Row:
     system = [Turn("system", row["system"])] if isinstance(row.get("system"), str) else []
     question = as_messages([*system, *history_of(row), *turns]) if turns else None
     names = {field: first(row, SYNONYMS[field]) for field in ("id", "source")}
-    return row | names | labelled | {"question": question, "prompt": None, "history": None}
+    # The better response is often the first, so the judge gets them in a random order.
+    return row | names | labelled | {"order_is_label": True} | {"question": question, "prompt": None, "history": None}
 
 
 def first(row: Row, keys: Sequence[str]) -> Any:
@@ -105,12 +106,12 @@ def _chosen_and_rejected(
     if worse[:-1] not in (context, turns + context):
         raise UnusableRow("`chosen` and `rejected` differ before their last turns, so they answer different questions")
     is_repeated = {turn.text for turn in turns} <= {turn.text for turn in context}
-    labelled = {"responses": [better[-1].text, worse[-1].text], "ranking": "AB", "order_is_label": True}
+    labelled = {"responses": [better[-1].text, worse[-1].text], "ranking": "AB"}
     return context if is_repeated else turns + context, labelled
 
 
 def _vl_feedback(completions: Any) -> Row:
-    """Ranked by the mean of each response's ratings."""
+    """Ranked by the mean of each response's ratings. One that has none is left out."""
     if isinstance(completions, dict):  # `datasets` may store a list of records as a record of lists
         completions = [
             dict(zip(completions, values, strict=True)) for values in zip(*completions.values(), strict=False)
@@ -122,7 +123,9 @@ def _vl_feedback(completions: Any) -> Row:
         aspects = completion["annotations"].values() if isinstance(completion.get("annotations"), dict) else ()
         ratings = [as_number(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
         ranks.append(-fmean(known) if (known := [rating for rating in ratings if rating is not None]) else None)
-    return {"responses": [completion.get("response") for completion in completions], "ranking": _by_rank(ranks)}
+    rated = [i for i, rank in enumerate(ranks) if rank is not None]
+    kept = rated if len(rated) > 1 else range(len(ranks))
+    return {"responses": [completions[i].get("response") for i in kept], "ranking": _by_rank([ranks[i] for i in kept])}
 
 
 def _vl_rewardbench(row: Row) -> Row:
@@ -188,15 +191,16 @@ def parse_columns(columns: Columns) -> dict[str, list[str]]:
 def _with_columns(row: Row, columns: dict[str, list[str]]) -> Row:
     """The row itself if it has none of them, so that files in several layouts can be read together."""
     cells, used = {column_name(str(key)): value for key, value in row.items()}, set().union(*columns.values())
-    if used.isdisjoint(cells):
+    if used.isdisjoint([*cells, *map(column_name, getattr(row, "as_typed", ()))]):  # which has its empty cells too
         return row
     named = {key: value for key, value in cells.items() if key not in used}
     for field, names in columns.items():
         values = [cells.get(name) for name in names]
-        while len(values) > 1 and not _is_filled(values[-1]):
+        while len(values) > (2 if field == "responses" else 1) and not _is_filled(values[-1]):
             values.pop()
         if len(names) == 1 and field in ("responses", "images") and isinstance(values[0], str):
-            values = as_list_cell(values[0]) or values
+            listed = as_list_cell(values[0])  # not of numbers, which is one response, such as a box
+            values = listed if listed and all(isinstance(entry, str) for entry in listed) else values
         is_several = field in ("responses", "images") and _is_filled(values[0]) and not isinstance(values[0], list)
         named[field] = values if is_several or len(values) > 1 else values[0]
     rivals = {key for field in columns for key in SYNONYMS.get(field, ())} - columns.keys()  # or they would be taken

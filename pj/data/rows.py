@@ -22,12 +22,13 @@ from pj.reward import LETTERS, TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow
 
-KEY_ENDING = r"s?[ _-]?((?P<number>\d+)|(path|file|name|filename|url|base64|bytes|frame)s?)?"
+KEY_ENDING = r"s?[ _-]?((?P<number>\d+|(?<=[ _-])[a-d])|(path|file|name|filename|url|link|base64|bytes|frame)s?)?"
 IMAGE_KEY = re.compile(rf"(?i)(image|img|picture|photo|screenshot|frame){KEY_ENDING}")
+SECOND_IMAGE_KEY = re.compile(r"(?i)(edited|output|result|generated|target|chosen|rejected)[ _-]?(image|img)s?")
 VIDEO_KEY = re.compile(rf"(?i)video{KEY_ENDING}")
 VIDEO_FILE = re.compile(r"(?i)[^\n]{1,1000}\.(mp4|mov|avi|mkv|webm|mpe?g)")
 TEXT_KEYS = re.compile(
-    r"(?i)question|prompt|query|messages|conversations|answer|caption|chosen|rejected|res.*|output.*"
+    r"(?i)question|prompt|query|messages|conversations|answer|caption|chosen|rejected|(res|output)(?!.*(im|vid)).*"
 )
 MAX_CASE_CHARACTERS = 5_000_000  # limited because a tokenizer needs far more memory than the text itself
 MAX_CASE_IMAGES = 256
@@ -112,6 +113,7 @@ def case_from_row(
 def answer_text(answer: Any) -> str | None:
     """Several accepted answers are kept as a JSON list of texts, which the grader reads."""
     listed = answer if isinstance(answer, list | tuple) else [answer]
+    listed = [own.get("answer", own) if isinstance(own, dict) else own for own in listed]  # as VQA lists them
     texts = list(dict.fromkeys(str(own) for own in listed if own is not None))
     return json.dumps(texts, ensure_ascii=False) if len(texts) > 1 else next(iter(texts), None)
 
@@ -236,10 +238,16 @@ def _images(row: Row, turns: list[Turn], folder: Path) -> tuple[ImageSource, ...
 
 def _refuse_videos(row: Row) -> None:
     for key, value in row.items():
-        is_video = isinstance(value, str) and not TEXT_KEYS.fullmatch(str(key)) and VIDEO_FILE.fullmatch(value)
+        is_video = not TEXT_KEYS.fullmatch(str(key)) and _names_a_video(value)
         is_shown = is_video and not (row.get("images") or row.get("image"))  # else it is only where the picture is from
         if is_shown or (VIDEO_KEY.fullmatch(str(key).strip()) and _holds_something(value)):
             raise UnusableRow(f"it has a video, in `{key}`, and videos can't be judged")
+
+
+def _names_a_video(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_names_a_video, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(VIDEO_FILE.fullmatch(value))
 
 
 def _refuse_unread_images(row: Row) -> None:
@@ -252,7 +260,8 @@ def _refuse_unread_images(row: Row) -> None:
         match = IMAGE_KEY.fullmatch(str(key).strip())
         if not row.get("image") and (match or (not TEXT_KEYS.fullmatch(str(key)) and looks_like_image(value))):
             raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
-        if match and match["number"] and value != row["image"]:
+        is_another = (match and match["number"]) or (SECOND_IMAGE_KEY.fullmatch(str(key)) and looks_like_image(value))
+        if is_another and value != row.get("image"):
             raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
 
 

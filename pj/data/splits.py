@@ -4,6 +4,7 @@
 """
 
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -109,12 +110,21 @@ def _named_after_split(source: str, root: Path, choices: list[str], purpose: str
             raise _choose_a_config(source, source, sorted(configs))
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {name} split is there in several formats. Name the one file to use")
+        if len(named) > 1 and not _are_shards(named) and ranks.is_main():
+            listed = ", ".join(str(path.relative_to(root)) for path in named)
+            print(f"warning: {source}: {listed:.500} are read as one split. If wrong, name one file", file=sys.stderr)
         if named:
             return named
     wanted = (choices or SPLIT_NAMES[purpose])[0]
     raise UserError(
         f"{source}: found no {wanted}.jsonl, .json, .parquet, .csv, .tsv or .xlsx in it. Name the file to use"
     )
+
+
+def _are_shards(paths: list[Path]) -> bool:
+    """Each is numbered, and not as test_10k is; or they fill a folder of their own."""
+    is_numbered = all(re.search(r"(?i)([-_]\d+|-of-\d+-\w+)$", path.stem) for path in paths)
+    return len({path.parent for path in paths}) == 1 and (is_numbered or paths[0].parent.name in SPLIT_NAMES["judging"])
 
 
 def _search_order(names: list[str]) -> list[tuple[str, tuple[str, ...]]]:

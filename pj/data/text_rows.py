@@ -21,7 +21,9 @@ AFTER_ROW = re.compile(r"\s*([,\]])")
 UNIQUE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
-KNOWN_COLUMN = re.compile(r"question|instruction|prompt|query|chosen|(response|image)(s|_\d+)?|image_path|file_?name")
+KNOWN_COLUMN = re.compile(
+    r"question|instruction|prompt|query|chosen|rejected|output[12]|(response|image)(s|_\d+)?|image_path|file_?name"
+)
 CHAT_COLUMNS = ("prompt", "messages", "conversations", "chosen", "rejected", "history")
 MAX_TITLE_LINES = 20
 HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
@@ -195,9 +197,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def is_header(cells: list[str], above: list[list[str]], columns: Collection[str]) -> bool:
-    """It names a known column, and has more cells than any title above it."""
-    is_known = any(KNOWN_COLUMN.fullmatch(name) or name in columns for name in map(column_name, cells))
-    return is_known and all(filled(title) < filled(cells) or not _could_be_names(title) for title in above)
+    """It names two known columns; or one, and has more cells than any title above it."""
+    known = len({name for name in map(column_name, cells) if KNOWN_COLUMN.fullmatch(name) or name in columns})
+    return known > 1 or (known == 1 and all(filled(own) < filled(cells) or not _could_be_names(own) for own in above))
 
 
 def filled(cells: list[str]) -> int:
@@ -256,6 +258,8 @@ def _value(name: str, cell: str) -> Any:
         if (entries := as_list_cell(cell)) is None:
             raise UnusableRow(f'its `{name}` cell is no JSON list, such as ["a", "b"]; or else number the columns')
         return entries
+    if name in CHAT_COLUMNS and re.match(r"""\s*\{['"](from|role)['"]""", cell):  # a single message
+        return (as_list_cell(f"[{cell}]") or [cell])[0]
     if name in ("response", "image", *CHAT_COLUMNS) and (entries := as_list_cell(cell)):  # as pandas writes a list
         kind, fewest = (dict, 1) if name in CHAT_COLUMNS else (str, 2 if name == "response" else 1)
         if len(entries) >= fewest and all(isinstance(entry, kind) for entry in entries):

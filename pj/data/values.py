@@ -13,7 +13,8 @@ UNDER_100 = rf"(?:(?:{TENS.replace(' ', '|')})[- ](?:{'|'.join(ONES.split()[1:10
 UNDER_1000 = rf"(?:(?:{UNDER_100}|a) hundred\b(?:(?: and)? {UNDER_100})?|{UNDER_100})"
 SPELLED = re.compile(rf"\b(?:(?:{UNDER_1000}|a) thousand\b(?:(?: and)? {UNDER_1000})?|{UNDER_1000})")
 PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5}
-UNITS = {"mm", "cm", "km", "m", "mg", "kg", "g", "ml", "l", "thousand", "million", "billion"}
+SCALES = {"thousand": 1e3, "million": 1e6, "billion": 1e9}
+UNITS = {"mm", "cm", "km", "m", "mg", "kg", "g", "ml", "l", "second", "minute", "hour", "day", "year", "am", "pm"}
 WORD = re.compile(r"(?<![\\a-z])([a-z]{2,}|a(?= [a-z]{2})|(?<=\d )[mgls]\b|(?<=\d)[mgls]\b)(?: *\^\{?[23]\}?|[²³])?")
 REWRITES = [  # to the LaTeX that math-verify reads, without what only decorates it
     (r"\\(?:text|math|operatorname)\w*\{([^{}]*)\}", r" \1 "),
@@ -22,7 +23,8 @@ REWRITES = [  # to the LaTeX that math-verify reads, without what only decorates
     (r"(?:√|(?<!\\)sqrt)(?:\(([^()]*)\)|([\d.]*\d))", r"\\sqrt{\1\2}"),
     (r"π|(?<![\\a-z])pi\b", r"\\pi "),
     (r"(?<=\d) percent\b", "%"),
-    ("\u2212", "-"),
+    ("\u2212|(?<![\\d] )\\b(?:negative|minus) ", "-"),
+    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
 ]
 
 
@@ -31,13 +33,15 @@ class Value(NamedTuple):
     words: list[str]  # those that follow it, up to the next value: its unit, or what it counts
 
     @property
-    def unit(self) -> str | None:
-        return self.words[0] if self.words and self.words[0] in UNITS else None
+    def unit(self) -> str:
+        """The next word, in the singular."""
+        return self.words[0].removesuffix("s") if self.words else ""
 
 
 def with_digits(text: str) -> str:
     """For lower-case text: "twenty-one" is 21, and "two thirds" 2/3."""
     text = re.sub(r"\b(the|this|that|each|which|any|no)( \w+)? one\b", r"\1\2 it", text)  # not the number
+    text = re.sub(r"\bone(?= of )", "some", text)
     text = SPELLED.sub(lambda match: str(_spelled_out(match[0])), text)
     return re.sub(rf"\b(\d+)[- ]({'|'.join(PARTS)})s?\b", lambda match: f"{match[1]}/{PARTS[match[2]]}", text)
 
@@ -74,10 +78,20 @@ def _trimmed(piece: str) -> str:
 
 
 def are_equal(given: Value, truth: Value) -> bool | None:
-    """None if either can't be read."""
-    if given.unit and truth.unit and given.unit != truth.unit:
+    """None if either can't be read, or if only the words after them differ, as in "5 May" and "5 June"."""
+    if given.unit != truth.unit and {given.unit, truth.unit} <= UNITS:
         return False
-    one, other = (re.sub(r" (?=\D)|(?<=\D) ", "", value.latex) for value in (given, truth))
+    if given.unit != truth.unit and (scales := [SCALES.get(value.unit, 1) for value in (given, truth)]) != [1, 1]:
+        with suppress(ValueError):
+            if math.isclose(float(given.latex) * scales[0], float(truth.latex) * scales[1]):
+                return True
+    is_same = _are_same(given.latex, truth.latex)
+    is_other_thing = given.unit and truth.unit and truth.unit not in (word.removesuffix("s") for word in given.words)
+    return None if is_same and is_other_thing else is_same
+
+
+def _are_same(given: str, truth: str) -> bool | None:
+    one, other = (re.sub(r" (?=\D)|(?<=\D) ", "", latex) for latex in (given, truth))
     if one.rstrip("%") == other.rstrip("%") or (":" in one and ":" in other):  # 2:30 may be a time, and not 1:15
         return one.rstrip("%") == other.rstrip("%")
     with suppress(ValueError):
@@ -85,5 +99,5 @@ def are_equal(given: Value, truth: Value) -> bool | None:
     # Here, since sympy takes a second to import, and most answers are plain.
     from math_verify import LatexExtractionConfig, parse, verify
 
-    parsed = [parse(f"${value.latex}$", [LatexExtractionConfig()], "no_fallback") for value in (truth, given)]
+    parsed = [parse(f"${latex}$", [LatexExtractionConfig()], "no_fallback") for latex in (truth, given)]
     return verify(*parsed) if all(parsed) else None

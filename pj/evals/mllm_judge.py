@@ -157,7 +157,8 @@ def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
     is_same = all(settings.get(key, value) == value for key, value in PROTOCOL.items())
     is_scaled_down = settings.get("max_pixels") and settings["max_pixels"] < IMAGE_SIDE**2
     rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
-    if not is_same or is_scaled_down or rows < MIN_ROWS or len({j.group for j in judgments}) < DATASETS:
+    is_lite = any("_lite.jsonl" in j.where for j in judgments)
+    if not is_same or is_scaled_down or is_lite or rows < MIN_ROWS or len({j.group for j in judgments}) < DATASETS:
         return {}
     return {judge: dict(zip(PAPER_COLUMNS, row, strict=True)) for judge, row in PAPER.items()}
 

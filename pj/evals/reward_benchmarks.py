@@ -18,7 +18,7 @@ def _vl_group(row: Row) -> str:
         return "hallucination"
     if prefix.startswith(("mathverse", "mmmu")):
         return "reasoning"
-    return str(row["category"]).lower() if "id" not in row and row.get("category") else "general"
+    return str(row["category"]).lower() if (not prefix or prefix.isdigit()) and row.get("category") else "general"
 
 
 def _multimodal_group(row: Row) -> str:

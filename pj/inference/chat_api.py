@@ -75,6 +75,7 @@ def parse_reply(completion: Any) -> Reply:
     reasoning = getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None)
     if isinstance(content, list):
         reasoning, content = reasoning or _joined(content, "thinking"), _joined(content, "text")
+    ending = "error" if getattr(choice, "error", None) else ending
     if ending not in FINISHED + CUT_OFF:
         return Reply(error=f"the server broke off its reply (finish_reason {ending})", failed=True, tokens=tokens)
     if not isinstance(content, str) or (not content and ending in CUT_OFF):

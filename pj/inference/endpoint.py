@@ -21,7 +21,9 @@ LONG_WAIT = 60  # seconds
 # Every server has its own shape of error, so these are looked for anywhere in the body.
 KEY_ERROR = re.compile(r"(?i)(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)")
 MODERATION_ERROR = re.compile(r"(?i)moderat|flagged|content.(policy|filter)")
-NO_CREDIT = re.compile(r"(?i)insufficient.(quota|balance|credit|funds)|billing.(hard.limit|not.active)|credit balance")
+NO_CREDIT = re.compile(
+    r"(?i)insufficient.(quota|balance|credit|funds)|billing.(hard.limit|not.active)|balance is too low"
+)
 # This one request is over a budget. A limit on the rate, which passes, would also say how much has been used.
 TOO_MANY_TOKENS = re.compile(r"(?is)max_\w*tokens|can only afford|too large.*tokens|tokens.*limit:? [\d,]+ requested")
 
@@ -59,7 +61,7 @@ class Endpoint:
     def fatal_message(self, error: Exception, has_answered: bool) -> str | None:
         """The message for an error that would fail every call, or None for any other error."""
         status, detail = getattr(error, "status_code", None), self.describe(error)
-        if status == 402 or (status != 401 and NO_CREDIT.search(body_of(error))):
+        if status == 402 or (status in (400, 403, 429) and NO_CREDIT.search(body_of(error))):
             return f"{self.address} says that the account is out of credit ({detail}). Add some, and rerun to resume"
         is_forbidden = status == 403 and not has_answered and not MODERATION_ERROR.search(body_of(error))
         if status == 401 or is_forbidden or (status == 400 and KEY_ERROR.search(body_of(error))):

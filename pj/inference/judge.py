@@ -191,7 +191,8 @@ class Judge:
         """In the judge's own format and scale."""
         if self.score_format is None:
             return reply.scores(responses)
-        return self.score_format.scores(reply.conclusion or "", responses)
+        # A reply that was cut off may end in half a score.
+        return self.score_format.scores(reply.conclusion or "", responses) if reply.complete else None
 
     def server_error(self) -> UserError:
         return UserError(

@@ -72,7 +72,7 @@ def best(judge: JudgeCases, row: dict[str, Any], responses: Sequence[str], at_on
         heats = [left[start::count] for start in range(count)]
         played = [heat for heat in heats if len(heat) > 1]
         scored, problem = mean_scores(judge, [(cases[0], heat) for heat in played], at_once)
-        if not all(scored):
+        if any(len(scores) < len(heat) for heat, scores in zip(played, scored, strict=True)):
             raise UserError(f"the best response can't be told: {problem}")
         winners = [max(heat, key=scores.__getitem__) for heat, scores in zip(played, scored, strict=True)]
         left = [heat[0] for heat in heats if len(heat) == 1] + winners
@@ -98,6 +98,10 @@ def mean_scores(judge: JudgeCases, groups: list[Group], at_once: int) -> tuple[l
             problem = verdict.error or f"the judge gave no verdict in its format. It wrote {excerpt(verdict.text)!r}"
         for text, score in zip(call.responses, verdict.scores or (), strict=False):
             votes[int(call.id)][text].append(score)
+    if lacking := sum(
+        len(own) < min(at_once, len(texts)) for v, (_, texts) in zip(votes, groups, strict=True) for own in v.values()
+    ):
+        warnings.warn(f"{lacking} responses were not scored in every position: {problem}", stacklevel=4)
     return [{text: fmean(scores) for text, scores in group.items()} for group in votes], problem
 
 

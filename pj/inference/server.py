@@ -29,9 +29,10 @@ FALLBACKS = (
     {"temperature", "top_p", *TOKEN_LIMITS},
 )
 ALIASES = {  # other names that an error message may use for a setting
-    **dict.fromkeys(TOKEN_LIMITS, "|".join(TOKEN_LIMITS)),
+    **dict.fromkeys(TOKEN_LIMITS, "max_(completion_|new_|output_)?tokens"),
     "response_format": "response.format|json.schema|structured outputs?",
 }
+RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|less than|<=")
 CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 
 
@@ -104,17 +105,23 @@ class ServerModel:
                 reply = parse_reply(self.endpoint.post(messages, body))
                 break
             except openai.APIStatusError as error:
-                said, is_invalid = body_of(error), error.status_code in (400, 422)
-                if self.endpoint.fatal_message(error, self.has_answered) and error.status_code != 402:
+                said, status = body_of(error), error.status_code
+                if self.endpoint.fatal_message(error, self.has_answered) and status != 402:
                     raise
-                if error.status_code in (402, 413, 429) and TOO_MANY_TOKENS.search(said) and (limit or 0) > MIN_TOKENS:
-                    limit = max(MIN_TOKENS, (limit or 0) // 2)
-                elif is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
+                is_invalid, is_named = (
+                    status in (400, 422),
+                    any(_names(said, name) for name in body.keys() - self.accepted),
+                )
+                is_too_high = status in (402, 413, 429) or (is_invalid and RANGE_ERROR.search(said))
+                if is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
                     limit = None
-                elif is_invalid and (suspects := self._suspects(list(body), said)):
+                elif is_too_high and TOO_MANY_TOKENS.search(said) and (limit or 0) > MIN_TOKENS:
+                    limit = max(MIN_TOKENS, (limit or 0) // 2)
+                elif (is_invalid or (status >= 500 and is_named)) and (suspects := self._suspects(list(body), said)):
                     refused |= suspects
                 else:
                     raise
+        limit = limit if body.keys() & set(TOKEN_LIMITS) else None
         self._remember(set(body), refused, limit if limit and limit < asked else None)
         if limit and limit < asked and not reply.complete:  # so that it isn't saved as the reply to the full limit
             return Reply(
@@ -124,7 +131,7 @@ class ServerModel:
 
     def _suspects(self, sent: list[str], said: str) -> set[str]:
         """What to leave out next. One named setting at a time, since the error may quote the whole request."""
-        named = [name for name in sent if re.search(rf"(?i)\b({ALIASES.get(name, name)})\b", said)]
+        named = [name for name in sent if _names(said, name)]
         untried = (names for fallback in FALLBACKS if (names := (fallback & set(sent)) - self.accepted))
         return set(named[-1:]) or next(untried, set())
 
@@ -136,9 +143,13 @@ class ServerModel:
                 print(f"warning: the server refuses {names}, so its own defaults apply", file=sys.stderr)
             if lowered and self.max_tokens == sys.maxsize:
                 print(
-                    f"warning: the server's budget is too small, so max_tokens is lowered to {lowered:,} or less",
+                    f"warning: the server allows fewer tokens, so max_tokens is lowered to {lowered:,} or less",
                     file=sys.stderr,
                 )
             self.accepted |= accepted
             self.refused |= refused
             self.max_tokens = min(self.max_tokens, lowered or sys.maxsize)
+
+
+def _names(said: str, setting: str) -> bool:
+    return bool(re.search(rf"(?i)\b({ALIASES.get(setting, setting)})\b", said))

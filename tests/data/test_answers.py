@@ -26,7 +26,7 @@ from pj.data.values import with_digits
         (r"\boxed{2\sqrt{3}}", "2", False),
         ("", "0", False),
         ("Block (A) uses 4 cubes. So it is block (E).", "A", False),
-        ("Take the two numbers. Their mean is 1.5", "2", False),
+        ("Take the two numbers. Their mean is 1.5", "2", None),
         ("There are 4 of them. They sit on the large one.", "4", True),
         ("I see a red circle and a blue square. The large one is blue.", "red", None),
         ("It is red. That is plain to see.", "red", True),
@@ -46,6 +46,20 @@ from pj.data.values import with_digits
         ("No it is not.", "no", True),
         ("(B)\n\nShape C has three sides.", "B", True),
         ("The answer is (b).", "B", True),
+        ("There are 3 cats. One of them is sleeping.", "3", True),
+        ("There are 5 fruits:\n- 3 apples\n- 2 pears", "2", None),
+        ("The correct option is B. Option A is wrong.", "A", None),
+        ("The answer is A, which is a square.", "B", False),
+        ("5 hours", "5 minutes", False),
+        ("5 May", "5 June", None),
+        ("XYZ 123", "ABC123", False),
+        ("negative three", "3", False),
+        ("I can't see it clearly, but it looks like a cat.", "cat", True),
+        ("Yes.", "True", True),
+        ("The total is 12 (7 + 5).", "12", True),
+        ("2 1/2", "2.5", True),
+        ("1.5 million", "1500000", True),
+        ("答案是B", "B", True),
         ("Yes and no.", "no", None),
         (r"\boxed{\frac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}", True),
         (r"\boxed{\frac{\sqrt{3}}{2}}", r"\frac{1}{\sqrt{2}}", False),
@@ -83,11 +97,18 @@ def test_a_reply_is_graded_by_rule(reply, truth, expected):
         ("How many dogs are beside the cats?", "There are 3 cats next to 2 dogs.", "2", "3"),
         ("How many red cubes are there?", "Two red balls and five red cubes.", "5", "2"),
         ("What is the value in 2019?", "It was 40 in 2019.", "40", "2019"),
+        ("How many cats?", "There are no cats, only 2 dogs.", "0", "2"),
+        ("Which is bigger?", "The cat is bigger than the dog.", "cat", "dog"),
         ("Is there a dog?", "There are no dogs.", "no", "yes"),
     ],
 )
 def test_the_question_says_which_part_of_a_reply_is_its_answer(question, reply, right, wrong):
     assert (grade(reply, right, question), grade(reply, wrong, question)) == (True, False)
+
+
+def test_the_truth_in_a_clause_about_something_else_is_not_right():
+    reply, question = "The car is red, and the truck is blue.", "What colour is the car?"
+    assert (grade(reply, "red", question), grade(reply, "blue", question)) == (True, None)
 
 
 def test_numbers_in_words():

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import datasets
 import pytest
@@ -16,8 +17,8 @@ import train
 from pj.config import from_command_line
 from pj.data.cases import SYSTEM_MESSAGES, chat_messages
 from pj.data.images import load_image
-from pj.data.rows import read_cases
-from pj.runtime.errors import UserError
+from pj.data.rows import case_from_row, read_cases
+from pj.runtime.errors import UnusableRow, UserError
 from pj.training import run
 
 
@@ -245,3 +246,35 @@ def test_folders_that_datasets_saved_or_that_hold_images_with_metadata(tmp_path,
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     for source in (tmp_path / "one", folder.parent):
         assert load_image(*read_cases(str(source), "judging")[0][5].images).getpixel((0, 0)) == (0, 0, 205)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"output_image": "a.png"},
+        {"image_link": "https://example.com/7"},
+        {"media": ["a.mp4"]},
+        {"image": "a.png", "image_b": "b.png"},
+        {"image": "a.png", "edited_image": "b.png"},
+    ],
+)
+def test_a_picture_or_a_video_in_any_other_column_is_named(cells):
+    with pytest.raises(UnusableRow, match=f"`{list(cells)[-1]}`"):
+        case_from_row({"question": "Q", "responses": ["a"]} | cells, 0, Path(), "")
+
+
+def test_an_empty_cell_never_stands_for_another_column(tmp_path):
+    lines = ["Results, by question", "question,new,old,ranking,human", 'Q,"[1, 2]",b,A,', "Q,a,,A,A"]
+    (path := tmp_path / "a.csv").write_text("\n".join(lines))
+    [case], [skipped] = read_cases(str(path), "judging", columns="responses=new,old ranking=human")
+    assert case.ranking is None and case.order_is_label and "response 2 is missing" in skipped.reason
+    assert read_cases(str(path), "judging", columns="responses=new ranking=none")[0][0].responses == ("[1, 2]",)
+
+
+@pytest.mark.parametrize("other", ["test_10k.jsonl", "old/test.jsonl"])
+def test_files_that_are_no_shards_of_a_split_are_not_merged_in_silence(other, tmp_path, capsys):
+    (tmp_path / "old").mkdir()
+    for name in ("test.jsonl", other):
+        write_lines(tmp_path / name, [{"question": "Q", "responses": ["a"]}])
+    read_cases(str(tmp_path), "judging")
+    assert other in capsys.readouterr().err

@@ -28,6 +28,7 @@ def judged(script, count=1, **options):
         lambda names: Raw(400, [{"error": {"message": "\n".join(f'Unknown name "{name}"' for name in names)}}]),
         lambda names: Raw(422, {"message": {"detail": [{"loc": ["body", name]} for name in names]}}),
         lambda names: Raw(400, "Bad request"),
+        lambda names: Raw(200, {"error": f"Unrecognized: {names}"}, {"x-should-retry": "false"}),
         lambda names: Raw(200, {"error": {"code": 400, "message": "Provider returned an error"}}),
     ],
 )
@@ -43,6 +44,8 @@ def test_unknown_fields_are_dropped_whatever_the_errors_shape(error, capsys):
     [
         refusal(429, "Request too large for j on tokens per min (TPM): Limit 5000, Requested 32800."),
         refusal(429, "Exceeded tokens per minute: Limit 5000 Requested 32800"),
+        refusal(400, "Range of max_tokens should be [1, 5000]"),
+        refusal(422, "`inputs` tokens + `max_new_tokens` must be <= 5100"),
         refusal(402, "This needs more credits, or fewer max_tokens. You can only afford 5000."),
     ],
 )

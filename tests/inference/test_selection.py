@@ -144,3 +144,11 @@ def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     [line] = [line for line in names["trainer"].state.log_history if "reward" in line]
     assert 1 < line["reward"] < 10 and line["grad_norm"] > 0 and line["judge/unscored"] == 0
     assert log and all(asked.colour[0] == asked.question[-1] for asked in log)
+
+
+def test_a_reward_from_some_positions_only_is_warned_of():
+    with (
+        serving(lambda asked: verdict(9, 5) if asked.responses[0] == "a" else "Junk") as (endpoint, _),
+        pytest.warns(match="not scored in every position"),
+    ):
+        assert Judge("j", endpoint=endpoint).reward(["Q"] * 2, ["a", "b"]) == [9, 5]

@@ -185,7 +185,7 @@ def test_settings_that_a_server_refuses_are_dropped_and_remembered_with_the_repl
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--temperature", 1]
         first, again = (evaluated(tmp_path, *flags, "--max_response_tokens", 99) for _ in range(2))
     assert first == again and any("refused the settings ['top_k']" in note for note in again["notes"])
-    assert log[-1].body["max_completion_tokens"] == 99 and "refuses `top_k`" in capsys.readouterr().err
+    assert log[-1].body["max_completion_tokens"] == 99 and "`top_k`, so its own" in capsys.readouterr().err
 
 
 def test_control_tokens_in_a_users_text_dont_reach_the_server_whole():
