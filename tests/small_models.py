@@ -14,7 +14,8 @@ import pyarrow.parquet
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from support import shared, write_ppjd
+from safetensors.torch import save_file
+from support import shared, stored_tensors, write_ppjd
 from tokenizers import AddedToken
 from transformers import (
     AutoConfig,
@@ -63,7 +64,7 @@ QWEN_VISION = {**VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
 MROPE = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [6, 5, 5]}
 DELTA_NET = {
     **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
     "rope_parameters": {**MROPE, "mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5},
 }
 TILED_VISION = {**VISION, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -239,6 +240,11 @@ def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
                 parameter.data += 0.1 * torch.randn_like(parameter)
     model.generation_config = generation
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
+    if family.startswith("llava"):  # as the published files name the tower
+        tensors = {
+            k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in stored_tensors(folder).items()
+        }
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def write_adapter(model, folder, spread=0.03, **options):

@@ -113,7 +113,6 @@ def _statements(reply: str) -> list[str]:
 def _clauses(text: str, question: str) -> list[str]:
     """Those that have most to do with the question. What follows "than" is only compared with."""
     clauses = re.split(r"(?i),? (?:but|while|whereas) |;|, and | and (?=the |an? )", text.partition(" than ")[0])
-    clauses = [clause for clause in clauses if not DECLINED.fullmatch(clause)] or clauses
     fits = [len(_stems(question) & _stems(clause) - {"the", "are"}) for clause in clauses]
     return [clause for clause, fit in zip(clauses, fits, strict=True) if fit == max(fits)]
 

@@ -92,7 +92,7 @@ class VllmEngine:
         torch.cuda.empty_cache()  # vLLM can't use memory that the trainer's allocator still holds
         if self.asleep:
             self.llm.wake_up(["weights"])
-        load_weights(self.llm, weights)
+        load_weights(self.llm, weights, self.encoder.family)
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])

@@ -13,8 +13,9 @@ from pj.data.images import digest
 from pj.engines import CPU_CACHE_BYTES
 from pj.models.families import Family
 from pj.models.prompt import Prompt, PromptEncoder
+from pj.models.weights import read_model_config
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -51,9 +52,18 @@ ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_con
 
 def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any) -> LLM:
     placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
+    is_recurrent = "linear_attention" in (
+        getattr(read_model_config(folder).get_text_config(), "layer_types", None) or ()
+    )
+    if is_recurrent and devices.compute_dtype() == torch.float32:
+        raise UserError(
+            f"vLLM can't run {folder}'s recurrent layers in fp32, which we use on a CPU: use --engine=torch"
+        )
     if not torch.cuda.is_available():
         placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
         placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
+        if is_recurrent:  # their states can be cached only between chunks
+            settings["enable_prefix_caching"] = False
         placement["block_size"] = 32  # a group shares only whole blocks of its prompt, and the default is 128
     try:
         llm = LLM(
@@ -70,7 +80,7 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
         )
     except ValueError as error:  # too little memory, or a setting that it can't meet
         raise UserError(
-            f"vLLM did not start: {first_line(error)} "
+            f"vLLM did not start: {' '.join(str(error).split()):.400} "
             "If it lacks memory, change engine_memory, or lower max_prompt_tokens and max_response_tokens"
         ) from None
     devices.shutdown_hooks.callback(llm.llm_engine.engine_core.shutdown)
@@ -127,8 +137,9 @@ def _prompt_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
     )
 
 
-def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]], family: Family) -> None:
     """vLLM warns that it "failed to load" any layer that holds a tensor and receives none, so cover every layer."""
+    weights = ((family.name_in_vllm(name), weight) for name, weight in weights)
     [is_tied] = llm.apply_model(_has_tied_head)
     llm.apply_model(_skip_computed_buffers)
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _with_head(weights) if is_tied else iter(weights)})

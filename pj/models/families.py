@@ -68,6 +68,9 @@ class Family:
         """vLLM's `image_embeds` for a run of image tokens, and the image's other multimodal fields."""
         return features[None], {}
 
+    def name_in_vllm(self, name: str) -> str:
+        return name
+
 
 class TextOnly(Family):
     def dummy_image(self) -> Pixels:
@@ -103,6 +106,9 @@ class LlavaOneVision(Family):
         side, size = self.vision.image_size, min(self.config.image_grid_pinpoints, key=math.prod)
         tiles = torch.ones(1 + math.prod(size) // side**2, 3, side, side)
         return {"pixel_values": tiles, "image_sizes": torch.tensor([size])}
+
+    def name_in_vllm(self, name: str) -> str:
+        return name.replace("vision_tower.", "vision_tower.vision_model.")
 
 
 class SmolVLM(Family):

@@ -54,7 +54,7 @@ from pj.data.values import with_digits
         ("5 May", "5 June", None),
         ("XYZ 123", "ABC123", False),
         ("negative three", "3", False),
-        ("I can't see it clearly, but it looks like a cat.", "cat", True),
+        ("I can't see it clearly, but it looks like a cat.", "cat", None),
         ("Yes.", "True", True),
         ("The total is 12 (7 + 5).", "12", True),
         ("2 1/2", "2.5", True),

@@ -132,7 +132,7 @@ def test_the_towers_flash_kernel_equals_dense_attention(head_size):
         assert plain.relative_error({"": ours}, {"": expected}) < 0.01
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5", "internvl", "llava-onevision"])
 def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, cases_file, monkeypatch, record_property):
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)  # for a rehearsal
     _, (first, second) = record(models(name), cases_file, lr=2.5e-7)
@@ -147,7 +147,8 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, case
         gradients.append(
             on_cpu(plain.update(copy.deepcopy(model), model, ref_model, sequences, TEMPERATURE, KL_COEF)[3])
         )
-    ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (on_cpu(first["gradients"]), gradients[1]))
+    whole = gradients[0] | on_cpu(first["gradients"])  # ours has none for a weight that is never used
+    ours, theirs = (plain.relative_error(bf16, gradients[0]) for bf16 in (whole, gradients[1]))
     record_property("error against fp32", f"{ours:.4f}, and transformers' {theirs:.4f}")
     assert ours < 1.5 * theirs
     moved = [
@@ -158,7 +159,7 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, case
     assert min(moved) > 0.9, "the master weights must be fp32"
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
     config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), warmup_steps=2)
     train.train(replace(config, max_steps=2))
@@ -166,6 +167,14 @@ def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
     steps = read_lines(tmp_path / "metrics.jsonl")[1:]
     assert len(steps) == 4 and all(line["engine_gap"] < 0.03 for line in steps)
     assert AutoModelForImageTextToText.from_pretrained(tmp_path / "final").dtype == devices.compute_dtype()
+
+
+@needs_vllm
+def test_qwen35_syncs_with_vllm(models, cases_file, tmp_path, run, record_property):
+    record_property("kernels", "flash-linear-attention's" if find_spec("fla") else "transformers' own")
+    run("tests/vllm_engine/family_gaps.py", models("qwen3.5"), cases_file, tmp_path / "gaps.json", "bf16")
+    gaps = json.loads((tmp_path / "gaps.json").read_text())
+    assert max(gaps["from disk"], gaps["full"], gaps["lora"]) < 0.05 and gaps["full, no sync"] > 0.2
 
 
 def write_4b_config(path, config, *lines):
@@ -196,7 +205,7 @@ def test_the_4b_fits_as_estimated_at_the_papers_lengths(qwen3_4b, run, record_pr
     assert not GPUS or 0.9 < result["estimate"] / result["peak"] < 1.35
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_lora_on_a_starting_adapter_in_bf16(name, models, cases_file, tmp_path):
     start = small_models.write_adapter(models(name), tmp_path / "start", target_modules=["q_proj", "up_proj"])
     options = {"base_adapter": str(start), "lora_rank": 4, "lr": 1e-2, "epochs": 2}
@@ -234,7 +243,7 @@ def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monke
     assert_equals_plain((metrics, recorded), models(name), cases_file)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
     policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o").subset(PolicyOptions))
     policy(pack([DUMMY_GROUP])).tempered.sum().backward()

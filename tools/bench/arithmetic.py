@@ -10,7 +10,7 @@ from torch import nn
 from pj.config import Config
 from pj.fsdp import layers_of
 from pj.models.families import family_of
-from pj.models.layers import empty_model
+from pj.models.layers import attention_layers, empty_model
 from pj.models.prompt import Prompt
 from pj.runtime import devices
 from tools.bench.measure import seconds
@@ -29,7 +29,7 @@ class Forward(NamedTuple):
 
 
 def forward(folder: Path, prompt: Prompt, lengths: Sequence[int]) -> Forward:
-    """For a prompt with one image of one tile."""
+    """For a prompt with one image of one tile. A recurrent layer counts only for its projections."""
     model = empty_model(folder)
     text, vision = model.get_decoder(), model.config.vision_config
     tower_layers = [layer for layer in layers_of(model) if layer not in layers_of(text)]
@@ -44,7 +44,7 @@ def forward(folder: Path, prompt: Prompt, lengths: Sequence[int]) -> Forward:
         tower_matrices=2 * (patches * per_patch + image_tokens * projection),
         tower_attention=4 * patches**2 * vision.hidden_size * len(tower_layers),
         text_matrices=2 * ((shared + sum(inputs)) * _weights(text) + sum(lengths) * _weights(model.lm_head)),
-        text_attention=4 * pairs * sum(layer.self_attn.q_proj.out_features for layer in text.layers),
+        text_attention=4 * pairs * sum(layer.o_proj.in_features for layer in attention_layers(model)),
     )
 
 
