@@ -1,6 +1,6 @@
 """Plot runs' validation accuracy and training reward: python tools/plot_runs.py runs/tiny --out curve.png
 
-Runs whose folders have one name are seeds of one experiment, and share a colour if there are other experiments.
+Runs whose folders have one name are seeds of one experiment. Several experiments get a column each.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-PANELS = {"val/accuracy": "Validation: best response scored above the second", "reward": "Training: mean reward"}
+PANELS = {"val/accuracy": "validation accuracy", "reward": "mean reward of the samples"}
 
 
 def curve(run: Path, metric: str) -> dict[int, float]:
@@ -24,18 +24,21 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     names = list(dict.fromkeys(run.name for run in arguments.runs))
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (metric, title) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
+    if len(names) == 1:
+        grid = (figure := Figure(figsize=(9, 3.2), layout="constrained")).subplots(1, 2, squeeze=False).T
+    else:
+        grid = (figure := Figure(figsize=(9, 4.4), layout="constrained")).subplots(2, len(names), sharey="row")
+    for row, (metric, label) in zip(grid, PANELS.items(), strict=True):
         for run in arguments.runs:
             points, seed = curve(run, metric), json.loads((run / "config.json").read_text())["seed"]
-            label, colour = (run.name, f"C{names.index(run.name)}") if len(names) > 1 else (f"seed {seed}", None)
-            axes.plot(list(points), list(points.values()), linewidth=1.3, alpha=0.8, label=label, color=colour)
-        axes.set_title(title, fontsize=10)
-        axes.set_xlabel("GRPO step")
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    by_label = {line.get_label(): line for line in figure.axes[0].lines}
-    figure.axes[0].legend(handles=list(by_label.values()), frameon=False, loc="lower right")
+            axes = row[names.index(run.name)]
+            axes.plot(list(points), list(points.values()), linewidth=1.3, label=f"seed {seed}")
+            axes.set_title(run.name, fontsize=10)
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
+        row[0].set_ylabel(label)
+    figure.supxlabel("GRPO step", fontsize=10)
+    figure.legend(handles=grid[0][0].lines, frameon=False, loc="outside right center")
     figure.savefig(arguments.out, dpi=130)
 
 
