@@ -79,4 +79,4 @@ def _turn(message: dict[str, Any]) -> Turn:
                 f"a message holds a {kind if kind != 'text' else type(text).__name__}, which can't be judged"
             )
     calls = [f"(calls {message['tool_calls']})"] if message.get("tool_calls") else []
-    return Turn(ROLES.get(role.lower(), role.lower()), "".join(texts + calls), tuple(images))
+    return Turn(ROLES.get(role := role.strip().lower(), role), "".join(texts + calls), tuple(images))

@@ -140,6 +140,8 @@ def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
     ranking, places = _ranking(row.get("ranking"), len(responses))
+    if isinstance(rating := row.get("rating"), str):
+        rating = re.sub(r"^\s*(-?\d+),(\d\d?)\s*$", r"\1.\2", rating)  # 2,5 is 2.5, but 1,234 could be either
     return replace(
         case,
         question=question,
@@ -148,7 +150,7 @@ def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
         places=places,
         order_is_label=row.get("order_is_label") is True,
         history=tuple((role, _text(text, "an earlier turn")) for role, text in history),
-        rating=as_number(row.get("rating")),
+        rating=as_number(rating),
         rubric=_guide(row.get("rubric"), "`rubric`"),
         reference=_guide(row.get("reference"), "`reference`"),
     )

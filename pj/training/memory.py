@@ -30,7 +30,7 @@ GIB = 2**30
 ENGINE_WORKSPACE = 3 * GIB  # the engine's own activations and CUDA graphs
 CUDA_OVERHEAD = 3 * GIB  # contexts, NCCL's buffers, and what a sleeping engine keeps
 FRAGMENTATION = 1.1
-DELTA_RULE_TENSORS = 20  # of the values' size, as traced at Qwen3.5-4B's
+DELTA_RULE_TENSORS = 23  # what a recurrent layer saves per token, in fp32 tensors of its values' size
 
 
 @dataclass(frozen=True)

@@ -278,3 +278,8 @@ def test_files_that_are_no_shards_of_a_split_are_not_merged_in_silence(other, tm
         write_lines(tmp_path / name, [{"question": "Q", "responses": ["a"]}])
     read_cases(str(tmp_path), "judging")
     assert other in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cell", "rating"), [("2,5", 2.5), ("2.5", 2.5), (4, 4), ("1,234", None), ("n/a", None)])
+def test_a_rating_may_have_a_decimal_comma(cell, rating):
+    assert case_from_row({"question": "Q", "responses": ["a"], "rating": cell}, 0, Path(), "").rating == rating

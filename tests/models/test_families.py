@@ -12,7 +12,7 @@ import plain
 import pytest
 import torch
 from safetensors.torch import save_file
-from small_models import ALL, FAMILIES, TEXT_ONLY, write_adapter
+from small_models import ALL, FAMILIES, TEXT_ONLY, qwen35_4b_config, write_adapter
 from stand_in_hub import serving
 from support import launch, read_lines, small_config, stored_tensors, write_lines
 from test_exactness import assert_equals_plain
@@ -22,11 +22,13 @@ import train
 from pj import Judge, UserError
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy
+from pj.models.delta_net import DeltaNet
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, has_tower, read_model_config
 from pj.packing import Group, Sample, Segments, pack
 from pj.policy import PolicyOptions
+from pj.training import memory
 
 # The first three have these tests, and more, in other files. One text-only model stands for the rest.
 OTHERS = [name for name in ALL if name not in FAMILIES + TEXT_ONLY] + TEXT_ONLY[:1]
@@ -138,3 +140,18 @@ def test_a_known_name_on_another_architecture_is_refused(config, reason, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=reason):
         empty_model(tmp_path)
+
+
+def test_the_memory_plan_knows_what_a_recurrent_layer_saves():
+    """At Qwen3.5-4B's heads, with transformers' own kernels."""
+    (text := qwen35_4b_config(lambda token: 0).text_config).hidden_size = 64
+    layer, saved, tokens = DeltaNet(text, 0).bfloat16(), {}, 256
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        layer(torch.randn(1, tokens, 64).bfloat16(), lambda _, scan, inputs: scan(inputs, None)[0])
+    print(measured := sum(saved.values()) / (4 * tokens * layer.value_dim))
+    assert 1 <= memory.DELTA_RULE_TENSORS / measured < 1.3
