@@ -19,7 +19,7 @@ FROZEN = replace(SHORT, freeze_vision=True)
 LONG = Workload("qwen3-44m", image_side=384, prompt_tokens=350, response_tokens=350)
 FULL_SIZE = Workload("qwen3-4b", image_side=1024, prompt_tokens=1500, response_tokens=1000, prompts=4, on_gpu=True)
 RECURRENT = Workload("qwen3.5-44m", image_side=384, prompt_tokens=450, response_tokens=150, prompts=1)
-LONG_TAIL = Workload("qwen3-1m", image_side=64, prompt_tokens=160, response_tokens=32, prompts=64, rows=64 * 24)
+LONG_TAIL = Workload("qwen3-1m", image_side=64, prompt_tokens=200, response_tokens=32, prompts=64, rows=64 * 24)
 LONG_TAIL_GPU = replace(FULL_SIZE, image_side=256, prompt_tokens=300, response_tokens=16, prompts=16, rows=16 * 8)
 DEMO_SEEDS, SIDES = range(5), ("plain", "carry_over")
 
