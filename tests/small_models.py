@@ -240,6 +240,9 @@ def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
                 parameter.data += 0.1 * torch.randn_like(parameter)
     model.generation_config = generation
     model.save_pretrained(folder, max_shard_size="400KB" if family == "qwen2.5" else "1GB")
+    if family == "internvl":  # as published: only the language model says that its head is its own
+        stored = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in stored.items() if k != "tie_word_embeddings"}))
     if family.startswith("llava"):  # as the published files name the tower
         tensors = {
             k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in stored_tensors(folder).items()

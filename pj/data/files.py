@@ -33,7 +33,7 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
     from huggingface_hub import snapshot_download
 
     # A model's subfolders hold other formats, or whole checkpoints. Only an adapter_config.json there matters.
-    subfolders = ["*/[!a]*", "*/*.safetensors"] if kind == "model" else None
+    subfolders = ["*/[!a]*", "*/*.safetensors", "consolidated*"] if kind == "model" else None
     try:
         return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns, ignore_patterns=subfolders))
     except Exception as error:  # the hub client passes on its HTTP library's errors, which vary by version

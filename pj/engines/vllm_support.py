@@ -52,9 +52,10 @@ ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_con
 
 def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any) -> LLM:
     placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
-    is_recurrent = "linear_attention" in (
-        getattr(read_model_config(folder).get_text_config(), "layer_types", None) or ()
-    )
+    config = read_model_config(folder)
+    is_recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+    if config.model_type == "internvl":  # as read_model_config has corrected it
+        settings["hf_overrides"] = {"tie_word_embeddings": config.tie_word_embeddings}
     if is_recurrent and devices.compute_dtype() == torch.float32:
         raise UserError(
             f"vLLM can't run {folder}'s recurrent layers in fp32, which we use on a CPU: use --engine=torch"
@@ -73,6 +74,8 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
             tensor_parallel_size=tensor_parallel,
             distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
             cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
+            config_format="hf",  # and not Mistral's own files, where a repository has both
+            tokenizer_mode="hf",
             use_tqdm_on_load=False,
             **placement,
             **(ONLY_NCCL if tensor_parallel > 1 else {}),

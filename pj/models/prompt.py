@@ -58,7 +58,8 @@ class PromptEncoder:
     def __init__(self, folder: Path, system_messages: dict[str, str], max_pixels: int | None = None) -> None:
         judge_config, config = read_judge_file(folder), read_model_config(folder)
         try:
-            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            ours = {"mistral_format": False} if (folder / "tekken.json").exists() else {}  # that has no chat template
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False, **ours)
             has_defaults = (folder / "generation_config.json").exists()
             stops = GenerationConfig.from_pretrained(folder).eos_token_id if has_defaults else None
         except (OSError, ValueError) as error:
@@ -89,6 +90,7 @@ class PromptEncoder:
         added = self.tokenizer.added_tokens_decoder
         self._markup_ids = {token.content: number for number, token in added.items()}
         self._markup = _any_of(self._markup_ids)
+        self._tags = _any_of(filter(str.strip, self._markup_ids))  # Gemma's line breaks are added tokens too
         self._control = _any_of(token.content for token in added.values() if token.special)
         backend = self.tokenizer.backend_tokenizer
         self._plain = Tokenizer(backend.model)  # the same tokenizer, without its added tokens
@@ -122,11 +124,11 @@ class PromptEncoder:
         messages = deepcopy(messages)
         for message in messages:
             # User text never becomes an added token. A system message may hold <think>, but no special token.
-            markup = self._control if message["role"] == "system" else self._markup
+            markup = self._control if message["role"] == "system" else self._tags
             for part in message["content"]:
                 if part["type"] == "text":
                     part["text"] = _escape(markup, part["text"])
-        text = self._render(messages)
+        text = self._render(messages, open_thinking)
         text += THINK if open_thinking and not text.endswith(THINK) else ""
         unexpanded = self._tokenize(text)
         if unexpanded[: len(self._start)] != self._start:
@@ -161,8 +163,8 @@ class PromptEncoder:
                 f"and the limit is {limit}: raise max_prompt_tokens or lower max_pixels"
             )
 
-    def template_opens_thinking(self) -> bool:
-        return self._render(chat_messages(Case(), {})).endswith(THINK)
+    def template_opens_thinking(self, if_asked: bool = False) -> bool:
+        return self._render(chat_messages(Case(), {}), if_asked).endswith(THINK)
 
     def completion(self, text: str) -> list[int]:
         """The tokens of an SFT target, with the stop token."""
@@ -175,11 +177,13 @@ class PromptEncoder:
     def stopped(self, tokens: list[int]) -> bool:
         return tokens[-1] in self.stop_tokens
 
-    def _render(self, messages: Messages) -> str:
+    def _render(self, messages: Messages, thinking: bool) -> str:
+        """Some templates write an empty thinking, unless they are asked for one."""
+        switch = {"enable_thinking": True} if thinking and "enable_thinking" in self.processor.chat_template else {}
         if not self.sees:  # its template takes plain strings
             messages = [own | {"content": "".join(part["text"] for part in own["content"])} for own in messages]
         try:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **switch)
         except TemplateError as error:
             raise UserError(f"{self.folder}: its chat template fails: {first_line(error)}. Restore it") from None
 

@@ -47,7 +47,10 @@ def read_model_config(folder: Path) -> PretrainedConfig:
                 f"{folder}: its model_type {stored.get('model_type')!r} needs its own code, which is never run here. "
                 "Use its conversion to transformers (often named -hf), or serve it with vLLM and give --endpoint"
             )
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.model_type == "internvl" and "tie_word_embeddings" not in stored:  # the default belies its files
+            config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        return config
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
 
@@ -60,6 +63,7 @@ def tensor_parallel_sizes(folder: Path, local_ranks: int) -> list[int]:
     """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
     config = read_model_config(folder)
     text, vision = config.get_text_config(), getattr(config, "vision_config", None)
+    vision = None if config.model_type == "internvl" else vision  # vLLM doesn't split that tower's 25 heads
     names = ("num_attention_heads", "num_heads", "intermediate_size", "linear_num_key_heads", "linear_num_value_heads")
     dims = [dim for part in (text, vision) for name in names if isinstance(dim := getattr(part, name, None), int)]
     divisors = [size for size in range(1, local_ranks + 1) if all(dim % size == 0 for dim in [local_ranks, *dims])]

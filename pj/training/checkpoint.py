@@ -51,6 +51,7 @@ SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickle
 }
 POOL = "pool.json"  # the groups in flight, and how many have been skipped
 MAX_FILE_BYTES = 2**31  # per exported shard: the most that rank 0 holds at once, unless one tensor is larger
+ENABLE_THINKING = "{% if open_thinking %}{% set enable_thinking = true %}{% endif %}"
 THINK_SWITCH = "{% if open_thinking and add_generation_prompt %}" + THINK + "{% endif %}"
 
 
@@ -195,9 +196,10 @@ def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
 def _write_processor(encoder: PromptEncoder, folder: Path) -> None:
     """A server sees only the chat template, so add an `open_thinking` switch that opens <think> as in training."""
     encoder.processor.save_pretrained(folder)
-    if not encoder.template_opens_thinking() and THINK_SWITCH not in encoder.processor.chat_template:
-        template = folder / "chat_template.jinja"
-        template.write_text(template.read_text("utf-8").removesuffix("\n") + THINK_SWITCH, "utf-8")
+    if not encoder.template_opens_thinking() and "open_thinking" not in encoder.processor.chat_template:
+        text = (template := folder / "chat_template.jinja").read_text("utf-8").removesuffix("\n")
+        has_own_switch = encoder.template_opens_thinking(if_asked=True)
+        template.write_text(ENABLE_THINKING + text if has_own_switch else text + THINK_SWITCH, "utf-8")
 
 
 def _copy_configs(source: Path, folder: Path) -> None:

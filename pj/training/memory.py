@@ -30,6 +30,7 @@ GIB = 2**30
 ENGINE_WORKSPACE = 3 * GIB  # the engine's own activations and CUDA graphs
 CUDA_OVERHEAD = 3 * GIB  # contexts, NCCL's buffers, and what a sleeping engine keeps
 FRAGMENTATION = 1.1
+MIN_STATES = 107  # vLLM wants a cache block for each of its 320 samples, and one sample's recurrent states fill three
 DELTA_RULE_TENSORS = 23  # what a recurrent layer saves per token, in fp32 tensors of its values' size
 
 
@@ -160,7 +161,9 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     longest = config.max_prompt_tokens + config.max_response_tokens
     size, tp_size = machine.itemsize, config.tensor_parallel
     weights = size * arch.model.total / tp_size
-    engine_minimum = weights + (2 * size * arch.attention_layers * arch.kv_size * longest + arch.state_bytes) / tp_size
+    engine_minimum = (
+        weights + (2 * size * arch.attention_layers * arch.kv_size * longest + MIN_STATES * arch.state_bytes) / tp_size
+    )
     if machine.is_gpu:
         engine, engine_minimum = config.engine_memory * machine.memory, engine_minimum + ENGINE_WORKSPACE
     else:

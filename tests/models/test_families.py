@@ -155,3 +155,20 @@ def test_the_memory_plan_knows_what_a_recurrent_layer_saves():
         layer(torch.randn(1, tokens, 64).bfloat16(), lambda _, scan, inputs: scan(inputs, None)[0])
     print(measured := sum(saved.values()) / (4 * tokens * layer.value_dim))
     assert 1 <= memory.DELTA_RULE_TENSORS / measured < 1.3
+
+
+def test_a_template_that_must_be_asked_to_think_and_line_breaks_that_are_added_tokens(models, data_for, tmp_path):
+    tokenizer = plain.load(source := shutil.copytree(models("text-qwen3"), tmp_path / "source"))[1]
+    asked = "{% if not enable_thinking %}{{ '\\n</think>\\n\\n' }}{% endif %}"
+    tokenizer.chat_template += asked
+    tokenizer.save_pretrained(source)
+    train.train(small_config(source, data_for(source), tmp_path / "run", max_steps=1))
+    case, exported = read_cases(data_for(source), "train")[0][0], plain.load(tmp_path / "run/final")[1]
+    messages = [{"role": "user", "content": "Q"}]
+    served = exported.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, open_thinking=True)
+    for text in (served, tokenizer.decode(PromptEncoder(source, {}).prompt(case).tokens)):
+        assert text.endswith("assistant\n<think>\n")
+
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.save_pretrained(source)
+    assert PromptEncoder(source, {}).prompt(case).tokens.count(len(tokenizer) - 1) == 3  # before each response
