@@ -102,7 +102,7 @@ def full_size(*folders):
         policy = empty_policy(folder, Config().subset(PolicyOptions))
         apply_fsdp(policy)
         source = StoredWeights.__new__(StoredWeights)  # no weights are here, so export can take none from the source
-        source.tensors = {}
+        source.tensors, source.name_of = {}, name_in_memory
         keys = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
         exported = {key: checkpoint.exported_tensor(policy, source, key) for key in keys}
         results.append(

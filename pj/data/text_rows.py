@@ -25,7 +25,7 @@ KNOWN_COLUMN = re.compile(
     r"question|instruction|prompt|query|chosen|rejected|output[12]|(response|image)(s|_\d+)?|image_path|file_?name"
 )
 CHAT_COLUMNS = ("prompt", "messages", "conversations", "chosen", "rejected", "history")
-MAX_TITLE_LINES = 20
+MAX_TITLE_LINES, MAX_BLANK_LINES = 20, 10_000  # above the header
 HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
 
 
@@ -166,7 +166,7 @@ def _find_header(file: IO[str], columns: Collection[str]) -> tuple[int, str, str
     """
     lines: list[tuple[int, int, str]] = []  # number, position, text
     number, start = 0, file.tell()
-    while len(lines) <= MAX_TITLE_LINES and (line := file.readline(HEADER_SIZE)):
+    while len(lines) <= MAX_TITLE_LINES and number < MAX_BLANK_LINES and (line := file.readline(HEADER_SIZE)):
         if not re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
             lines.append((number, start, line))
         number, start = number + 1, file.tell()

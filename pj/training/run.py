@@ -80,13 +80,14 @@ class Run:
             ranks.barrier()
         folder = model_folder(config.model, SMALL_FILES)
         refuse_quantized(folder)
+        architecture = empty_model(folder)  # which refuses a family that we can't train
         ranks.print0(plan_for_run(config, folder, engine))
         self.encoder = PromptEncoder(folder, read_system_messages(config.prompts), config.max_pixels)
         data = load_dataset(config, self.encoder)
         self.encoder.adopt_system_messages(data.train)
 
         weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
-        weights.require_fit(empty_model(folder))
+        weights.require_fit(architecture)
         self.begin(data, self.encoder.system_messages, weights)
         if config.warmup_steps and not self.sft_folder.exists():
             self.logs.add_skipped(run_sft(weights, self.sft_folder, self.encoder, config, self.feature_cache))

@@ -55,15 +55,18 @@ def test_grpo_starts_from_the_sft_model(taught):
 def test_one_case_from_the_command_line(taught, capsys):
     flags = ["--image", taught / "black.png", "--question", "Q", "--response", "a", "--response", "a"]
     run_script(sample, "--ckpt", taught / "run", *flags)
-    assert capsys.readouterr().out == f"{BLACK_LOSES}\n\nscores: [2, 9]\nranking: BA\n"
+    assert capsys.readouterr().out == f"{BLACK_LOSES}\n\nwinner: B\nscores: [2, 9]\nranking: BA\n"
 
 
 def test_a_file_of_cases_with_the_remembered_system_message(taught, rows, tmp_path, capsys):
     data = write_lines(tmp_path / "more.jsonl", [rows[0], rows[0] | {"image": "gone.png"}, rows[1]])
     run_script(sample, "--ckpt", taught / "run/final", "--data", data, "--out", tmp_path / "verdicts.jsonl")
-    assert read_lines(tmp_path / "verdicts.jsonl") == [
-        {"id": "red", "scores": [9, 2], "ranking": "AB", "text": RED_WINS},
-        {"id": "black", "scores": [2, 9], "ranking": "BA", "text": BLACK_LOSES},
+    assert [
+        [line[key] for key in ("id", "scores", "ranking", "winner", "text")]
+        for line in read_lines(tmp_path / "verdicts.jsonl")
+    ] == [
+        ["red", [9, 2], "AB", "A", RED_WINS],
+        ["black", [2, 9], "BA", "B", BLACK_LOSES],
     ]
     assert "more.jsonl, line 2" in capsys.readouterr().err
     assert PromptEncoder(taught / "run/final", {}).system_messages["pair"] == "Mine."
