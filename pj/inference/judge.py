@@ -201,7 +201,7 @@ class Judge:
         )
 
     def complain_of_format(self, reply: str, expected: str | None = None) -> None:
-        """For when no verdict has parsed. A local checkpoint may simply not have learnt the format yet."""
+        """For when no verdict has parsed. A checkpoint on this disk may simply not have learnt the format yet."""
         if self.score_format:
             expected = f"the `pattern` of --prompts, {' or '.join(dict.fromkeys(self.score_format.patterns.values()))}"
         message = (
@@ -209,7 +209,7 @@ class Judge:
             f"{expected or '<answer>N</answer> for each response, with N from 1 to 10, after any </think>'}. "
             "If it was cut off, raise --max_response_tokens. For another format, give a `pattern` in --prompts"
         )
-        if self.address:
+        if self.address and not Path(self.name).is_dir():
             raise UserError(message)
         print(f"warning: {message}", file=sys.stderr)
 
