@@ -86,10 +86,21 @@ def from_base64(text: str) -> bytes | None:
     return None
 
 
-def looks_like_image(value: Any) -> bool:
+def leaves(cell: Any) -> Iterator[Any]:
+    """The values in a cell, however deep in its lists and records."""
+    if isinstance(cell, list | tuple | dict):
+        for inner in cell.values() if isinstance(cell, dict) else cell:
+            yield from leaves(inner)
+    else:
+        yield cell
+
+
+def looks_like_image(cell: Any) -> bool:
     """Whether a cell holds pictures or names their files."""
-    if isinstance(value, list | tuple | dict):
-        return any(map(looks_like_image, value.values() if isinstance(value, dict) else value))
+    return any(map(_is_image, leaves(cell)))
+
+
+def _is_image(value: Any) -> bool:
     if isinstance(value, str):
         return bool(IMAGE_FILE.fullmatch(value) or value.startswith("data:image/") or from_base64(value))
     return isinstance(value, Image.Image) or (isinstance(value, bytes) and pixel_count(value) > 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pj.data.conversations import ASSISTANT, Turn, as_messages, history_of, turns_of
 from pj.data.images import looks_like_image
-from pj.data.text_rows import as_list_cell, column_name
+from pj.data.text_rows import as_list_cell, as_texts, column_name
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow, UserError
 
@@ -53,7 +53,7 @@ def in_our_layout(row: Row, columns: dict[str, list[str]]) -> Row:
     question = as_messages([*system, *history_of(row), *turns]) if turns else None
     names = {field: first(row, SYNONYMS[field]) for field in ("id", "source")}
     # The better response is often the first, so the judge gets them in a random order.
-    return row | names | labelled | {"order_is_label": True} | {"question": question, "prompt": None, "history": None}
+    return row | names | labelled | {"order_is_label": True, "question": question, "prompt": None, "history": None}
 
 
 def first(row: Row, keys: Sequence[str]) -> Any:
@@ -195,12 +195,11 @@ def _with_columns(row: Row, columns: dict[str, list[str]]) -> Row:
         return row
     named = {key: value for key, value in cells.items() if key not in used}
     for field, names in columns.items():
-        values = [cells.get(name) for name in names]
+        values: list[Any] = [cells.get(name) for name in names]
         while len(values) > (2 if field == "responses" else 1) and not _is_filled(values[-1]):
             values.pop()
         if len(names) == 1 and field in ("responses", "images") and isinstance(values[0], str):
-            listed = as_list_cell(values[0])  # not of numbers, which is one response, such as a box
-            values = listed if listed and all(isinstance(entry, str) for entry in listed) else values
+            values = as_texts(values[0]) or values
         is_several = field in ("responses", "images") and _is_filled(values[0]) and not isinstance(values[0], list)
         named[field] = values if is_several or len(values) > 1 else values[0]
     rivals = {key for field in columns for key in SYNONYMS.get(field, ())} - columns.keys()  # or they would be taken

@@ -14,7 +14,7 @@ from typing import Any
 from pj.data.cases import Case, Skipped, require_usable
 from pj.data.conversations import MARK, USER, Turn, history_of, turns_of, without_marks
 from pj.data.files import as_object, is_unicode, read_rows
-from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, looks_like_image, pixel_count
+from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, leaves, looks_like_image, pixel_count
 from pj.data.layouts import Columns, Row, as_number, in_our_layout, parse_columns, suggest_columns
 from pj.data.splits import data_files
 from pj.data.text_rows import column_name
@@ -120,12 +120,11 @@ def answer_text(answer: Any) -> str | None:
 
 def _own_columns(row: Row) -> Row:
     """Without embedded images, which would fill the memory."""
-    return {key: value for key, value in getattr(row, "as_typed", row).items() if not _is_embedded(value)}
+    cells = getattr(row, "as_typed", row)
+    return {key: cell for key, cell in cells.items() if not any(map(_is_embedded, leaves(cell)))}
 
 
 def _is_embedded(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_is_embedded, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
         return len(value) > 1024 and " " not in value[:1024]
     return isinstance(value, ImageSource) and not isinstance(value, Path)
@@ -246,10 +245,8 @@ def _refuse_videos(row: Row) -> None:
             raise UnusableRow(f"it has a video, in `{key}`, and videos can't be judged")
 
 
-def _names_a_video(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_names_a_video, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(VIDEO_FILE.fullmatch(value))
+def _names_a_video(cell: Any) -> bool:
+    return any(isinstance(value, str) and VIDEO_FILE.fullmatch(value) for value in leaves(cell))
 
 
 def _refuse_unread_images(row: Row) -> None:
@@ -267,10 +264,8 @@ def _refuse_unread_images(row: Row) -> None:
             raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
 
 
-def _holds_something(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return any(map(_holds_something, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | ImageSource) and value not in ("", b"", "None", "[]")
+def _holds_something(cell: Any) -> bool:
+    return any(isinstance(value, str | ImageSource) and value not in ("", b"", "None", "[]") for value in leaves(cell))
 
 
 def _image(entry: Any, folder: Path) -> ImageSource:

@@ -267,6 +267,12 @@ def _value(name: str, cell: str) -> Any:
     return cell.strip() if name == "id" or name.startswith("image") else cell
 
 
+def as_texts(cell: str) -> list[str] | None:
+    """None unless the cell is a list of texts. One of numbers, such as a box or an interval, is a single value."""
+    entries = as_list_cell(cell)
+    return entries if entries and all(isinstance(entry, str) for entry in entries) else None
+
+
 def as_list_cell(cell: str) -> list[Any] | None:
     """A list written as JSON or as Python, or None for any other text."""
     if not re.fullmatch(r"(?s)\s*\[.*]\s*", cell):

@@ -133,9 +133,8 @@ class TorchEngine:
             longest = max(len(job.prompt.tokens) + len(job.sample.tokens) for job in waiting) + steps
             shared = groupby(waiting, lambda job: id(job.sample if job.sample.tokens else job.prompt))
             groups = [list(group) for _, group in shared]  # each has one prefill
-            for part in _batches(
-                list(map(len, groups)), min(MAX_ROWS, self.cache_tokens // (longest + self.state_tokens))
-            ):
+            max_rows = min(MAX_ROWS, self.cache_tokens // (longest + self.state_tokens))
+            for part in _batches(list(map(len, groups)), max_rows):
                 yield from self._decode_chunk(groups[part], steps)
             decoded += steps
 

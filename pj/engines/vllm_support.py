@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pj.data.images import digest
 from pj.engines import CPU_CACHE_BYTES
-from pj.models.families import Family
+from pj.models.families import Family, family_of
 from pj.models.prompt import Prompt, PromptEncoder
 from pj.models.weights import read_model_config
 from pj.runtime import devices, ranks
@@ -54,8 +54,6 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
     placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
     config = read_model_config(folder)
     is_recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
-    if config.model_type == "internvl":  # as read_model_config has corrected it
-        settings["hf_overrides"] = {"tie_word_embeddings": config.tie_word_embeddings}
     if is_recurrent and devices.compute_dtype() == torch.float32:
         raise UserError(
             f"vLLM can't run {folder}'s recurrent layers in fp32, which we use on a CPU: use --engine=torch"
@@ -74,6 +72,7 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
             tensor_parallel_size=tensor_parallel,
             distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
             cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
+            hf_overrides={key: getattr(config, key) for key in family_of(config).inherited},
             config_format="hf",  # and not Mistral's own files, where a repository has both
             tokenizer_mode="hf",
             use_tqdm_on_load=False,

@@ -79,9 +79,8 @@ class LocalModel:
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
             for job in self._engine().stream(chain(first, jobs)):
                 text = self.encoder.decode(tokens := job.sample.tokens)
-                is_thinking = (
-                    self.always_thinks or self._opens_thinking(calls[job.name])
-                ) and "</think>" not in in_our_tags(text)
+                was_opened = self.always_thinks or self._opens_thinking(calls[job.name])
+                is_thinking = was_opened and "</think>" not in in_our_tags(text)
                 is_complete = self.encoder.stopped(tokens) and not is_thinking
                 yield Reply(text, is_complete, tokens=(len(job.prompt.tokens), len(tokens)), key=job.name)
                 while unusable:
@@ -129,12 +128,8 @@ class _SharedVllm:
     def register(self, model: LocalModel) -> None:
         config = _without_metadata(read_model_config(model.weights.folder).to_dict())
         images = model.encoder.processor.image_processor.to_json_string() if model.encoder.sees else None
-        signature = (
-            config,
-            images,
-            model.encoder.stop_tokens,
-            model.needs_vllm and model.identity,
-        )  # we can't sync those
+        own_weights = model.identity if model.needs_vllm else None  # we can't sync such a model
+        signature = (config, images, model.encoder.stop_tokens, own_weights)
         if self.signature not in (None, signature) or (self.engine and model.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "

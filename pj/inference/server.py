@@ -108,10 +108,8 @@ class ServerModel:
                 said, status = body_of(error), error.status_code
                 if self.endpoint.fatal_message(error, self.has_answered) and status != 402:
                     raise
-                is_invalid, is_named = (
-                    status in (400, 422),
-                    any(_names(said, name) for name in body.keys() - self.accepted),
-                )
+                is_invalid = status in (400, 422)
+                is_named = any(_names(said, name) for name in body.keys() - self.accepted)
                 is_too_high = status in (402, 413, 429) or (is_invalid and RANGE_ERROR.search(said))
                 if is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
                     limit = None
@@ -121,12 +119,11 @@ class ServerModel:
                     refused |= suspects
                 else:
                     raise
-        limit = limit if body.keys() & set(TOKEN_LIMITS) else None
-        self._remember(set(body), refused, limit if limit and limit < asked else None)
-        if limit and limit < asked and not reply.complete:  # so that it isn't saved as the reply to the full limit
-            return Reply(
-                error=f"it was cut off at the {limit:,} tokens that the server allows", failed=True, tokens=reply.tokens
-            )
+        lowered = limit if limit != asked and body.keys() & set(TOKEN_LIMITS) else None
+        self._remember(set(body), refused, lowered)
+        if lowered and not reply.complete:  # so that it isn't saved as the reply to the full limit
+            problem = f"it was cut off at the {lowered:,} tokens that the server allows"
+            return Reply(error=problem, failed=True, tokens=reply.tokens)
         return replace(reply, refused=tuple(sorted(refused & SAMPLING_SETTINGS & settings.keys())))
 
     def _suspects(self, sent: list[str], said: str) -> set[str]:

@@ -23,6 +23,9 @@ def concat_pixels(images: Sequence[Pixels]) -> Pixels:
 class Family:
     """A plain causal decoder: positions count tokens, and an image's features replace its placeholder tokens."""
 
+    inherited: tuple[str, ...] = ()  # settings that are the language model's, where config.json leaves them out
+    vllm_splits_tower = True  # over the ranks of a tensor-parallel engine
+
     def __init__(self, config: PretrainedConfig) -> None:
         self.config = config
         self.vision: Any = getattr(config, "vision_config", None)
@@ -82,6 +85,9 @@ class TextOnly(Family):
 
 class InternVL(Family):
     """An image's shape, and not its size, decides how many tiles it becomes."""
+
+    inherited = ("tie_word_embeddings",)  # transformers' default would tie a head that the files hold apart
+    vllm_splits_tower = False
 
     @property
     def patches_per_token(self) -> int:

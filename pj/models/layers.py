@@ -52,8 +52,8 @@ def empty_model(folder: Path) -> PreTrainedModel:
 
 def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
     """Iterates over the model's parameters, not the files, so a missing weight raises. vLLM would leave it random."""
-    weights.require_fit(model := empty_model(weights.folder))
-    return ((name, weights.for_engine(name, empty.shape)) for name, empty in model.named_parameters())
+    expected = empty_model(weights.folder).named_parameters()
+    return ((name, weights.for_engine(name, empty.shape)) for name, empty in expected)
 
 
 def attention_layers(model: PreTrainedModel) -> list[Any]:
@@ -86,13 +86,12 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: tuple[Any, ...], sc
 def use_fast_layers(model: nn.Module) -> None:
     """Swap in faster layers that have the same weights and compute the same function."""
     for name, module in list(model.named_modules()):
+        kind = type(module).__name__
         if name.endswith("patch_embed.proj"):
             module.__class__ = PatchProjection
-        elif re.fullmatch(r"Qwen.*VisionAttention", type(module).__name__):
+        elif re.fullmatch(r"Qwen.*VisionAttention", kind):
             module.__class__ = TowerAttention
-        elif type(module).__name__.endswith("RMSNorm") and hasattr(
-            module, "variance_epsilon"
-        ):  # others add 1 to the weight
+        elif kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):  # the others add 1 to their weight
             # On a GPU torch's is one kernel, not seven.
             model.set_submodule(name, nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta"))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, PreTrainedModel
 
 from pj.data.files import local_or_hub
-from pj.models.families import name_in_memory
+from pj.models.families import family_of, name_in_memory
 from pj.models.lora import Adapter, is_adapter, stochastic_round
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
@@ -48,8 +48,9 @@ def read_model_config(folder: Path) -> PretrainedConfig:
                 "Use its conversion to transformers (often named -hf), or serve it with vLLM and give --endpoint"
             )
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if config.model_type == "internvl" and "tie_word_embeddings" not in stored:  # the default belies its files
-            config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        config.update(
+            {key: getattr(config.text_config, key) for key in family_of(config).inherited if key not in stored}
+        )
         return config
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
@@ -62,8 +63,8 @@ def has_tower(config: PretrainedConfig) -> bool:
 def tensor_parallel_sizes(folder: Path, local_ranks: int) -> list[int]:
     """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
     config = read_model_config(folder)
-    text, vision = config.get_text_config(), getattr(config, "vision_config", None)
-    vision = None if config.model_type == "internvl" else vision  # vLLM doesn't split that tower's 25 heads
+    text, family = config.get_text_config(), family_of(config)
+    vision = family.vision if family.vllm_splits_tower else None
     names = ("num_attention_heads", "num_heads", "intermediate_size", "linear_num_key_heads", "linear_num_value_heads")
     dims = [dim for part in (text, vision) for name in names if isinstance(dim := getattr(part, name, None), int)]
     divisors = [size for size in range(1, local_ranks + 1) if all(dim % size == 0 for dim in [local_ranks, *dims])]

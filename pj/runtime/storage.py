@@ -44,11 +44,6 @@ def atomic_write(target: Path) -> Iterator[TextIO]:
             partial.unlink()
 
 
-def to_json(content: Any) -> str:
-    """With null for NaN and the infinities, which JSON doesn't have."""
-    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None))
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2) + "\n")

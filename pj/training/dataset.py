@@ -119,5 +119,10 @@ def _check_target(case: Case, config: Config) -> None:
         raise UnusableRow(f"the {config.reward} reward needs two responses or more")
     if config.reward == "ranking" and case.ranking == TIE:
         raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
+    check_size(case, config)
+
+
+def check_size(case: Case, config: Config) -> None:
+    """A finished prompt can't be cut down to a pair."""
     if config.reward == "pair" and case.messages and case.size > 2:
         raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")

@@ -1,6 +1,7 @@
 """What a run reports: its JSON Lines files, a line on the terminal for each step, and wandb. Rank 0 does it all."""
 
 import json
+import math
 import os
 import time
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from pj.config import Config
 from pj.data.cases import Skipped
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
-from pj.runtime.storage import catch_disk_errors, to_json
+from pj.runtime.storage import catch_disk_errors
 
 METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
 MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
@@ -47,7 +48,8 @@ class Logs:
         return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
 
     def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        self.append(METRICS, [{"step": step, **metrics}])
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        self.append(METRICS, [{"step": step, **finite}])
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         ranks.print0(self._status_line(step, steps, metrics))
@@ -81,7 +83,7 @@ class Logs:
     def append(self, name: str, lines: list[dict[str, Any]]) -> None:
         if ranks.is_main():
             with catch_disk_errors(self.folder / name), open(self.folder / name, "a") as log:
-                log.writelines(to_json(line) + "\n" for line in lines)
+                log.writelines(json.dumps(line) + "\n" for line in lines)
                 log.flush()
                 os.fsync(log.fileno())  # a checkpoint records the log's size
 

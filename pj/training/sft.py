@@ -20,7 +20,7 @@ from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 from pj.training.checkpoint import export
-from pj.training.dataset import usable_cases
+from pj.training.dataset import check_size, usable_cases
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
@@ -83,8 +83,8 @@ def run_sft(
     def check(case: Case) -> None:
         if case.completion is None and not 1 <= case.size <= 10:
             raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
-        if case.completion is None and config.reward == "pair" and case.messages and case.size > 2:
-            raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")
+        if case.completion is None:
+            check_size(case, config)
         if case.completion is None and config.warmup_own_answers:
             case.split_prompt()
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
