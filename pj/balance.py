@@ -6,12 +6,13 @@ rank that sampled a group need not be the one that trains on it. Costs are count
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from pj.models.prompt import Prompt
-from pj.packing import Batch, Group, pack
+from pj.packing import Batch, Group, by_start, pack
 from pj.runtime import devices, ranks
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ DUMMY_GROUP = Group(Prompt(tokens=[0, 0], positions=torch.arange(2)[None]))
 
 
 class Piece(NamedTuple):
-    """A prompt with some of its samples."""
+    """A prompt with some of its samples. A case's orders count as one prompt, so that they can share their start."""
 
     group: int
     samples: list[int]
@@ -38,21 +39,33 @@ Pass = list[list[Piece]]  # a batch for each rank
 @devices.timed("pack")
 def micro_batches(groups: Sequence[Group], max_tokens: int) -> list[Batch]:
     """Every rank passes its own groups, and gets one batch per forward pass."""
-    lengths = ranks.all_gather([(len(g.prompt.tokens), [len(sample.tokens) for sample in g.samples]) for g in groups])
-    first = sum(ranks.all_gather([len(groups)])[: ranks.rank()])
-    mine, passes = dict(enumerate(groups, first)), plan(lengths, max_tokens, ranks.world_size())
+    cases = by_start(groups)
+    lengths = ranks.all_gather([_lengths(orders) for orders in cases])
+    first = sum(ranks.all_gather([len(cases)])[: ranks.rank()])
+    mine = dict(enumerate(cases, first))
+    passes = plan(lengths, max_tokens, ranks.world_size())
 
-    def subgroup(piece: Piece) -> Group:
-        group = mine[piece.group]
-        return Group(replace(group.prompt, images=[]), [group.samples[i] for i in piece.samples])
+    def my_groups(batch: list[Piece]) -> list[Group]:
+        return [group for piece in batch if piece.group in mine for group in _cut(mine[piece.group], piece.samples)]
 
-    outgoing = [
-        [[subgroup(piece) for piece in batches[rank] if piece.group in mine] for batches in passes]
-        for rank in range(ranks.world_size())
-    ]
+    outgoing = [[my_groups(batches[rank]) for batches in passes] for rank in range(ranks.world_size())]
     received = zip(*devices.all_to_all(outgoing), strict=True)  # by pass, then by sender
     # FSDP needs every rank in every pass, so a rank with no work runs a dummy batch with no targets.
     return [pack([group for part in parts for group in part] or [DUMMY_GROUP]) for parts in received]
+
+
+def _lengths(orders: list[Group]) -> Lengths:
+    start = orders[0].prompt.start
+    repeated = (len(orders) - 1) * start.length if start else 0
+    prompt = sum(len(group.prompt.tokens) for group in orders) - repeated
+    return prompt, [len(sample.tokens) for group in orders for sample in group.samples]
+
+
+def _cut(orders: list[Group], kept: list[int]) -> list[Group]:
+    """The groups with only these samples, which are numbered on through all of them."""
+    numbers = count()
+    parts = [(group.prompt, [sample for sample in group.samples if next(numbers) in kept]) for group in orders]
+    return [Group(replace(prompt, images=[]), samples) for prompt, samples in parts if samples]
 
 
 def split_by_advantage(minibatches: list[list[Group]]) -> tuple[list[list[Group]], list[Group]]:

@@ -5,11 +5,12 @@
     positions  0 .. p | p+1 ..          | p+1 ..          | 0 ..
 
 So a prompt and its images are computed once per pass. The result equals running every prompt + sample alone.
+Prompts that differ only in the order of their responses share their start, with the images, in the same way.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from einops import rearrange
 from torch import Tensor
 
 from pj.data.cases import Case
-from pj.models.delta_net import Scan
+from pj.models.delta_net import Scan, State
 from pj.models.families import Pixels, concat_pixels
 from pj.models.layers import flash_attention
 from pj.models.prompt import Prompt
@@ -75,11 +76,10 @@ class Segments:
 
     def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
         """A recurrent layer (few models have any) keeps a state in place of keys. A sample starts from its prompt's."""
-        outputs, after_prompt = [], None
+        outputs = []
+        state_after: dict[int, State | None] = {0: None}  # so many tokens, in the latest segment to end there
         for part, keys in zip(inputs.split(self.query_lengths, dim=1), self.key_lengths, strict=True):  # [1, length, C]
-            is_prompt = part.shape[1] == keys
-            output, state = scan(part, None if is_prompt else after_prompt)
-            after_prompt = state if is_prompt else after_prompt
+            output, state_after[keys] = scan(part, state_after[keys - part.shape[1]])
             outputs.append(output)
         return torch.cat(outputs, dim=1)
 
@@ -112,33 +112,49 @@ class Batch:
     engine_logprobs: Tensor  # [N]
     samples: list[Sample]
     lengths: list[int]  # of the samples, which add up to N
+    prompt_slots: list[list[int]]  # where each group's prompt lies in the row
+
+
+def by_start(groups: Sequence[Group]) -> list[list[Group]]:
+    """Neighbours whose prompts share a start. Without `orders`, each group is alone."""
+    return [list(alike) for _, alike in groupby(groups, lambda group: group.prompt.start or object())]
 
 
 def pack(groups: Sequence[Group]) -> Batch:
     tokens: list[int] = []
     positions: list[Tensor] = []
-    image_slots: list[int] = []
-    logit_index: list[int] = []
     segments: list[tuple[int, list[int]]] = []  # (how many queries, which keys)
-    for group in groups:
-        prompt = group.prompt
-        shared = list(range(len(tokens), len(tokens) + len(prompt.tokens)))  # the prompt's place in the row
-        image_slots += [shared[slot] for slot in prompt.image_slots]
-        tokens += prompt.tokens
-        positions.append(prompt.positions)
-        segments.append((len(shared), shared))
-        for sample in group.samples:
-            inputs = sample.tokens[:-1]  # nothing is predicted from the last token
-            slots = list(range(len(tokens), len(tokens) + len(inputs)))
-            logit_index += [shared[-1], *slots]  # the prompt's end predicts every sample's first token
-            tokens += inputs
-            positions.append(prompt.positions_after(len(slots)))
-            if slots:
-                segments.append((len(slots), shared + slots))
+
+    def append(context: list[int], new_tokens: list[int], new_positions: Tensor) -> list[int]:
+        """Add a segment that attends to the slots in `context`. Returns those slots and its own."""
+        slots = context + list(range(len(tokens), len(tokens) + len(new_tokens)))
+        tokens.extend(new_tokens)
+        positions.append(new_positions)
+        if new_tokens:
+            segments.append((len(new_tokens), slots))
+        return slots
+
+    with_images: list[Prompt] = []
+    image_slots: list[int] = []
+    prompt_slots: list[list[int]] = []
+    logit_index: list[int] = []
+    for alike in by_start(groups):
+        first = alike[0].prompt
+        shared = first.start.length if first.start else len(first.tokens)
+        start = append([], first.tokens[:shared], first.positions[:, :shared])
+        with_images.append(first)
+        image_slots += [start[slot] for slot in first.image_slots]
+        for group in alike:
+            prompt = append(start, group.prompt.tokens[shared:], group.prompt.positions[:, shared:])
+            prompt_slots.append(prompt)
+            for sample in group.samples:
+                inputs = sample.tokens[:-1]  # nothing is predicted from the last token
+                slots = append(prompt, inputs, group.prompt.positions_after(len(inputs)))
+                logit_index += slots[len(prompt) - 1 :]  # the prompt's end predicts the sample's first token
 
     device = devices.device()
     samples = [sample for group in groups for sample in group.samples]
-    features = [group.prompt.features for group in groups if group.prompt.features]
+    features = [prompt.features for prompt in with_images if prompt.features]
 
     def indices(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
@@ -151,7 +167,7 @@ def pack(groups: Sequence[Group]) -> Batch:
             key_lengths=[len(keys) for _, keys in segments],
             key_index=indices([key for _, keys in segments for key in keys]),
         ),
-        pixels=concat_pixels([image for group in groups for image in group.prompt.pixels]),
+        pixels=concat_pixels([image for prompt in with_images for image in prompt.pixels]),
         features=[torch.cat(level).to(device) for level in zip(*features, strict=True)],
         image_slots=indices(image_slots),
         logit_index=indices(logit_index),
@@ -159,4 +175,5 @@ def pack(groups: Sequence[Group]) -> Batch:
         engine_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs], device=device),
         samples=samples,
         lengths=[len(sample.tokens) for sample in samples],
+        prompt_slots=prompt_slots,
     )

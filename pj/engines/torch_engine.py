@@ -1,18 +1,21 @@
 """The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, groupby, islice
+from functools import partial
+from itertools import accumulate, chain, groupby, islice
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from pj.data.images import digest
 from pj.engines import CPU_CACHE_BYTES, Job, Sampling
 from pj.models.delta_net import Scan, State
+from pj.models.features import RecentFeatures
 from pj.models.layers import attention_layers, empty_model, engine_weights, recurrent_layers
-from pj.models.prompt import PromptEncoder
+from pj.models.prompt import PromptEncoder, share_start
 from pj.models.weights import StoredWeights
 from pj.packing import Group, pack
 from pj.policy import encode_images, hidden_states
@@ -119,6 +122,7 @@ class TorchEngine:
 
     @devices.timed("sync")
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.features = RecentFeatures()
         for name, weight in weights:
             _set_weight(self.model.get_parameter(name), _engine_copy(weight))
 
@@ -141,7 +145,22 @@ class TorchEngine:
     def stream(self, jobs: Iterator[Job]) -> Iterator[Job]:
         for first in jobs:
             batch = [first, *islice(jobs, max(0, min(MAX_JOBS, self.cache_tokens // len(first.prompt.tokens)) - 1))]
-            yield from chain.from_iterable(self.decode(batch))
+            yield from chain.from_iterable(self.decode(self._share_images(batch)))
+
+    def _share_images(self, jobs: list[Job]) -> list[Job]:
+        """Judging asks about an image several times. Encode it once, and put prompts that begin alike side by side."""
+        alike: dict[Hashable, list[Job]] = {}
+        for job in jobs:
+            if stop_requested():
+                raise Stopped
+            prompt = job.prompt
+            keys = [digest(image) for image in prompt.images]
+            self.features.attach(prompt, keys, partial(encode_images, self.model))
+            beginning = (*keys, *prompt.tokens[: prompt.image_slots[-1]]) if keys else object()
+            alike.setdefault(beginning, []).append(job)
+        for neighbours in alike.values():
+            share_start([job.prompt for job in neighbours])
+        return list(chain(*alike.values()))
 
     def _decode_chunk(self, job_groups: list[list[Job]], steps: int) -> Iterator[list[Job]]:
         device, jobs = devices.device(), list(chain(*job_groups))
@@ -191,22 +210,31 @@ class TorchEngine:
 
     def _prefill_pass(self, groups: list[Group], rows: list[slice], cache: Cache) -> Tensor:
         batch = pack([Group(group.prompt) for group in groups])
-        lengths = batch.segments.query_lengths
+        slots = [torch.tensor(own, device=batch.tokens.device) for own in batch.prompt_slots]
 
         def attend_and_store(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-            for prompt_rows, keys_and_values in zip(rows, torch.stack([k, v]).split(lengths, dim=3), strict=True):
-                cache.write_prompt(layer, prompt_rows, keys_and_values)
+            keys_and_values = torch.stack([k, v])
+            for prompt_rows, prompt_slots in zip(rows, slots, strict=True):
+                cache.write_prompt(layer, prompt_rows, keys_and_values.index_select(3, prompt_slots))
             return batch.segments.attend(layer, q, k, v, scale)
 
         def recur_and_store(layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-            outputs, states = zip(*(scan(prompt, None) for prompt in inputs.split(lengths, dim=1)), strict=True)
-            for prompt_rows, state in zip(rows, states, strict=True):
-                cache.write_state(layer, prompt_rows, state)
-            return torch.cat(outputs, dim=1)
+            states = []
+
+            def scan_and_keep(part: Tensor, before: State | None) -> tuple[Tensor, State]:
+                output, after = scan(part, before)
+                states.append(after)
+                return output, after
+
+            output = batch.segments.recur(layer, scan_and_keep, inputs)
+            by_end = dict(zip(accumulate(batch.segments.query_lengths), states, strict=True))
+            for prompt_rows, prompt_slots in zip(rows, batch.prompt_slots, strict=True):
+                cache.write_state(layer, prompt_rows, by_end[prompt_slots[-1] + 1])
+            return output
 
         features = encode_images(self.model, batch.pixels) if batch.pixels else batch.features
         hidden = hidden_states(self.model, batch, features, attend_and_store, recur_and_store)
-        return hidden[torch.tensor(lengths).cumsum(0) - 1]
+        return hidden[[prompt_slots[-1] for prompt_slots in batch.prompt_slots]]
 
 
 def _engine_copy(weight: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Calls to a model and their replies. Saved replies are reused, and the other calls are sharded across the ranks."""
 
 import json
+import math
 import re
 import sqlite3
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from pj.runtime.errors import UnusableRow
 from pj.runtime.storage import disk_error, require_known_format
 
 PAPER_MAX_TOKENS = 32768
+MAX_CALLS_TOGETHER = 16  # about one image. More are split among the engines, to share the work evenly
 FORMAT = 1
 FIELDS = ("key", "text", "complete", "refused", "tokens")
 OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
@@ -135,7 +137,7 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
     replies |= {reply.key: reply for reply in saved.find(keys)}
     missing = list({key: call for key, call in zip(keys, calls, strict=True) if key not in replies}.items())
     engine, rank_in_engine = divmod(ranks.rank(), model.ranks_per_engine)
-    shard = dict(missing[engine :: ranks.world_size() // model.ranks_per_engine])
+    shard = dict(_share_of(missing, engine, ranks.world_size() // model.ranks_per_engine))
 
     arrived, delivered = [], 0
     with _progress(task, saved=sum(not reply.error for reply in replies.values()), to_do=len(shard)) as progress:
@@ -150,6 +152,19 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
                 delivered += 1
     replies |= {reply.key: reply for reply in ranks.all_gather(arrived)}
     yield from (replies[key] for key in keys[delivered:])
+
+
+def _share_of(calls: list[tuple[str, Call]], engine: int, engines: int) -> list[tuple[str, Call]]:
+    """One engine's calls, in their order. Those about the same images stay together, so that it encodes them once."""
+    by_images: dict[Hashable, list[int]] = {}
+    for number, (_, call) in enumerate(calls):
+        by_images.setdefault(tuple(map(digest, call.images)) or number, []).append(number)
+    size = min(MAX_CALLS_TOGETHER, math.ceil(len(calls) / engines))
+    shares: list[list[int]] = [[] for _ in range(engines)]
+    for numbers in by_images.values():
+        for start in range(0, len(numbers), size):
+            min(shares, key=len).extend(numbers[start : start + size])
+    return [calls[number] for number in sorted(shares[engine])]
 
 
 def _reply(row: dict[str, Any]) -> Reply:

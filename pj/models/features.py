@@ -1,4 +1,4 @@
-"""A frozen vision tower gives an image the same features all through a run, so they are cached."""
+"""Caches of the vision tower's output, for when its weights stand still: in a run that freezes it, and in judging."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -44,11 +44,43 @@ class FeatureCache:
         outgoing = [{k: fresh.get(k) or self.cached[k] for k in ks if owners[k] == ranks.rank()} for ks in needed]
         features = {key: value for received in devices.all_to_all(outgoing) for key, value in received.items()}
         for prompt, prompt_keys in zip(prompts, keys, strict=True):
-            prompt.features = [torch.cat(level) for level in zip(*(features[key] for key in prompt_keys), strict=True)]
-            prompt.pixels = []
+            _replace_pixels(prompt, [features[key] for key in prompt_keys])
 
     def _store(self, key: str, features: Features) -> Features:
         features = [level.cpu() for level in features]
-        if (size := sum(level.nbytes for level in features)) <= self.free_bytes:
+        if (size := _size(features)) <= self.free_bytes:
             self.cached[key], self.free_bytes = features, self.free_bytes - size
         return features
+
+
+class RecentFeatures:
+    """For judging, which asks about an image a few times and then moves on. A full cache drops the least recent."""
+
+    def __init__(self) -> None:
+        self.cached: dict[str, Features] = {}  # the least recently used first
+        self.free_bytes = MAX_BYTES
+
+    @torch.no_grad()
+    def attach(self, prompt: Prompt, keys: list[str], encode_images: Callable[[Pixels], Features]) -> None:
+        """Replace the prompt's pixels by their features. `keys` are its images' digests."""
+        if not prompt.pixels:
+            return
+        images = []
+        for key, pixels in zip(keys, prompt.pixels, strict=True):
+            if key not in self.cached:
+                self.cached[key] = [level.cpu() for level in encode_images(concat_pixels([pixels]))]
+                self.free_bytes -= _size(self.cached[key])
+            self.cached[key] = self.cached.pop(key)  # which makes it the most recent
+            images.append(self.cached[key])
+            while self.free_bytes < 0:
+                self.free_bytes += _size(self.cached.pop(next(iter(self.cached))))
+        _replace_pixels(prompt, images)
+
+
+def _replace_pixels(prompt: Prompt, images: list[Features]) -> None:
+    prompt.features = [torch.cat(level) for level in zip(*images, strict=True)]
+    prompt.pixels = []
+
+
+def _size(features: Features) -> int:
+    return sum(level.nbytes for level in features)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,13 @@ USUAL_CONTEXT = 4096  # for a config that doesn't say
 BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
 
 
+@dataclass(eq=False)  # prompts share a start only if they hold the very same object
+class Start:
+    """The first tokens of several prompts, with all of their images. A packed row holds them once."""
+
+    length: int
+
+
 @dataclass
 class Prompt:
     tokens: list[int]  # with each image expanded into its tokens
@@ -38,6 +45,7 @@ class Prompt:
     images: list[Image] = field(default_factory=list)  # vLLM processes the images itself,
     unexpanded: list[int] = field(default_factory=list)  # so it takes one placeholder token for each
     features: list[Tensor] = field(default_factory=list)  # a frozen vision tower's output, which replaces the pixels
+    start: Start | None = None  # what it has in common with its neighbours, such as its case's other orders
 
     @property
     def next_position(self) -> int:
@@ -50,6 +58,22 @@ class Prompt:
     def followed_by(self, tokens: list[int]) -> "Prompt":
         positions = torch.cat([self.positions, self.positions_after(len(tokens))], dim=1)
         return replace(self, tokens=self.tokens + tokens, positions=positions)
+
+
+def share_start(prompts: Sequence[Prompt]) -> None:
+    """Mark the tokens that these prompts begin with. They must have the same images."""
+    first, *others = prompts
+    if not others:
+        return
+    columns = zip(*(prompt.tokens for prompt in prompts), strict=False)
+    length = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+    if length <= max(first.image_slots, default=0):
+        return
+    first.start = Start(length)
+    for prompt in others:
+        prompt.start = first.start
+        prompt.pixels = first.pixels  # one copy in memory
+        prompt.images = first.images
 
 
 class PromptEncoder:

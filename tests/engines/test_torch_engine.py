@@ -6,9 +6,11 @@ import torch
 from small_models import FAMILIES
 from support import generate
 
+from pj.data.orders import in_orders
 from pj.data.rows import read_cases
 from pj.engines import Job, Sampling, torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
+from pj.models import features
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import Sample
@@ -49,6 +51,30 @@ def test_logprobs_equal_transformers_while_finished_samples_leave_the_batch(name
     lengths = [len(sample.tokens) for group in groups for sample in group]
     assert len(set(lengths)) > 4
     assert sum(passes) == sum(len(prompt.tokens) for prompt in prompts) + sum(length - 1 for length in lengths)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "smolvlm"])
+def test_judging_encodes_an_image_once_within_its_memory_limit(name, models, cases_file, monkeypatch):
+    monkeypatch.setattr(torch_engine, "MAX_JOBS", 5)
+    engine, cases, _, _ = engine_for(models(name), cases_file)
+    calls = [shown for case in cases * 2 for shown in in_orders(case, 2)]
+    encoded, encode_images = [], torch_engine.encode_images
+    monkeypatch.setattr(torch_engine, "encode_images", lambda *given: encoded.append(1) or encode_images(*given))
+
+    def logprobs(run):
+        jobs = [Job(engine.encoder.prompt(case), 0, Sampling(3), Sample([], [])) for case in calls]
+        encoded.clear()
+        list(run(jobs))
+        return [logprob for job in jobs for logprob in job.sample.logprobs]
+
+    expected = pytest.approx(logprobs(engine.decode), abs=2e-5)
+    assert logprobs(lambda jobs: engine.stream(iter(jobs))) == expected and len(encoded) == 6
+
+    limit = (features.MAX_BYTES - engine.features.free_bytes) // 2
+    monkeypatch.setattr(features, "MAX_BYTES", limit)
+    engine.sync([])  # new weights would give other features
+    assert logprobs(lambda jobs: engine.stream(iter(jobs))) == expected and len(encoded) > 6
+    assert 0 < sum(level.nbytes for image in engine.features.cached.values() for level in image) <= limit
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_the_batch(models, cases_file, monkeypatch):

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from pj.config import Config, from_command_line
-from tools.bench import arithmetic, carry_over, eight_gpus, generation, own_step, passes, whole_run
+from tools.bench import arithmetic, carry_over, eight_gpus, generation, judging, own_step, passes, whole_run
 from tools.bench.measure import in_own_process
 from tools.bench.workloads import SMOLVLM, Workload, write_inputs
 
@@ -49,6 +49,10 @@ def against_trl(workload: Workload, folder: Path) -> Figures:
 
 def against_generate(workload: Workload, folder: Path) -> Figures:
     return compared(workload, run(generation.ours, workload, folder), run(generation.plain, workload, folder), "tokens")
+
+
+def against_encoding_again(workload: Workload, folder: Path) -> Figures:
+    return compared(workload, run(judging.shared, workload, folder), run(judging.apart, workload, folder), "replies")
 
 
 def against_padding(workload: Workload, folder: Path) -> Figures:
