@@ -1,4 +1,4 @@
-"""Build transformers' model without weights, with a pluggable attention and recurrence, and three faster layers."""
+"""Build transformers' model without weights, with a pluggable attention and recurrence, and some faster layers."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
+from pj.models import onednn
 from pj.models.delta_net import DeltaNet
 from pj.models.families import why_unsupported
 from pj.models.weights import StoredWeights, has_tower, read_model_config
@@ -91,6 +92,8 @@ def use_fast_layers(model: nn.Module) -> None:
             module.__class__ = PatchProjection
         elif re.fullmatch(r"Qwen.*VisionAttention", kind):
             module.__class__ = TowerAttention
+        elif onednn.is_faster(module):
+            module.__class__ = onednn.OneDnnLinear
         elif kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):  # the others add 1 to their weight
             # On a GPU torch's is one kernel, not seven.
             model.set_submodule(name, nn.RMSNorm(len(module.weight), module.variance_epsilon, device="meta"))
