@@ -97,7 +97,7 @@ def train(config: Config) -> None:
             compute_rewards(groups, encoder, config.reward)
 
             # Advantages: a sample is good or bad only relative to the others of its group.
-            compute_advantages(groups, config.advantages)
+            compute_advantages(groups, config.advantages, config.orders)
 
             # Update: one optimizer step per minibatch of 16 groups, in memory that the sleeping engine has freed.
             engine.sleep()

@@ -7,9 +7,9 @@ out_dir = "runs/smolvlm"
 max_pixels = 512 * 512  # one tile of 64 tokens per image, in place of 17
 freeze_vision = True
 
-warmup_steps = 20  # without SFT, the model never produces the verdict format
-warmup_batch_size = 4
-warmup_lr = 1e-4
+sft_steps = 20  # without SFT, the model never produces the verdict format
+sft_batch_size = 4
+sft_lr = 1e-4
 
 max_steps = 10
 eval_every = 10

@@ -14,6 +14,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -29,6 +30,7 @@ BENCHMARKS = (
     *("mllm-judge", "judgebias", "vl-rewardbench", "mm-rewardbench", "mm-rlhf"),
 )
 FUNCTIONS = ("reward", "advantages", "policy_loss", "lr_schedule")  # those that decide the result
+OLDER_KEYS = {f"warmup_{name}": f"sft_{name}" for name in ("steps", "data", "own_answers", "batch_size", "lr")}
 SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
 
 
@@ -54,8 +56,9 @@ class Config:
     epochs: int = 1
     max_steps: int | None = None  # stop here if the epochs last longer
     eval_every: int = 2  # also before the first step and after the last
-    save_every: int = 30  # also after the last step, at a new best val/reward, and on SIGTERM or Ctrl-C
+    save_every: int = 30  # also after the last step, at a new best, and on SIGTERM or Ctrl-C. SFT saves as often
     keep_checkpoints: int = 2  # how many of the latest to keep, besides the best
+    best_metric: str = "val/reward"  # the logged metric whose highest value chooses best/
     wandb_project: str | None = None  # log to this Weights & Biases project too
     benchmarks: list[str] = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
 
@@ -65,6 +68,7 @@ class Config:
     tensor_parallel: int = 1  # GPUs per vLLM engine
     prompts_per_step: int = 64
     group_size: int = 5  # samples per prompt
+    orders: int = 1  # show each case in so many orders of its responses, in one update. Each counts as a prompt
     temperature: float = 1.0
     top_p: float = 0.95
     top_k: int = 20  # 0 keeps every token
@@ -74,7 +78,7 @@ class Config:
 
     # Learning
     reward: Literal["ranking", "pair"] | Callable[..., Any] = "ranking"  # or f(completion, target)
-    advantages: Callable[..., Any] = grpo.advantages  # f(rewards), for one group
+    advantages: Callable[..., Any] = grpo.advantages  # f(rewards), for one group. It may name case_rewards too
     policy_loss: Callable[..., Any] = grpo.policy_loss  # f(logprobs, old_logprobs, advantage), for one sample
     loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean_loss
     skip_equal_groups: bool = False  # replace groups whose rewards are all equal with fresh ones
@@ -93,12 +97,13 @@ class Config:
     importance_cap: float | None = None  # weight each token's loss by min(old probability / sampler's, this)
     stop_loops: bool = False  # cut off a sample that keeps repeating itself
 
-    # SFT before GRPO, for models that don't produce the verdict format on their own
-    warmup_steps: int = 0
-    warmup_data: str | None = None  # None: train_data. The target is a row's `completion`, or else the bare format
-    warmup_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
-    warmup_batch_size: int = 16
-    warmup_lr: float = 1e-5
+    # SFT before GRPO: to teach the verdict format, and with sft_labels the true verdicts
+    sft_steps: int = 0
+    sft_data: str | None = None  # None: train_data. The target is a row's `completion`, or else is written for it
+    sft_labels: bool = False  # a written target has the true scores, in place of random ones
+    sft_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
+    sft_batch_size: int = 16
+    sft_lr: float = 1e-5
 
     def __post_init__(self) -> None:
         for key, kind in TYPES.items():
@@ -118,6 +123,18 @@ class Config:
                 f"prompts_per_step = {self.prompts_per_step} is not a multiple of "
                 f"prompts_per_update = {self.prompts_per_update}: change one of them"
             )
+        for key in ("prompts_per_update", "carry_over"):
+            if getattr(self, key) % self.orders:
+                raise UserError(
+                    f"{key} = {getattr(self, key)} is not a multiple of orders = {self.orders}. "
+                    "A case's orders stay together, and each counts as a prompt: change one of them"
+                )
+        if self.sft_labels and not self.sft_steps:
+            raise UserError("sft_labels is for the SFT stage, and sft_steps = 0: set it, or turn sft_labels off")
+        if self.best_metric != Config.best_metric and self.best_metric.startswith("val/") and self.val_data is None:
+            raise UserError(f"best_metric = {self.best_metric!r} needs validation: give val_data")
+        if self.best_metric == "val/order_consistency" and self.orders == 1:
+            raise UserError("best_metric = 'val/order_consistency' is logged only with several orders: set orders")
         if self.carry_over > self.max_staleness * self.prompts_per_step:
             raise UserError(
                 f"carry_over = {self.carry_over} groups can't all be trained on within max_staleness = "
@@ -134,12 +151,17 @@ class Config:
         return replace(self, **{key: checked(key, getattr(self, key)) for key in own})  # type: ignore[arg-type]
 
     def to_json(self) -> dict[str, Any]:
-        """Functions are stored by name."""
-        return {key: name_of(value) if callable(value) else value for key, value in vars(self).items()}
+        """Functions are stored by name. A renamed key is there under both names, for programs that read the older."""
+        stored = {key: name_of(value) if callable(value) else value for key, value in vars(self).items()}
+        return stored | {older: stored[key] for older, key in OLDER_KEYS.items()}
 
+
+for older, key in OLDER_KEYS.items():  # a config's `prepare` may read them
+    setattr(Config, older, property(attrgetter(key)))
 
 TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config)}
-KEYS = [*TYPES, "base"]
+ACCEPTED = TYPES | {older: TYPES[key] for older, key in OLDER_KEYS.items()}
+KEYS = [*ACCEPTED, "base"]
 TYPE_NAMES: dict[Any, str] = {
     int: "a whole number",
     float: "a number",
@@ -152,9 +174,9 @@ TYPE_NAMES: dict[Any, str] = {
 }
 LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("epochs eval_every save_every prompts_per_step prompts_per_update", lambda n: n >= 1, "1 or more"),
-    ("max_prompt_tokens max_response_tokens micro_batch_tokens warmup_batch_size", lambda n: n >= 1, "1 or more"),
-    ("keep_checkpoints tensor_parallel", lambda n: n >= 1, "1 or more"),
-    ("seed max_steps top_k lr kl_coef lora_rank warmup_steps warmup_lr", lambda n: n >= 0, "0 or more"),
+    ("max_prompt_tokens max_response_tokens micro_batch_tokens sft_batch_size", lambda n: n >= 1, "1 or more"),
+    ("keep_checkpoints tensor_parallel orders", lambda n: n >= 1, "1 or more"),
+    ("seed max_steps top_k lr kl_coef lora_rank sft_steps sft_lr", lambda n: n >= 0, "0 or more"),
     ("carry_over max_staleness", lambda n: n >= 0, "0 or more"),
     ("importance_cap", lambda cap: cap >= 1, "1 or more, since a token from the current weights has weight 1"),
     ("lora_alpha", lambda alpha: alpha > 0, "more than 0"),
@@ -178,7 +200,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
-    for key, kind in TYPES.items():
+    for key, kind in ACCEPTED.items():
         bare = {"nargs": "?", "const": "True"} if kind is bool else {"nargs": "+"} if key == "columns" else {}
         parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **bare)  # type: ignore[arg-type]
     arguments, unknown = parser.parse_known_args(argv)
@@ -187,12 +209,21 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
             raise _unknown_key(word[2:].partition("=")[0], "the command line")
     if unknown or arguments.config is None:
         raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
-    overrides = {key: _parse(text, TYPES[key]) for key in TYPES if (text := getattr(arguments, key)) is not None}
+    given = {key: text for key, text in vars(arguments).items() if key in ACCEPTED and text is not None}
+    overrides = with_current_keys({key: _parse(text, ACCEPTED[key]) for key, text in given.items()}, "the command line")
     settings = _read_with_bases(arguments.config, arguments.base) | overrides
     try:
         return Config(**settings), arguments.dry_run
     except UserError as error:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
+
+
+def with_current_keys(settings: dict[str, Any], where: str) -> dict[str, Any]:
+    """The settings, with each older name of a key replaced by today's."""
+    for older, key in OLDER_KEYS.items():
+        if older in settings and key in settings and settings[older] != settings[key]:
+            raise UserError(f"{where}: {older} is an older name for {key}, and their values differ. Keep only {key}")
+    return {OLDER_KEYS.get(key, key): value for key, value in settings.items()}
 
 
 def _read_with_bases(name: str, recipe: str | None) -> dict[str, Any]:
@@ -237,7 +268,7 @@ def _read_file(path: str) -> dict[str, Any]:
     # `from random import seed` sets nothing, though `from mine import reward` does.
     imported = names.keys() - {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
     unfit = {key for key in imported if _is_code(names[key]) and not _fits(names[key], TYPES.get(key, str))}
-    return {key: names[key] for key in KEYS if key in names and key not in unfit}
+    return with_current_keys({key: names[key] for key in KEYS if key in names and key not in unfit}, path)
 
 
 def _is_code(value: Any) -> bool:
@@ -246,7 +277,7 @@ def _is_code(value: Any) -> bool:
 
 def _unknown_key(key: str, where: str) -> UserError:
     nearest = difflib.get_close_matches(key, [*KEYS, "dry_run"], n=1, cutoff=0)[0]
-    nearest = {"learning_rate": "lr"}.get(key, nearest)
+    nearest = {"learning_rate": "lr"}.get(key, OLDER_KEYS.get(nearest, nearest))
     return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
 
 

@@ -15,13 +15,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from pj import grpo
 from pj.data.cases import Case
+from pj.data.orders import in_orders
 from pj.engines import Engine, Job, Sampling
-from pj.models.prompt import PromptEncoder
+from pj.models.prompt import Prompt, PromptEncoder, share_start
 from pj.packing import Group, Sample
 from pj.policy import Policy
 from pj.reward import pair_reward, ranking_reward
@@ -29,11 +31,12 @@ from pj.runtime import ranks
 from pj.runtime.devices import timed
 from pj.runtime.errors import NoMixedGroups, UnusableRow, UserError
 from pj.runtime.ranks import permutation, seed_for
-from pj.runtime.user_functions import call_reward
+from pj.runtime.user_functions import call_reward, takes
 from pj.runtime.watchdog import interruptible
 
+T = TypeVar("T")
 Reward = str | Callable[..., Any]  # a name in REWARDS, or the config's own reward(completion, target)
-Verdicts = list[tuple[Case, Sample]]  # this rank's share of a validation
+Verdicts = list[Group]  # this rank's share of a validation, with one greedy sample in each group
 
 REWARDS = {"ranking": ranking_reward, "pair": pair_reward}
 MIN_BATCHES_TRIED = 10  # skip_equal_groups gives up after skipping so many steps' worth, and as many as there are cases
@@ -51,6 +54,8 @@ class RolloutOptions:
     carry_over: int  # 0
     max_staleness: int
     skip_equal_groups: bool  # False
+    orders: int = 1  # above 1, a case gets so many groups in a row, each with its responses in another order
+    advantages: Callable[..., torch.Tensor] = grpo.advantages
 
 
 class Rollout(NamedTuple):
@@ -70,17 +75,29 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOpti
 
     Each epoch shuffles the cases, drops the last partial batch, and shows each case's responses in a new order, with
     the ranking renamed to match. A case that came as a finished prompt (`messages`, as the paper's released data does)
-    is used verbatim, so its responses keep their order.
+    is used verbatim, so its responses keep their order. Only `orders` shows it in others too.
 
     The pair reward is only ever given two responses: here the first two after shuffling, in validation the best two.
     A finished prompt with more has been skipped.
     """
-    epoch_size = len(cases) - len(cases) % options.prompts_per_step
-    places = [divmod(number, epoch_size) for number in numbers]
-    orders = {epoch: permutation(len(cases), options.seed, "rows", epoch) for epoch in dict(places)}
-    rows = [(epoch, orders[epoch][place]) for epoch, place in places]
-    chosen = [cases[row].shuffled(options.seed, "responses", epoch, row) for epoch, row in rows]
-    return [case.select([0, 1]) if options.reward == "pair" and not case.messages else case for case in chosen]
+    cases_per_step = options.prompts_per_step // options.orders
+    epoch_size = len(cases) - len(cases) % cases_per_step
+    epochs = {number // options.orders // epoch_size for number in numbers}
+    rows = {epoch: permutation(len(cases), options.seed, "rows", epoch) for epoch in epochs}
+    shown = []
+    for number in numbers:
+        epoch, place = divmod(number // options.orders, epoch_size)
+        row = rows[epoch][place]
+        case = cases[row].shuffled(options.seed, "responses", epoch, row)
+        if options.reward == "pair" and not case.messages:
+            case = case.select([0, 1])
+        shown.append(in_orders(case, options.orders)[number % options.orders])
+    return shown
+
+
+def by_case(items: Sequence[T], orders: int) -> list[Sequence[T]]:
+    """A case's orders are always neighbours, and on one rank."""
+    return [items[start : start + orders] for start in range(0, len(items), orders)]
 
 
 @dataclass
@@ -112,8 +129,8 @@ class Sampler:
         return self._validate(self._validation_batches(cases))
 
     def new_groups(self, step: int, numbers: Sequence[int]) -> list[Group]:
-        groups = self._empty_groups(cases_at(self.cases, numbers, self.options), self.options.group_size)
-        return [replace(group, number=numbers[group.index], first_step=step) for group in groups]
+        groups = self._empty_groups(cases_at(self.cases, numbers, self.options), numbers, self.options.group_size)
+        return [replace(group, first_step=step) for group in groups]
 
     def jobs(self, groups: Iterable[Group], greedy: bool = False) -> list[Job]:
         """One per sample. Its seed depends on its place in the run, and not on the rank or the batch."""
@@ -125,13 +142,16 @@ class Sampler:
         return jobs
 
     @timed("prepare")
-    def _empty_groups(self, cases: Sequence[Case], size: int) -> list[Group]:
-        """For this rank's share of the cases: rank r of W takes r, r + W, r + 2W, ..."""
+    def _empty_groups(self, cases: Sequence[Case], numbers: Sequence[int], size: int) -> list[Group]:
+        """For this rank's share of the cases: rank r of W takes r, r + W, r + 2W, ..., each in all of its orders."""
+        groups = []
         try:
-            groups = [
-                Group(self.engine.encoder.prompt(case), [Sample([], []) for _ in range(size)], case, index)
-                for index, case in ranks.shard(list(enumerate(cases)))
-            ]
+            for indices in ranks.shard(by_case(range(len(cases)), self.options.orders)):
+                prompts = [self.engine.encoder.prompt(cases[index]) for index in indices]
+                share_start(prompts)
+                for index, prompt in zip(indices, prompts, strict=True):
+                    samples = [Sample([], []) for _ in range(size)]
+                    groups.append(Group(prompt, samples, cases[index], index, numbers[index]))
         except UnusableRow as reason:
             raise UserError(f"{reason}, though it was usable when the run began. Restore it and resume") from None
         self.policy.cache_image_features([group.prompt for group in groups])
@@ -145,15 +165,16 @@ class Sampler:
         return max((n for n, ended in passes if any(job.sampling.temperature for job in ended)), default=0)
 
     def _validation_batches(self, cases: Sequence[Case]) -> Iterator[list[Group]]:
-        for start in range(0, len(cases), size := VALIDATION_BATCH * ranks.world_size()):
-            yield self._empty_groups(cases[start : start + size], size=1)
+        size = math.ceil(VALIDATION_BATCH / self.options.orders) * self.options.orders * ranks.world_size()
+        for start in range(0, len(cases), size):
+            yield self._empty_groups(cases[start : start + size], range(start, start + size), size=1)
 
     def _validate(self, batches: Iterable[list[Group]]) -> Verdicts:
         verdicts = []
         for groups in batches:
             self._decode(self.jobs(groups, greedy=True))
             compute_rewards(groups, self.engine.encoder, self.options.reward)
-            verdicts += [(group.case, group.samples[0]) for group in groups]
+            verdicts += [replace(group, prompt=Prompt([], torch.empty(0))) for group in groups]  # frees the pixels
         return verdicts
 
 
@@ -174,11 +195,14 @@ def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, reward: Rew
 
 @interruptible()
 @timed("reward")
-def compute_advantages(groups: Sequence[Group], advantages: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    for group in groups:
-        rewards = torch.tensor([sample.reward for sample in group.samples], dtype=torch.float64)
-        for sample, advantage in zip(group.samples, advantages(rewards).tolist(), strict=True):
-            sample.advantage = advantage
+def compute_advantages(groups: Sequence[Group], advantages: Callable[..., torch.Tensor], orders: int = 1) -> None:
+    for case_groups in by_case(groups, orders):
+        table = [[sample.reward for sample in group.samples] for group in case_groups]
+        case_rewards = torch.tensor(table, dtype=torch.float64)  # [orders, G]
+        extras = {"case_rewards": case_rewards} if takes(advantages, "case_rewards") else {}
+        for group, rewards in zip(case_groups, case_rewards, strict=True):
+            for sample, advantage in zip(group.samples, advantages(rewards, **extras).tolist(), strict=True):
+                sample.advantage = advantage
 
 
 def target_of(case: Case, reward: Reward) -> str:
@@ -193,6 +217,7 @@ def target_of(case: Case, reward: Reward) -> str:
 # A step would wait for its longest sample. So carry_over more groups are kept in flight than it needs, and it ends as
 # soon as enough are complete. The others keep their tokens, and continue in the next step, under the new weights.
 # With skip_equal_groups, a group whose rewards are all equal leaves the pool, and the run's next case takes its place.
+# A case's orders enter, wait and leave together.
 
 
 class Carried(NamedTuple):
@@ -216,48 +241,60 @@ def generate_from_pool(sampler: Sampler, step: int, pool: Pool, val_jobs: list[J
         _, group.first_step, samples = pool.carried[group.index]
         group.samples = [Sample([*s.tokens], [*s.logprobs], s.finished, len(s.tokens)) for s in samples]
 
+    prompts = len(sampler.cases) * options.orders  # in all of the data
     passes = 0
     skipped: dict[int, float] = {}  # by number, the reward that all its samples got
     while True:
         # Spares get a head start on replacing skipped groups. If they aren't needed, the next step begins them afresh.
         spares = min(len(skipped), size)
-        fresh = fresh_numbers(step, len(first_steps), pool.skipped + len(skipped), spares, len(sampler.cases), options)
+        fresh = fresh_numbers(step, len(first_steps), pool.skipped + len(skipped), spares, prompts, options)
         groups += sampler.new_groups(step, fresh)
         first_steps |= dict.fromkeys(fresh, step)
         candidates = dict(islice(first_steps.items(), size + options.carry_over))
         with closing(sampler.engine.decode(sampler.jobs(groups) + val_jobs, pausable=True)) as decoding:
-            while (chosen := groups_to_train(step, candidates, _complete(groups), options)) is None:
+            while (chosen := groups_to_train(step, candidates, _complete(groups, options), options)) is None:
                 with interruptible(), timed("generate"):
                     passes += len(list(islice(decoding, passes_between_checks(passes))))
         if not options.skip_equal_groups:
             break
         compute_rewards([group for group in groups if group.number in chosen], sampler.engine.encoder, options.reward)
-        equal = dict(ranks.all_gather([(g.number, g.samples[0].reward) for g in groups if g.is_mixed is False]))
+        flat = [case for case in by_case(groups, options.orders) if _has_no_signal(case, options)]
+        equal = dict(ranks.all_gather([(group.number, group.samples[0].reward) for group in chain(*flat)]))
         if not equal:
             break
         skipped |= equal
-        if len(skipped) >= max(len(sampler.cases), MIN_BATCHES_TRIED * size):
+        if len(skipped) >= max(prompts, MIN_BATCHES_TRIED * size):
             raise NoMixedGroups(step, size - len(equal), list(skipped.values()))
         groups = [group for group in groups if group.number not in equal]
         first_steps = {number: first_step for number, first_step in first_steps.items() if number not in equal}
 
     if options.carry_over:  # or the first minibatch would get the longest samples, and weigh their tokens less
-        chosen = [chosen[i] for i in permutation(size, options.seed, "minibatches", step)]
+        cases = by_case(chosen, options.orders)
+        chosen = [number for i in permutation(len(cases), options.seed, "minibatches", step) for number in cases[i]]
     trained = [replace(group, index=chosen.index(group.number)) for group in groups if group.number in chosen]
     left = [Carried(g.number, g.first_step, g.samples) for g in groups if g.number in candidates.keys() - chosen]
     pool = Pool(sorted(ranks.all_gather(left)), pool.skipped + len(skipped))
     return Rollout(trained, passes, pool, list(skipped.values()))
 
 
-def _complete(groups: list[Group]) -> set[int]:
-    return set(ranks.all_gather([group.number for group in groups if all(s.finished for s in group.samples)]))
+def _complete(groups: list[Group], options: RolloutOptions) -> set[int]:
+    cases = by_case(groups, options.orders)
+    complete = [case for case in cases if all(sample.finished for group in case for sample in group.samples)]
+    return set(ranks.all_gather([group.number for group in chain(*complete)]))
 
 
-def fresh_numbers(step: int, in_flight: int, skipped: int, spares: int, cases: int, options: RolloutOptions) -> range:
+def _has_no_signal(case: Sequence[Group], options: RolloutOptions) -> bool:
+    """Every order's rewards are equal. Advantages that compare the orders also learn where those differ."""
+    if not all(group.is_mixed is False for group in case):
+        return False
+    return not takes(options.advantages, "case_rewards") or len({group.samples[0].reward for group in case}) == 1
+
+
+def fresh_numbers(step: int, in_flight: int, skipped: int, spares: int, prompts: int, options: RolloutOptions) -> range:
     """The groups that fill the pool. Unless some are skipped, none is from the next epoch: each trains on its own."""
     size, trained = options.prompts_per_step, (step - 1) * options.prompts_per_step
     stop = trained + skipped + size + options.carry_over + spares
-    epoch_end = math.ceil(step / (cases // size)) * (cases // size) * size
+    epoch_end = math.ceil(step / (prompts // size)) * (prompts // size) * size
     return range(trained + skipped + in_flight, stop if options.skip_equal_groups else min(stop, epoch_end))
 
 

@@ -268,6 +268,6 @@ def sft_on_the_format(source, target):
     verdicts = ["</think>" + "".join(f"<answer>{n}</answer>" for n in rng.sample(range(1, 10), 3)) for _ in range(128)]
     rows = pyarrow.parquet.read_table(write_ppjd(target.with_name("ppjd-for-sft")) / "train.parquet")
     pyarrow.parquet.write_table(rows.append_column("completion", [verdicts]), data := target.with_name("sft.parquet"))
-    config = Config(warmup_data=str(data), warmup_steps=80, warmup_batch_size=4, warmup_lr=5e-3)
+    config = Config(sft_data=str(data), sft_steps=80, sft_batch_size=4, sft_lr=5e-3)
     run_sft(StoredWeights(source), target, PromptEncoder(source, {}), config)
     return target

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import forked
@@ -29,16 +31,21 @@ TOLERANCE = 1e-5
 
 
 @cache
-def plain_start(folder, data):
-    """The starting model, and each update's sequences."""
+def plain_start(folder, data, orders=1):
+    """The starting model, and each update's sequences. A case's first three orders are its rotations."""
     model, processor = plain.load(folder)
     cases, _ = read_cases(data, "train")
-    inputs = {row: plain.encode(processor, cases[row]) for rows in UPDATES for row in rows}
-    return model, [[(inputs[r], s.tokens, s.advantage) for r in rows for s in samples_of(r)] for rows in UPDATES]
+
+    def sequences(row, order):
+        responses = cases[row].responses
+        inputs = plain.encode(processor, replace(cases[row], responses=responses[order:] + responses[:order]))
+        return [(inputs, sample.tokens, sample.advantage) for sample in samples_of(row, order)]
+
+    return model, [[s for row in rows for order in range(orders) for s in sequences(row, order)] for rows in UPDATES]
 
 
-def plain_update(number, weights, folder, data, frozen_tower, temperature, kl_coef):
-    start, sequences = plain_start(folder, data)
+def plain_update(number, weights, folder, data, frozen_tower, temperature, kl_coef, orders):
+    start, sequences = plain_start(folder, data, orders)
     policy, ref_model = copy.deepcopy(start), plain.scaled(start, REF_MODEL_SCALE, but_the_tower=frozen_tower)
     policy.load_state_dict(weights, strict=False)
     return plain.update(policy, start, ref_model, sequences[number], temperature, kl_coef)
@@ -50,9 +57,10 @@ def first_plain_update(*settings):
     return plain_update(0, {}, *settings)
 
 
-def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=KL_COEF):
+def assert_equals_plain(result, folder, data, temperature=TEMPERATURE, kl_coef=KL_COEF, orders=1):
     metrics, recorded = result
-    settings = (str(folder), str(data), not any(map(plain.in_tower, recorded[0]["gradients"])), temperature, kl_coef)
+    frozen_tower = not any(map(plain.in_tower, recorded[0]["gradients"]))
+    settings = (str(folder), str(data), frozen_tower, temperature, kl_coef, orders)
     expected = [first_plain_update(*settings), plain_update(1, recorded[1]["weights"], *settings)]
     losses, kls, norms = [], [], []
     for number, (ours, (loss, kl, ratios, gradients)) in enumerate(zip(recorded, expected, strict=True)):
@@ -92,6 +100,19 @@ def test_two_ranks_with_uneven_work(names, models, cases_file, tmp_path):
     forked.run("tests/two_updates.py", json.dumps(jobs), ranks=2)
     for folder, data, _, out in jobs:
         assert_equals_plain(torch.load(out), folder, data)
+
+
+def test_orders_that_share_their_start_on_one_rank_and_two(models, cases_file, tmp_path):
+    settings = [(name, {}) for name in ("qwen3", "qwen3.5", "smolvlm")]
+    settings += [("qwen3", {"micro_batch_tokens": 300}), ("qwen3", {"freeze_vision": True})]
+    jobs = [
+        (str(models(name)), str(cases_file), changes | {"orders": 3}, str(tmp_path / f"{i}.pt"))
+        for i, (name, changes) in enumerate(settings)
+    ]
+    forked.run("tests/two_updates.py", json.dumps(jobs), ranks=2)
+    for folder, data, changes, out in jobs:
+        for result in (record(Path(folder), data, **changes), torch.load(out)):
+            assert_equals_plain(result, folder, data, orders=3)
 
 
 def example_loss(example, new, old, advantages, longest):

@@ -42,10 +42,8 @@ def test_validation_metrics_for_a_scripted_engine(models):
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
-    metrics = verdict_metrics(
-        sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5), "val/"
-    )
-    assert [metrics[f"val/{name}"] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
+    metrics = verdict_metrics(sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5))
+    assert [metrics[name] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
 @pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["plain", "carry-over"])

@@ -10,9 +10,10 @@ from plain import in_tower
 from support import algorithm_of, small_config
 
 import train
+from pj.data.orders import in_orders
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
-from pj.models.prompt import PromptEncoder
+from pj.models.prompt import PromptEncoder, share_start
 from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample
 from pj.policy import PolicyOptions
@@ -26,19 +27,29 @@ LENGTHS = {0: [9, 1, 4], 1: [2, 2, 3], 2: [30, 5, 12], 3: [1, 1, 1], 4: [7, 15, 
 ADVANTAGES = {0: [1.2, -0.5, -0.7], 1: [0.0, 0.0, 0.0], 2: [-1.0, 0.1, 0.9], 3: [0.5, 0.5, -1.0], 4: [1.0, -1.1, 0.1]}
 
 
-def samples_of(row):
-    rng = random.Random(row)
+def samples_of(row, order=0):
+    rng = random.Random(row + 10 * order)
     return [
         Sample([rng.randrange(20, 250) for _ in range(length)], [0.0] * length, advantage=advantage)
         for length, advantage in zip(LENGTHS[row], ADVANTAGES[row], strict=True)
     ]
 
 
-def record(folder, data, example=None, **changes):
+def groups_of(row, case, orders, encoder):
+    prompts = [encoder.prompt(shown) for shown in in_orders(case, orders)]
+    share_start(prompts)
+    assert all(prompt.start for prompt in prompts) == (orders > 1)
+    return [Group(prompt, samples_of(row, order)) for order, prompt in enumerate(prompts)]
+
+
+def record(folder, data, example=None, orders=1, **changes):
     changes |= algorithm_of(example) if example else {}
     config = small_config(folder, data, "unused", **{"temperature": TEMPERATURE, "kl_coef": KL_COEF, **changes})
     encoder, (cases, _) = PromptEncoder(folder, {}), read_cases(str(data), "train")
-    updates = [[Group(encoder.prompt(cases[row]), samples_of(row)) for row in ranks.shard(rows)] for rows in UPDATES]
+    updates = [
+        [group for row in ranks.shard(rows) for group in groups_of(row, cases[row], orders, encoder)]
+        for rows in UPDATES
+    ]
     policy = load_policy(StoredWeights(folder), config.subset(PolicyOptions))
     ref_model = load_ref_model(StoredWeights(folder), policy, config.subset(PolicyOptions))
     policy.cache_image_features([group.prompt for groups in updates for group in groups])

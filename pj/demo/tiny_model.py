@@ -125,9 +125,9 @@ def make_starting_model(data: Path, target: Path, seed: int, seeing_steps: int, 
     rows = [json.loads(line) for line in (data / "judging.jsonl").read_text().splitlines()]
     corpus = [text for row in rows for text in (row["question"], row["completion"], *row.get("responses", []))]
     corpus += [SYSTEM_MESSAGE, "system\nuser\nassistant\n\n[Question]\n\n[Assistant 1's Answer]\n"]
-    settings = Config(seed=seed, warmup_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
-    seeing = replace(settings, warmup_data=str(data / "seeing.jsonl"), warmup_steps=seeing_steps)
-    judging = replace(settings, warmup_data=str(data / "judging.jsonl"), warmup_steps=judging_steps)
+    settings = Config(seed=seed, sft_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
+    seeing = replace(settings, sft_data=str(data / "seeing.jsonl"), sft_steps=seeing_steps)
+    judging = replace(settings, sft_data=str(data / "judging.jsonl"), sft_steps=judging_steps)
     initial, stage_one = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
     with atomic_folder(initial) as folder:
         if ranks.is_main():

@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice, permutations
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import ImageSource
 from pj.data.layouts import Columns, parse_columns
+from pj.data.orders import rotations_first
 from pj.data.prompts import read_prompts
 from pj.data.rows import case_from_row
 from pj.engines import Sampling
@@ -251,14 +252,12 @@ def _id_of(row: Any, number: int) -> str | int:
 
 
 def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
-    """`count` orders of the responses. Rotations come first: together they put each response in every position."""
+    """`count` orders of the responses. If the given order is the label, they begin with a shuffled one."""
     if not case.size:
         raise UnusableRow("it has no responses to judge")
     given = tuple(range(case.size))
     start = (
         tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
     )
-    rotations = [start[i:] + start[:i] for i in given]
-    first = dict.fromkeys([*rotations, *(rotation[::-1] for rotation in rotations)])
-    orders = islice(chain(first, (order for order in permutations(given) if order not in first)), count)
+    orders = islice(rotations_first(start), count)
     return [(list(order), case if order == given else case.split_prompt().select(order)) for order in orders]

@@ -5,6 +5,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 from pj.runtime.errors import FunctionError, excerpt
@@ -57,12 +58,14 @@ def checked(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if len(others := values[~values.isfinite()]):
             raise ValueError(f"{what} {others[0].item()}")
 
-    def call(*arguments: Any) -> Tensor:
+    @wraps(function)  # which keeps the names of its parameters
+    def call(*arguments: Any, **extras: Tensor) -> Tensor:
         first = arguments[0]
         inputs = f"on rewards of {first.tolist()}" if key == "advantages" else f"on a sample of {len(first)} tokens"
         with _blaming(key, function, inputs, f"It must return a finite tensor of shape {list(first.shape)}"):
             # Copies, so that it may work in place.
-            result = function(*(value.clone() if isinstance(value, Tensor) else value for value in arguments))
+            copies = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
+            result = function(*copies, **{name: value.clone() for name, value in extras.items()})
             if not isinstance(result, Tensor):
                 raise TypeError(f"it returned a {type(result).__name__}")
             if result.shape != first.shape:

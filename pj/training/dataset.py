@@ -8,6 +8,7 @@ from pathlib import Path
 from pj.config import Config
 from pj.data.cases import Case, Skipped, require_usable
 from pj.data.images import ImageSpool, by_digest
+from pj.data.orders import closing_line, in_orders
 from pj.data.rows import as_list, read_cases
 from pj.models.prompt import PromptEncoder
 from pj.reward import TIE
@@ -19,13 +20,14 @@ from pj.runtime.user_functions import takes
 @dataclass
 class Dataset:
     train: list[Case]
-    validation: list[Case]
+    validation: list[Case]  # each case in all of its `orders`
     skipped: list[Skipped]
     config: Config
 
     @property
     def steps(self) -> int:
-        steps = self.config.epochs * (len(self.train) // self.config.prompts_per_step)  # drops the last partial batch
+        prompts = len(self.train) * self.config.orders
+        steps = self.config.epochs * (prompts // self.config.prompts_per_step)  # drops the last partial batch
         return steps if self.config.max_steps is None else min(steps, self.config.max_steps)
 
     @property
@@ -44,6 +46,11 @@ def fingerprint(cases: list[Case]) -> str:
     return digest.hexdigest()
 
 
+def targets_fingerprint(cases: list[Case]) -> str:
+    """Changes with what SFT reads besides."""
+    return hashlib.sha256(ascii([(case.completion, case.answer, case.system) for case in cases]).encode()).hexdigest()
+
+
 def images_fingerprint(cases: list[Case]) -> str:
     """Changes with the images' content. The ranks share the reading."""
     rows = ranks.shard(list(enumerate(cases)))
@@ -59,13 +66,14 @@ def without_guides(case: Case) -> Case:
 def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     def check(case: Case) -> None:
         _check_target(case, config)
+        in_orders(case, config.orders)  # a finished prompt may not allow it
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
     def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
         return usable_cases(sources, split, check, config) if sources else ([], [])
 
     train, skipped = load(config.train_data, "train")
-    if len(train) < config.prompts_per_step:
+    if len(train) * config.orders < config.prompts_per_step:
         raise UserError(
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
             "Lower prompts_per_step and prompts_per_update"
@@ -77,7 +85,11 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     validation, also_skipped = load(config.val_data, "validation")
     if config.reward == "pair":
         validation = [case.best_two() for case in validation]
+    if config.orders > 1:
+        refuse_closing_line(train, config.train_data)
+        refuse_closing_line(validation, config.val_data)
     validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
+    validation = [shown for case in validation for shown in in_orders(case, config.orders)]
     return Dataset(train, validation, skipped + also_skipped, config)
 
 
@@ -101,6 +113,15 @@ def usable_cases(
     for example in skipped[:5]:
         ranks.print0(f"  skipped {example}")
     return usable, skipped
+
+
+def refuse_closing_line(cases: list[Case], source: str | list[str] | None) -> None:
+    """For when responses are to change places."""
+    if line := closing_line(cases):
+        raise UserError(
+            f"{source}: every finished prompt ends in {line!r:.100}, which would move with its last response when the "
+            "order changes. Put that line before the responses, or give rows with `question` and `responses`"
+        )
 
 
 def _check_target(case: Case, config: Config) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,8 @@ from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import catch_disk_errors
 
 METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
+VERDICTS, SFT_METRICS = "val_verdicts.jsonl", "sft_metrics.jsonl"
+GRPO_LOGS = (METRICS, ROLLOUTS, VERDICTS)
 MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 
 
@@ -27,12 +30,15 @@ class Logs:
         self.wandb: Any = None
         self.started: tuple[int, float] | None = None  # (step, end time), from which the time left is estimated
 
-    def sizes(self) -> dict[str, int]:
-        paths = [self.folder / name for name in (METRICS, ROLLOUTS)]
+    def sizes(self, names: Sequence[str] = GRPO_LOGS) -> dict[str, int]:
+        paths = [self.folder / name for name in names]
         return {path.name: path.stat().st_size if path.exists() else 0 for path in paths}
 
-    def truncate(self, sizes: dict[str, int]) -> None:
-        for name in (METRICS, ROLLOUTS):
+    def truncate(self, sizes: dict[str, int], names: Sequence[str] = GRPO_LOGS) -> None:
+        """Cut the logs back to a checkpoint's `sizes`. The steps after it will be done, and logged, again."""
+        if not ranks.is_main():
+            return
+        for name in names:
             with catch_disk_errors(self.folder / name), open(self.folder / name, "ab") as log:
                 log.truncate(min(log.tell(), sizes.get(name, 0)))
 
@@ -48,8 +54,7 @@ class Logs:
         return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
 
     def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        self.append(METRICS, [{"step": step, **finite}])
+        self.append(METRICS, [_as_line(step, metrics)])
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         ranks.print0(self._status_line(step, steps, metrics))
@@ -57,6 +62,11 @@ class Logs:
             ranks.print0(
                 "warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy"
             )
+
+    def add_sft_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self.append(SFT_METRICS, [_as_line(step, metrics)])
+        if self.wandb:
+            self.wandb.log({f"sft/{name}": value for name, value in {"step": step, **metrics}.items()})
 
     def start_wandb(self, config: Config, run_id: str) -> None:
         import wandb
@@ -75,6 +85,7 @@ class Logs:
                 f"wandb did not start: {first_line(error)} Run `wandb login`, or set WANDB_MODE=offline"
             ) from None
         self.wandb.define_metric("*", step_metric="step")  # wandb's own step can't go back on a resume
+        self.wandb.define_metric("sft/*", step_metric="sft/step")
 
     def close(self) -> None:
         if self.wandb:
@@ -101,4 +112,11 @@ class Logs:
             parts.append(f"left {timedelta(seconds=round(seconds_per_step * (steps - step)))}")
         if "val/reward" in metrics:
             parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
+        if "val/order_consistency" in metrics:
+            parts[-1] += f", order consistency {metrics['val/order_consistency']:.3f}"
         return " | ".join(parts)
+
+
+def _as_line(step: int, metrics: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}

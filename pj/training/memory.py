@@ -296,7 +296,7 @@ def _disk_warning(arch: Architecture, config: Config, machine: Machine) -> list[
     """A new checkpoint is written before an old one is deleted."""
     has_best = config.val_data is not None
     checkpoints = (config.keep_checkpoints + has_best + 1) * arch.checkpoint_bytes
-    needed = checkpoints + (1 + has_best + bool(config.warmup_steps)) * machine.itemsize * arch.model.total
+    needed = checkpoints + (1 + has_best + bool(config.sft_steps)) * machine.itemsize * arch.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
     if needed <= (available := used + free_bytes(folder)):

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from pj.balance import micro_batches
 from pj.config import Config
-from pj.data.cases import Case
 from pj.models.prompt import PromptEncoder
-from pj.packing import Batch, Group, Sample
+from pj.packing import Batch, Group
 from pj.policy import Logprobs, Policy
 from pj.reward import best_wins, parse_scores
-from pj.rollout import Rollout, target_of
+from pj.rollout import Rollout, Verdicts, by_case, target_of
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt
+from pj.training import position_bias
 
 
-def verdict_metrics(verdicts: Sequence[tuple[Case, Sample]], prefix: str = "") -> dict[str, float]:
+def verdict_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Means over all ranks' samples. Accuracy is how often the correct response scores above the misreading one."""
     mine = []
-    for case, sample in verdicts:
+    for case, sample in [(group.case, sample) for group in groups for sample in group.samples]:
         scores = parse_scores(sample.text, case.size)
         figures = {"reward": sample.reward, "accuracy": best_wins(scores, case.ranking)}
         if case.source:
@@ -34,7 +34,32 @@ def verdict_metrics(verdicts: Sequence[tuple[Case, Sample]], prefix: str = "") -
     for figures, parts in everyones:  # a part that is left out counts as 0, so that the parts add up to the reward
         for name, value in (figures | {f"reward/{name}": parts.get(name, 0.0) for name in part_names}).items():
             values[name].append(value)
-    return {prefix + name: fmean(values[name]) for name in sorted(values)}
+    means = {name: fmean(values[name]) for name in sorted(values)}
+    return means | position_bias.commonest_share(position_bias.rankings_of(groups))
+
+
+def describe_validation(step: int, verdicts: Verdicts, config: Config) -> tuple[list[dict[str, Any]], dict[str, float]]:
+    """All ranks' verdicts as lines of val_verdicts.jsonl, in the data's order, and their metrics."""
+    mine: list[dict[str, Any]] = [
+        {
+            "step": step,
+            "number": group.number,
+            "id": group.case.id,
+            "order": group.case.order or list(range(group.case.size)),
+            "text": sample.text,
+            "scores": parse_scores(sample.text, group.case.size),
+            "target": target_of(group.case, config.reward),
+            "reward": sample.reward,
+        }
+        for group in verdicts
+        for sample in group.samples
+    ]
+    lines = sorted(ranks.all_gather(mine), key=lambda line: line["number"])
+    metrics = verdict_metrics(verdicts)
+    if config.orders > 1:
+        consistent = [position_bias.is_consistent(case) for case in by_case(verdicts, config.orders)]
+        metrics["order_consistency"] = fmean(ranks.all_gather(consistent))
+    return lines, {f"val/{name}": value for name, value in metrics.items()}
 
 
 @devices.timed("reward")
@@ -62,7 +87,7 @@ def describe_rollouts(
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
     stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
-    metrics = verdict_metrics([(group.case, sample) for group, sample in samples]) | {
+    metrics = verdict_metrics(rollout.groups) | {
         "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
         "mixed_groups": fmean(ranks.all_gather([bool(group.is_mixed) for group in rollout.groups])),
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
@@ -83,8 +108,8 @@ def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
     if metrics["parsed"] > 0.5 or callable(config.reward):
         return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
     if (truncated := metrics["truncated"]) > 0.5:
-        return f"{truncated:.0%} of the samples were cut off: raise max_response_tokens, or set warmup_steps."
-    return "Most samples lack the format (</think>, then an <answer> per response): set warmup_steps to run SFT first."
+        return f"{truncated:.0%} of the samples were cut off: raise max_response_tokens, or set sft_steps."
+    return "Most samples lack the format (</think>, then an <answer> per response): set sft_steps to run SFT first."
 
 
 class UpdateMetrics:

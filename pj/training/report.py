@@ -17,13 +17,15 @@ from pj.data.pages import data_uri, write_page
 from pj.reward import LETTERS, parse_scores
 from pj.rollout import RolloutOptions, cases_at
 from pj.runtime.errors import UnusableRow
-from pj.training.logs import METRICS, ROLLOUTS
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS
 
 Line = dict[str, Any]  # of a log
 
 PANELS = {  # title: the metrics that it shows
+    "Loss of the SFT stage": r"sft/loss",
     "Reward": r"reward|val/reward|sampled_reward",
     "Accuracy": r"accuracy|val/accuracy",
+    "Position bias": r"(val/)?commonest_ranking|val/order_consistency",
     "Parts of the reward": r"(val/)?reward/.*",
     "Reward by source": r"(val/)?source/.*/reward",
     "Accuracy by source": r"(val/)?source/.*/accuracy",
@@ -51,10 +53,12 @@ class Panel(NamedTuple):
     curves: dict[str, list[tuple[int, float]]]  # by metric, (step, value)
     low: float
     high: float
+    last_step: int
 
 
 def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int) -> None:
-    metrics = [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
+    metrics = _read_lines(folder / METRICS)
+    sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in _read_lines(folder / SFT_METRICS)]
     groups, picked = _last_groups(folder / ROLLOUTS), {}
     for reason, measure in PICKS.items():
         if groups:
@@ -67,12 +71,17 @@ def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int
         model=config.model,
         step=metrics[-1]["step"] if metrics else 0,
         steps=steps,
-        panels=list(_panels(metrics)),
+        panels=[*_panels(sft_losses), *_panels(metrics)],
         groups=list(zip(picked, shown, picked.values(), strict=True)),
         picture=_picture,
         parse_scores=parse_scores,
         letters=LETTERS,
     )
+
+
+def _read_lines(log: Path) -> list[Line]:
+    """Without a last line that a kill has cut short."""
+    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
 def _panels(metrics: list[Line]) -> Iterator[Panel]:
@@ -85,7 +94,7 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
         if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
             values = [value for points in own.values() for _, value in points]
             low, high = min(0, *values), max(0, *values)
-            yield Panel(title, own, low, high if high > low else 1)
+            yield Panel(title, own, low, high if high > low else 1, metrics[-1]["step"])
 
 
 def _last_groups(rollouts: Path) -> dict[int, list[Line]]:

@@ -1,5 +1,8 @@
 """A run and its folder: its inputs, the step that it has reached, when it validates and saves, and how it resumes."""
 
+import math
+import re
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pj.config import FUNCTIONS, Config
+from pj.config import FUNCTIONS, TYPES, Config, with_current_keys
 from pj.data.cases import Case
 from pj.data.images import digest
 from pj.data.prompts import read_system_messages
@@ -27,18 +30,20 @@ from pj.runtime.user_functions import lr_factor
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint, functions
 from pj.training.dataset import Dataset, fingerprint, images_fingerprint, load_dataset, without_guides
-from pj.training.logs import ROLLOUTS, SKIPPED, Logs
+from pj.training.logs import ROLLOUTS, SKIPPED, VERDICTS, Logs
 from pj.training.memory import plan_for_run
-from pj.training.metrics import describe_rollouts, verdict_metrics
+from pj.training.metrics import describe_rollouts, describe_validation
+from pj.training.position_bias import CollapseWatch
 from pj.training.report import write_report
-from pj.training.sft import run_sft
+from pj.training.sft import SftRun, run_sft
 
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
-    *("wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
     *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
+OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking)|source/.*")  # some steps may not log these
 
 
 class Run:
@@ -48,18 +53,22 @@ class Run:
         if config.wandb_project and find_spec("wandb") is None:
             raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
         self.logs, self.feature_cache = Logs(self.folder), FeatureCache()
+        self.collapse_watch = CollapseWatch()
+        self.has_checked_metric = False
         self.checkpoints = self.folder / "checkpoints"
+        self.sft_checkpoints = self.checkpoints / "sft"
         self.sft_folder, self.final, self.best_export = (self.folder / name for name in ("warmup", "final", "best"))
         self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
         self.progress: dict[str, Any] = read_progress(self.latest) if self.latest else {"unlogged": {}}
         self.step: int = self.progress.get("step", 0)
         self.unlogged: dict[str, float] | None = self.progress.get("unlogged")  # this step's metrics, until end_step
-        self.best: dict[str, Any] = self.progress.get("best", {})  # step, reward, validation rows' fingerprint
+        self.best: dict[str, Any] = self.progress.get("best", {})  # step, metric, its value as `reward`, `rows`
         if self.best and not self._checkpoint(self.best["step"]).exists():
             self.best = {}
 
         folders = (self.sft_folder, self.final, self.best_export)
-        has_work = any(self.logs.sizes().values()) or self.latest or any(folder.exists() for folder in folders)
+        has_work = any(self.logs.sizes().values()) or any(folder.exists() for folder in folders)
+        has_work = has_work or bool(self.latest or checkpoints_in(self.sft_checkpoints))
         if has_work and not (self.folder / "config.json").exists():
             raise UserError(f"{self.folder} holds files that this run would overwrite: choose another out_dir")
         self.previous = read_run_config(self.folder) if (self.folder / "config.json").exists() else {}
@@ -89,9 +98,12 @@ class Run:
         weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
         weights.require_fit(architecture)
         self.begin(data, self.encoder.system_messages, weights)
-        if config.warmup_steps and not self.sft_folder.exists():
-            self.logs.add_skipped(run_sft(weights, self.sft_folder, self.encoder, config, self.feature_cache))
-        self.weights = StoredWeights(self.sft_folder) if config.warmup_steps else weights
+        if config.sft_steps and not self.sft_folder.exists():
+            sft_run = SftRun(self.sft_checkpoints, self.logs, self.feature_cache, self._write_report)
+            run_sft(weights, self.sft_folder, self.encoder, config, sft_run)
+        if ranks.is_main():
+            shutil.rmtree(self.sft_checkpoints, ignore_errors=True)
+        self.weights = StoredWeights(self.sft_folder) if config.sft_steps else weights
         return self.encoder, data, self.weights
 
     def begin(self, data: Dataset, system_messages: dict[str, str], weights: StoredWeights) -> None:
@@ -119,9 +131,9 @@ class Run:
             raise UserError(f"{self.folder} is already at step {self.step}: raise max_steps or epochs to at least that")
         if self.latest:
             ranks.print0(f"resuming after step {self.step} of {self.steps}")
-        if self.best and data.validation and self.best["rows"] != self.validation_rows:
+        if self.best and self._can_choose_best() and (change := self._change_since_best()):
             ranks.print0(
-                f"warning: the validation rows have changed, so from the next validation step {self.best['step']} "
+                f"warning: {change}, so from the next validation step {self.best['step']} "
                 "no longer counts as the best. Copy its checkpoint now if you want to keep it"
             )
         if not ranks.is_main():
@@ -130,11 +142,11 @@ class Run:
         run_id = self.previous.get("run_id") or uuid.uuid4().hex[:12]
         stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.folder / "config.json", stored)
-        self.logs.truncate(self.progress.get("log_bytes", {}))  # later steps will be done, and logged, again
+        self.logs.truncate(self.progress.get("log_bytes", {}))
         if not self.latest and not self.sft_folder.exists():  # otherwise the list is still valid, with SFT's rows
             (self.folder / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(data.skipped)
-        write_report(self.folder, self.cases, self.config, self.steps)
+        self._write_report()
         if self.config.wandb_project:
             self.logs.start_wandb(self.config, run_id)
 
@@ -185,22 +197,28 @@ class Run:
         self.step, self.pool = step, rollout.pool
         self.unlogged = rollout_metrics | metrics | devices.timing_metrics()
         self.logs.append(ROLLOUTS, lines)
+        self.collapse_watch.add(rollout.groups)
 
     @devices.timed("save")  # not among the phases that a step reports
     def end_step(self, verdicts: Verdicts | None) -> None:
         """Log the step, and save if it is time or the policy is the best so far."""
         if self.unlogged is None:
             return
-        metrics = self.unlogged | ({} if verdicts is None else verdict_metrics(verdicts, prefix="val/"))
+        metrics = dict(self.unlogged)
+        if verdicts is not None:
+            lines, val_metrics = describe_validation(self.step, verdicts, self.config)
+            self.logs.append(VERDICTS, lines)
+            metrics |= val_metrics
+        self._require_best_metric(metrics)
         if metrics:
             self.logs.add_metrics(self.step, self.steps, metrics)
-        if metrics and ranks.is_main():
-            write_report(self.folder, self.cases, self.config, self.steps)
+            self._write_report()
         self.unlogged = None
         if not self.step:
             return
-        if is_best := "val/reward" in metrics and self._is_new_best(metrics["val/reward"]):
-            self.best = {"step": self.step, "reward": metrics["val/reward"], "rows": self.validation_rows}
+        name = self.config.best_metric
+        if is_best := self._is_new_best(metrics.get(name, math.nan)):
+            self.best = {"step": self.step, "metric": name, "reward": metrics[name], "rows": self.validation_rows}
         if is_best or self.step == self.steps or self.step % self.config.save_every == 0:
             self._save()
 
@@ -210,7 +228,8 @@ class Run:
         if self.best:
             checkpoint.load(self._checkpoint(self.best["step"]), self.policy)
             checkpoint.export(self.policy, self.encoder, self.weights, self.best_export, self.config, self.best["step"])
-            ranks.print0(f"of the trained steps, {self.best['step']} had the best val/reward: see {self.best_export}")
+            metric = self.best.get("metric", Config.best_metric)
+            ranks.print0(f"of the trained steps, {self.best['step']} had the best {metric}: see {self.best_export}")
         self.logs.close()
 
     def _keep_original_rows(self, data: Dataset) -> None:
@@ -252,8 +271,39 @@ class Run:
     def _failure_note(self, key: str) -> Path:
         return self.folder / f"{key}.may-change"
 
-    def _is_new_best(self, reward: float) -> bool:
-        return not self.best or self.best["rows"] != self.validation_rows or reward > self.best["reward"]
+    def _can_choose_best(self) -> bool:
+        return bool(self.validation) or not self.config.best_metric.startswith("val/")
+
+    def _require_best_metric(self, metrics: dict[str, float]) -> None:
+        """Checked against the first metrics of its kind, validation's or training's, which show what the run logs."""
+        name = self.config.best_metric
+        alike = [own for own in metrics if own.startswith("val/") == name.startswith("val/")]
+        if not alike or self.has_checked_metric:
+            return
+        self.has_checked_metric = True
+        if name in alike:
+            return
+        message = f"best_metric = {name!r} is not among this run's metrics, which are {', '.join(alike)}"
+        if not OCCASIONAL_METRICS.fullmatch(name):
+            raise UserError(f"{message}. Choose one of those")
+        ranks.print0(f"warning: {message}. Only steps that log it can be the best")
+
+    def _change_since_best(self) -> str | None:
+        """Why the best step's figure can't be compared with new ones, if it can't."""
+        if self.best.get("metric", Config.best_metric) != self.config.best_metric:
+            return "best_metric has changed"
+        if self.config.best_metric.startswith("val/") and self.best["rows"] != self.validation_rows:
+            return "the validation rows have changed"
+        return None
+
+    def _is_new_best(self, value: float) -> bool:
+        if not math.isfinite(value):
+            return False
+        return not self.best or bool(self._change_since_best()) or value > self.best["reward"]
+
+    def _write_report(self) -> None:
+        if ranks.is_main():
+            write_report(self.folder, self.cases, self.config, self.steps)
 
     def _checkpoint(self, step: int) -> Path:
         return checkpoint.path_for(self.checkpoints, step)
@@ -272,14 +322,15 @@ class Run:
         checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.get("step"))
 
     def _refuse_changes(self) -> None:
-        before = Config().to_json() | self.previous  # a key that didn't exist then had its default
+        stored = with_current_keys(self.previous, str(self.folder / "config.json"))
+        before = Config().to_json() | stored  # a key that didn't exist then had its default
         edited = functions.changed(self.progress.get("functions", {}), self.functions)
         changes = {
             key: f"the {key} function has changed (to allow that, create {self._failure_note(key)})" for key in edited
         } | {
             key: f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in self.config.to_json().items()
-            if key not in MAY_CHANGE_ON_RESUME and before[key] != value
+            if key in TYPES and key not in MAY_CHANGE_ON_RESUME and before[key] != value
         }
         for key in FUNCTIONS:
             if key in changes and self._failure_note(key).exists():

@@ -1,13 +1,16 @@
-"""SFT. Without it a small model never produces the verdict format, so GRPO would have nothing to reward."""
+"""The SFT stage before GRPO. It teaches the verdict format, without which there is nothing to reward, or the labels."""
 
-import re
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+from torch.optim import AdamW
 
 from pj.balance import micro_batches
 from pj.config import Config
-from pj.data.answers import final_answer
-from pj.data.cases import Case, Skipped, chat_messages
+from pj.data.cases import Case, chat_messages
 from pj.engines import Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
@@ -16,41 +19,81 @@ from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import Group, Sample
 from pj.policy import Policy, PolicyOptions
-from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow
+from pj.rollout import Pool
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UserError
 from pj.runtime.ranks import permutation
-from pj.training.checkpoint import export
-from pj.training.dataset import check_size, usable_cases
+from pj.runtime.storage import checkpoints_in, read_progress
+from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
+from pj.training import checkpoint
+from pj.training.dataset import fingerprint, images_fingerprint, refuse_closing_line, targets_fingerprint, usable_cases
+from pj.training.logs import SFT_METRICS, Logs
+from pj.training.targets import as_plain_text, require_target, with_target
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
-DIRECT_EVERY = 5  # every 5th example is the bare question with no verdict, as evaluation also asks it directly
 GENERATION_BATCH = 32  # on each rank
 
 
-def sft_example(case: Case, encoder: PromptEncoder, *key: int | str, own_answer: str | None = None) -> Group:
-    """The target is the row's `completion`, or else the bare format with random scores, which leak no ranking."""
-    text = case.completion
-    if text is None:
-        case = case.shuffled(*key, "responses")
-        text = _format_only_target(case, *key) if own_answer is None else _own_answer_target(own_answer, case, *key)
-    return Group(encoder.prompt(case), [Sample(encoder.completion(text), logprobs=[])])
+def run_sft(
+    source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config, run: "SftRun | None" = None
+) -> None:
+    """Fine-tune `source`, and export it to `target`. Without a `run`, nothing else is written."""
+
+    def check(case: Case) -> None:
+        require_target(case, config)
+        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+
+    data = config.sft_data or config.train_data
+    cases, skipped = usable_cases(data, "train", check, config)
+    if config.sft_labels:
+        refuse_closing_line([case for case in cases if case.completion is None], data)
+    steps, size = config.sft_steps, config.sft_batch_size
+    epochs = range(steps * size // len(cases) + 1)
+    rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)][: steps * size]
+
+    policy = load_policy(source, replace(config, temperature=1.0).subset(PolicyOptions))
+    if run:
+        run.logs.add_skipped(skipped)
+        run.check_inputs(cases, source, encoder)
+        policy.feature_cache = run.feature_cache
+    answers: dict[int, str] = {}
+    if config.sft_own_answers:
+        asked = {row: cases[row] for row in rows if cases[row].completion is None}
+        answers = own_answers(asked, TorchEngine(source, encoder, config.engine_memory), policy)
+    optimizer = make_optimizer(policy, config.sft_lr, config.offload_optimizer)
+    done = run.restore(policy, optimizer) if run else 0
+
+    with deferred_signals() if run else nullcontext():
+        for step in range(done + 1, steps + 1):
+            began = devices.now()
+            numbers = ranks.shard(range((step - 1) * size, step * size))
+            examples = [with_target(cases[rows[n]], config, n, answers.get(rows[n])) for n in numbers]
+            # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
+            lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
+            optimizer.param_groups[0]["lr"] = lr
+            metrics = sft_update(policy, optimizer, examples, encoder, config.micro_batch_tokens)
+            if step % max(1, steps // 10) == 0:
+                ranks.print0(f"sft {step}/{steps} | loss {metrics['loss']:.4f}")
+            if run:
+                run.logs.add_sft_metrics(step, metrics | {"lr": lr, "seconds": devices.now() - began})
+                run.save_if_due(step, policy, optimizer, config.save_every)
+        checkpoint.export(policy, encoder, source, target, config, step=0)
 
 
-def _format_only_target(case: Case, *key: int | str) -> str:
-    scores = [f"<answer>{1 + score}</answer>" for score in permutation(10, *key, "scores")[: case.size]]
-    return "I check each answer against the image.\n</think>\n\n" + "".join(scores)
-
-
-def _own_answer_target(own_answer: str, case: Case, *key: int | str) -> str:
-    """Easy for a small model to learn: each score follows its response's final answer, and takes few values."""
-    claims = [_as_plain_text(final_answer(response) or "") for response in case.split_prompt().responses]
-    levels = max(case.size, 3)
-    scores = [1 + level * max(8 // (levels - 1), 1) for level in permutation(levels, *key, "scores")]  # as 5, 9, 1
-    # Capitalize and punctuate as models do, so that a claim that agrees with `own_answer` has the same tokens.
-    claims = [claim and f"{claim[0].upper()}{claim[1:].rstrip('.')}. " for claim in claims]
-    lines = [f"{claim}<answer>{score}</answer>" for claim, score in zip(claims, scores, strict=False)]
-    return f"{own_answer}</think>\n" + ("\n".join(lines) or own_answer)
+def sft_update(
+    policy: Policy, optimizer: AdamW, examples: list[Case], encoder: PromptEncoder, micro_batch_tokens: int
+) -> dict[str, float]:
+    """One optimizer step on the cross-entropy of the completions, as a mean over all ranks' tokens."""
+    groups = [Group(encoder.prompt(case), [Sample(encoder.completion(case.completion or ""), [])]) for case in examples]
+    policy.cache_image_features([group.prompt for group in groups])
+    _, tokens = size_per_rank(groups)
+    total = 0.0
+    for batch in micro_batches(groups, micro_batch_tokens):
+        loss = -policy(batch).tempered.sum() / tokens
+        loss.backward()
+        total += loss.item()
+    return {"loss": sum(ranks.all_gather([total])) / ranks.world_size(), "grad_norm": clip_and_step(optimizer)}
 
 
 def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
@@ -63,64 +106,58 @@ def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> 
         policy.cache_image_features(prompts)
         jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
         list(engine.decode(jobs))
-        answers += zip(mine, (_as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
+        answers += zip(mine, (as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
     return dict(ranks.all_gather(answers))
 
 
-def _as_plain_text(text: str) -> str:
-    return " ".join(re.sub("</?(think|answer)>", " ", text).split())
+@dataclass
+class SftRun:
+    """What a run's folder keeps of the stage while it lasts: a log of its loss, and one checkpoint to resume from."""
 
+    checkpoints: Path
+    logs: Logs
+    feature_cache: FeatureCache  # shared with GRPO, so that an image is encoded once in the whole run
+    write_report: Callable[[], None]
+    inputs: dict[str, Any] = field(default_factory=dict)
 
-def run_sft(
-    source: StoredWeights,
-    target: Path,
-    encoder: PromptEncoder,
-    config: Config,
-    feature_cache: FeatureCache | None = None,
-) -> list[Skipped]:
-    """Fine-tune `source`, export it to `target`, and return the rows that could not be used."""
+    def __post_init__(self) -> None:
+        self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
+        self.progress = read_progress(self.latest) if self.latest else {}
 
-    def check(case: Case) -> None:
-        if case.completion is None and not 1 <= case.size <= 10:
-            raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
-        if case.completion is None:
-            check_size(case, config)
-        if case.completion is None and config.warmup_own_answers:
-            case.split_prompt()
-        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+    def check_inputs(self, cases: list[Case], source: StoredWeights, encoder: PromptEncoder) -> None:
+        """Refuse to go on from a checkpoint that was trained on anything else."""
+        self.inputs = {
+            "SFT rows": fingerprint(cases),
+            "SFT targets": targets_fingerprint(cases),
+            "SFT images": images_fingerprint(cases),
+            "system messages": encoder.system_messages,
+            "starting weights": source.fingerprint(),
+        }
+        for name, saved in self.progress.get("inputs", {}).items():
+            if saved != self.inputs[name]:
+                raise UserError(
+                    f"the {name} have changed since {self.latest} was saved. "
+                    "Restore them, or delete that folder to begin SFT again"
+                )
 
-    cases, skipped = usable_cases(config.warmup_data or config.train_data, "train", check, config)
-    steps, size = config.warmup_steps, config.warmup_batch_size
-    epochs = range(steps * size // len(cases) + 1)
-    rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
-    policy = load_policy(source, replace(config, temperature=1.0).subset(PolicyOptions))
-    policy.feature_cache = feature_cache or policy.feature_cache
-    answers: dict[int, str] = {}
-    if config.warmup_own_answers:
-        asked = {row: cases[row] for row in rows[: steps * size] if cases[row].completion is None}
-        answers = own_answers(asked, TorchEngine(source, encoder, config.engine_memory), policy)
-    optimizer = make_optimizer(policy, config.warmup_lr, config.offload_optimizer)
+    def restore(self, policy: Policy, optimizer: AdamW) -> int:
+        """Load the checkpoint, if there is one, and return its step."""
+        if self.latest:
+            checkpoint.load(self.latest, policy, optimizer)
+            ranks.print0(f"resuming SFT after step {self.progress['step']}")
+        self.logs.truncate(self.progress.get("log_bytes", {}), [SFT_METRICS])
+        return self.progress.get("step", 0)
 
-    for step in range(1, steps + 1):
-        slots = ranks.shard(range((step - 1) * size, step * size))
-        groups = []
-        for slot in slots:
-            case, answer = cases[rows[slot]], answers.get(rows[slot])
-            if config.reward == "pair" and case.size > 2 and case.completion is None:  # as GRPO will show it
-                case = case.shuffled(config.seed, "warm-up", slot, "pair").select([0, 1])
-            if answer is not None and slot % DIRECT_EVERY == DIRECT_EVERY - 1:
-                case = replace(case.split_prompt(), responses=(), ranking=None)
-            groups.append(sft_example(case, encoder, config.seed, "warm-up", slot, own_answer=answer))
-        policy.cache_image_features([group.prompt for group in groups])
-        (_, tokens), total = size_per_rank(groups), 0.0
-        for batch in micro_batches(groups, config.micro_batch_tokens):
-            loss = -policy(batch).tempered.sum() / tokens
-            loss.backward()
-            total += loss.item()
-        # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
-        optimizer.param_groups[0]["lr"] = config.warmup_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
-        clip_and_step(optimizer)
-        if step % max(1, steps // 10) == 0:
-            ranks.print0(f"sft {step}/{steps} | loss {sum(ranks.all_gather([total])) / ranks.world_size():.4f}")
-    export(policy, encoder, source, target, config, step=0)
-    return skipped
+    def save_if_due(self, step: int, policy: Policy, optimizer: AdamW, save_every: int) -> None:
+        """Also saves, and then stops, if a signal has reached any rank."""
+        must_stop = any(ranks.all_gather([stop_requested()]))
+        if must_stop or step % save_every == 0:
+            progress = {"step": step, "log_bytes": self.logs.sizes([SFT_METRICS]), "inputs": self.inputs}
+            self.latest = checkpoint.path_for(self.checkpoints, step)
+            checkpoint.save(self.latest, policy, optimizer, progress, Pool())
+            checkpoint.prune(self.checkpoints, 1, None)
+            self.write_report()
+        if must_stop:
+            ranks.print0(f"saved SFT step {step} in {self.latest}")
+            self.logs.close()
+            raise Stopped

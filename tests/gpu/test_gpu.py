@@ -161,7 +161,7 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, case
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
-    config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), warmup_steps=2)
+    config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), sft_steps=2)
     train.train(replace(config, max_steps=2))
     train.train(config)
     steps = read_lines(tmp_path / "metrics.jsonl")[1:]

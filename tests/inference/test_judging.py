@@ -13,6 +13,7 @@ import evaluate
 import sample
 import train
 from pj import Judge
+from pj.inference.calls import Call, _share_of
 from pj.models.prompt import PromptEncoder
 
 RED_WINS = "red</think><answer>9</answer><answer>2</answer>"
@@ -35,7 +36,7 @@ def taught(models, tmp_path_factory):
     for file in models("qwen3").iterdir():  # without its many stop tokens
         if file.name != "generation_config.json":
             (model / file.name).symlink_to(file)
-    options = {"warmup_steps": 60, "warmup_batch_size": 2, "warmup_lr": 3e-3, "prompts": str(folder / "prompts.txt")}
+    options = {"sft_steps": 60, "sft_batch_size": 2, "sft_lr": 3e-3, "prompts": str(folder / "prompts.txt")}
     options |= {"prompts_per_step": 2, "max_response_tokens": 24, "val_data": data, "lr": 1e-6, "reward": "pair"}
     train.train(small_config(model, data, folder / "run", **options))
     return folder
@@ -147,3 +148,13 @@ def test_saved_replies_follow_the_weights_and_not_the_folders_name(taught, tmp_p
     tensors[max(tensors)].view(-1)[-1] += 1e-3
     save_file(tensors, weights)
     assert saved_by(copy) == 2
+
+
+def test_ranks_share_the_calls_evenly_and_each_image_goes_to_one():
+    images = [(b"a",), (b"b",), (), (b"c",), (b"d",), ()] * 4
+    calls = [(str(number), Call([], own)) for number, own in enumerate(images)]
+    shares = [_share_of(calls, engine, 3) for engine in range(3)]
+    assert sorted(key for share in shares for key, _ in share) == sorted(key for key, _ in calls)
+    assert [len(share) for share in shares] == [8, 8, 8]
+    assert sum(len({call.images for _, call in share if call.images}) for share in shares) == 4
+    assert [len(_share_of([("key", Call([], (b"a",)))] * 6, engine, 3)) for engine in range(3)] == [2, 2, 2]

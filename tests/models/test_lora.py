@@ -202,7 +202,7 @@ def test_a_base_is_evaluated_beside_an_adapter_that_needs_the_flag(finished, cas
 
 
 def test_after_sft_the_adapter_sits_on_the_sft_model(finished, tmp_path):
-    train.train(replace(finished[1], out_dir=str(tmp_path), warmup_steps=2, warmup_batch_size=2, max_steps=1))
+    train.train(replace(finished[1], out_dir=str(tmp_path), sft_steps=2, sft_batch_size=2, max_steps=1))
     assert_same_weights(dict(engine_weights(locate(str(tmp_path / "final/adapter"))[0])), merged(tmp_path / "final"))
 
 

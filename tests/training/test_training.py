@@ -289,7 +289,7 @@ def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models
 
     monkeypatch.setattr(Qwen, "encode_images", counted)
     settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "eval_every": 4}
-    settings |= {"warmup_steps": 2, "warmup_batch_size": 4}
+    settings |= {"sft_steps": 2, "sft_batch_size": 4}
     images, counts = sum(len(row["images"]) for row in read_lines(cases_file)), {}
     for limit in (features.MAX_BYTES, 8000, 0):
         monkeypatch.setattr(features, "MAX_BYTES", limit)
@@ -302,8 +302,8 @@ def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models
 
 
 def test_an_image_is_encoded_by_one_rank_only(models, cases_file, tmp_path):
-    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "warmup_steps": 2}
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", warmup_own_answers=True, **settings)
+    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "sft_steps": 2}
+    config = small_config(models("qwen3"), cases_file, tmp_path / "run", sft_own_answers=True, **settings)
     path = write_config(tmp_path / "config.py", config)
     path.write_text(path.read_text() + f"\nimport support\nsupport.log_encoded_images({str(tmp_path / 'log')!r})")
     forked.run("train.py", path, ranks=2)
@@ -352,7 +352,7 @@ def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys
     data = write_lines(tmp_path / "cases.jsonl", [row | {"ranking": "X"}] + [row] * 4)
     train.train(small_config(models("qwen3"), data, tmp_path / "run", reward="pair"))
     output, rollouts = capsys.readouterr().out, read_lines(tmp_path / "run/rollouts.jsonl")
-    assert "every reward in step 1 is 0" in output and "warmup_steps" in output and repr(rollouts[0]["text"]) in output
+    assert "every reward in step 1 is 0" in output and "sft_steps" in output and repr(rollouts[0]["text"]) in output
     assert {line["id"] for line in rollouts} == {1, 2, 3, 4} and {line["target"] for line in rollouts} <= {"A", "B"}
     assert [row["where"] for row in read_lines(tmp_path / "run/skipped.jsonl")] == [f"{data}, line 1"]
 

@@ -59,7 +59,7 @@ def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
     config = Config(
         train_data=str(tmp_path), freeze_vision=True, max_response_tokens=32, activation_checkpointing=False
     )
-    config = replace(config, warmup_steps=16, warmup_batch_size=2, warmup_lr=1e-4)
+    config = replace(config, sft_steps=16, sft_batch_size=2, sft_lr=1e-4)
     source, judge = StoredWeights("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "judge"
     run_sft(source, judge, PromptEncoder(source.folder, {}, 512 * 512), config)
     flags = ["--ckpt", judge, "--data", tmp_path, "--bench", "audit", "--limit", 8]

@@ -1,0 +1,87 @@
+"""Signs that the judge scores responses by where they stand. Every rank must make the same calls."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pj.packing import Group
+from pj.reward import LETTERS, parse_scores, places
+from pj.runtime import ranks
+
+Places = tuple[int, ...]  # each position's rank from 0, which ties share
+
+WATCHED_GROUPS = 32  # the latest so many, or a whole step's if it has more
+MIN_EVIDENCE = 10  # groups whose true ranking is not the commonest
+COLLAPSED_SHARE = 0.8  # of those groups' verdicts, that give the commonest ranking all the same
+
+
+class Rankings(NamedTuple):
+    """Of one group."""
+
+    truth: Places | None
+    given: list[Places]  # by its samples that parsed
+
+
+def rankings_of(groups: Sequence[Group]) -> list[Rankings]:
+    """For all ranks' groups, in the run's order. A single response has no ranking."""
+    mine = []
+    for group in groups:
+        verdicts = [parse_scores(sample.text, group.case.size) for sample in group.samples]
+        given = [places(scores) for scores in verdicts if scores and len(scores) > 1]
+        truth = group.case.ranks and places([-rank for rank in group.case.ranks])
+        mine.append((group.number, Rankings(truth, given)))
+    return [rankings for _, rankings in sorted(ranks.all_gather(mine))]
+
+
+def commonest_share(groups: list[Rankings]) -> dict[str, float]:
+    """How often the commonest ranking of positions occurs. For a fair judge of triplets that is near 1/6."""
+    commonest = _commonest(groups)
+    is_commonest = [given in commonest for group in groups for given in group.given]
+    return {"commonest_ranking": sum(is_commonest) / len(is_commonest)} if is_commonest else {}
+
+
+def is_consistent(orders: Sequence[Group]) -> bool:
+    """Whether one case's verdicts rank its responses alike in every order. An unparsed verdict never does."""
+    rankings = set()
+    for group in orders:
+        scores = parse_scores(group.samples[0].text, group.case.size)
+        if scores is None:
+            return False
+        rankings.add(frozenset(zip(group.case.order or range(len(scores)), places(scores), strict=True)))
+    return len(rankings) == 1
+
+
+class CollapseWatch:
+    """Warns when the policy gives one ranking whatever the truth is. A small step alone could do that by chance."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Rankings] = deque()
+        self.is_collapsed = False
+
+    def add(self, groups: Sequence[Group]) -> None:
+        step = rankings_of(groups)
+        self.recent = deque([*self.recent, *step], maxlen=max(WATCHED_GROUPS, len(step)))
+        commonest = _commonest(self.recent)
+        others = [group for group in self.recent if group.given and group.truth not in commonest]
+        given = [ranking for group in others for ranking in group.given]
+        share = sum(ranking in commonest for ranking in given) / len(given) if len(others) >= MIN_EVIDENCE else 0
+        if share >= COLLAPSED_SHARE and not self.is_collapsed:
+            ranking = " or ".join(map(_spelt, commonest))
+            ranks.print0(
+                f"warning: the policy has collapsed to one ranking of positions, {ranking}. "
+                f"It gives that in {share:.0%} of the recent verdicts where the truth differs, so it has little left "
+                "to explore. Start from SFT with sft_labels, and use orders: see docs/training.md#position-bias"
+            )
+        self.is_collapsed = share >= COLLAPSED_SHARE
+
+
+def _commonest(groups: Iterable[Rankings]) -> list[Places]:
+    """One for each number of responses."""
+    counts = Counter(given for group in groups for given in group.given)
+    return list({len(ranking): ranking for ranking, _ in reversed(counts.most_common())}.values())
+
+
+def _spelt(ranking: Places) -> str:
+    """As "B > A = C"."""
+    levels = [[LETTERS[i] for i, own in enumerate(ranking) if own == place] for place in sorted(set(ranking))]
+    return " > ".join(" = ".join(level) for level in levels)
