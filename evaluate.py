@@ -14,7 +14,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.config import BENCHMARKS
 from pj.data.cases import Skipped
 from pj.evals import report, results, saved_judgments
@@ -25,6 +24,7 @@ from pj.inference.launcher import launch, ranks_to_start
 from pj.runtime import ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import require_writable, write_json
+from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -10,8 +10,8 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from pj.cli import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
-from pj.data.cases import Case, Skipped, require_usable
+from pj.case import Case
+from pj.data.cases import Skipped, require_usable
 from pj.data.images import ImageSpool, load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.data.splits import data_files
@@ -22,6 +22,7 @@ from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write
+from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from pj.cli import fraction, non_negative_int
 from pj.evals.judgments import grouped
 from pj.ppjd import checks
 from pj.ppjd.draft import Drop, Store, apply, undropped
@@ -28,6 +27,7 @@ from pj.ppjd.swaps import write_responses
 from pj.runtime.errors import UserError, exit_on_user_error, first_line
 from pj.runtime.ranks import seed_for
 from pj.runtime.storage import atomic_write, lock_folder, require_writable
+from pj.scripts.flags import fraction, non_negative_int
 
 LABELLED = "by the source's labels"  # in every row. A rebuild recognises its own files by it
 

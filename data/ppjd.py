@@ -15,7 +15,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pj.cli import add_model_flags, command, fraction, judge_options, non_negative_int, positive_int, share, temperature
 from pj.inference.judge import Judge
 from pj.ppjd import checks
 from pj.ppjd.draft import Draft, Seen, Store, apply, undropped
@@ -27,6 +26,16 @@ from pj.ppjd.summary import no_triplets_error, write_summary
 from pj.runtime import ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import lock_folder, require_writable
+from pj.scripts.flags import (
+    add_model_flags,
+    command,
+    fraction,
+    judge_options,
+    non_negative_int,
+    positive_int,
+    share,
+    temperature,
+)
 
 BATCH = 512  # rows in memory at once
 PAPER_COUNT = 3000

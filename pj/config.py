@@ -29,7 +29,6 @@ BENCHMARKS = (
     *("perception", "audit", "preference", "compare"),  # on your own cases
     *("mllm-judge", "judgebias", "vl-rewardbench", "mm-rewardbench", "mm-rlhf"),
 )
-FUNCTIONS = ("reward", "advantages", "policy_loss", "lr_schedule")  # those that decide the result
 OLDER_KEYS = {f"warmup_{name}": f"sft_{name}" for name in ("steps", "data", "own_answers", "batch_size", "lr")}
 SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
 
@@ -80,7 +79,7 @@ class Config:
     reward: Literal["ranking", "pair"] | Callable[..., Any] = "ranking"  # or f(completion, target)
     advantages: Callable[..., Any] = grpo.advantages  # f(rewards), for one group. It may name case_rewards too
     policy_loss: Callable[..., Any] = grpo.policy_loss  # f(logprobs, old_logprobs, advantage), for one sample
-    loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean_loss
+    loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean
     skip_equal_groups: bool = False  # replace groups whose rewards are all equal with fresh ones
     prompts_per_update: int = 16  # a step makes prompts_per_step / prompts_per_update optimizer updates
     lr: float = 7.5e-7
@@ -104,6 +103,8 @@ class Config:
     sft_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
     sft_batch_size: int = 16
     sft_lr: float = 1e-5
+
+    files: tuple[Path, ...] = field(default=(), compare=False)  # not a key: the config files that this was read from
 
     def __post_init__(self) -> None:
         for key, kind in TYPES.items():
@@ -152,14 +153,15 @@ class Config:
 
     def to_json(self) -> dict[str, Any]:
         """Functions are stored by name. A renamed key is there under both names, for programs that read the older."""
-        stored = {key: name_of(value) if callable(value) else value for key, value in vars(self).items()}
+        values = {key: getattr(self, key) for key in TYPES}
+        stored = {key: name_of(value) if callable(value) else value for key, value in values.items()}
         return stored | {older: stored[key] for older, key in OLDER_KEYS.items()}
 
 
 for older, key in OLDER_KEYS.items():  # a config's `prepare` may read them
     setattr(Config, older, property(attrgetter(key)))
 
-TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config)}
+TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config) if entry.name != "files"}
 ACCEPTED = TYPES | {older: TYPES[key] for older, key in OLDER_KEYS.items()}
 KEYS = [*ACCEPTED, "base"]
 TYPE_NAMES: dict[Any, str] = {
@@ -240,7 +242,7 @@ def _read_with_bases(name: str, recipe: str | None) -> dict[str, Any]:
         files.append(_read_file(str(paths[-1])))
     if recipe:
         files = [*(files[:-1] or files), _read_with_bases(recipe, None)]
-    return dict(ChainMap(*files))
+    return dict(ChainMap(*files)) | {"files": (*paths, *files[-1].get("files", ()))}
 
 
 def _find(name: str, folder: Path) -> Path:

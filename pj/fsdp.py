@@ -4,40 +4,39 @@ Each rank holds a slice of every weight's rows, with their gradients and Adam's 
 time, in bf16 on a GPU and fp32 on a CPU. Gradients are averaged over the ranks in fp32.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-    register_fsdp_forward_method,
-)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.optim import AdamW
 from transformers import GradientCheckpointingLayer
 
+from pj.case import Group
+from pj.grpo import Size
 from pj.models import lora
 from pj.models.weights import StoredWeights
-from pj.packing import Batch, Group
-from pj.policy import Logprobs, Policy, PolicyOptions, empty_policy
+from pj.packing import Batch, Logprobs
+from pj.policy import Policy, PolicyOptions, empty_policy
 from pj.runtime import devices, ranks
+from pj.runtime.errors import warn
+from pj.runtime.offload import MOMENTS, OffloadedAdamW, placement
 
 RefModel = Callable[[Batch], Logprobs]
 
 MAX_GRAD_NORM = 1.0
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # Shard
 
 
 @torch.no_grad()
 def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool = True) -> Policy:
-    """No rank ever holds the whole model: it is built empty and sharded, and then each rank reads its own rows."""
+    """Build the policy empty, shard it, and have each rank read its own rows. No rank ever holds the whole model."""
     policy = empty_policy(weights.folder, options, trainable, weights.is_bf16)
-    apply_fsdp(policy, offload := options.offload_reference and not trainable)
+    offload = options.offload_reference and not trainable  # to host memory
+    apply_fsdp(policy, offload)
     buffers = dict(policy.named_buffers(remove_duplicate=False))
     policy.to_empty(device="cpu" if offload else devices.device())
     for name, buffer in buffers.items():  # to_empty has wiped the rotary frequencies too
@@ -45,7 +44,7 @@ def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool 
         setattr(policy.get_submodule(owner), attribute, buffer)
 
     for name, parameter in policy.model.named_parameters():
-        per_rank = -(-len(parameter) // ranks.world_size())  # as FSDP splits them: the last ranks may get fewer
+        per_rank = math.ceil(len(parameter) / ranks.world_size())  # as FSDP splits them: the last ranks may get fewer
         rows = slice(ranks.rank() * per_rank, (ranks.rank() + 1) * per_rank)
         if lora.is_adapter_weight(name):
             shard = lora.initial_weight(name, parameter.shape, options.seed)[rows]
@@ -63,9 +62,8 @@ def load_ref_model(weights: StoredWeights, policy: Policy, options: PolicyOption
 def apply_fsdp(policy: Policy, offload: bool = False) -> None:
     mesh = init_device_mesh(devices.device().type, (ranks.world_size(),))
     precision = MixedPrecisionPolicy(devices.compute_dtype(), reduce_dtype=torch.float32, cast_forward_inputs=False)
-    placement = CPUOffloadPolicy(pin_memory=torch.cuda.is_available()) if offload else OffloadPolicy()
     for unit in [*layers_of(policy), policy]:
-        fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=placement, reshard_after_forward=True)
+        fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=placement(offload), reshard_after_forward=True)
     register_fsdp_forward_method(policy, Policy.encode_images.__name__)
 
 
@@ -88,28 +86,14 @@ def make_optimizer(policy: nn.Module, lr: float, offload: bool = False) -> AdamW
     return optimizer
 
 
-class OffloadedAdamW(AdamW):
-    """The same maths, with the moments in host memory. They move to the GPU one weight at a time."""
-
-    def step(self) -> None:  # type: ignore[override]
-        [group] = self.param_groups
-        parameters = group["params"]
-        for parameter in parameters:
-            state, group["params"] = self.state[parameter], [parameter]
-            state.update({key: state[key].to(parameter.device) for key in MOMENTS})
-            super().step()
-            state.update({key: state[key].to("cpu") for key in MOMENTS})
-        group["params"] = parameters
-
-
-def size_per_rank(groups: list[Group]) -> tuple[float, float]:
-    """A minibatch's samples and response tokens, averaged over ranks.
+def size_per_rank(groups: list[Group]) -> Size:
+    """Count a minibatch's samples and their tokens, as a mean over the ranks.
 
     FSDP averages gradients over ranks, so dividing each summed loss by one of these gives the mean over the whole
     minibatch, however it is split into ranks and micro-batches.
     """
     lengths = ranks.all_gather([len(sample.tokens) for group in groups for sample in group.samples])
-    return len(lengths) / ranks.world_size(), sum(lengths) / ranks.world_size()
+    return Size(samples=len(lengths) / ranks.world_size(), tokens=sum(lengths) / ranks.world_size())
 
 
 def clip_and_step(optimizer: AdamW) -> float:
@@ -119,7 +103,7 @@ def clip_and_step(optimizer: AdamW) -> float:
     if torch.isfinite(norm):
         optimizer.step()
     else:
-        ranks.print0(f"warning: the gradient norm is {norm.item()}, so this update is skipped")
+        warn(f"the gradient norm is {norm.item()}, so this update is skipped")
     optimizer.zero_grad()
     return norm.item()
 
@@ -128,12 +112,12 @@ def clip_and_step(optimizer: AdamW) -> float:
 
 
 def full_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, frozen ones too, since a sleeping engine keeps nothing. Every rank must iterate."""
+    """Gather each weight in turn, frozen ones too, since a sleeping engine keeps nothing. Every rank must iterate."""
     return ((name, full_weight(policy, name)) for name in policy.weight_names)
 
 
 def full_weight(policy: Policy, name: str) -> Tensor:
-    """Gathered from all ranks, in the compute precision, with any adapter merged in."""
+    """Gather one weight from all ranks, in the compute precision, with any adapter merged in."""
     owner, _, attribute = name.rpartition(".")
     module = policy.model.get_submodule(owner)
     weight = getattr(module, attribute).detach().to(devices.compute_dtype()).full_tensor()

@@ -1,15 +1,19 @@
 """The maths of GRPO, as pure functions with the paper's constants.
 
 A config can replace `advantages`, `policy_loss` and `lr_schedule`, or wrap them with other constants: configs/dapo.py.
-G counts the samples of a group, T the tokens of a sample, and N the response tokens of a micro-batch.
+G counts the samples of a group, T the tokens of a sample, and N the tokens of all samples in a micro-batch.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:  # so that reading a config doesn't wait for torch
     from torch import Tensor
+
+    from pj.packing import Batch
 
 MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 MAX_KL = 10.0  # per token
@@ -19,6 +23,51 @@ def advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
     """[G] rewards -> [G] how much better each sample is than its group: (rewards - mean) / std."""
     shifted = rewards - rewards[0]  # makes equal rewards exactly 0, so that no rounding error is scaled up
     return (shifted - shifted.mean()) / (shifted.std() + 1e-6 if divide_by_std else 1)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The config's keys of these names."""
+
+    policy_loss: Callable[[Tensor, Tensor, float], Tensor]  # the function below, unless the config has its own
+    kl_coef: float  # 0.01
+    loss_mean: str  # "tokens"
+    importance_cap: float | None  # None
+    max_response_tokens: int
+
+
+class Size(NamedTuple):
+    """Of a whole minibatch, divided by the number of ranks."""
+
+    samples: float
+    tokens: float
+
+
+class Loss(NamedTuple):
+    total: Tensor
+    kl: Tensor  # this and the rest are for the logs
+    policy_losses: Tensor  # [N]
+    logprobs_by_sample: Sequence[Tensor]
+
+
+def loss(
+    logprobs: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, batch: Batch, size: Size, objective: Objective
+) -> Loss:
+    """Compute a micro-batch's part of its minibatch's loss, from [N] log-probs under each of three policies.
+
+    L = mean over tokens of [ policy_loss(policy, old policy, advantage) + kl_coef * kl_penalty(policy, reference) ]
+    """
+    by_sample = logprobs.split(batch.lengths)
+    policy_losses = logprobs.new_zeros(len(logprobs))
+    for sample, span, own_logprobs in zip(batch.samples, batch.spans, by_sample, strict=True):
+        policy_losses[span] = objective.policy_loss(own_logprobs, old_logprobs[span], sample.advantage)
+    if objective.importance_cap:  # not in the paper. It corrects for a sampler with older weights or other rounding
+        weights = (old_logprobs - batch.engine_logprobs).exp().clamp(max=objective.importance_cap)
+        policy_losses = weights * policy_losses
+
+    kl = mean(kl_penalty(logprobs, ref_logprobs), batch.lengths, size, objective)
+    total = mean(policy_losses, batch.lengths, size, objective) + objective.kl_coef * kl
+    return Loss(total, kl, policy_losses, by_sample)
 
 
 def policy_loss(
@@ -36,26 +85,23 @@ def policy_loss(
     return -advantage * ratio.clamp(1 - clip_low, dual_clip)  # dual-clip PPO bounds this side from above too
 
 
-def lr_schedule(step: int, steps: int) -> float:
-    """The factor on `lr`, for steps 1 to `steps`."""
-    return 1.0
-
-
 def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """[N] the k3 estimate of KL(policy || reference) for each token: exp(d) - d - 1, which is never negative."""
     d = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (d.expm1() - d).clamp(max=MAX_KL)
 
 
-def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """[N] truncated importance sampling, for a sampler that had older weights or rounds differently. Off by default."""
-    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
+def mean(losses: Tensor, lengths: list[int], size: Size, objective: Objective) -> Tensor:
+    """[N] losses, of samples of these lengths -> their part in the mean over the whole minibatch."""
+    if objective.loss_mean == "tokens":  # the paper's: every token counts the same
+        return losses.sum() / size.tokens
+    if objective.loss_mean == "constant":  # the divisor doesn't depend on what was sampled
+        return losses.sum() / (size.samples * objective.max_response_tokens)
+    if not lengths:  # a batch with no samples must still go through the backward pass
+        return losses.sum()
+    return sum(own.mean() for own in losses.split(lengths)) / size.samples  # type: ignore[return-value]
 
 
-def mean_loss(kind: str, samples: float, tokens: float, max_tokens: int, losses: Tensor, lengths: list[int]) -> Tensor:
-    """[N] losses, of samples of these lengths -> their part in the mean over a minibatch's `samples` or `tokens`."""
-    if kind == "tokens":  # the paper's: every token counts the same
-        return losses.sum() / tokens
-    if kind == "samples":  # every sample counts the same, so a long one's tokens count less
-        return sum((sample.mean() for sample in losses.split(lengths)), start=losses[:0].sum()) / samples
-    return losses.sum() / (samples * max_tokens)  # "constant": the divisor doesn't depend on what was sampled
+def lr_schedule(step: int, steps: int) -> float:
+    """The factor on `lr`, for steps 1 to `steps`."""
+    return 1.0

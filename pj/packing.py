@@ -9,15 +9,16 @@ Prompts that differ only in the order of their responses share their start, with
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from pj.data.cases import Case
+from pj.case import Group, Sample
 from pj.models.delta_net import Scan, State
 from pj.models.families import Pixels, concat_pixels
 from pj.models.layers import flash_attention
@@ -25,29 +26,6 @@ from pj.models.prompt import Prompt
 from pj.runtime import devices
 
 MAX_MASK_SIZE = 2**22  # queries x keys of one segment
-
-
-@dataclass
-class Sample:
-    tokens: list[int]  # with the stop token, if it got that far
-    logprobs: list[float]  # the engine's, before top-k and top-p: for engine_gap, and for importance_cap
-    finished: bool = False
-    stale_tokens: int = 0  # with carry_over, how many of the first tokens came from older weights
-    text: str = ""
-    reward: float = 0.0
-    parts: dict[str, float] = field(default_factory=dict)  # of the reward, if the config's own function names them
-    advantage: float = 0.0
-
-
-@dataclass
-class Group:
-    prompt: Prompt  # tokens (a run of placeholders for each image), their positions, and the images' pixels
-    samples: list[Sample] = field(default_factory=list)
-    case: Case = field(default_factory=Case)
-    index: int = 0  # its place among the groups that the step trains on, on all ranks
-    number: int = 0  # its place in the whole run
-    first_step: int = 0  # the step that began to sample it
-    is_mixed: bool | None = None  # whether its rewards differ; None until it has them
 
 
 @dataclass
@@ -67,7 +45,8 @@ class Segments:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """The language model's layers call this in place of their own attention. Returns [1, T, heads, d]."""
         q, k, v = (rearrange(x, "1 heads T d -> T heads d") for x in (q, k, v))
-        k, v = k.index_select(0, self.key_index), v.index_select(0, self.key_index)
+        k = k.index_select(0, self.key_index)
+        v = v.index_select(0, self.key_index)
         if q.is_cuda and q.dtype != torch.float32:  # varlen FlashAttention: the same result as the code below it
             layout = (*self.cu_seqlens, max(self.query_lengths), max(self.key_lengths))
             return flash_attention(q, k, v, layout, scale, causal=True)[None]
@@ -77,7 +56,7 @@ class Segments:
     def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
         """A recurrent layer (few models have any) keeps a state in place of keys. A sample starts from its prompt's."""
         outputs = []
-        state_after: dict[int, State | None] = {0: None}  # so many tokens, in the latest segment to end there
+        state_after: dict[int, State | None] = {0: None}  # by how many tokens it has seen. Later ones replace earlier
         for part, keys in zip(inputs.split(self.query_lengths, dim=1), self.key_lengths, strict=True):  # [1, length, C]
             output, state_after[keys] = scan(part, state_after[keys - part.shape[1]])
             outputs.append(output)
@@ -86,7 +65,8 @@ class Segments:
 
 def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """One segment. The mask is aligned at the bottom right, so the last query sees every key."""
-    queries, keys = len(q), len(k)
+    queries = len(q)
+    keys = len(k)
     q, k, v = (rearrange(x, "T heads d -> 1 heads T d") for x in (q, k, v))
     if queries < keys and queries * keys <= MAX_MASK_SIZE:
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
@@ -97,9 +77,20 @@ def _attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return rearrange(output, "1 heads T d -> 1 T heads d")
 
 
-@dataclass(eq=False)  # hashed by identity, so that a batch can key its log-probs
+class Logprobs(NamedTuple):
+    """Of a batch's N sampled tokens."""
+
+    tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
+    raw: Tensor  # [N] at temperature 1 and without a gradient: to compare with the engine's
+    entropy: Tensor  # [N] of the tempered distribution, without a gradient: for the logs
+
+    def detach(self) -> "Logprobs":
+        return self._replace(tempered=self.tempered.detach())
+
+
+@dataclass(eq=False)
 class Batch:
-    """T tokens go into the model, and it predicts N response tokens. Prompt tokens carry no loss."""
+    """T tokens go into the model, and it predicts the N that were sampled. Prompt tokens carry no loss."""
 
     tokens: Tensor  # [T]
     positions: Tensor  # [axes, T]: one axis, or for some models three (time, row, column)
@@ -107,16 +98,23 @@ class Batch:
     pixels: Pixels  # the vision tower's inputs, for all images
     features: list[Tensor]  # in place of the pixels, if the tower is frozen and has already encoded them
     image_slots: Tensor  # [image tokens] where the image features go
-    logit_index: Tensor  # [N] which of the T hidden states predicts each response token
-    targets: Tensor  # [N] the response tokens
+    logit_index: Tensor  # [N] which of the T hidden states predicts each sampled token
+    targets: Tensor  # [N] the sampled tokens
     engine_logprobs: Tensor  # [N]
     samples: list[Sample]
     lengths: list[int]  # of the samples, which add up to N
     prompt_slots: list[list[int]]  # where each group's prompt lies in the row
+    old: Logprobs | None = None  # under the policy that sampled
+    ref: Logprobs | None = None  # under the reference model
+
+    @property
+    def spans(self) -> list[slice]:
+        """Where each sample lies among the N."""
+        return [slice(start, stop) for start, stop in pairwise([0, *accumulate(self.lengths)])]
 
 
 def by_start(groups: Sequence[Group]) -> list[list[Group]]:
-    """Neighbours whose prompts share a start. Without `orders`, each group is alone."""
+    """Split the groups into runs whose prompts share a start. Without `orders`, each group is alone."""
     return [list(alike) for _, alike in groupby(groups, lambda group: group.prompt.start or object())]
 
 

@@ -1,9 +1,8 @@
-"""A packed row -> the log-prob of each response token. The model is transformers' own, run with packing's attention."""
+"""A packed row -> the log-prob of each sampled token. The model is transformers' own, run with packing's attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,19 +16,10 @@ from pj.models.families import Pixels, concat_pixels, family_of
 from pj.models.features import FeatureCache
 from pj.models.layers import Attend, empty_model
 from pj.models.prompt import Prompt
-from pj.packing import Batch
+from pj.packing import Batch, Logprobs
 from pj.runtime import devices
 
 HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with a vocabulary of 150,000
-
-
-class Logprobs(NamedTuple):
-    tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
-    raw: Tensor  # [N] at temperature 1 and without a gradient: to compare with the engine's
-    entropy: Tensor  # [N] of the tempered distribution, without a gradient: for the logs
-
-    def detach(self) -> "Logprobs":
-        return self._replace(tempered=self.tempered.detach())
 
 
 class Policy(nn.Module):
@@ -37,14 +27,18 @@ class Policy(nn.Module):
 
     def __init__(self, model: PreTrainedModel, temperature: float, frozen_tower: bool) -> None:
         super().__init__()
-        self.model, self.temperature, self.frozen_tower = model, temperature, frozen_tower
+        self.model = model
+        self.temperature = temperature
+        self.frozen_tower = frozen_tower
         self.weight_names = [name for name, _ in model.named_parameters()]  # taken before any adapter is added
         self.feature_cache = FeatureCache()
 
     def forward(self, batch: Batch) -> Logprobs:
-        devices.trim_heap()
-        # A trained tower runs even without images, since under FSDP all ranks must go through the same layers.
-        features = batch.features if self.frozen_tower and not batch.pixels else encode_images(self.model, batch.pixels)
+        devices.manage_heap()  # on a CPU only
+        if self.frozen_tower and not batch.pixels:
+            features = batch.features
+        else:  # a trained tower runs even without images, since under FSDP all ranks must go through the same layers
+            features = encode_images(self.model, batch.pixels)
         hidden = hidden_states(self.model, batch, features, batch.segments.attend, batch.segments.recur)  # [T, D]
         hidden = hidden.index_select(0, batch.logit_index)  # [N, D]
         chunks = zip(hidden.split(HEAD_CHUNK), batch.targets.split(HEAD_CHUNK), strict=True)
@@ -58,19 +52,20 @@ class Policy(nn.Module):
         tempered = -F.nll_loss(logprobs, targets, reduction="none")
         with torch.no_grad():
             raw = tempered.detach() if self.temperature == 1 else -F.cross_entropy(logits, targets, reduction="none")
-            return tempered, raw, -logprobs.exp().mul_(logprobs).sum(-1)
+            entropy = -logprobs.exp().mul_(logprobs).sum(-1)
+        return tempered, raw, entropy
 
     def without_adapter(self, batch: Batch) -> Logprobs:
         with lora.disabled(self.model):
             return self(batch)
 
     def encode_images(self, pixels: Pixels) -> list[Tensor]:
-        """A method, so that FSDP can gather the weights around it too."""
+        """Run the vision tower. This is a method so that FSDP can gather the weights around it too."""
         return encode_images(self.model, pixels)
 
     @devices.timed("vision")
     def cache_image_features(self, prompts: Sequence[Prompt]) -> None:
-        """A frozen tower encodes each image once in a run, and the features replace the prompts' pixels."""
+        """Replace the prompts' pixels by features, if the tower is frozen. Each image is then encoded once in a run."""
         if self.frozen_tower:
             self.feature_cache.attach(prompts, self.encode_images)
 
@@ -87,7 +82,8 @@ def encode_images(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
 
 def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], attend: Attend, recur: Recur) -> Tensor:
     """[T, D] from the language model's last layer."""
-    family, text_model = family_of(model.config), model.get_decoder()
+    family = family_of(model.config)
+    text_model = model.get_decoder()
     embeddings = text_model.embed_tokens(batch.tokens)
     if features:  # they go to the prompt's slots, not wherever the image token occurs: a sampled one is just a token
         embeddings = embeddings.index_copy(0, batch.image_slots, features[0])
@@ -116,7 +112,7 @@ class PolicyOptions:
 
 
 def empty_policy(folder: Path, options: PolicyOptions, trainable: bool = True, is_bf16: bool = False) -> Policy:
-    """On the meta device. Trained weights are fp32, as bf16 would round small updates away; frozen ones needn't be."""
+    """Build the policy without weights. Trained ones will be fp32, as bf16 would round small updates away."""
     model = empty_model(folder)
     policy = Policy(model, options.temperature, frozen_tower=options.freeze_vision or options.lora_rank > 0)
     model.requires_grad_(trainable and not options.freeze_vision)

@@ -1,4 +1,4 @@
-"""A verdict's text -> its reward.
+"""A completion -> its verdict, which is a score for each response -> its reward.
 
     The third bar is the tallest, so ...</think><answer>6</answer><answer>9</answer><answer>2</answer>
 
@@ -6,8 +6,13 @@ scores three responses in the order shown. A ranking is letters, best first, so 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pj.case import Case
 
 LETTERS = "ABCDEFGHIJ"
 TIE = "C"  # the target for two equally good responses
@@ -18,10 +23,12 @@ def parse_scores(completion: str, responses: int) -> list[int] | None:
     """One score from 1 to 10 per response, or None if the format is broken. The prompt has opened the thinking."""
     if completion.count("</think>") != 1:
         return None
-    verdict = completion.partition("</think>")[2]
-    scores = [int(score) for score in ANSWER.findall(verdict)]
-    tags_are_whole = len(scores) == verdict.count("<answer>") == verdict.count("</answer>")
-    return scores if tags_are_whole and len(scores) == responses and "<think>" not in verdict else None
+    conclusion = completion.partition("</think>")[2]
+    scores = [int(score) for score in ANSWER.findall(conclusion)]
+    tags_are_whole = len(scores) == conclusion.count("<answer>") == conclusion.count("</answer>")
+    if not tags_are_whole or len(scores) != responses or "<think>" in conclusion:
+        return None
+    return scores
 
 
 def ranking_reward(completion: str, target: str) -> float:
@@ -46,7 +53,10 @@ def pair_reward(completion: str, target: str) -> float:
     if scores is None:
         return 0.0
     first, second = scores
-    return float(target[0] == ("A" if first > second else "B" if second > first else TIE))
+    if first == second:
+        return float(target == TIE)
+    winner = "A" if first > second else "B"
+    return float(target[0] == winner)
 
 
 def is_ranking(text: str) -> bool:
@@ -58,24 +68,34 @@ def best_first(scores: Sequence[float], ranking: str) -> list[float]:
     return [scores[LETTERS.index(letter)] for letter in ranking]
 
 
-# The rest is for validation and evaluation.
+@dataclass(frozen=True)
+class VerdictFormat:
+    """How a judge writes its scores."""
+
+    parse: Callable[[str, int], Sequence[float] | None]  # (completion, responses) -> a score for each, or None
+    template: str  # of one score, for SFT's targets
+    scale: tuple[float, float]  # the worst score and the best
 
 
-def best_wins(scores: Sequence[int] | None, ranking: str | None) -> bool:
-    """Whether the best response scored above the second best, or equal scores met a TIE. Unparsed counts as wrong."""
-    if scores is None or ranking is None or len(scores) < 2:
-        return False
-    if ranking == TIE:
-        return scores[0] == scores[1]
-    best, second, *_ = best_first(scores, ranking)
-    return best > second
+ANSWER_TAGS = VerdictFormat(parse_scores, "<answer>{}</answer>", (1, 10))
 
 
-def places(scores: Sequence[float]) -> tuple[int, ...]:
-    """Each response's rank from 0, which equal scores share."""
-    return tuple(sum(other > score for other in scores) for score in scores)
+@dataclass(frozen=True)
+class Reward:
+    function: Callable[..., Any]  # (completion, target) -> a number
+    target: Callable[["Case"], str]
+    responses: int | None = None  # how many of a case's responses the judge is shown; None for all
+    verdict_format: VerdictFormat = ANSWER_TAGS
 
 
-def ranking_from(scores: Sequence[float]) -> str:
-    """Letters by falling score. Equal scores keep the order shown."""
-    return "".join(LETTERS[i] for i in sorted(range(len(scores)), key=lambda i: -scores[i]))
+REWARDS = {
+    "ranking": Reward(ranking_reward, target=lambda case: case.ranking or ""),
+    "pair": Reward(pair_reward, target=lambda case: (case.ranking or "")[:1], responses=2),  # the winner's letter
+}
+
+
+def reward_of(key: str | Callable[..., Any]) -> Reward:
+    """Look up the config's `reward`: a name, or its own function, which gets a finished prompt's label as written."""
+    if isinstance(key, str):
+        return REWARDS[key]
+    return Reward(key, target=lambda case: (case.ranking or "") if case.ground_truth is None else case.ground_truth)

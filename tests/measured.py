@@ -12,13 +12,12 @@ from torch.profiler import ProfilerActivity, profile
 
 import train
 from pj import packing
+from pj.case import Case, Group, Sample
 from pj.config import Config
-from pj.data.cases import Case
 from pj.fsdp import apply_fsdp, full_weights, load_policy, load_ref_model, make_optimizer
 from pj.models.families import name_in_memory
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample
 from pj.policy import PolicyOptions, empty_policy
 from pj.runtime import devices, ranks
 from pj.training import checkpoint, memory

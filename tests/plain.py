@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from pj.data.cases import SYSTEM_MESSAGES
+from pj.case import SYSTEM_MESSAGES
 
 
 def auto_class(config):

@@ -15,7 +15,7 @@ MODULES += [
     "transformers.models.qwen3_vl.video_processing_qwen3_vl",
 ]
 if find_spec("vllm"):
-    MODULES += ["pj.engines.vllm_engine", "vllm.v1.worker.cpu_worker"]  # ours first: it sets vLLM's environment
+    MODULES += ["pj.vllm_engine", "vllm.v1.worker.cpu_worker"]  # ours first: it sets vLLM's environment
     MODULES += [f"vllm.model_executor.models.{name}" for name in ("qwen3_vl", "qwen2_5_vl", "idefics3", "llama")]
 
 gc.disable()

@@ -37,8 +37,8 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
+from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
-from pj.data.cases import SYSTEM_MESSAGES
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
 from pj.models.families import TEXT_MODELS
 from pj.models.prompt import PromptEncoder

@@ -18,9 +18,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import evaluate
+from pj.case import Sample
 from pj.config import Config, from_command_line
 from pj.engines import Job
-from pj.packing import Sample
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
@@ -156,7 +156,7 @@ def algorithm_of(example):
 
 
 def write_config(path, config):
-    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if not callable(value)]
+    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if not callable(value) and key != "files"]
     if callable(config.reward):
         lines.append(f"from {config.reward.__module__} import {config.reward.__name__} as reward")
     path.write_text("\n".join(lines))

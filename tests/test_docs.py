@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT
 
-from tools.count_lines import ALGORITHM, line_counts
+from tools.count_lines import CORE, size
 
 
 def anchors(page):
@@ -27,12 +27,11 @@ def test_the_tour_places_every_module():
     page = (ROOT / "docs/method.md").read_text()
     rows = dict(re.findall(r"^\| \[?`pj/(\w*)/?`[^|]*\|(.*)", page, re.MULTILINE))  # of its table of folders
     modules = {str(path.relative_to(ROOT)): path for path in ROOT.glob("pj/**/[a-z]*.py")}
-    assert len(modules) > len(ALGORITHM)
+    assert len(modules) > len(CORE)
     for name, path in modules.items():
         folder = path.parent.name if path.parent != ROOT / "pj" else ""
-        assert f"](../{name})" in page if name in ALGORITHM else f"`{path.name}`" in rows[folder], name
+        assert f"](../{name})" in page if path in CORE else f"`{path.name}`" in rows[folder], name
 
 
-def test_the_algorithm_stays_short_and_the_readme_says_how_long():
-    lines = sum(line_counts(ALGORITHM).values())
-    assert lines <= 1200 and f"{lines:,} lines" in (ROOT / "README.md").read_text()
+def test_the_core_stays_small():
+    assert sum(size(path)["characters"] for path in CORE) <= 65_000

@@ -18,12 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 from pj import packing
+from pj.case import Group, Sample
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy
 from pj.models.layers import use_fast_layers
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample, pack
+from pj.packing import pack
 from pj.policy import HEAD_CHUNK, PolicyOptions
 from pj.runtime import devices
 

@@ -66,4 +66,4 @@ def test_a_non_finite_gradient_skips_the_update(bad, models, capsys):
     assert not math.isfinite(clip_and_step(optimizer))
     assert all(torch.equal(weight, before[name]) for name, weight in full_weights(policy))
     assert all(parameter.grad is None for parameter in policy.parameters())
-    assert "skipped" in capsys.readouterr().out
+    assert "skipped" in capsys.readouterr().err

@@ -2,7 +2,8 @@ from itertools import permutations
 
 import pytest
 
-from pj.reward import best_wins, pair_reward, parse_scores, ranking_from, ranking_reward
+from pj.data.rankings import best_wins, ranking_from
+from pj.reward import pair_reward, parse_scores, ranking_reward
 
 
 def verdict(*scores):

@@ -15,16 +15,19 @@ from hypothesis import strategies as st
 from support import checksum, read_lines, small_config, stored_tensors, without_timings, write_config
 
 import train
+from pj.case import Case
 from pj.config import Config
-from pj.data.cases import Case
 from pj.engines import Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
-from pj.rollout import RolloutOptions, Sampler, fresh_numbers, groups_to_train
+from pj.rollout import RolloutOptions, Sampler
 from pj.runtime.errors import UserError
 from pj.training.checkpoint import read_pool
+from pj.training.folder import RunFolder
 from pj.training.metrics import verdict_metrics
+from pj.training.pool import fresh_numbers, groups_to_train
 from pj.training.run import Run
+from pj.training.validation import Validation
 
 CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_response_tokens": 40}
 
@@ -42,7 +45,9 @@ def test_validation_metrics_for_a_scripted_engine(models):
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
-    metrics = verdict_metrics(sampler.validate([Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5))
+    metrics = verdict_metrics(
+        Validation(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5).finish()
+    )
     assert [metrics[name] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
@@ -59,7 +64,7 @@ def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, mod
         return decode(self, jobs, **options)
 
     monkeypatch.setattr(TorchEngine, "decode", recorded)
-    monkeypatch.setattr("pj.rollout.VALIDATION_BATCH", 5)  # of 8, so that three are left for a batch of their own
+    monkeypatch.setattr("pj.training.validation.BATCH_SIZE", 5)  # of 8, so that three are left for a batch of their own
     train.train(replace(config, val_data=str(cases_file)))
     assert [batch[0.0] for batch in batches if batch[1.0]] == [5, 5]
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "unvalidated/rollouts.jsonl")
@@ -121,7 +126,7 @@ def test_a_due_checkpoint_does_not_wait_for_the_next_steps_batch(models, cases_f
     monkeypatch.setattr(Sampler, "new_groups", lambda self, step, n: new_groups(self, step, n) if step < 2 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train.train(config)
-    assert Run(config).step == 1
+    assert RunFolder(config).step == 1
 
 
 def test_three_ranks_carry_over_and_learn_the_same_as_one(models, cases_file, tmp_path):

@@ -19,11 +19,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pj import fsdp
+from pj.case import Group, Sample
 from pj.config import from_command_line
 from pj.models.families import Qwen
 from pj.models.layers import flash_attention
 from pj.models.prompt import Prompt
-from pj.packing import Group, Sample, Segments, pack
+from pj.packing import Segments, pack
 from pj.policy import PolicyOptions, empty_policy
 from pj.runtime import devices
 from pj.training import memory

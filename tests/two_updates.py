@@ -10,12 +10,12 @@ from plain import in_tower
 from support import algorithm_of, small_config
 
 import train
+from pj.case import Group, Sample
 from pj.data.orders import in_orders
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder, share_start
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample
 from pj.policy import PolicyOptions
 from pj.runtime import devices, ranks
 

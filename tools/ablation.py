@@ -16,12 +16,12 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from pj.cli import non_negative_int, positive_int
 from pj.demo import tiny_model
 from pj.demo.shapes import Row, Variant, write_shapes
 from pj.runtime import devices
 from pj.runtime.errors import UserError, exit_on_user_error
 from pj.runtime.storage import atomic_folder
+from pj.scripts.flags import non_negative_int, positive_int
 
 ROOT = Path(__file__).resolve().parent.parent
 SEEING_STEPS, JUDGING_STEPS = 300, 400

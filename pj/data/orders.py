@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, cycle, islice, permutations
 
-from pj.data.cases import HEADING, Case
+from pj.case import HEADING, Case
 from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow
 

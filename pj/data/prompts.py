@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pj.data.cases import SYSTEM_MESSAGES, task_of
+from pj.case import SYSTEM_MESSAGES, task_of
 from pj.data.layouts import as_number
 from pj.reward import LETTERS
 from pj.runtime.errors import UserError, first_line

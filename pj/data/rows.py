@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pj.data.cases import Case, Skipped, require_usable
+from pj.case import Case
+from pj.data.cases import Skipped, require_usable
 from pj.data.conversations import MARK, USER, Turn, history_of, turns_of, without_marks
 from pj.data.files import as_object, is_unicode, read_rows
 from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, leaves, looks_like_image, pixel_count

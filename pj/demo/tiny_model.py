@@ -19,8 +19,8 @@ from transformers import (
 )
 from transformers.utils.logging import disable_progress_bar
 
+from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
-from pj.data.cases import SYSTEM_MESSAGES
 from pj.data.rows import as_list
 from pj.demo import DATA, MODEL
 from pj.demo.shapes import SIZE, Variant, write_shapes

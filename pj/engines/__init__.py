@@ -12,16 +12,28 @@ from pj.runtime.errors import UserError
 if TYPE_CHECKING:  # a judge on a server needs Sampling, but no torch
     from torch import Tensor
 
+    from pj.case import Sample
     from pj.models.prompt import Prompt, PromptEncoder
     from pj.models.weights import StoredWeights
-    from pj.packing import Sample
 
 CPU_CACHE_BYTES = 2**30  # the KV cache's size on a CPU
 
 # A sample is in a loop if it ends in one block of tokens, repeated so often and over so many tokens in all.
-LOOP_REPEATS, LOOP_TOKENS = 5, 128
+LOOP_REPEATS = 5
+LOOP_TOKENS = 128
 MAX_LOOP_PERIOD = 1024  # tokens
 LOOP_CHECK_EVERY = 32  # tokens
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    name: str = "auto"  # or "vllm" or "torch"
+    memory: float = 0.5  # its share of the GPU
+    tensor_parallel: int = 1  # this and the next three are for vLLM alone
+    max_length: int = 4096  # of one prompt with its sample
+    max_images: int = 1  # in one prompt
+    will_sync: bool = False  # a sync comes before the first sample, so the engine needn't read the weights
+    logprob_temperature: float = 1.0  # at which log-probs are reported, whatever temperature samples are drawn at
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,8 @@ class Job:
     name: str = ""  # for the caller's own use
 
     def append(self, token: int, logprob: float, stop_tokens: set[int]) -> None:
-        sample, sampling = self.sample, self.sampling
+        sample = self.sample
+        sampling = self.sampling
         sample.tokens.append(token)
         sample.logprobs.append(logprob)
         sample.finished = token in stop_tokens or len(sample.tokens) >= sampling.max_tokens
@@ -95,27 +108,11 @@ def choose_engine(name: str) -> str:
     return name
 
 
-def start_engine(
-    name: str,
-    weights: StoredWeights,
-    encoder: PromptEncoder,
-    max_length: int,
-    max_images: int,
-    memory: float,
-    tensor_parallel: int = 1,
-    will_sync: bool = False,
-    logprob_temperature: float = 1.0,
-) -> Engine:
-    """`max_length` and `max_images` bound one prompt with its sample; `memory` is the engine's share of the GPU.
+def start_engine(weights: StoredWeights, encoder: PromptEncoder, options: EngineOptions) -> Engine:
+    if choose_engine(options.name) == "vllm":
+        from pj.vllm_engine import VllmEngine
 
-    `will_sync` promises a sync before the first sample, which spares vLLM reading weights that would be replaced.
-    Samples' log-probs are reported at `logprob_temperature`, whatever temperature they are drawn at.
-    """
-    if choose_engine(name) == "vllm":
-        from pj.engines.vllm_engine import VllmEngine
-
-        settings = (will_sync, logprob_temperature)
-        return VllmEngine(weights, encoder, max_length, max_images, memory, tensor_parallel, *settings)
+        return VllmEngine(weights, encoder, options)
     from pj.engines.torch_engine import TorchEngine
 
-    return TorchEngine(weights, encoder, memory, logprob_temperature)
+    return TorchEngine(weights, encoder, options)

@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from pj.case import Group
 from pj.data.images import digest
-from pj.engines import CPU_CACHE_BYTES, Job, Sampling
+from pj.engines import CPU_CACHE_BYTES, EngineOptions, Job, Sampling
 from pj.models.delta_net import Scan, State
 from pj.models.features import RecentFeatures
 from pj.models.layers import attention_layers, empty_model, engine_weights, recurrent_layers
 from pj.models.prompt import PromptEncoder, share_start
 from pj.models.weights import StoredWeights
-from pj.packing import Group, pack
+from pj.packing import pack
 from pj.policy import encode_images, hidden_states
 from pj.runtime import devices
 from pj.runtime.watchdog import Stopped, stop_requested
@@ -99,17 +100,16 @@ def pick_tokens(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
 class TorchEngine:
     """Holds the whole model on each rank: ranks finish at different times, so they can't gather shards together."""
 
-    def __init__(
-        self, weights: StoredWeights, encoder: PromptEncoder, memory: float, logprob_temperature: float = 1.0
-    ) -> None:
+    def __init__(self, weights: StoredWeights, encoder: PromptEncoder, options: EngineOptions) -> None:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
-        self.encoder, self.logprob_temperature = encoder, logprob_temperature
+        self.encoder = encoder
+        self.logprob_temperature = options.logprob_temperature
         attention, itemsize = attention_layers(self.model), devices.compute_dtype().itemsize
         kv_heads, head_dim = self.model.config.get_text_config().num_key_value_heads, attention[0].head_dim
         self.cache_shape = ([layer.layer_idx for layer in attention], kv_heads, head_dim)
         cache_bytes = CPU_CACHE_BYTES
         if torch.cuda.is_available():
-            cache_bytes = int(memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
+            cache_bytes = int(options.memory * torch.cuda.mem_get_info()[1]) - self.model.num_parameters() * itemsize
         token_bytes = 2 * len(attention) * kv_heads * head_dim * itemsize
         self.cache_tokens = cache_bytes // token_bytes
         self.state_tokens = sum(layer.state_bytes for layer in recurrent_layers(self.model)) // token_bytes  # per row

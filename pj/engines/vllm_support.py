@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from pj.data.images import digest
-from pj.engines import CPU_CACHE_BYTES
+from pj.engines import CPU_CACHE_BYTES, Job
 from pj.models.families import Family, family_of
 from pj.models.prompt import Prompt, PromptEncoder
 from pj.models.weights import read_model_config
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
+from pj.runtime.watchdog import stop_requested
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -48,36 +52,40 @@ from vllm.multimodal.inputs import (
 
 # vLLM's faster all-reduces share buffers between processes, and are untested with sleep mode and FSDP.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
+ON_A_CPU = {
+    "kv_cache_memory_bytes": CPU_CACHE_BYTES,
+    "enforce_eager": True,
+    "enable_chunked_prefill": False,  # vLLM crashes if it splits a seeded request's prompt
+    "block_size": 32,  # a group shares only whole blocks of its prompt, and the default is 128
+}
+
+Weights = Iterable[tuple[str, Tensor]]
 
 
-def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any) -> LLM:
-    placement: dict[str, Any] = {"gpu_memory_utilization": memory, "enable_sleep_mode": True}
+def start_llm(folder: Path, **settings: Any) -> LLM:
+    """Start vLLM with these settings, and with those that this model and this machine need."""
     config = read_model_config(folder)
     is_recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
     if is_recurrent and devices.compute_dtype() == torch.float32:
         raise UserError(
             f"vLLM can't run {folder}'s recurrent layers in fp32, which we use on a CPU: use --engine=torch"
         )
+    if settings["tensor_parallel_size"] > 1:
+        settings |= ONLY_NCCL
     if not torch.cuda.is_available():
-        placement = {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "enforce_eager": True}
-        placement["enable_chunked_prefill"] = False  # on a CPU, vLLM crashes if it splits a seeded request's prompt
+        del settings["gpu_memory_utilization"], settings["enable_sleep_mode"]
+        settings |= ON_A_CPU
         if is_recurrent:  # their states can be cached only between chunks
             settings["enable_prefix_caching"] = False
-        placement["block_size"] = 32  # a group shares only whole blocks of its prompt, and the default is 128
     try:
         llm = LLM(
             str(folder),
-            dtype=devices.compute_dtype(),
-            distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
-            tensor_parallel_size=tensor_parallel,
             distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
             cpu_distributed_timeout_seconds=int(devices.TIMEOUT.total_seconds()),
             hf_overrides={key: getattr(config, key) for key in family_of(config).inherited},
             config_format="hf",  # and not Mistral's own files, where a repository has both
             tokenizer_mode="hf",
             use_tqdm_on_load=False,
-            **placement,
-            **(ONLY_NCCL if tensor_parallel > 1 else {}),
             **settings,
         )
     except ValueError as error:  # too little memory, or a setting that it can't meet
@@ -89,10 +97,35 @@ def start_llm(folder: Path, memory: float, tensor_parallel: int, **settings: Any
     return llm
 
 
+def peer_group(tensor_parallel: int) -> ProcessGroup | None:
+    """The ranks of this rank's engine, or None if it has no others."""
+    if tensor_parallel == 1:
+        return None
+    return torch.distributed.new_subgroups(tensor_parallel, timeout=devices.TIMEOUT, backend="gloo")[0]
+
+
+def with_peers_jobs(jobs: list[Job], peers: ProcessGroup | None) -> list[Job]:
+    """All jobs of the engine, in rank order: this rank's own, and copies of the other ranks'."""
+    if peers is None:
+        return jobs
+    # The pixels needn't travel: vLLM processes a prompt's images itself, or takes a frozen tower's features.
+    light = [replace(job, prompt=replace(job.prompt, pixels=[])) for job in jobs]
+    by_rank = dict(ranks.all_gather([(ranks.rank(), light)], peers))
+    by_rank[ranks.rank()] = jobs
+    return [job for own in by_rank.values() for job in own]
+
+
+def must_stop(peers: ProcessGroup | None) -> bool:
+    """Whether a signal has reached any of the engine's ranks, which must all stop in the same pass."""
+    return any(ranks.all_gather([stop_requested()], peers)) if peers else stop_requested()
+
+
 def divide_logits(llm: LLM, temperature: float) -> None:
-    """In the model itself, since vLLM can't report log-probs after the temperature and before top-k and top-p."""
+    """Apply a temperature inside the model, since vLLM can't report log-probs after it and before top-k and top-p."""
+    if temperature == 1:
+        return
     [heads] = llm.apply_model(lambda model: [m for m in model.modules() if isinstance(m, LogitsProcessor)])
-    for head in heads if temperature != 1 else ():  # in fp32, as bf16 would merge logits that are close
+    for head in heads:  # in fp32, as bf16 would merge logits that are close
         head.register_forward_hook(lambda _, __, logits: None if logits is None else logits.float() / temperature)
 
 
@@ -139,12 +172,16 @@ def _prompt_input(prompt: Prompt, family: Family, renderer: Any) -> Any:
     )
 
 
-def load_weights(llm: Any, weights: Iterable[tuple[str, Tensor]], family: Family) -> None:
-    """vLLM warns that it "failed to load" any layer that holds a tensor and receives none, so cover every layer."""
-    weights = ((family.name_in_vllm(name), weight) for name, weight in weights)
+@contextmanager
+def reloading(llm: Any, weights: Weights, family: Family) -> Iterator[Weights]:
+    """Prepare vLLM for a reload, and yield the weights under its names.
+
+    vLLM warns that it "failed to load" any layer that holds a tensor and receives none, so they cover every layer.
+    """
+    renamed = ((family.name_in_vllm(name), weight) for name, weight in weights)
     [is_tied] = llm.apply_model(_has_tied_head)
     llm.apply_model(_skip_computed_buffers)
-    llm.collective_rpc("reload_weights", kwargs={"weights_iterator": _with_head(weights) if is_tied else iter(weights)})
+    yield _with_head(renamed) if is_tied else renamed
     llm.apply_model(_clear_image_buffers)
 
 
@@ -152,7 +189,7 @@ def _has_tied_head(model: nn.Module) -> bool:
     return not any(name.endswith("lm_head.weight") for name, _ in model.named_parameters())  # tied weights appear once
 
 
-def _with_head(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _with_head(weights: Weights) -> Weights:
     """During a reload, the head and the embedding are two layers."""
     for name, weight in weights:
         if name != "lm_head.weight":

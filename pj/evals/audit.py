@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
-from pj.data.cases import Case, Skipped
+from pj.case import Case
+from pj.data.cases import Skipped, split_prompt, untied
 from pj.data.images import by_digest, digest, edited
 from pj.engines import Sampling
 from pj.evals.bias import PADDING, PLAIN
@@ -49,7 +50,7 @@ def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list
 
 
 def _best_response(case: Case) -> Case:
-    case = case.split_prompt().untied()
+    case = untied(split_prompt(case))
     if not case.responses:
         raise UnusableRow("it has no responses to judge")
     best = LETTERS.index(case.ranking[0]) if case.ranking and case.ranking != TIE else 0

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pj.case import Case
 from pj.config import BENCHMARKS
-from pj.data.cases import Case, Skipped, require_usable
+from pj.data.cases import Skipped, require_usable
 from pj.data.images import ImageSpool
 from pj.data.layouts import SYNONYMS, Columns, Row, first
 from pj.data.rows import as_list, read_cases, rows_and_cases

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pj.data.cases import Case
+from pj.case import Case
+from pj.data.cases import split_prompt
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import Judgment, Outcome, Probe, by_group, grouped, in_both_orders, same_in_both_orders
 from pj.reward import LETTERS
@@ -24,7 +25,7 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> list[Probe]:
     """A target is the letter under which the first response is shown."""
     if case.size != 2:
         raise UnusableRow(f"it has {case.size} responses, and a comparison needs two")
-    shown = in_both_orders(case.split_prompt(), row)
+    shown = in_both_orders(split_prompt(case), row)
     return [Probe(name, row, own, case, LETTERS[own.order.index(0)], group) for name, own in shown.items()]
 
 

@@ -6,10 +6,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.data.cases import Case, Skipped, asked
+from pj.case import Case, asked
+from pj.data.cases import Skipped, split_prompt
 from pj.data.images import ImageSource, by_digest, digest
+from pj.data.rankings import places
 from pj.inference.calls import Reply
-from pj.reward import places
 from pj.runtime.errors import UnusableRow
 
 T = TypeVar("T")
@@ -113,7 +114,7 @@ def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
 def in_both_orders(case: Case, row: int) -> dict[str, Case]:
     """Shuffled, and then reversed. A finished prompt of unknown layout can be shown only as it is."""
     try:
-        shuffled = case.split_prompt().shuffled("order", row)
+        shuffled = split_prompt(case).shuffled("order", row)
     except UnusableRow:
         return {BOTH_ORDERS[0]: case}
     return dict(zip(BOTH_ORDERS, [shuffled, shuffled.select(range(case.size)[::-1])], strict=True))

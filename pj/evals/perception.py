@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from PIL import Image
 
+from pj.case import Case
 from pj.data.answers import grade
-from pj.data.cases import Case
+from pj.data.cases import only_the_best, split_prompt, untied
 from pj.data.images import edited
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, grouped, same_in_both_orders
@@ -33,22 +34,23 @@ DESCRIPTIONS = {
 
 def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Probe]:
     """`in_pairs` is for a judge trained only on pairs. The metrics are not given by group."""
-    if (case := case.untied()).ranks and len(set(case.ranks or ())) == 1 and case.size > 1:
+    case = untied(case)
+    if case.ranks and len(set(case.ranks)) == 1 and case.size > 1:
         raise UnusableRow("its responses are tied, so none is the right one. --bench preference counts ties")
     if case.size < 2 or not case.ranking:
         raise UnusableRow("it has no `ranking` that says which response is right")
     try:
-        parts = case.split_prompt()
+        parts = split_prompt(case)
     except UnusableRow:  # a finished prompt of unknown layout can be shown only as it is
         parts = None
-    hard = (case.best_two() if in_pairs else case).shuffled("perception", row)
+    hard = (only_the_best(case, 2) if in_pairs else case).shuffled("perception", row)
     views = {SEEN: hard, BLIND: hard.with_images(edited(image, black) for image in case.images)}
     if hard.size < case.size:
         views[EASY] = case.select([LETTERS.index(case.ranking[place]) for place in (0, 2)]).shuffled("perception", row)
     for (forward, backward), shown in views.items():
         yield Probe(forward, row, shown, case, shown.ranking)
         if parts:
-            reverse = shown.split_prompt().select(range(shown.size)[::-1])
+            reverse = split_prompt(shown).select(range(shown.size)[::-1])
             yield Probe(backward, row, reverse, case, reverse.ranking)
     if parts and case.answer:
         yield Probe("direct", row, replace(parts, responses=()), case, case.answer)

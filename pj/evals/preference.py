@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import fmean
 
-from pj.data.cases import Case
+from pj.case import Case
+from pj.data.cases import only_the_best, untied
 from pj.data.layouts import ranking_with_ties
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import (
@@ -38,7 +39,7 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> list[Probe]:
         return [Probe(RATED, row, case, case, repr(case.rating), group)]
     if case.size < 2 or case.ranks is None:
         raise UnusableRow(f"it has no label: give {'a number as `rating`' if case.size == 1 else 'a `ranking`'}")
-    shown = in_both_orders(case.untied().best_two() if in_pairs else case, row)
+    shown = in_both_orders(only_the_best(untied(case), 2) if in_pairs else case, row)
     return [Probe(name, row, own, case, ranking_with_ties(own.ranks or ()), group) for name, own in shown.items()]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pj.data.cases import Case
+from pj.case import Case
 from pj.data.layouts import Row
 from pj.evals import preference
 from pj.evals.bootstrap import Bootstrap, Metrics, average

@@ -11,9 +11,10 @@ from typing import Any
 from pj.data.cases import Skipped, require_usable
 from pj.data.files import as_object, read_rows
 from pj.data.layouts import as_number
+from pj.data.rankings import ranking_from
 from pj.evals import bias, mllm_judge, perception, preference, reward_benchmarks
 from pj.evals.judgments import BOTH_ORDERS, Judgment
-from pj.reward import is_ranking, ranking_from
+from pj.reward import is_ranking
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write, require_known_format
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from pj.data.cases import Messages
+from pj.case import Messages
 from pj.data.images import ImageSource, digest
 from pj.engines import Sampling
 from pj.reward import parse_scores

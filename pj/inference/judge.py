@@ -9,16 +9,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
+from pj.case import SYSTEM_MESSAGES, Case, chat_messages
+from pj.data.cases import split_prompt
 from pj.data.images import ImageSource
 from pj.data.layouts import Columns, parse_columns
 from pj.data.orders import rotations_first
 from pj.data.prompts import read_prompts
+from pj.data.rankings import places, ranking_from
 from pj.data.rows import case_from_row
 from pj.engines import Sampling
 from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
-from pj.reward import LETTERS, places, ranking_from
+from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow, UserError, excerpt
 from pj.runtime.ranks import permutation, seed_for
 
@@ -260,4 +262,4 @@ def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
         tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
     )
     orders = islice(rotations_first(start), count)
-    return [(list(order), case if order == given else case.split_prompt().select(order)) for order in orders]
+    return [(list(order), case if order == given else split_prompt(case).select(order)) for order in orders]

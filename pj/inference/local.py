@@ -1,22 +1,21 @@
 """A model in this process, behind either of the trainer's engines. The engine starts only if there is work for it."""
 
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import chain, islice
 from typing import Any
 
-from pj.engines import Engine, Job, Sampling, choose_engine, start_engine
+from pj.case import Sample
+from pj.engines import Engine, EngineOptions, Job, Sampling, choose_engine, start_engine
 from pj.inference.calls import Call, Reply, in_our_tags
 from pj.models.families import why_unsupported
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, content_digest, is_quantized, read_model_config, tensor_parallel_sizes
-from pj.packing import Sample
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import UnusableRow, UserError, warn
 
 MAX_IMAGES = 999  # in one prompt: vLLM's own default
 
@@ -48,8 +47,8 @@ class LocalModel:
                 f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many GPUs or ranks"
             )
         is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.NEEDS_GPU_PARAMETERS
-        if is_large and not devices.gpu_count() and ranks.is_main():
-            print(devices.slow_cpu_warning(weights.name), file=sys.stderr)
+        if is_large and not devices.gpu_count():
+            warn(devices.slow_cpu_warning(weights.name))
         self.tensor_parallel, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
         self.max_length = max_prompt_tokens + max_response_tokens
         judge_config = weights.judge_config()
@@ -91,8 +90,8 @@ class LocalModel:
         self._torch_engine = None
 
     def start(self, max_length: int) -> Engine:
-        placement = (self.engine_memory, self.ranks_per_engine)
-        return start_engine(self.engine_name, self.weights, self.encoder, max_length, MAX_IMAGES, *placement)
+        options = EngineOptions(self.engine_name, self.engine_memory, self.ranks_per_engine, max_length, MAX_IMAGES)
+        return start_engine(self.weights, self.encoder, options)
 
     def _engine(self) -> Engine:
         if self.engine_name == "vllm":

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from pj.data.cases import Case
+from pj.case import Case
 from pj.data.conversations import ASSISTANT, as_messages, turns_of
 from pj.data.images import digest
 from pj.data.rows import case_from_row

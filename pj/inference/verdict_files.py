@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from pj.data.cases import Case
+from pj.case import Case
 from pj.data.layouts import as_number
 from pj.inference.judge import Verdict
 

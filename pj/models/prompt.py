@@ -1,7 +1,6 @@
 """Case -> Prompt: the tokens, positions and pixels that the engines and the trainer share."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
@@ -17,12 +16,11 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoProcessor, GenerationConfig
 
-from pj.data.cases import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
+from pj.case import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
 from pj.data.images import ImageSource, load_image, scaled_down
 from pj.models.families import Pixels, family_of, why_unsupported
 from pj.models.weights import has_tower, read_judge_file, read_model_config
-from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.runtime.errors import UnusableRow, UserError, first_line, warn
 
 THINK = "<think>\n"
 USUAL_CONTEXT = 4096  # for a config that doesn't say
@@ -125,8 +123,9 @@ class PromptEncoder:
     def _limit_pixels(self, max_pixels: int) -> None:
         """Set on the processor itself, so that the limit is saved with an export."""
         images = self.processor.image_processor
-        if max_pixels > (most := self.family.most_pixels(images)) and ranks.is_main():
-            print(f"warning: max_pixels can't raise this model's own limit of {most:,} pixels", file=sys.stderr)
+        most = self.family.most_pixels(images)
+        if max_pixels > most:
+            warn(f"max_pixels can't raise this model's own limit of {most:,} pixels")
         self.pixel_limit = self.family.pixel_limit(images, max_pixels)
         self.processor.image_processor = type(images).from_dict(images.to_dict() | self.pixel_limit)
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from pj.data.files import local_or_hub
 from pj.models.families import family_of, name_in_memory
 from pj.models.lora import Adapter, is_adapter, stochastic_round
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError, first_line, warn
 from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, read_run_config, read_stored
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -260,5 +259,5 @@ def _final_export(run: Path) -> Path:
     step = read_judge_file(run / "final").get("step", 0)
     checkpoints = checkpoints_in(run / "checkpoints")
     if checkpoints and read_progress(checkpoints[-1])["step"] > step:
-        print(f"warning: {run} has trained on, unfinished, since its final/ of step {step}", file=sys.stderr)
+        warn(f"{run} has unfinished training since its final/ of step {step}. Run it again to export that too")
     return run / "final"

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+import resource
 import sys
 import time
 from collections import defaultdict
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from pj.runtime import ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError, first_line, warn
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=24)
 NEEDS_GPU_PARAMETERS = 3e9  # a model this large needs a GPU
 MIN_DRIVER = {12: 525, 13: 580}  # by CUDA major version
+PLENTIFUL_BELOW = 0.25  # the process's peak, over its share of the host's memory
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
 SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
@@ -73,7 +76,7 @@ def why_no_gpu() -> str:
 
 
 def slow_cpu_warning(model: str) -> str:
-    return f"warning: {model} will be very slow on the CPU. torch finds no GPU: {why_no_gpu()}"
+    return f"{model} will be very slow on the CPU. torch finds no GPU: {why_no_gpu()}"
 
 
 def _cuda_of_driver() -> tuple[int, int] | None:
@@ -94,20 +97,34 @@ def load_flash_attn() -> Callable[..., torch.Tensor] | None:
     except (ImportError, OSError, RuntimeError) as error:  # as when it was built against another torch
         # vLLM runs without flash-attn but crashes on a broken install, so make the package look absent.
         sys.modules["flash_attn"] = None  # type: ignore[assignment]
-        if int(os.environ.get("LOCAL_RANK", 0)) == 0:
-            print(
-                f"warning: flash-attn doesn't import ({first_line(error)}), so torch's own kernel is used. "
-                "Build it again for this torch, or pip uninstall flash-attn",
-                file=sys.stderr,
-            )
+        warn(
+            f"flash-attn doesn't import ({first_line(error)}), so torch's own kernel is used. "
+            "Build it again for this torch, or pip uninstall flash-attn"
+        )
         return None
     return flash_attn_varlen_func
 
 
-def trim_heap() -> None:
-    """On a CPU, return freed activations to the OS. glibc would keep them, too fragmented to reuse."""
-    if not torch.cuda.is_available() and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def memory_per_rank() -> float:
+    """This rank's share of the host's memory, in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def manage_heap() -> None:
+    """On a CPU, have glibc keep freed activations while memory is plentiful, and return them once it isn't.
+
+    Fresh pages can take half of a pass's time. But what glibc keeps is fragmented, and adds to the peak.
+    """
+    libc = ctypes.CDLL(None)
+    if torch.cuda.is_available() or not hasattr(libc, "malloc_trim"):
+        return
+    peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if peak_bytes < PLENTIFUL_BELOW * memory_per_rank():
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+    else:
+        libc.mallopt(M_MMAP_MAX, 65536)  # glibc's default
+        libc.malloc_trim(0)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""User errors, and how a command reports them."""
+"""User errors and warnings, and how a command reports them."""
 
 import io
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class UserError(Exception):
@@ -52,6 +52,13 @@ def exit_on_user_error() -> Iterator[None]:
     except KeyboardInterrupt:
         print("stopped by Ctrl-C", file=sys.stderr)
         sys.exit(130)
+
+
+def warn(message: str) -> None:
+    """Print a warning on stderr. Of several ranks, only the first prints."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        with suppress(OSError):  # Ctrl-C ends a `| tee` first, and the run still has to save
+            print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TextIO
 from safetensors import SafetensorError
 
 from pj.runtime import ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError, first_line, warn
 
 DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 RUN_FORMAT = 1
@@ -180,7 +180,7 @@ def _lock(file: BinaryIO, token: bytes) -> None:
         folder = Path(file.name).parent
         raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
     except OSError:
-        print("warning: out_dir's file system has no locks, so a second run in it would go unnoticed")
+        warn("out_dir's file system has no locks, so a second run in it would go unnoticed")
     file.truncate(0)
     file.write(token)
     os.fsync(file.fileno())

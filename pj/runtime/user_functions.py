@@ -99,4 +99,9 @@ def _blaming(key: str, function: Callable[..., Any], inputs: str, remedy: str) -
         own = [frame for frame in frames if frame.filename == frames[0].filename]  # and not a library's that it called
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
         name = "" if name_of(function) in (key, "partial", "<lambda>") else f" {name_of(function)}"
-        raise FunctionError(key, f"the {key} function{name} failed {inputs}: {error!r}{place}. {remedy}") from None
+        resume = "go on from the last checkpoint" if key == "policy_loss" else "resume"
+        raise FunctionError(
+            key,
+            f"the {key} function{name} failed {inputs}: {error!r}{place}. {remedy}. "
+            f"Fix it, and run the same command to {resume}",
+        ) from None

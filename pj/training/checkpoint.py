@@ -18,14 +18,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pj.case import Sample
 from pj.config import Config
 from pj.fsdp import full_weight
 from pj.models import lora
 from pj.models.prompt import THINK, PromptEncoder
 from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
-from pj.packing import Sample
 from pj.policy import Policy
-from pj.rollout import Carried, Pool
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import (
@@ -37,6 +36,7 @@ from pj.runtime.storage import (
     read_stored,
     write_json,
 )
+from pj.training.pool import Carried, Pool
 
 SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickled .metadata may load
     "torch.distributed.checkpoint.metadata": (

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pj.case import Case
 from pj.config import Config
-from pj.data.cases import Case, Skipped, require_usable
+from pj.data.cases import Skipped, only_the_best, require_usable, untied
 from pj.data.images import ImageSpool, by_digest
 from pj.data.orders import closing_line, in_orders
 from pj.data.rows import as_list, read_cases
 from pj.models.prompt import PromptEncoder
-from pj.reward import TIE
+from pj.reward import TIE, reward_of
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.user_functions import takes
@@ -59,7 +60,7 @@ def images_fingerprint(cases: list[Case]) -> str:
 
 
 def without_guides(case: Case) -> Case:
-    """As a version that didn't read these fields gave it."""
+    """Drop the fields that older versions didn't read, for resuming a run that one of them began."""
     return replace(case, history=(), rubric=None, reference=None)
 
 
@@ -83,8 +84,7 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
             f"{unranked} training rows have no ranking. The reward reads the case, so it gets them with no target"
         )
     validation, also_skipped = load(config.val_data, "validation")
-    if config.reward == "pair":
-        validation = [case.best_two() for case in validation]
+    validation = [only_the_best(case, reward_of(config.reward).responses) for case in validation]
     if config.orders > 1:
         refuse_closing_line(train, config.train_data)
         refuse_closing_line(validation, config.val_data)
@@ -98,7 +98,7 @@ def usable_cases(
 ) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
     cases, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
-    cases = [case.untied() for case in cases]
+    cases = [untied(case) for case in cases]
     source, failures = ", ".join(as_list(sources)), []
     for row in ranks.shard(range(len(cases))):
         try:
@@ -116,7 +116,7 @@ def usable_cases(
 
 
 def refuse_closing_line(cases: list[Case], source: str | list[str] | None) -> None:
-    """For when responses are to change places."""
+    """Refuse finished prompts whose last response can't be told from an instruction that follows it."""
     if line := closing_line(cases):
         raise UserError(
             f"{source}: every finished prompt ends in {line!r:.100}, which would move with its last response when the "
@@ -144,6 +144,7 @@ def _check_target(case: Case, config: Config) -> None:
 
 
 def check_size(case: Case, config: Config) -> None:
-    """A finished prompt can't be cut down to a pair."""
-    if config.reward == "pair" and case.messages and case.size > 2:
+    """Refuse a finished prompt with more responses than the reward takes, since it can't be cut down."""
+    shown = reward_of(config.reward).responses
+    if shown and case.messages and case.size > shown:
         raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")

@@ -15,7 +15,7 @@ import torch
 from pj.config import Config
 from pj.data.cases import Skipped
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError, first_line, warn
 from pj.runtime.storage import catch_disk_errors
 
 METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
@@ -59,9 +59,7 @@ class Logs:
             self.wandb.log({"step": step, **metrics})
         ranks.print0(self._status_line(step, steps, metrics))
         if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[devices.compute_dtype()]:
-            ranks.print0(
-                "warning: the engine's log-probs are far from the trainer's, so it isn't sampling from this policy"
-            )
+            warn("the engine's log-probs are far from the trainer's, so it isn't sampling from this policy")
 
     def add_sft_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self.append(SFT_METRICS, [_as_line(step, metrics)])

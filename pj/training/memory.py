@@ -3,13 +3,13 @@
 It needs only the model's config, so it comes before any weights are fetched. All sizes are in bytes.
 """
 
+import json
 import os
-import re
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -22,8 +22,8 @@ from pj.models.families import family_of
 from pj.models.layers import attention_layers, recurrent_layers
 from pj.models.weights import model_folder, tensor_parallel_sizes
 from pj.policy import HEAD_CHUNK, PolicyOptions, empty_policy
-from pj.runtime import devices
-from pj.runtime.errors import UserError
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UserError, warn
 from pj.runtime.storage import free_bytes
 
 GIB = 2**30
@@ -32,6 +32,16 @@ CUDA_OVERHEAD = 3 * GIB  # contexts, NCCL's buffers, and what a sleeping engine 
 FRAGMENTATION = 1.1
 MIN_STATES = 107  # vLLM wants a cache block for each of its 320 samples, and one sample's recurrent states fill three
 DELTA_RULE_TENSORS = 23  # what a recurrent layer saves per token, in fp32 tensors of its values' size
+
+REMEDIES = (
+    "Try these with --dry_run, the cheapest first: activation_checkpointing, a lower micro_batch_tokens, another "
+    "engine_memory, a higher tensor_parallel, offload_optimizer and offload_reference. "
+    "Two more change the result: lora_rank, and a lower max_response_tokens"
+)
+SHUTDOWN = (
+    "unless it was given --shutdown-timeout 1800 or the like, torchrun kills its ranks 30 seconds after a SIGTERM or "
+    "Ctrl-C, which may be too soon for this run to save"
+)
 
 
 @dataclass(frozen=True)
@@ -179,143 +189,96 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     return Estimate(rollout, update, longest_update, engine, engine_minimum)
 
 
-def require_gpu(config: Config) -> None:
-    """Refuse to run a large model's recipe (engine = "vllm") on a CPU. A small model may run there."""
-    is_vllm_on_cpu = config.engine == "vllm" and not torch.cuda.is_available()
-    if is_vllm_on_cpu and _parameters(config) >= devices.NEEDS_GPU_PARAMETERS:
-        raise UserError(
-            f"{config.model} needs a GPU, and torch finds none: {devices.why_no_gpu()}. "
-            "Without a GPU, --dry_run plans this run, and the config `tiny` trains a small judge"
-        )
-
-
-def _parameters(config: Config) -> float:
-    """Downloads nothing: a local model is counted, and a hub model's size is read from its name (Qwen3-VL-4B)."""
-    if ((folder := Path(config.model).expanduser()) / "config.json").exists():
-        return architecture(folder, config).model.total
-    named = None if folder.exists() else re.search(r"(?<![\w.])(\d+(\.\d+)?)B\b", folder.name, re.IGNORECASE)
-    return float(named[1]) * 1e9 if named else 0
-
-
-def plan_for_run(config: Config, folder: Path, engine: str) -> str:
-    ranks, local_ranks = _launched_ranks(default=1)
+def print_plan(config: Config, folder: Path, engine: str) -> None:
+    world, local_ranks = _launched_ranks(default=1)
     if torch.cuda.is_available():
-        machine = Machine(ranks, torch.cuda.get_device_properties().total_memory)
+        machine = Machine(world, torch.cuda.get_device_properties().total_memory)
     else:
-        machine = Machine(ranks, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / local_ranks, is_gpu=False)
-    return _plan(config, folder, engine, machine, local_ranks)
+        machine = Machine(world, devices.memory_per_rank(), is_gpu=False)
+    plan, warnings = _plan(config, folder, engine, machine, local_ranks)
+    ranks.print0(plan)
+    for message in warnings:
+        warn(message)
 
 
-def plan_for_dry_run(config: Config) -> str:
-    """Plan for one rank per local GPU, or for the paper's machine if there is none. Errors are reported, not raised."""
-    ranks, local_ranks = _launched_ranks(default=devices.gpu_count() or PAPER_MACHINE.ranks)
-    memory = torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else PAPER_MACHINE.memory
-    lines = []
-    if not torch.cuda.is_available():
-        lines.append(f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})")
+def print_dry_run(config: Config) -> None:
+    """Print the config on stdout. On stderr, plan for the GPUs here, or else for the paper's. It never fails."""
+    if int(os.environ.get("RANK", 0)):
+        return
+    print(json.dumps(config.to_json(), indent=2), flush=True)
+    world, local_ranks = _launched_ranks(default=devices.gpu_count() or PAPER_MACHINE.ranks)
+    if torch.cuda.is_available():
+        machine = Machine(world, torch.cuda.get_device_properties().total_memory)
+    else:
+        machine = Machine(world, PAPER_MACHINE.memory)
+        print(
+            f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})", file=sys.stderr
+        )
     try:
         engine = choose_engine(config.engine)
     except UserError as error:
-        engine, lines = config.engine, [*lines, f"warning: {error}"]
+        engine = config.engine
+        warn(str(error))
     try:
-        folder = model_folder(config.model, ["config.json"])
-        return "\n".join([*lines, _plan(config, folder, engine, Machine(ranks, memory), local_ranks)])
+        plan, warnings = _plan(config, model_folder(config.model, ["config.json"]), engine, machine, local_ranks)
     except UserError as error:
-        return f"no memory estimate: {error}"
+        print(f"no memory estimate: {error}", file=sys.stderr)
+        return
+    print(plan, file=sys.stderr)
+    for message in warnings:
+        warn(message)
 
 
 def _launched_ranks(default: int) -> tuple[int, int]:
     """The world size, and the number of ranks on this node."""
-    ranks = int(os.environ.get("WORLD_SIZE", default))
-    return ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    world = int(os.environ.get("WORLD_SIZE", default))
+    return world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
 
 
-def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> str:
-    if engine == "vllm":
-        tp_sizes = tensor_parallel_sizes(folder, local_ranks)
-    else:  # the torch engine never spans ranks
-        tp_sizes, config = [1], replace(config, tensor_parallel=1)
-    if config.tensor_parallel not in tp_sizes:
+def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> tuple[str, list[str]]:
+    """The estimate as text, and any warnings."""
+    if engine != "vllm":  # the torch engine never spans ranks
+        config = replace(config, tensor_parallel=1)
+    elif config.tensor_parallel not in (sizes := tensor_parallel_sizes(folder, local_ranks)):
         raise UserError(
             f"tensor_parallel = {config.tensor_parallel} must divide both the ranks on a node ({local_ranks}) and the "
-            f"model's attention heads. Use {' or '.join(map(str, tp_sizes))}, or another --nproc_per_node"
+            f"model's attention heads. Use {' or '.join(map(str, sizes))}, or another --nproc_per_node"
         )
     arch = architecture(folder, config)
-    peak, longest = estimate(arch, config, machine), config.max_prompt_tokens + config.max_response_tokens
-    kind, (total, trained) = "GPU" if machine.is_gpu else "rank", arch.model
-    lines = [
+    peak = estimate(arch, config, machine)
+    kind = "GPU" if machine.is_gpu else "rank"
+    plan = (
         f"estimated peak memory per {kind}, on {machine.ranks} x {_gib(machine.memory)}, "
-        f"training {trained / 1e6:,.1f}M of {total / 1e6:,.1f}M parameters:",
+        f"training {arch.model.trained / 1e6:,.1f}M of {arch.model.total / 1e6:,.1f}M parameters:\n"
         f"  rollout {_gib(peak.rollout):>10}  of which the engine has {_gib(peak.engine)}; it needs "
-        f"{_gib(peak.engine_minimum)} or more",
+        f"{_gib(peak.engine_minimum)} or more\n"
         f"  update  {_gib(peak.update):>10}  for {config.micro_batch_tokens:,} tokens, and {_gib(peak.longest_update)} "
-        f"for the longest sample of {longest:,}",
-    ]
-    if not machine.is_gpu and total >= devices.NEEDS_GPU_PARAMETERS:
-        lines.append(devices.slow_cpu_warning(config.model))
+        f"for the longest sample of {config.max_prompt_tokens + config.max_response_tokens:,}"
+    )
+    warnings = _disk_warnings(arch, config, machine)
+    if not machine.is_gpu and arch.model.total >= devices.NEEDS_GPU_PARAMETERS:
+        warnings.append(devices.slow_cpu_warning(config.model))
     if peak.excess(machine):
-        lines.append(f"warning: this is unlikely to fit. {advice(folder, config, machine, tp_sizes)}")
-    return "\n".join([*lines, *_disk_warning(arch, config, machine), *_shutdown_warning(arch)])
+        warnings.append(f"this is unlikely to fit. {REMEDIES}")
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if is_torchrun and arch.checkpoint_bytes >= GIB and "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" not in os.environ:
+        warnings.append(SHUTDOWN)
+    return plan, warnings
 
 
-def advice(folder: Path, config: Config, machine: Machine, tp_sizes: list[int]) -> str:
-    """Apply each remedy that helps until the run fits, then drop those that later ones made unnecessary."""
-
-    def excess(changes: dict[str, Any]) -> float:
-        changed = replace(config, **changes)
-        return estimate(architecture(folder, changed), changed, machine).excess(machine)
-
-    chosen: dict[str, Any] = {}
-    for _ in range(2):  # a remedy may help only once a later one is in place
-        for remedy in _remedies(config, tp_sizes):
-            if excess(chosen | remedy) < excess(chosen):
-                chosen |= remedy
-    if excess(chosen):
-        return "No setting is enough: it needs more GPUs, or larger ones"
-    for key in list(chosen):
-        if not excess(without := {other: value for other, value in chosen.items() if other != key}):
-            chosen = without
-    flags = " ".join(f"--{key}={value}" for key, value in chosen.items())
-    changes_result = chosen.keys() & {"lora_rank", "max_response_tokens"}
-    return f"It should with {flags}{', which changes the result' if changes_result else ''}"
-
-
-def _remedies(config: Config, tp_sizes: list[int]) -> Iterator[dict[str, Any]]:
-    """The cheapest come first, and those that change the result come last."""
-    yield {"activation_checkpointing": True}
-    yield from ({"micro_batch_tokens": tokens} for tokens in (16384, 8192, 4096))
-    yield from ({"engine_memory": share} for share in (0.5, 0.4, 0.6, 0.3, 0.7))
-    yield from ({"tensor_parallel": tp_size} for tp_size in tp_sizes)
-    yield {"offload_optimizer": True}
-    yield {"offload_reference": True}
-    yield {"lora_rank": config.lora_rank or 32}
-    yield from ({"max_response_tokens": tokens} for tokens in (16384, 8192, 4096))
-
-
-def _disk_warning(arch: Architecture, config: Config, machine: Machine) -> list[str]:
-    """A new checkpoint is written before an old one is deleted."""
+def _disk_warnings(arch: Architecture, config: Config, machine: Machine) -> list[str]:
     has_best = config.val_data is not None
-    checkpoints = (config.keep_checkpoints + has_best + 1) * arch.checkpoint_bytes
-    needed = checkpoints + (1 + has_best + bool(config.sft_steps)) * machine.itemsize * arch.model.total
+    checkpoints = config.keep_checkpoints + has_best + 1  # a new one is written before an old one is deleted
+    exports = 1 + has_best + bool(config.sft_steps)
+    needed = checkpoints * arch.checkpoint_bytes + exports * machine.itemsize * arch.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
-    if needed <= (available := used + free_bytes(folder)):
+    available = used + free_bytes(folder)
+    if needed <= available:
         return []
     return [
-        f"warning: checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for "
-        f"{_gib(available)}. Choose another out_dir, or lower keep_checkpoints"
-    ]
-
-
-def _shutdown_warning(arch: Architecture) -> list[str]:
-    launcher = Path(f"/proc/{os.getppid()}/cmdline")
-    if "TORCHELASTIC_RUN_ID" not in os.environ or arch.checkpoint_bytes < GIB or not launcher.exists():
-        return []
-    if "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ or re.search(b"--shutdown.timeout", launcher.read_bytes()):
-        return []
-    return [
-        "warning: torchrun kills its ranks 30 seconds after a SIGTERM or Ctrl-C, which may be too soon for this run "
-        "to save. Give torchrun --shutdown-timeout 1800"
+        f"checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for {_gib(available)}. "
+        "Choose another out_dir, or lower keep_checkpoints"
     ]
 
 

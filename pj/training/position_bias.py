@@ -4,9 +4,11 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pj.packing import Group
-from pj.reward import LETTERS, parse_scores, places
+from pj.case import Group
+from pj.data.rankings import places
+from pj.reward import LETTERS
 from pj.runtime import ranks
+from pj.runtime.errors import warn
 
 Places = tuple[int, ...]  # each position's rank from 0, which ties share
 
@@ -26,8 +28,7 @@ def rankings_of(groups: Sequence[Group]) -> list[Rankings]:
     """For all ranks' groups, in the run's order. A single response has no ranking."""
     mine = []
     for group in groups:
-        verdicts = [parse_scores(sample.text, group.case.size) for sample in group.samples]
-        given = [places(scores) for scores in verdicts if scores and len(scores) > 1]
+        given = [places(sample.scores) for sample in group.samples if sample.scores and len(sample.scores) > 1]
         truth = group.case.ranks and places([-rank for rank in group.case.ranks])
         mine.append((group.number, Rankings(truth, given)))
     return [rankings for _, rankings in sorted(ranks.all_gather(mine))]
@@ -44,7 +45,7 @@ def is_consistent(orders: Sequence[Group]) -> bool:
     """Whether one case's verdicts rank its responses alike in every order. An unparsed verdict never does."""
     rankings = set()
     for group in orders:
-        scores = parse_scores(group.samples[0].text, group.case.size)
+        scores = group.samples[0].scores
         if scores is None:
             return False
         rankings.add(frozenset(zip(group.case.order or range(len(scores)), places(scores), strict=True)))
@@ -67,8 +68,8 @@ class CollapseWatch:
         share = sum(ranking in commonest for ranking in given) / len(given) if len(others) >= MIN_EVIDENCE else 0
         if share >= COLLAPSED_SHARE and not self.is_collapsed:
             ranking = " or ".join(map(_spelt, commonest))
-            ranks.print0(
-                f"warning: the policy has collapsed to one ranking of positions, {ranking}. "
+            warn(
+                f"the policy has collapsed to one ranking of positions, {ranking}. "
                 f"It gives that in {share:.0%} of the recent verdicts where the truth differs, so it has little left "
                 "to explore. Start from SFT with sft_labels, and use orders: see docs/training.md#position-bias"
             )

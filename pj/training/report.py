@@ -10,11 +10,11 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from pj.case import Case
 from pj.config import Config
-from pj.data.cases import Case
 from pj.data.images import ImageSource
 from pj.data.pages import data_uri, write_page
-from pj.reward import LETTERS, parse_scores
+from pj.reward import LETTERS, reward_of
 from pj.rollout import RolloutOptions, cases_at
 from pj.runtime.errors import UnusableRow
 from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS
@@ -59,7 +59,8 @@ class Panel(NamedTuple):
 def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int) -> None:
     metrics = _read_lines(folder / METRICS)
     sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in _read_lines(folder / SFT_METRICS)]
-    groups, picked = _last_groups(folder / ROLLOUTS), {}
+    groups = _last_groups(folder / ROLLOUTS)
+    picked = {}
     for reason, measure in PICKS.items():
         if groups:
             picked[reason] = groups.pop(max(groups, key=lambda number: measure(groups[number])))
@@ -74,7 +75,7 @@ def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int
         panels=[*_panels(sft_losses), *_panels(metrics)],
         groups=list(zip(picked, shown, picked.values(), strict=True)),
         picture=_picture,
-        parse_scores=parse_scores,
+        parse_scores=reward_of(config.reward).verdict_format.parse,
         letters=LETTERS,
     )
 

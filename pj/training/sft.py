@@ -1,38 +1,48 @@
 """The SFT stage before GRPO. It teaches the verdict format, without which there is nothing to reward, or the labels."""
 
-from collections.abc import Callable
+import shutil
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.optim import AdamW
 
-from pj.balance import micro_batches
+from pj.case import Case, Group, Sample, chat_messages
 from pj.config import Config
-from pj.data.cases import Case, chat_messages
-from pj.engines import Job, Sampling
+from pj.data.cases import split_prompt
+from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
-from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample
 from pj.policy import Policy, PolicyOptions
-from pj.rollout import Pool
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.ranks import permutation
 from pj.runtime.storage import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
 from pj.training import checkpoint
+from pj.training.balance import micro_batches
 from pj.training.dataset import fingerprint, images_fingerprint, refuse_closing_line, targets_fingerprint, usable_cases
-from pj.training.logs import SFT_METRICS, Logs
+from pj.training.folder import RunFolder
+from pj.training.inputs import Inputs
+from pj.training.logs import SFT_METRICS
+from pj.training.pool import Pool
 from pj.training.targets import as_plain_text, require_target, with_target
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
 GENERATION_BATCH = 32  # on each rank
+
+
+def sft_stage(inputs: Inputs, folder: RunFolder, config: Config) -> StoredWeights:
+    """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
+    if not folder.sft_export.exists():
+        run_sft(inputs.weights, folder.sft_export, inputs.encoder, config, SftRun(folder, inputs))
+    if ranks.is_main():
+        shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
+    return StoredWeights(folder.sft_export)
 
 
 def run_sft(
@@ -48,19 +58,20 @@ def run_sft(
     cases, skipped = usable_cases(data, "train", check, config)
     if config.sft_labels:
         refuse_closing_line([case for case in cases if case.completion is None], data)
-    steps, size = config.sft_steps, config.sft_batch_size
+    steps = config.sft_steps
+    size = config.sft_batch_size
     epochs = range(steps * size // len(cases) + 1)
     rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)][: steps * size]
 
     policy = load_policy(source, replace(config, temperature=1.0).subset(PolicyOptions))
     if run:
         run.logs.add_skipped(skipped)
-        run.check_inputs(cases, source, encoder)
-        policy.feature_cache = run.feature_cache
+        run.check_inputs(cases)
+        policy.feature_cache = run.inputs.feature_cache
     answers: dict[int, str] = {}
     if config.sft_own_answers:
         asked = {row: cases[row] for row in rows if cases[row].completion is None}
-        answers = own_answers(asked, TorchEngine(source, encoder, config.engine_memory), policy)
+        answers = own_answers(asked, TorchEngine(source, encoder, EngineOptions(memory=config.engine_memory)), policy)
     optimizer = make_optimizer(policy, config.sft_lr, config.offload_optimizer)
     done = run.restore(policy, optimizer) if run else 0
 
@@ -87,7 +98,7 @@ def sft_update(
     """One optimizer step on the cross-entropy of the completions, as a mean over all ranks' tokens."""
     groups = [Group(encoder.prompt(case), [Sample(encoder.completion(case.completion or ""), [])]) for case in examples]
     policy.cache_image_features([group.prompt for group in groups])
-    _, tokens = size_per_rank(groups)
+    tokens = size_per_rank(groups).tokens
     total = 0.0
     for batch in micro_batches(groups, micro_batch_tokens):
         loss = -policy(batch).tempered.sum() / tokens
@@ -98,10 +109,13 @@ def sft_update(
 
 def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
     """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
-    encoder, rows, answers = engine.encoder, list(cases), list[tuple[int, str]]()
-    for start in range(0, len(rows), size := GENERATION_BATCH * ranks.world_size()):
+    encoder = engine.encoder
+    rows = list(cases)
+    size = GENERATION_BATCH * ranks.world_size()
+    answers: list[tuple[int, str]] = []
+    for start in range(0, len(rows), size):
         mine = ranks.shard(rows[start : start + size])
-        asked = [Case(question=cases[row].split_prompt().question + BRIEFLY, images=cases[row].images) for row in mine]
+        asked = [Case(question=split_prompt(cases[row]).question + BRIEFLY, images=cases[row].images) for row in mine]
         prompts = [encoder.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
         policy.cache_image_features(prompts)
         jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
@@ -110,31 +124,28 @@ def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> 
     return dict(ranks.all_gather(answers))
 
 
-@dataclass
 class SftRun:
     """What a run's folder keeps of the stage while it lasts: a log of its loss, and one checkpoint to resume from."""
 
-    checkpoints: Path
-    logs: Logs
-    feature_cache: FeatureCache  # shared with GRPO, so that an image is encoded once in the whole run
-    write_report: Callable[[], None]
-    inputs: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
+    def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
+        self.folder = folder
+        self.logs = folder.logs
+        self.inputs = inputs
+        self.fingerprints: dict[str, Any] = {}
+        self.latest = next(reversed(checkpoints_in(folder.sft_checkpoints)), None)
         self.progress = read_progress(self.latest) if self.latest else {}
 
-    def check_inputs(self, cases: list[Case], source: StoredWeights, encoder: PromptEncoder) -> None:
+    def check_inputs(self, cases: list[Case]) -> None:
         """Refuse to go on from a checkpoint that was trained on anything else."""
-        self.inputs = {
+        self.fingerprints = {
             "SFT rows": fingerprint(cases),
             "SFT targets": targets_fingerprint(cases),
             "SFT images": images_fingerprint(cases),
-            "system messages": encoder.system_messages,
-            "starting weights": source.fingerprint(),
+            "system messages": self.inputs.encoder.system_messages,
+            "starting weights": self.inputs.weights.fingerprint(),
         }
         for name, saved in self.progress.get("inputs", {}).items():
-            if saved != self.inputs[name]:
+            if saved != self.fingerprints[name]:
                 raise UserError(
                     f"the {name} have changed since {self.latest} was saved. "
                     "Restore them, or delete that folder to begin SFT again"
@@ -152,11 +163,11 @@ class SftRun:
         """Also saves, and then stops, if a signal has reached any rank."""
         must_stop = any(ranks.all_gather([stop_requested()]))
         if must_stop or step % save_every == 0:
-            progress = {"step": step, "log_bytes": self.logs.sizes([SFT_METRICS]), "inputs": self.inputs}
-            self.latest = checkpoint.path_for(self.checkpoints, step)
+            progress = {"step": step, "log_bytes": self.logs.sizes([SFT_METRICS]), "inputs": self.fingerprints}
+            self.latest = checkpoint.path_for(self.folder.sft_checkpoints, step)
             checkpoint.save(self.latest, policy, optimizer, progress, Pool())
-            checkpoint.prune(self.checkpoints, 1, None)
-            self.write_report()
+            checkpoint.prune(self.folder.sft_checkpoints, 1, None)
+            self.folder.write_report(self.inputs.data)
         if must_stop:
             ranks.print0(f"saved SFT step {step} in {self.latest}")
             self.logs.close()

@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 
+from pj.case import Case
 from pj.config import Config
 from pj.data.answers import final_answer
-from pj.data.cases import Case
+from pj.data.cases import split_prompt
 from pj.data.orders import reordered
-from pj.reward import places
+from pj.data.rankings import places
+from pj.reward import ANSWER_TAGS, reward_of
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 from pj.training.dataset import check_size
@@ -39,10 +41,11 @@ def with_target(case: Case, config: Config, number: int, own_answer: str | None 
     if answer is None and config.sft_labels and case.answer:
         answer = _as_sentence(case.answer)
     if answer is not None and number % DIRECT_EVERY == DIRECT_EVERY - 1:
-        return replace(case.split_prompt(), responses=(), ranking=None, completion=f"{answer}</think>\n{answer}")
+        return replace(split_prompt(case), responses=(), ranking=None, completion=f"{answer}</think>\n{answer}")
 
-    if config.reward == "pair" and case.size > 2:  # as GRPO will show it
-        case = case.shuffled(*key, "pair").select([0, 1])
+    shown = reward_of(config.reward).responses
+    if shown and case.size > shown:  # as GRPO will show it
+        case = case.shuffled(*key, "pair").select(range(shown))
     if config.sft_labels:
         case = reordered(case, permutation(case.size, *key, "responses"))
         return replace(case, completion=_true_verdict(case, answer))
@@ -55,7 +58,7 @@ def _true_verdict(case: Case, answer: str | None) -> str:
     scores = [levels[place] for place in places([-rank for rank in case.ranks or ()])]
     if answer is None:
         return _bare_verdict(scores)
-    responses = case.split_prompt().responses
+    responses = split_prompt(case).responses
     return _itemized_verdict(answer, [_conclusion(response) + _claim(response) for response in responses], scores)
 
 
@@ -65,16 +68,16 @@ def _random_verdict(case: Case, answer: str | None, *key: int | str) -> str:
         return _bare_verdict([1 + score for score in permutation(10, *key, "scores")[: case.size]])
     levels = _levels(case.size)
     scores = [levels[i] for i in permutation(len(levels), *key, "scores")[: case.size]]
-    return _itemized_verdict(answer, [_claim(response) for response in case.split_prompt().responses], scores)
+    return _itemized_verdict(answer, [_claim(response) for response in split_prompt(case).responses], scores)
 
 
 def _bare_verdict(scores: list[int]) -> str:
-    return f"{PLAIN_THINKING}\n</think>\n\n" + "".join(f"<answer>{score}</answer>" for score in scores)
+    return f"{PLAIN_THINKING}\n</think>\n\n" + "".join(map(ANSWER_TAGS.template.format, scores))
 
 
 def _itemized_verdict(answer: str, quotes: list[str], scores: list[int]) -> str:
     """Easy for a small model to learn, since each score comes right after the words that decide it."""
-    lines = [f"{quote}<answer>{score}</answer>" for quote, score in zip(quotes, scores, strict=True)]
+    lines = [quote + ANSWER_TAGS.template.format(score) for quote, score in zip(quotes, scores, strict=True)]
     return f"{answer}</think>\n" + "\n".join(lines)
 
 

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 from support import noise, shared, small_config, write_lines
 
-from pj.data.cases import Case
+from pj.case import Case
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.rollout import RolloutOptions, cases_at

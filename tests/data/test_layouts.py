@@ -14,8 +14,9 @@ from scripted import serving
 from support import checksum, evaluated, launch, read_lines, shared, small_config, write_lines
 
 import train
+from pj.case import SYSTEM_MESSAGES, chat_messages
 from pj.config import from_command_line
-from pj.data.cases import SYSTEM_MESSAGES, chat_messages
+from pj.data.cases import only_the_best, untied
 from pj.data.images import load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.runtime.errors import UnusableRow, UserError
@@ -48,7 +49,7 @@ def test_the_sample_file_of_each_layout_gives_the_same_pairs():
     for path in sorted(shared("layouts").glob("*.*")):
         cases, skipped = read_cases(str(path), "judging")
         assert not skipped
-        best_first = [case.best_two().select([ord(letter) - 65 for letter in case.ranking]) for case in cases]
+        best_first = [only_the_best(case, 2).select([ord(letter) - 65 for letter in case.ranking]) for case in cases]
         found[path.name] = [(c.question, c.responses, load_image(*c.images).size) for c in best_first]
     assert len(found) == 9 and all(own == found["mm-rlhf.jsonl"] for own in found.values())
 
@@ -123,7 +124,7 @@ def test_ratings_that_tie_are_kept_for_evaluation_and_untied_for_training(tmp_pa
     case = one_case(tmp_path, {"prompt": "Q", "completions": completions})
     assert case == one_case(tmp_path, {"prompt": "Q", "completions": as_lists})
     assert (case.ranking, case.ranks, case.select([3, 1, 2]).ranks) == (None, (1, 0, 1, 2), (2, 0, 1))
-    assert (case.untied().responses, case.untied().ranking) == (("a", "b", "d"), "BAC")
+    assert (untied(case).responses, untied(case).ranking) == (("a", "b", "d"), "BAC")
 
 
 @pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])

@@ -22,9 +22,9 @@ import torch.distributed.checkpoint as dcp
 from PIL import EpsImagePlugin, Image
 from support import launch, noise, write_lines
 
+from pj.case import Case
 from pj.config import Config
 from pj.data import text_rows
-from pj.data.cases import Case
 from pj.data.images import ImageSpool, digest, load_image
 from pj.data.rows import read_cases
 from pj.models.lora import Adapter

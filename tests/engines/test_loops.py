@@ -7,8 +7,8 @@ from support import read_lines, shared
 from transformers import AutoTokenizer
 
 from pj import Judge, UserError
+from pj.case import Sample
 from pj.engines import Job, Sampling, torch_engine
-from pj.packing import Sample
 
 
 def stopped_at(tokens):

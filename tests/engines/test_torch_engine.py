@@ -6,14 +6,14 @@ import torch
 from small_models import FAMILIES
 from support import generate
 
+from pj.case import Sample
 from pj.data.orders import in_orders
 from pj.data.rows import read_cases
-from pj.engines import Job, Sampling, torch_engine
+from pj.engines import EngineOptions, Job, Sampling, torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.models import features
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Sample
 from pj.runtime.ranks import seed_for
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.6, top_p=0.9, top_k=50)
@@ -23,7 +23,7 @@ def engine_for(folder, cases_file):
     encoder, (cases, _) = PromptEncoder(folder, {}), read_cases(str(cases_file), "train")
     seeds = [[seed_for(row, i) for i in range(3)] for row in range(len(cases))]
     return (
-        TorchEngine(StoredWeights(folder), encoder, memory=0.5),
+        TorchEngine(StoredWeights(folder), encoder, EngineOptions()),
         cases,
         [encoder.prompt(case) for case in cases],
         seeds,

@@ -20,7 +20,6 @@ from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 import train
-from pj.balance import DUMMY_GROUP
 from pj.data.rows import read_cases
 from pj.fsdp import MOMENTS, clip_and_step, load_policy, load_ref_model, make_optimizer
 from pj.models.layers import attend_within_windows, flash_attn
@@ -28,6 +27,7 @@ from pj.models.weights import StoredWeights
 from pj.packing import Segments, pack
 from pj.policy import PolicyOptions
 from pj.runtime import devices
+from pj.training.balance import DUMMY_GROUP
 
 DEVICE, GPUS = devices.device(), devices.gpu_count()
 RANKS = GPUS or 2  # without a GPU this is a rehearsal

@@ -20,13 +20,14 @@ from two_updates import record, samples_of
 
 import train
 from pj import Judge, UserError
+from pj.case import Group, Sample
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy
 from pj.models.delta_net import DeltaNet
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, has_tower, read_model_config
-from pj.packing import Group, Sample, Segments, pack
+from pj.packing import Segments, pack
 from pj.policy import PolicyOptions
 from pj.training import memory
 

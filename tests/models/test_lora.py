@@ -19,7 +19,7 @@ from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
 
 import train
 from pj.data.rows import read_cases
-from pj.engines import start_engine
+from pj.engines import EngineOptions, start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.inference.judge import Judge
 from pj.models.layers import engine_weights
@@ -237,7 +237,7 @@ def test_in_bf16_the_base_is_bit_identical_after_100_syncs(finished, monkeypatch
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     weights = StoredWeights(finished[1].model)
     policy = load_policy(weights, finished[1].subset(PolicyOptions))
-    engine = start_engine("torch", weights, PromptEncoder(weights.folder, {}), 1024, 1, 0.5)
+    engine = start_engine(weights, PromptEncoder(weights.folder, {}), EngineOptions("torch"))
     for parameter in policy.parameters():
         assert parameter.dtype == (torch.float32 if parameter.requires_grad else torch.bfloat16)
         if parameter.requires_grad:

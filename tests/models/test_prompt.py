@@ -7,7 +7,7 @@ from PIL import Image
 from small_models import FAMILIES, REAL
 from support import noise
 
-from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
+from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import load_image
 from pj.data.prompts import read_system_messages
 from pj.data.rows import read_cases

@@ -24,6 +24,7 @@ from pj.inference import launcher, local
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.training import memory
+from pj.training.inputs import require_gpu
 
 RECIPES = ["qwen3_4b", "qwen3_8b", "flex_7b", "flex_32b"]
 
@@ -33,29 +34,29 @@ def recipe(*arguments):
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_recipe_stops_before_it_fetches_or_writes_anything(count, models, tmp_path):
+def test_a_recipe_stops_before_it_fetches_any_weights(count, tmp_path):
+    small_models.qwen3_4b_config(lambda token: 0).save_pretrained(tmp_path / "4b")
+    (tmp_path / "4b/model.safetensors").write_text("never fetched")
     flags = ["configs/qwen3_4b.py", f"--out_dir={tmp_path / 'run'}"]
-    with serving({"Qwen/Qwen3-VL-4B-Thinking": models("qwen3")}) as (hub, sent):
+    with serving({"Qwen/Qwen3-VL-4B-Thinking": tmp_path / "4b"}) as (hub, sent):
         env = hub | {"HF_HUB_CACHE": str(tmp_path / "cache")}
         result = launch("train.py", *flags, ranks=count if count > 1 else None, env=env, check=False)
-    assert result.stderr.count("needs a GPU") == 1 and not sent and not list(tmp_path.iterdir())
+    assert result.stderr.count("needs a GPU") == 1 and "config.json" in str(sent) and "safetensors" not in str(sent)
     assert result.returncode == 2 if count == 1 else re.search(r"exitcode\s*: 2", result.stderr)
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_only_a_large_model_needs_the_gpu(name, models, tmp_path):
+def test_only_a_large_model_needs_the_gpu(name):
     with pytest.raises(UserError, match="needs a GPU"):
-        memory.require_gpu(recipe(name))
-    (tmp_path / "shrunk-4B").symlink_to(models("qwen3"))
-    for change in (f"--model={tmp_path}/shrunk-4B", "--model=HuggingFaceTB/SmolVLM-256M-Instruct", "--engine=torch"):
-        memory.require_gpu(recipe(name, change))
+        require_gpu(recipe(name), parameters=4e9)
+    require_gpu(recipe(name), parameters=256e6)
+    require_gpu(recipe(name, "--engine=torch"), parameters=4e9)
 
 
-def test_a_folders_model_is_measured_and_the_torch_engine_only_warned(tmp_path):
+def test_with_the_torch_engine_a_large_model_is_only_warned_of(tmp_path, capsys):
     small_models.qwen3_4b_config(lambda token: 0).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="needs a GPU"):
-        memory.require_gpu(config := recipe("qwen3_4b", f"--model={tmp_path}"))
-    assert "very slow on the CPU" in memory.plan_for_run(config, tmp_path, "torch")
+    memory.print_plan(recipe("qwen3_4b"), tmp_path, "torch")
+    assert "very slow on the CPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

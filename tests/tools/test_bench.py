@@ -13,11 +13,12 @@ from transformers import TrainerCallback
 
 import bench
 import train
+from pj.case import Group, Sample
 from pj.config import Config, from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample, pack
+from pj.packing import pack
 from pj.policy import PolicyOptions
 from pj.rollout import Sampler
 from pj.runtime import devices

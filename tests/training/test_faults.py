@@ -26,12 +26,12 @@ from support import (
 )
 
 import train
-from pj.data.cases import Case
+from pj.case import Group, Sample
 from pj.inference.judge import Judge
-from pj.packing import Sample
 from pj.runtime.errors import UserError
 from pj.runtime.storage import checkpoints_in, read_progress
 from pj.training.checkpoint import read_pool
+from pj.training.folder import RunFolder
 from pj.training.run import Run
 
 CARRY_OVER = {"carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "max_response_tokens": 24}
@@ -41,6 +41,7 @@ PLANTING = """
 import os, resource, signal, sys, time
 import pj.training.checkpoint, pj.grpo, pj.training.run, pj.runtime.watchdog
 from pj.engines import torch_engine
+_Run = pj.training.run.Run
 
 def _on_call(owner, name, nth, act, rank=1):
     original, calls = getattr(owner, name), []
@@ -149,11 +150,11 @@ def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_
     (tmp_path / "unbroken").mkdir()
     forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
     fault = "_on_call(torch_engine, 'pick_tokens', 1, _terminate)"  # as the carried samples get a token more
-    fault = f"_on_call(pj.training.run.Run, 'record', 2, lambda: {fault})"
+    fault = f"_on_call(_Run, 'record', 2, lambda: {fault})"
     assert "saved step 2" in forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=143)
     carried = read_pool(checkpoints_in(tmp_path / "run/checkpoints")[-1]).carried
     assert not all(sample.finished for group in carried for sample in group.samples)
-    fault = "_on_call(pj.training.run.Run, 'record', 2, lambda: (print('stuck', flush=True), _hang()))"
+    fault = "_on_call(_Run, 'record', 2, lambda: (print('stuck', flush=True), _hang()))"
     with forked.Ranks("train.py", config_file(config, tmp_path, fault), ranks=2) as ranks:
         ranks.until(lambda: "stuck" in ranks.output)
     assert "resuming after step 3" in forked.run("train.py", config_file(config, tmp_path), ranks=2)
@@ -169,7 +170,7 @@ def test_a_signal_cuts_short_another_ranks_endless_rollout(unbroken, tmp_path):
 
 
 def test_before_the_first_step_a_signal_stops_at_once_even_a_rank_that_waits_in_a_collective(unbroken, tmp_path):
-    fault = "_on_call(pj.training.run.Run, 'restore', 1, lambda: (time.sleep(1), print('stuck', flush=True), _hang()))"
+    fault = "_on_call(_Run, 'saving_when_stopped', 1, lambda: (time.sleep(1), print('stuck', flush=True), _hang()))"
     with forked.Ranks("train.py", config_file(unbroken[1], tmp_path, fault), ranks=2) as ranks:
         ranks.until(lambda: "stuck" in ranks.output)
         ranks.processes[0].terminate()
@@ -222,7 +223,7 @@ def reward(completion, target):
 def test_one_ranks_error_ends_all_ranks_on_all_nodes_with_that_error(fault, status, message, unbroken, tmp_path):
     """One of them is asleep, and the others wait in a collective."""
     faults = [
-        f"_on_call(pj.training.run.Run, 'restore', 1, {act}, rank={rank})" for rank, act in [(0, "_hang"), (3, fault)]
+        f"_on_call(_Run, 'saving_when_stopped', 1, {act}, rank={rank})" for rank, act in [(0, "_hang"), (3, fault)]
     ]
     output = forked.run("train.py", config_file(unbroken[1], tmp_path, *faults), ranks=4, nodes=2, status=status)
     assert output.count(message) == 2, "once on each node"
@@ -232,7 +233,7 @@ def test_one_ranks_error_ends_all_ranks_on_all_nodes_with_that_error(fault, stat
 @pytest.mark.parametrize("lost", ["rank", "launcher"])
 def test_ranks_that_are_left_alone_end(lost, unbroken, tmp_path):
     fault = (
-        "_on_call(pj.training.run.Run, 'restore', 1, lambda: (print('stuck', flush=True), _hang()), os.environ['RANK'])"
+        "_on_call(_Run, 'saving_when_stopped', 1, lambda: (print('stuck', flush=True), _hang()), os.environ['RANK'])"
     )
     path = config_file(unbroken[1], tmp_path, fault, "pj.runtime.watchdog.MAX_SILENT_SECONDS = 5")
     with forked.Ranks("train.py", path, ranks=2) as ranks:
@@ -250,8 +251,8 @@ def test_a_full_disk_costs_nothing_that_was_saved(unbroken, tmp_path):
     expected, config = unbroken
     for fault, unwritten, saved in [
         ("_on_call(pj.training.checkpoint, 'save', 2, _fill_disk(50_000))", "step-00000002", [1]),
-        ("_on_call(pj.training.run.Run, 'record', 2, _fill_disk(5_000), rank=0)", "rollouts.jsonl", [1, 2]),
-        ("_on_call(pj.training.run.Run, 'finish', 1, _fill_disk(50_000), rank=0)", "final", None),
+        ("_on_call(_Run, 'record', 2, _fill_disk(5_000), rank=0)", "rollouts.jsonl", [1, 2]),
+        ("_on_call(_Run, 'export', 1, _fill_disk(50_000), rank=0)", "final", None),
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault, save_every=1), ranks=2, status=2)
         assert output.count(f"{unwritten} can't be written") == 1 and "Traceback" not in output
@@ -275,10 +276,12 @@ def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, h
 
 
 def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
-    rewards, end_step = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3], Run.end_step  # from step 0, which has nothing to save
-    monkeypatch.setattr(
-        Run, "end_step", lambda run, _: end_step(run, [(Case(), Sample([], [], reward=rewards[run.step]))])
-    )
+    rewards, log_and_save = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3], Run.log_and_save  # from step 0, which isn't saved
+
+    def validated(run, _=None):
+        log_and_save(run, [Group(None, [Sample([], [], reward=rewards[run.step])])])
+
+    monkeypatch.setattr(Run, "log_and_save", validated)
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
     train.train(replace(config, max_steps=3))
     train.train(replace(config, max_steps=6))
@@ -290,7 +293,7 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     train.train(replace(config, max_steps=7, keep_checkpoints=1, val_data=None))
     assert saved_steps(tmp_path / "run") == [2, 7]
     train.train(replace(config, max_steps=8, keep_checkpoints=1, val_data=str(cases_file)))  # other rows, another scale
-    assert "step 2 no longer counts as the best" in capsys.readouterr().out
+    assert "step 2 no longer counts as the best" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run") == [8]
     assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
 
@@ -319,7 +322,7 @@ def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     sizes = {"prompts_per_step": 1, "prompts_per_update": 1, "max_response_tokens": 24, "lora_rank": 1}
     config = small_config("model", "cases.jsonl", name, val_data="cases.jsonl", max_steps=4, **changes | sizes)
-    assert Run(config).step == 2
+    assert RunFolder(config).step == 2
     train.train(config)
     train.train(replace(config, out_dir="new"))
     ours, new = (read_lines(tmp_path / run / "rollouts.jsonl") for run in (name, "new"))

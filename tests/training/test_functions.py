@@ -1,6 +1,7 @@
 """A config's own functions: what they get, what is logged of them, their mistakes, and resuming after an edit."""
 
 import math
+import re
 import sys
 from collections import defaultdict
 from dataclasses import replace
@@ -24,8 +25,6 @@ from support import (
 import train
 from pj.config import from_command_line
 from pj.runtime.errors import UserError
-from pj.training.functions import changed, fingerprints
-from pj.training.run import Run
 
 HOSTILE = "<script>alert(1)</script>"
 
@@ -163,74 +162,27 @@ def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbrok
     assert output.count(f"error: the {key} function failed") == 1 and "KeyError('oops')" in output
     assert "Traceback" not in output
     path.write_text(path.read_text().replace('raise KeyError("oops")', "pass"))
-    assert "resuming after step 1" in forked.run("train.py", path, ranks=2)
+    output = forked.run("train.py", path, ranks=2)
+    assert "resuming after step 1" in output and f"{path} has changed" in output
     assert_same_run(expected, tmp_path / "run")
-    path.write_text(path.read_text().replace("  pass", "  print()"))
-    with pytest.raises(UserError, match=f"the {key} function has changed"):
-        Run(from_command_line([str(path)])[0])
 
 
-SOURCE = """
-import functools, os, re, types
-import numpy
-import helpers
-from pj import grpo
+def test_an_edit_to_the_config_or_a_helper_is_named_on_a_resume(models, cases_file, tmp_path, capsys):
+    path = write_config(tmp_path / "idea.py", small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=3))
+    path.write_text(
+        source := path.read_text() + "\ndef reward(c, t):\n    import late\n    return late.WEIGHT * len(c)"
+    )
+    (tmp_path / "late.py").write_text("WEIGHT = 1")
 
-_WEIGHT, _WORDS = 0.5, {"red", "green", "blue"}
+    def warned_of(steps):
+        sys.modules.pop("late", None)
+        train.train(from_command_line([str(path), f"--max_steps={steps}"])[0])
+        return re.findall(r"warning: .*/(.*) has changed since step", capsys.readouterr().err)
 
-_OPTIONS, _TABLE, _PATTERN = types.SimpleNamespace(top=7), numpy.array([3, 4]), re.compile("a+", re.I)
-_SERVER = os.environ.get("SERVER")
-
-class _Scorer:
-    @staticmethod
-    def score(text):
-        return _TABLE.clip(max=_OPTIONS.top)[len(_PATTERN.findall(text)) > 9] if _SERVER in _ALL else 0
-
-_ALL = {_Scorer.score}
-
-@functools.cache
-def _bonus(text, scale=2):
-    return scale * sum(word in text for word in _WORDS) + helpers.extra(text)
-
-def reward(completion, target):
-    return _WEIGHT * _bonus(completion) + _Scorer().score(completion)
-
-policy_loss = functools.partial(grpo.policy_loss, clip_high=0.28)
-"""
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "keys"),
-    [
-        ("def reward", "_UNUSED = 1\n\n# A comment.\ndef reward", []),
-        ("    return _WEIGHT", '    """A docstring."""\n\n    return _WEIGHT', []),
-        ("+ _Scorer", "- _Scorer", ["reward"]),
-        ("0.5,", "0.6,", ["reward"]),
-        ('"blue"', '"pink"', ["reward"]),
-        ("scale=2", "scale=3", ["reward"]),
-        ('"a+"', '"b+"', ["reward"]),
-        ("return 0", "return 1", ["reward"]),
-        ("> 9", "> 8", ["reward"]),
-        ("max=", "min=", ["reward"]),
-        ("top=7", "top=8", ["reward"]),
-        ("[3, 4]", "[3, 5]", ["reward"]),
-        ("re.I", "re.M", ["reward"]),
-        ("0.28", "0.3", ["policy_loss"]),
-    ],
-)
-def test_a_fingerprint_changes_with_what_a_function_does_and_not_with_its_layout(before, after, keys, tmp_path):
-    prints = []
-    for folder, edit in [(tmp_path / "a", (before, before)), (tmp_path / "b", (before, after))]:
-        folder.mkdir()
-        (folder / "helpers.py").write_text("def extra(text): return 0".replace(*edit))
-        (folder / "config.py").write_text(SOURCE.replace(*edit))
-        prints.append(fingerprints(from_command_line([str(folder / "config.py")])[0]))
-        sys.path.remove(str(folder))
-        del sys.modules["helpers"]
-    assert changed(*prints) == keys
-
-
-def test_a_value_from_the_environment_gives_only_a_warning(tmp_path, monkeypatch, capsys):
-    (path := tmp_path / "c.py").write_text("import os\n_AT = os.environ['AT']\ndef reward(c, t): return len(_AT)")
-    prints = [monkeypatch.setenv("AT", at) or fingerprints(from_command_line([str(path)])[0]) for at in "ab"]
-    assert changed(*prints) == [] and "a value that it uses has changed" in capsys.readouterr().out
+    assert warned_of(1) == warned_of(2) == []
+    (tmp_path / "late.py").write_text("WEIGHT = 20")
+    assert warned_of(3) == ["late.py"]
+    path.write_text(edited := source.replace("len(c)", "len(t)"))
+    assert warned_of(4) == ["idea.py"] and warned_of(5) == []
+    assert {copy.read_text() for copy in (tmp_path / "run/sources").glob("idea-*.py")} == {source, edited}
+    del sys.modules["late"]

@@ -12,12 +12,11 @@ import torch
 from support import checksum, read_lines, small_config, stored_tensors, write_config, write_ppjd
 
 import train
+from pj.case import Case, Group, Sample
 from pj.config import Config, from_command_line
-from pj.data.cases import Case
 from pj.data.orders import in_orders
 from pj.models.families import Qwen
 from pj.models.prompt import Prompt, PromptEncoder
-from pj.packing import Group, Sample
 from pj.rollout import compute_advantages
 from pj.runtime.errors import UnusableRow, UserError
 from pj.training.dataset import refuse_closing_line
@@ -34,8 +33,9 @@ def finished_prompt(*responses, **fields):
 
 
 def group_of(case, *verdicts, number=0):
-    texts = ["</think>" + "".join(f"<answer>{score}</answer>" for score in scores) for scores in verdicts]
-    return Group(Prompt([], torch.empty(0)), [Sample([1], [], text=text) for text in texts], case, number=number)
+    return Group(
+        Prompt([], torch.empty(0)), [Sample([1], [], scores=scores or None) for scores in verdicts], case, number=number
+    )
 
 
 def test_rotations_come_first_and_the_ranking_follows():
@@ -168,7 +168,7 @@ def test_a_collapse_to_one_ranking_is_warned_of_once(truths, follows_position, w
     for _ in range(20):
         pairs = enumerate(zip(cases, true_scores, strict=True))
         watch.add([group_of(case, (9, 5, 1) if follows_position else own, number=i) for i, (case, own) in pairs])
-    assert capsys.readouterr().out.count("collapsed to one ranking of positions, A > B > C") == warnings
+    assert capsys.readouterr().err.count("collapsed to one ranking of positions, A > B > C") == warnings
 
 
 def test_best_metric_chooses_the_best_export(models, cases_file, tmp_path):

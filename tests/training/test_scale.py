@@ -1,8 +1,11 @@
 """What must hold at full size: sharding, streaming, long responses, offload and the memory plan."""
 
+import io
 import json
+import os
 import re
 import shutil
+from contextlib import redirect_stderr
 from dataclasses import replace
 
 import forked
@@ -145,7 +148,7 @@ def test_the_4b_models_share_of_each_gpu_as_worked_by_hand(real_config):
 @pytest.mark.parametrize("name", [*REAL_CONFIGS, "flex_32b"])
 def test_the_docs_give_the_plans_figures_and_each_recipe_fits_the_papers_machine(name, real_config, monkeypatch):
     monkeypatch.delenv("WORLD_SIZE", raising=False)
-    report = memory.plan_for_dry_run(recipe(name, f"--model={real_config(name)}"))
+    report = dry_run(recipe(name, f"--model={real_config(name)}"))
     assert "unlikely to fit" not in report
     rollout, longest = re.search(r"rollout +([\d.]+) GiB.* and ([\d.]+) GiB for the longest", report, re.S).groups()
     assert (
@@ -154,34 +157,37 @@ def test_the_docs_give_the_plans_figures_and_each_recipe_fits_the_papers_machine
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides", "gpus", "capacity", "expected"),
+    ("name", "overrides", "gpus", "remedy"),
     [
-        ("flex_32b", ["--tensor_parallel=1"], 8, 80e9, "--tensor_parallel="),
-        ("qwen3_4b", ["--micro_batch_tokens=500000"], 8, 80e9, "--micro_batch_tokens=16384"),
-        ("qwen3_4b", ["--activation_checkpointing=False"], 8, 80e9, "--activation_checkpointing=True"),
-        ("qwen3_4b", ["--engine_memory=0.95"], 8, 80e9, "--engine_memory=0.5"),
-        ("qwen3_4b", [], 1, 80e9, "--offload_optimizer=True"),
-        ("qwen3_8b", [], 1, 80e9, "--lora_rank=32, which changes the result"),
-        ("flex_32b", ["--tensor_parallel=1"], 1, 24e9, "more GPUs"),
+        ("flex_32b", ["--tensor_parallel=1"], 8, "--tensor_parallel=4"),
+        ("qwen3_4b", ["--micro_batch_tokens=500000"], 8, "--micro_batch_tokens=16384"),
+        ("qwen3_4b", ["--activation_checkpointing=False"], 8, "--activation_checkpointing=True"),
+        ("qwen3_4b", ["--engine_memory=0.95"], 8, "--engine_memory=0.5"),
+        ("qwen3_4b", [], 1, "--offload_optimizer=True"),
+        ("qwen3_8b", [], 1, "--lora_rank=32"),
     ],
 )
-def test_what_will_not_fit_names_the_settings_that_would(name, overrides, gpus, capacity, expected, real_config):
-    folder, machine = real_config(name), Machine(gpus, capacity)
-    config = recipe(name, *overrides)
-    assert estimate(architecture(folder, config), config, machine).excess(machine)
-    advice = memory.advice(folder, config, machine, memory.tensor_parallel_sizes(folder, gpus))
-    assert expected in advice
-    if flags := re.findall(r"--[\w=.]+", advice):
-        config = recipe(name, *overrides, *flags)
-        assert not estimate(architecture(folder, config), config, machine).excess(machine)
+def test_what_will_not_fit_is_warned_of_and_a_listed_remedy_helps(name, overrides, gpus, remedy, real_config):
+    os.environ["WORLD_SIZE"] = str(gpus)
+    flags = [f"--model={real_config(name)}", *overrides]
+    warning = dry_run(recipe(name, *flags)).partition("unlikely to fit")[2]
+    assert remedy[2:].partition("=")[0] in warning
+    assert "unlikely to fit" not in dry_run(recipe(name, *flags, remedy))
 
 
-def test_an_engine_that_vllm_could_not_split_is_refused(real_config, monkeypatch):
+def dry_run(config):
+    with redirect_stderr(io.StringIO()) as plan:
+        memory.print_dry_run(config)
+    return plan.getvalue()
+
+
+def test_an_engine_that_vllm_could_not_split_is_refused(real_config, monkeypatch, capsys):
     assert memory.tensor_parallel_sizes(real_config("flex_7b"), 8) == [1, 2, 4]  # 28 heads
     monkeypatch.setenv("WORLD_SIZE", "6")
     with pytest.raises(UserError, match=r"tensor_parallel = 4 must divide .*\(6\).* Use 1 or 2"):
-        memory.plan_for_run(recipe("flex_32b"), real_config("flex_32b"), "vllm")
-    assert "estimated" in memory.plan_for_run(recipe("flex_32b"), real_config("flex_32b"), "torch")
+        memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "vllm")
+    memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "torch")
+    assert "estimated" in capsys.readouterr().out
 
 
 def test_too_small_a_disk_is_foreseen(real_config, monkeypatch, tmp_path):
@@ -191,13 +197,13 @@ def test_too_small_a_disk_is_foreseen(real_config, monkeypatch, tmp_path):
     )
     for free, warned in [(200e9, True), (240e9, False)]:  # four checkpoints of 53 GB, and two exports of 9
         monkeypatch.setattr(shutil, "disk_usage", lambda path, free=free: usage._replace(free=free))
-        assert ("lower keep_checkpoints" in memory.plan_for_dry_run(config)) == warned
+        assert ("lower keep_checkpoints" in dry_run(config)) == warned
 
 
 def test_torchruns_short_patience_is_pointed_out(real_config, monkeypatch):
     config = recipe("qwen3_4b", f"--model={real_config('qwen3_4b')}")
-    assert "--shutdown-timeout" not in memory.plan_for_dry_run(config)
+    assert "--shutdown-timeout" not in dry_run(config)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    assert "--shutdown-timeout" in memory.plan_for_dry_run(config)
+    assert "--shutdown-timeout" in dry_run(config)
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")
-    assert "--shutdown-timeout" not in memory.plan_for_dry_run(config)
+    assert "--shutdown-timeout" not in dry_run(config)

@@ -13,15 +13,15 @@ import torch
 from support import ROOT, assert_same_run, read_lines, small_config, stored_tensors, write_config, write_lines
 
 import train
-from pj.balance import micro_batches
+from pj.case import Case
 from pj.config import Config, from_command_line
-from pj.data.cases import Case
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.reward import pair_reward, parse_scores, ranking_reward
 from pj.runtime.errors import UnusableRow, UserError
 from pj.training import sft
+from pj.training.balance import micro_batches
 from pj.training.sft import run_sft
 from pj.training.targets import require_target, with_target
 

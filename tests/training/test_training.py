@@ -41,7 +41,8 @@ from pj.policy import Policy, PolicyOptions
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import lock_folder
-from pj.training.dataset import load_dataset
+from pj.training.folder import RunFolder
+from pj.training.inputs import load_inputs
 from pj.training.run import Run
 
 
@@ -186,14 +187,14 @@ def test_a_stale_engine_is_reported(models, cases_file, tmp_path, monkeypatch, c
     sync = TorchEngine.sync
     monkeypatch.setattr(TorchEngine, "sync", lambda self, weights: sync(self, ((n, w * 1.1) for n, w in weights)))
     train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1))
-    assert "isn't sampling from this policy" in capsys.readouterr().out
+    assert "isn't sampling from this policy" in capsys.readouterr().err
 
 
 def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_path, monkeypatch, capsys):
     folder, config = finished
     config = replace(config, out_dir=str(tmp_path))
     train.train(replace(config, max_steps=0))
-    for owner, stage in [(train, "update_policy"), (Run, "finish")]:
+    for owner, stage in [(train, "update_policy"), (Run, "export")]:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(owner, stage, lambda *args, **kwargs: 1 / 0)
             train.train(config)
@@ -220,14 +221,13 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
         lock_folder(config.out_dir),
     ):
         pass
-    encoder = PromptEncoder(folder / "final", {})
-    run, data, weights = Run(config), load_dataset(config, encoder), StoredWeights(config.model)
+    run, inputs = RunFolder(config), load_inputs(config)
     with pytest.raises(UserError, match="training rows have changed"):
-        run.begin(replace(data, train=data.train[::-1]), encoder.system_messages, weights)
+        run.begin(replace(inputs, data=replace(inputs.data, train=inputs.data.train[::-1])))
     with pytest.raises(UserError, match="system messages have changed"):
-        run.begin(data, encoder.system_messages | {"rank": "Edited."}, weights)
+        run.begin(replace(inputs, encoder=PromptEncoder(folder / "final", {"rank": "Edited."})))
     with pytest.raises(UserError, match="starting weights have changed"):
-        run.begin(data, encoder.system_messages, StoredWeights(folder / "final"))
+        run.begin(replace(inputs, weights=StoredWeights(folder / "final")))
     with pytest.raises(UserError, match="already at step 4"):
         train.train(replace(config, max_steps=3))
     shutil.rmtree(run.checkpoints)
@@ -236,11 +236,11 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("somebody else's")
     with pytest.raises(UserError, match="would overwrite"):
         train.train(replace(config, out_dir=str(tmp_path)))
-    stored = json.loads((run.folder / "config.json").read_text())
-    (run.folder / "config.json").write_text(json.dumps(stored | {"format": 99}))
+    stored = json.loads((run.path / "config.json").read_text())
+    (run.path / "config.json").write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         train.train(config)
-    assert_same_run(folder, run.folder)
+    assert_same_run(folder, run.path)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen2.5-real"])
@@ -351,7 +351,7 @@ def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys
     row = {"question": "Q", "responses": ["a", "b"], "ranking": "AB"}
     data = write_lines(tmp_path / "cases.jsonl", [row | {"ranking": "X"}] + [row] * 4)
     train.train(small_config(models("qwen3"), data, tmp_path / "run", reward="pair"))
-    output, rollouts = capsys.readouterr().out, read_lines(tmp_path / "run/rollouts.jsonl")
+    output, rollouts = capsys.readouterr().err, read_lines(tmp_path / "run/rollouts.jsonl")
     assert "every reward in step 1 is 0" in output and "sft_steps" in output and repr(rollouts[0]["text"]) in output
     assert {line["id"] for line in rollouts} == {1, 2, 3, 4} and {line["target"] for line in rollouts} <= {"A", "B"}
     assert [row["where"] for row in read_lines(tmp_path / "run/skipped.jsonl")] == [f"{data}, line 1"]

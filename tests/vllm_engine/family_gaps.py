@@ -9,12 +9,13 @@ from unittest.mock import patch
 import torch
 from support import generate, small_config
 
+from pj.case import Group
 from pj.data.rows import read_cases
-from pj.engines import Sampling, start_engine
+from pj.engines import EngineOptions, Sampling, start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, pack
+from pj.packing import pack
 from pj.policy import PolicyOptions
 from pj.runtime import devices
 
@@ -26,7 +27,7 @@ def gaps(folder, data):
         encoder.prompt(case if encoder.sees else case.with_images([])) for case in read_cases(data, "train")[0][:3]
     ]
     full, lora = (load_policy(weights, small_config("m", "d", "o", lora_rank=n).subset(PolicyOptions)) for n in (0, 4))
-    engine = start_engine("vllm", weights, encoder, max_length=1024, max_images=2, memory=0.3)
+    engine = start_engine(weights, encoder, EngineOptions("vllm", memory=0.3, max_length=1024, max_images=2))
 
     def gap(policy):
         policy.cache_image_features(own := [replace(prompt) for prompt in prompts])
@@ -50,7 +51,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[4:] == ["bf16"]:  # our build of the CPU kernels has the plain convolution only
         devices.compute_dtype = lambda: torch.bfloat16
-        import pj.engines.vllm_engine  # noqa: F401  # first, since vLLM chooses its library by the real answer
+        import pj.vllm_engine  # noqa: F401  # first, since vLLM chooses its library by the real answer
 
         patch("torch.cpu._is_avx512_bf16_supported", return_value=False).start()
     with devices.process_group():

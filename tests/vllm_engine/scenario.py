@@ -17,12 +17,13 @@ from unittest.mock import patch
 import torch
 from support import generate, small_config
 
+from pj.case import Group, Sample
 from pj.data.rows import read_cases
-from pj.engines import Job, Sampling, start_engine
+from pj.engines import EngineOptions, Job, Sampling, start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample, pack
+from pj.packing import pack
 from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.runtime.ranks import seed_for
@@ -37,7 +38,7 @@ def scenario(folder, data, lora_rank):
         StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank).subset(PolicyOptions)
     )
     limits = {"max_length": 1024, "max_images": 2, "memory": 0.3}
-    engine = start_engine("vllm", StoredWeights(folder), encoder, **limits, will_sync=bool(lora_rank))
+    engine = start_engine(StoredWeights(folder), encoder, EngineOptions("vllm", **limits, will_sync=bool(lora_rank)))
     llm, results = engine.llm, {}
     settings = llm.llm_engine.vllm_config
     results["loaded"], results["most running"] = (

@@ -66,7 +66,7 @@ def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_pa
 
 
 def uses_flashinfers_sampler():
-    import pj.engines.vllm_engine  # noqa: F401, I001
+    import pj.vllm_engine  # noqa: F401, I001
     from vllm import envs
 
     return envs.VLLM_USE_FLASHINFER_SAMPLER

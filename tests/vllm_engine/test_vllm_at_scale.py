@@ -23,7 +23,8 @@ def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, 
     path.write_text(f"""{path.read_text()}
 import os, signal
 from dataclasses import replace
-from pj.engines import Sampling, vllm_engine
+from pj import vllm_engine
+from pj.engines import Sampling
 
 def _counted(self, jobs, max_in_flight, pausable, run=vllm_engine.VllmEngine._run, calls=[]):
     calls.append(1)

@@ -1,4 +1,4 @@
-"""A step of the 4B recipe on eight H100s, on paper. Only the batches are real: they are dealt by pj.balance."""
+"""A step of the 4B recipe on eight H100s, on paper. Only the batches are real: the trainer's own code deals them."""
 
 import math
 import random
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from pj import balance
 from pj.config import Config
+from pj.training import balance
 
 GPUS, STEPS = 8, 50
 FLOPS_PER_TOKEN = 8.0e9  # one forward pass through Qwen3-VL-4B's layers and head

@@ -5,12 +5,12 @@ from typing import Any
 
 from transformers import AutoModelForImageTextToText
 
+from pj.case import Sample
 from pj.config import Config
-from pj.engines import Job, Sampling
+from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Sample
 from pj.runtime import devices
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload
@@ -19,7 +19,7 @@ from tools.bench.workloads import Workload
 def ours(workload: Workload, folder: Path) -> dict[str, Any]:
     encoder, prompts, counts = PromptEncoder(folder / workload.model, {}), workload.load_prompts(folder), []
     encoder.stop_tokens = set()
-    engine = TorchEngine(StoredWeights(folder / workload.model), encoder, Config.engine_memory)
+    engine = TorchEngine(StoredWeights(folder / workload.model), encoder, EngineOptions())
     sampling = Sampling(workload.response_tokens, Config.temperature, Config.top_p, Config.top_k)
 
     def generate() -> None:

@@ -3,21 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from pj.config import Config
-from pj.engines import Job, Sampling
+from pj.case import Sample
+from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.evals.perception import probes_of
 from pj.models.features import RecentFeatures
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import Sample
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload
 
 
 def shared(workload: Workload, folder: Path, shares_images: bool = True) -> dict[str, Any]:
     encoder = PromptEncoder(folder / workload.model, {})
-    engine = TorchEngine(StoredWeights(folder / workload.model), encoder, Config.engine_memory)
+    engine = TorchEngine(StoredWeights(folder / workload.model), encoder, EngineOptions())
     cases = workload.cases(folder)[: workload.prompts]
     probes = [probe for row, case in enumerate(cases) for probe in probes_of(case, row, "", in_pairs=False)]
     sampling = Sampling(workload.response_tokens)

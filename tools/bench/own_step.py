@@ -1,13 +1,16 @@
 """train.py's own loop, with a stopwatch at the end of each step."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
 import train
+from pj.config import Config
 from pj.runtime import devices
+from pj.training.inputs import Inputs, load_inputs
 from pj.training.run import Run
 from tools.bench.measure import median_gap, now, peak_bytes
 from tools.bench.workloads import Workload
@@ -16,30 +19,39 @@ IN_THE_MODEL = ("vision", "generate", "old", "reference", "update", "sync")
 
 
 def steps(workload: Workload, folder: Path) -> dict[str, Any]:
-    config, load_inputs, end_step = workload.config(folder), Run.load_inputs, Run.end_step
-    stamps, lines, trained = [now()], [], []
+    config = workload.config(folder)
+    record = Run.record
+    stamps = [now()]  # then at the loop's start, and after each step
+    lines = []
+    trained = []
 
-    def inputs_that_never_stop(*arguments: Any) -> Any:
-        encoder, data, start = load_inputs(*arguments)
-        encoder.stop_tokens = set()  # so that both sides generate the same number of tokens
-        return encoder, data, start
+    def inputs_that_never_stop(config: Config) -> Inputs:
+        inputs = load_inputs(config)
+        inputs.encoder.stop_tokens = set()  # so that both sides generate the same number of tokens
+        return inputs
 
-    def close_and_stamp(run: Run, validate: Any) -> None:
+    def stamp_the_start(run: Run) -> nullcontext[None]:
+        devices.start_timing()
+        stamps.append(now())
+        return nullcontext()
+
+    def record_and_stamp(run: Run, *arguments: Any) -> None:
+        record(run, *arguments)
         lines.append(run.unlogged or {})
-        end_step(run, validate)
         stamps.append(now())
         trained.append(sum(weight.numel() for weight in run.policy.parameters() if weight.requires_grad))
 
     with (
         devices.process_group(),
-        patch.object(Run, "load_inputs", inputs_that_never_stop),
+        patch.object(train, "load_inputs", inputs_that_never_stop),
         patch.object(devices, "now", now),
-        patch.multiple(Run, end_step=close_and_stamp, _save=lambda run: None, finish=lambda *_: None),
+        patch.multiple(Run, saving_when_stopped=stamp_the_start, record=record_and_stamp),
+        patch.multiple(Run, _save=lambda run: None, export=lambda *_: None),
     ):
         Path(config.out_dir).mkdir()
         train.train(config)
     shutil.rmtree(config.out_dir)
-    timed = lines[2:]  # after step 0, and step 1, which has no reference pass
+    timed = lines[1:]  # without step 1, which has no reference pass
     phases = {
         name: fmean(line[f"{name}_seconds"] for line in timed)
         for name in devices.SAMPLING_PHASES + devices.UPDATE_PHASES

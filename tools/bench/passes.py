@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from pj import grpo
-from pj.balance import micro_batches
+from pj.case import Group, Sample
 from pj.config import Config
 from pj.fsdp import MAX_GRAD_NORM, load_policy, make_optimizer
 from pj.models.layers import flash_attn
 from pj.models.weights import StoredWeights
-from pj.packing import Group, Sample
 from pj.policy import PolicyOptions
 from pj.runtime import devices
+from pj.training.balance import micro_batches
 from tools.bench import arithmetic
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload

@@ -8,8 +8,8 @@ from datasets import Dataset
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
-from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import load_image
 from pj.fsdp import MAX_GRAD_NORM
 from tools.bench.measure import median_gap, now, peak_bytes

@@ -1,4 +1,4 @@
-"""The 4B recipe's whole run on eight H100s, on paper, validation included. pj.rollout schedules its groups."""
+"""The 4B recipe's whole run on eight H100s, on paper, validation included. The real pool schedules its groups."""
 
 import random
 from collections import defaultdict
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pj import rollout
 from pj.config import Config
+from pj.rollout import RolloutOptions
+from pj.training.pool import fresh_numbers, groups_to_train, passes_between_checks
 from tools.bench import eight_gpus
 from tools.bench.eight_gpus import CACHE_BYTES_PER_TOKEN, GPUS, Assumed
 
@@ -32,7 +33,7 @@ class Flight:
 
 def run(config: Config, assumed: Assumed, seed: int, shares_the_batch: bool = True) -> dict[str, float]:
     """Seconds in all and by part, with the decoding passes, the share of stale tokens and the largest KV cache."""
-    options, size = config.subset(rollout.RolloutOptions), config.prompts_per_step
+    options, size = config.subset(RolloutOptions), config.prompts_per_step
     totals: dict[str, float] = defaultdict(float)
 
     def draw(step: int, samples: int, *key: int | str) -> Flight:
@@ -52,7 +53,7 @@ def run(config: Config, assumed: Assumed, seed: int, shares_the_batch: bool = Tr
     steps = TRAINING_CASES // size
     for step in range(1, steps + 1):
         validating = verdicts(step) if (step - 1) % config.eval_every == 0 else []
-        fresh = rollout.fresh_numbers(step, len(carried), 0, 0, TRAINING_CASES, options)
+        fresh = fresh_numbers(step, len(carried), 0, 0, TRAINING_CASES, options)
         numbers = [*carried, *fresh]
         flights = [carried.get(number) or draw(step, config.group_size, number) for number in numbers]
         for flight in flights:
@@ -92,15 +93,15 @@ def compare(fast: Config, assumed: Assumed) -> dict[str, dict[str, float]]:
     }
 
 
-def _schedule(step: int, flights: list[Flight], options: rollout.RolloutOptions) -> tuple[list[int], list[int]]:
+def _schedule(step: int, flights: list[Flight], options: RolloutOptions) -> tuple[list[int], list[int]]:
     """The groups to train on, and the passes after which the ranks check."""
     needed, first_steps = [int(flight.left.max()) for flight in flights], dict(enumerate(f.first_step for f in flights))
     checks = [0]
     while True:
         complete = {i for i, passes in enumerate(needed) if passes <= checks[-1]}
-        if (chosen := rollout.groups_to_train(step, first_steps, complete, options)) is not None:
+        if (chosen := groups_to_train(step, first_steps, complete, options)) is not None:
             return chosen, checks
-        checks.append(min(max(needed), checks[-1] + rollout.passes_between_checks(checks[-1])))
+        checks.append(min(max(needed), checks[-1] + passes_between_checks(checks[-1])))
 
 
 def _decode(batches: list[list[Flight]], checks: list[int], assumed: Assumed) -> tuple[float, float]:

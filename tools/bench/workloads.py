@@ -24,8 +24,8 @@ from transformers import (
 )
 from transformers.utils.logging import disable_progress_bar
 
+from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
-from pj.data.cases import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import load_image
 from pj.data.rows import read_cases
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer

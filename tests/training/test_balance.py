@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pj import balance
+from pj.case import Group, Sample
 from pj.models.prompt import Prompt
-from pj.packing import Group, Sample
+from pj.training import balance
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

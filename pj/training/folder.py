@@ -1,0 +1,131 @@
+"""A run's out_dir: where everything in it lies, and whether this command may go on from what it holds."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from pj.config import TYPES, Config, with_current_keys
+from pj.models.weights import read_judge_file
+from pj.runtime import ranks
+from pj.runtime.errors import UserError, warn
+from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
+from pj.training.dataset import Dataset, fingerprint, without_guides
+from pj.training.inputs import Inputs
+from pj.training.logs import SKIPPED, Logs
+from pj.training.report import write_report
+from pj.training.sources import Sources
+
+# These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
+MAY_CHANGE_ON_RESUME = {
+    *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
+    *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
+}
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        """Find the checkpoint to resume from, and refuse another run's folder. Nothing changes until `begin`."""
+        self.config = config
+        self.path = Path(config.out_dir).expanduser()
+        self.logs = Logs(self.path)
+        self.sources = Sources(config.files)
+        self.checkpoints = self.path / "checkpoints"
+        self.sft_checkpoints = self.checkpoints / "sft"
+        self.sft_export = self.path / "warmup"
+        self.final_export = self.path / "final"
+        self.best_export = self.path / "best"
+
+        self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
+        self.progress: dict[str, Any] = read_progress(self.latest) if self.latest else {}
+        self.step: int = self.progress.get("step", 0)
+        self.fingerprints: dict[str, Any] = {}  # of the inputs, once the run has begun
+        has_config = (self.path / "config.json").exists()
+        self.stored_config = read_run_config(self.path) if has_config else {}
+        if self._has_work():
+            if not has_config:
+                raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
+            self._refuse_other_settings()
+        if read_judge_file(self.final_export).get("step") and not self.latest:
+            raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
+
+    def begin(self, inputs: Inputs) -> None:
+        """Check that the checkpoint had these inputs. Then store the config, and cut the logs back to that step."""
+        self._keep_original_rows(inputs.data)
+        self.fingerprints = inputs.fingerprints()
+        for name, saved in self.progress.get("inputs", {}).items():
+            if saved != self.fingerprints.get(name, saved):
+                raise UserError(
+                    f"the {name} have changed since {self.path} was saved. Restore them, or choose another out_dir"
+                )
+        steps = inputs.data.steps
+        if self.step > steps:
+            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
+        if self.latest:
+            ranks.print0(f"resuming after step {self.step} of {steps}")
+            self._warn_if_rescheduled(steps)
+            self.sources.warn_of_changes(self.progress.get("sources", {}), self.step)
+        if not ranks.is_main():
+            return
+        run_id = self.stored_config.get("run_id") or uuid.uuid4().hex[:12]
+        stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
+        write_json(self.path / "config.json", stored)
+        self.sources.copy_configs(self.path / "sources")
+        self.logs.truncate(self.progress.get("log_bytes", {}))
+        if not self.latest and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
+            (self.path / SKIPPED).unlink(missing_ok=True)
+        self.logs.add_skipped(inputs.data.skipped)
+        self.write_report(inputs.data)
+        if self.config.wandb_project:
+            self.logs.start_wandb(self.config, run_id)
+
+    def write_report(self, data: Dataset) -> None:
+        if ranks.is_main():
+            write_report(self.path, data.train, self.config, data.steps)
+
+    def _has_work(self) -> bool:
+        has_export = any(folder.exists() for folder in (self.sft_export, self.final_export, self.best_export))
+        has_checkpoint = bool(self.latest or checkpoints_in(self.sft_checkpoints))
+        return has_export or has_checkpoint or any(self.logs.sizes().values())
+
+    def _refuse_other_settings(self) -> None:
+        stored = with_current_keys(self.stored_config, str(self.path / "config.json"))
+        before = Config().to_json() | stored  # a key that didn't exist then had its default
+        changes = [
+            f"{key} was {before[key]!r} and is now {value!r}"
+            for key, value in self.config.to_json().items()
+            if key in TYPES and key not in MAY_CHANGE_ON_RESUME and before[key] != value
+        ]
+        if changes:
+            raise UserError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                "Undo that to resume it, or choose another out_dir"
+            )
+
+    def _keep_original_rows(self, data: Dataset) -> None:
+        """On resume, skip the same rows as before, even if usable now. Adding one would change the whole data order."""
+        saved = self.progress.get("inputs", {}).get("training rows")
+        if saved in (None, fingerprint(data.train)):
+            return
+        bare = [without_guides(case) for case in data.train]
+        if fingerprint(bare) == saved:
+            ranks.print0("the rows' rubric, reference and history stay unshown, as when this run began")
+            data.train = bare
+            return
+        skipped = self.logs.skipped_rows()
+        kept = [case for case in data.train if case.where not in skipped]
+        refused = [row for row in data.skipped if row.where not in skipped]
+        if fingerprint(kept) == saved:
+            ranks.print0(f"{len(data.train) - len(kept)} rows are usable now, but stay skipped as when this run began")
+            data.train = kept
+        elif refused:
+            raise UserError(
+                f"the training rows have changed since {self.path} was saved. Rows that it didn't skip are unusable "
+                f"now ({len(refused)}), such as {refused[0]}. Fix them (docs/training.md), or choose another out_dir"
+            )
+
+    def _warn_if_rescheduled(self, steps: int) -> None:
+        before = self.progress.get("steps", steps)
+        schedule = self.config.lr_schedule
+        if schedule(self.step, before) != schedule(self.step, steps):
+            warn(f"the run had {before} steps and now has {steps}, so its lr_schedule jumps")

@@ -1,0 +1,75 @@
+"""What a run starts from: the prompt encoder, the cases and the weights."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+from pj.config import Config
+from pj.data.images import digest
+from pj.data.prompts import read_system_messages
+from pj.engines import choose_engine
+from pj.models.features import FeatureCache
+from pj.models.layers import empty_model
+from pj.models.prompt import PromptEncoder
+from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, refuse_quantized
+from pj.runtime import devices, ranks
+from pj.runtime.errors import UserError
+from pj.runtime.user_functions import lr_factor
+from pj.training.dataset import Dataset, fingerprint, images_fingerprint, load_dataset
+from pj.training.memory import print_plan
+
+
+@dataclass
+class Inputs:
+    encoder: PromptEncoder
+    data: Dataset
+    weights: StoredWeights
+    feature_cache: FeatureCache = field(default_factory=FeatureCache)  # a frozen tower's, for both SFT and GRPO
+
+    def fingerprints(self) -> dict[str, Any]:
+        """What a checkpoint records of them, by the names that an error message uses. Every rank must call this."""
+        cases = self.data.train
+        fingerprints = {
+            "training rows": fingerprint(cases),
+            "training images": images_fingerprint(cases),
+            "system messages": self.encoder.system_messages,
+            "starting weights": self.weights.fingerprint(),
+        }
+        if any(case.row for case in cases):  # they count only while the reward reads them
+            fingerprints["training rows' own columns"] = digest(ascii([case.row for case in cases]).encode())
+        return fingerprints
+
+
+def load_inputs(config: Config) -> Inputs:
+    """Fetch and check them all. The weights come last, after every check that needs none."""
+    if config.wandb_project and find_spec("wandb") is None:
+        raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
+    if config.prepare:
+        config.prepare(config)
+        ranks.barrier()
+    folder = model_folder(config.model, SMALL_FILES)
+    refuse_quantized(folder)
+    architecture = empty_model(folder)  # which refuses a family that we can't train
+    require_gpu(config, architecture.num_parameters())
+    engine = choose_engine(config.engine)
+    ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
+    print_plan(config, folder, engine)
+
+    encoder = PromptEncoder(folder, read_system_messages(config.prompts), config.max_pixels)
+    data = load_dataset(config, encoder)
+    encoder.adopt_system_messages(data.train)
+    for step in range(1, data.steps + 1):  # so that a mistake in it shows now, and not hours into the run
+        lr_factor(config.lr_schedule, step, data.steps)
+
+    weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
+    weights.require_fit(architecture)
+    return Inputs(encoder, data, weights)
+
+
+def require_gpu(config: Config, parameters: int) -> None:
+    """Refuse to run a large model's recipe, which says engine = "vllm", on a CPU. A small model may run there."""
+    if config.engine == "vllm" and not devices.gpu_count() and parameters >= devices.NEEDS_GPU_PARAMETERS:
+        raise UserError(
+            f"{config.model} needs a GPU, and torch finds none: {devices.why_no_gpu()}. "
+            "Without a GPU, --dry_run plans this run, and the config `tiny` trains a small judge"
+        )
