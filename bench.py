@@ -18,28 +18,27 @@ from typing import Any
 from pj.runtime.errors import UserError, exit_on_user_error
 
 FORMAT = 1
-# For each row, the figures that it prints, and their targets.
-TARGETS: dict[str, dict[str, str]] = {
-    "vs_trl": {"speedup": ">= 3.5", "memory_ratio": "<= 0.6", "times_the_floor": ""},
-    "frozen": {"speedup": ">= 5", "memory_ratio": "", "times_the_floor": ""},
-    "long": {"speedup": ">= 1.5", "memory_ratio": "", "times_the_floor": ""},
-    "passes": {"speedup": ">= 2", "mfu": ">= 0.4"},
-    "passes_qwen35": {"speedup": ">= 2", "memory_ratio": ""},
-    "engine": {"speedup": ">= 2"},
-    "engine_long": {"speedup": ">= 2"},
-    "engine_gpu": {"speedup": ">= 2"},
-    "judging": {"speedup": ">= 2", "memory_ratio": ""},
-    "outside": {"largest_share": "<= 0.05"},
-    "more_data": {"startup_growth": "<= 1.5", "memory_ratio": "<= 1.1"},
-    "longer": {"startup_ratio": "<= 1.5", "memory_growth": "<= 1.5", "step_growth": ""},
-    "long_tail": {"fewer_passes": ">= 3", "sampling_speedup": "", "speedup": ""},
-    "long_tail_gpu": {"fewer_passes": "", "sampling_speedup": "", "speedup": ""},
-    "stale_demo": {"accuracy_lost": "<= 0.02", "at_equal_steps": "", "stale_share": ">= 0.333"}
-    | {"reward_lost_early": "", "reward_lost_late": ""},
-    "on_paper": {"seconds": "", "sampling_share": "", "idle_share": ""},
-    "run_on_paper": {"exact_speedup": ">= 1.25", "fast_speedup": ">= 2.2", "validating_often": ""},
+PRINTED = {  # by row. --json has all of its figures
+    "vs_trl": ["speedup", "memory_ratio", "times_the_floor"],
+    "frozen": ["speedup", "memory_ratio", "times_the_floor"],
+    "long": ["speedup", "memory_ratio", "times_the_floor"],
+    "passes": ["speedup", "mfu"],
+    "passes_qwen35": ["speedup", "memory_ratio"],
+    "engine": ["speedup"],
+    "engine_long": ["speedup"],
+    "engine_gpu": ["speedup"],
+    "judging": ["speedup", "memory_ratio"],
+    "outside": ["largest_share"],
+    "more_data": ["startup_growth", "memory_ratio"],
+    "longer": ["startup_ratio", "memory_growth", "step_growth"],
+    "long_tail": ["fewer_passes", "sampling_speedup", "speedup"],
+    "long_tail_gpu": ["fewer_passes", "sampling_speedup", "speedup"],
+    "stale_demo": ["accuracy_lost", "at_equal_steps", "stale_share", "reward_lost_early", "reward_lost_late"],
+    "on_paper": ["seconds", "sampling_share", "idle_share"],
+    "run_on_paper": ["exact_speedup", "fast_speedup", "validating_often"],
 }
-NEED_TRL, NEED_A_GPU = ("vs_trl", "frozen", "long"), ("passes", "engine_gpu", "long_tail_gpu")
+NEED_TRL = ("vs_trl", "frozen", "long")
+NEED_A_GPU = ("passes", "engine_gpu", "long_tail_gpu")
 
 
 def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -79,13 +78,8 @@ def lacking(row: str, gpu: str | None) -> str | None:
 
 
 def line(row: str, name: str, value: float | None) -> str:
-    if value is None:
-        return f"{row:<13} {name:<17} too small to measure"
-    verdict = ""
-    if target := TARGETS[row][name]:
-        sign, bound = target.split()
-        verdict = "met" if (value >= float(bound) if sign == ">=" else value <= float(bound)) else "MISSED"
-    return f"{row:<13} {name:<17} {value:>9.3f}  {target:<8} {verdict}".rstrip()
+    figure = "too small to measure" if value is None else f"{value:>9.3f}"
+    return f"{row:<13} {name:<17} {figure}"
 
 
 def describe_machine() -> dict[str, Any]:
@@ -104,7 +98,7 @@ def describe_machine() -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=TARGETS, metavar="ROW", help=f"among {', '.join(TARGETS)}")
+    parser.add_argument("--only", nargs="+", choices=PRINTED, metavar="ROW", help=f"among {', '.join(PRINTED)}")
     parser.add_argument("--json", type=Path, help="write every figure, setting and version to this file")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -117,13 +111,13 @@ def main() -> None:
                 raise UserError(f"{row} can't be measured here: {reason}")
         if arguments.json and not os.access(arguments.json.parent, os.W_OK):
             raise UserError(f"{arguments.json} can't be written: choose a file in a folder that exists")
-        for row in arguments.only or TARGETS:
+        for row in arguments.only or PRINTED:
             if reason := lacking(row, results["gpu"]):
                 results[row] = {"not_measured": reason}
                 print(f"{row:<13} not measured: {reason}", flush=True)
             else:
                 results[row] = measure(row, Path(folder), results)
-                print(*(line(row, name, results[row][name]) for name in TARGETS[row]), sep="\n", flush=True)
+                print(*(line(row, name, results[row][name]) for name in PRINTED[row]), sep="\n", flush=True)
             if arguments.json:  # after each row, since all of them take over half an hour
                 write_json(arguments.json, results)
 

@@ -10,16 +10,8 @@ and moves the policy towards those that beat their group. The paper trains for o
 
 Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
-The algorithm is this file and the top of pj/, best read in this order:
-
-    case.py          a case, and the prompt that shows it to the judge
-    rollout.py       cases -> groups of samples -> their rewards and advantages
-    reward.py        a completion -> a number
-    grpo.py          the advantages and the loss
-    packing.py       groups -> one packed row of tokens, and its attention
-    policy.py        a packed row -> log-probs
-    fsdp.py          shard the weights, step the optimizer, gather the weights
-    vllm_engine.py   generate, sleep, sync
+The algorithm is this file and the top of pj/, best read in this order: case.py, rollout.py, reward.py, grpo.py,
+packing.py, policy.py, fsdp.py and vllm_engine.py.
 
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
@@ -44,7 +36,7 @@ from pj.training.balance import micro_batches
 from pj.training.folder import RunFolder
 from pj.training.inputs import load_inputs
 from pj.training.memory import print_dry_run
-from pj.training.metrics import UpdateMetrics
+from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
 from pj.training.pool import generate_from_pool
 from pj.training.run import Run
 from pj.training.sft import sft_stage
@@ -55,7 +47,7 @@ def train(config: Config) -> None:
     folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
     inputs = load_inputs(config)  # the prompt encoder, the cases and the starting weights
     folder.begin(inputs)
-    config = config.with_checks()  # so that a mistake in a config's own function is reported by name
+    config = config.with_checks()  # wraps any functions that the config defines, so that errors name them
 
     # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
     weights = sft_stage(inputs, folder, config) if config.sft_steps else inputs.weights
@@ -73,7 +65,7 @@ def train(config: Config) -> None:
         max_length=config.max_prompt_tokens + config.max_response_tokens,
         max_images=inputs.data.max_images,
         will_sync=True,
-        logprob_temperature=config.temperature if config.importance_cap else 1.0,
+        logprob_temperature=config.temperature if config.importance_cap else 1.0,  # the cap needs them tempered
     )
     engine = start_engine(weights, inputs.encoder, engine_options)
     engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
@@ -83,17 +75,19 @@ def train(config: Config) -> None:
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops)
     sampler = Sampler(engine, policy, inputs.data.train, sampling, config.subset(RolloutOptions))
 
-    with run.saving_when_stopped():  # a signal saves the last whole step
+    # A checkpoint is written every 30 steps, after the last step, and at a new best validation reward. The last two and
+    # the best are kept. A signal lets any updates under way finish, and then saves the last whole step.
+    with run.saving_when_stopped():
         for step in range(run.step + 1, run.steps + 1):
             # Generate: 5 samples for each of the step's 64 cases, of which this rank gets its share.
-            # Validation of step n - 1 runs in the same batch, since it uses the same weights. It is due every 2 steps.
+            # Every 2 steps, the previous step's validation shares this batch, since both use the same weights.
             validation = Validation(sampler, run.cases_to_validate())
             if not config.carry_over and not config.skip_equal_groups:  # neither is in the paper
                 rollout = sampler.generate(step, validation.jobs)
             else:
                 rollout = generate_from_pool(sampler, step, run.pool, validation.jobs)
 
-            # Log step n - 1, if it was waiting for that validation. Write a checkpoint if it is the best so far.
+            # Log the previous step, if it was validated just now. Save it if it is the new best.
             run.log_and_save(validation.finish())
 
             # Reward: do a sample's scores put the responses in their true order?
@@ -108,16 +102,17 @@ def train(config: Config) -> None:
             minibatches: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
             for group in rollout.groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
-            metrics = update_policy(policy, ref_model if step > 1 else None, optimizer, minibatches, config)
+            ref = ref_model if step > 1 else None  # in step 1 the old policy is the reference, which saves a pass
+            metrics = update_policy(policy, ref, optimizer, minibatches, config)
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
 
-            # Log this step, unless it must wait for its validation. Write a checkpoint every 30 steps.
+            # Log this step, unless it must wait for its validation. If it is a 30th or the last, save it either way.
             run.record(step, rollout, metrics)
             run.log_and_save()
 
-        # The last step is validated alone, and always gets a checkpoint.
+        # The last step's validation has no batch to share.
         run.log_and_save(Validation(sampler, run.cases_to_validate()).finish())
     run.export(weights)
 
@@ -129,14 +124,14 @@ def update_policy(
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     objective = config.subset(grpo.Objective)
     metrics = UpdateMetrics(config)
-    sizes = [size_per_rank(groups) for groups in minibatches]
-    minibatches = metrics.skip_groups_without_gradient(policy, minibatches)  # there are none with a KL term
+    sizes = [size_per_rank(groups) for groups in minibatches]  # with any groups that the next line skips
+    minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # a KL term gives every group a gradient
 
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no samples.
     updates = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
 
-    # The old policy is the one that sampled, so its log-probs are taken before any update.
+    # The old policy is the one that sampled, so its log-probs are taken now. The first update needs no such pass.
     with torch.no_grad(), timed("old"):
         for batch in chain(*updates[1:]):
             batch.old = policy(batch)
@@ -150,7 +145,7 @@ def update_policy(
             new = policy(batch)
             if batch.old is None:  # in a step's first update, the policy is still the old one
                 batch.old = new.detach()
-            if batch.ref is None:  # in step 1, the old policy is still the reference. Without a KL term, any will do
+            if batch.ref is None:  # in step 1, or with no KL term
                 batch.ref = batch.old
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
             metrics.add(batch, new, batch.old, loss)

@@ -52,7 +52,7 @@ class Case:
 
     # The paper's algorithm needs none of the rest, except `messages` for its released data.
     answer: str | None = None  # the true answer to the question, which the judge is never shown
-    caption: str | None = None  # what the images show, for the audit
+    caption: str | None = None  # what the images show, for evaluation
     system: str | None = None  # replaces the default system message
     completion: str | None = None  # the SFT target
     messages: tuple[tuple[str, str], ...] = ()  # a finished prompt: (role, text), in place of question and responses
@@ -64,13 +64,13 @@ class Case:
     reference: str | None = None  # a good answer, which the judge is shown
     rating: float | None = None  # a person's score for the only response, on any scale
     places: tuple[int, ...] = ()  # in place of a ranking, if some of three or more responses tie. 0 is best
-    order_is_label: bool = False  # as with `chosen` and `rejected`, so that the judge mustn't see this order
+    order_is_label: bool = False  # the row lists the best first, so it must be shuffled
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's own columns, if they were asked for
-    order: tuple[int, ...] = field(default=(), compare=False)  # once shuffled, responses[i] is the row's order[i]
+    order: tuple[int, ...] = field(default=(), compare=False)  # responses[i] stood at order[i] in the row
 
     @property
     def size(self) -> int:
-        """How many responses there are to score."""
+        """How many responses there are to score. In a finished prompt, count the headings, or else go by the label."""
         if not self.messages:
             return len(self.responses)
         headings = {heading for role, text in self.messages if role == "user" for heading in HEADING.findall(text)}
@@ -113,10 +113,10 @@ class Case:
 
 @dataclass
 class Sample:
-    """One completion: what the judge writes after the prompt. In names such as max_response_tokens, a "response"."""
+    """One completion: what the judge writes after the prompt. max_response_tokens limits its length."""
 
     tokens: list[int]  # with the stop token, if it got that far
-    logprobs: list[float]  # the engine's, before top-k and top-p: for engine_gap, and for importance_cap
+    logprobs: list[float]  # the engine's, before top-k and top-p, to compare with the trainer's
     finished: bool = False
     stale_tokens: int = 0  # with carry_over, how many of the first tokens came from older weights
     text: str = ""
@@ -140,7 +140,7 @@ class Group:
 
 
 def task_of(responses: int) -> str:
-    """Name the system message for so many responses."""
+    """Name the system message for this many responses."""
     return {1: "score", 2: "pair"}.get(responses, "rank")
 
 
@@ -185,7 +185,8 @@ def _finished_prompt(case: Case, system: str | None) -> Messages:
         parts = [_text(first)]
         for text in after_images:
             parts += [{"type": "image"}, _text(text)]
-        messages.append({"role": role, "content": [part for part in parts if part != _text("")] or parts})
+        not_empty = [part for part in parts if part != _text("")]
+        messages.append({"role": role, "content": not_empty or parts})  # a template needs one part at least
     return messages
 
 

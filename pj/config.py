@@ -115,7 +115,8 @@ class Config:
         self.columns = json.loads(json.dumps(self.columns))  # the same, for tuples inside it
         for keys, is_valid, expected in LIMITS:
             for key in keys.split():
-                if (value := getattr(self, key)) is not None and not is_valid(value):
+                value = getattr(self, key)
+                if value is not None and not is_valid(value):
                     raise UserError(f"{key} = {value!r}: expected {expected}")
         if {"case", "tokens"} & set(parameters_of(self.reward)[:2]):
             raise UserError("a reward's first two parameters are the completion and the target: put the others after")
@@ -306,7 +307,8 @@ def _parse(text: Any, kind: Any) -> Any:
 
 
 def _fits(value: Any, kind: Any) -> bool:
-    if len(options := _options(kind)) > 1:
+    options = _options(kind)
+    if len(options) > 1:
         return any(_fits(value, option) for option in options)
     if get_origin(kind) is Literal:
         return value in get_args(kind)
@@ -324,6 +326,7 @@ def _fits(value: Any, kind: Any) -> bool:
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return " or ".join(map(repr, get_args(kind)))
-    if len(options := _options(kind)) > 1:
+    options = _options(kind)
+    if len(options) > 1:
         return " or ".join(map(_describe, options))
     return TYPE_NAMES[get_origin(kind) or kind]

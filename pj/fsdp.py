@@ -28,8 +28,6 @@ RefModel = Callable[[Batch], Logprobs]
 
 MAX_GRAD_NORM = 1.0
 
-# Shard
-
 
 @torch.no_grad()
 def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool = True) -> Policy:
@@ -72,9 +70,6 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-# Step
-
-
 def make_optimizer(policy: nn.Module, lr: float, offload: bool = False) -> AdamW:
     trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
     optimizer_class = OffloadedAdamW if offload else AdamW
@@ -106,9 +101,6 @@ def clip_and_step(optimizer: AdamW) -> float:
         warn(f"the gradient norm is {norm.item()}, so this update is skipped")
     optimizer.zero_grad()
     return norm.item()
-
-
-# Gather
 
 
 def full_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,7 @@
 """The maths of GRPO, as pure functions with the paper's constants.
 
 A config can replace `advantages`, `policy_loss` and `lr_schedule`, or wrap them with other constants: configs/dapo.py.
-G counts the samples of a group, T the tokens of a sample, and N the tokens of all samples in a micro-batch.
+G counts the samples of a group, L the tokens of a sample, and N the tokens of all samples in a micro-batch.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ MAX_KL = 10.0  # per token
 
 
 def advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
-    """[G] rewards -> [G] how much better each sample is than its group: (rewards - mean) / std."""
+    """[G] rewards -> [G] how much better each sample is than its group: (rewards - mean) / std, with G - 1."""
     shifted = rewards - rewards[0]  # makes equal rewards exactly 0, so that no rounding error is scaled up
     return (shifted - shifted.mean()) / (shifted.std() + 1e-6 if divide_by_std else 1)
 
@@ -55,7 +55,7 @@ def loss(
 ) -> Loss:
     """Compute a micro-batch's part of its minibatch's loss, from [N] log-probs under each of three policies.
 
-    L = mean over tokens of [ policy_loss(policy, old policy, advantage) + kl_coef * kl_penalty(policy, reference) ]
+    loss = mean over tokens of [ policy_loss(policy, old, advantage) + kl_coef * kl_penalty(policy, reference) ]
     """
     by_sample = logprobs.split(batch.lengths)
     policy_losses = logprobs.new_zeros(len(logprobs))
@@ -78,7 +78,7 @@ def policy_loss(
     clip_high: float = 0.2,
     dual_clip: float = 3.0,
 ) -> Tensor:
-    """[T] PPO's loss, max(-A * ratio, -A * clip(ratio)), for each token. A clipped token has no gradient."""
+    """[L] PPO's loss for each token: -advantage * ratio, with the ratio clipped. A clipped token has no gradient."""
     ratio = (logprobs - old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     if advantage >= 0:
         return -advantage * ratio.clamp(max=1 + clip_high)
@@ -99,6 +99,7 @@ def mean(losses: Tensor, lengths: list[int], size: Size, objective: Objective) -
         return losses.sum() / (size.samples * objective.max_response_tokens)
     if not lengths:  # a batch with no samples must still go through the backward pass
         return losses.sum()
+    # "samples": every sample counts the same, so a long one's tokens count less.
     return sum(own.mean() for own in losses.split(lengths)) / size.samples  # type: ignore[return-value]
 
 

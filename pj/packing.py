@@ -56,7 +56,7 @@ class Segments:
     def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
         """A recurrent layer (few models have any) keeps a state in place of keys. A sample starts from its prompt's."""
         outputs = []
-        state_after: dict[int, State | None] = {0: None}  # by how many tokens it has seen. Later ones replace earlier
+        state_after: dict[int, State | None] = {0: None}  # by the number of tokens seen. A new prompt overwrites them
         for part, keys in zip(inputs.split(self.query_lengths, dim=1), self.key_lengths, strict=True):  # [1, length, C]
             output, state_after[keys] = scan(part, state_after[keys - part.shape[1]])
             outputs.append(output)
@@ -115,7 +115,8 @@ class Batch:
 
 def by_start(groups: Sequence[Group]) -> list[list[Group]]:
     """Split the groups into runs whose prompts share a start. Without `orders`, each group is alone."""
-    return [list(alike) for _, alike in groupby(groups, lambda group: group.prompt.start or object())]
+    runs = groupby(groups, lambda group: group.prompt.start or object())  # a new object equals nothing
+    return [list(alike) for _, alike in runs]
 
 
 def pack(groups: Sequence[Group]) -> Batch:
@@ -139,11 +140,11 @@ def pack(groups: Sequence[Group]) -> Batch:
     for alike in by_start(groups):
         first = alike[0].prompt
         shared = first.start.length if first.start else len(first.tokens)
-        start = append([], first.tokens[:shared], first.positions[:, :shared])
+        start_slots = append([], first.tokens[:shared], first.positions[:, :shared])
         with_images.append(first)
-        image_slots += [start[slot] for slot in first.image_slots]
+        image_slots += [start_slots[slot] for slot in first.image_slots]
         for group in alike:
-            prompt = append(start, group.prompt.tokens[shared:], group.prompt.positions[:, shared:])
+            prompt = append(start_slots, group.prompt.tokens[shared:], group.prompt.positions[:, shared:])
             prompt_slots.append(prompt)
             for sample in group.samples:
                 inputs = sample.tokens[:-1]  # nothing is predicted from the last token

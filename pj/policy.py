@@ -71,7 +71,7 @@ class Policy(nn.Module):
 
 
 def encode_images(model: PreTrainedModel, pixels: Pixels) -> list[Tensor]:
-    """The vision tower's [image tokens, D] features: the input embeddings, then any for the first layers.
+    """Compute [image tokens, D] features. The first replace the images' embeddings, and any others feed early layers.
 
     Without images it runs on a dummy image, and returns none of its tokens.
     """
@@ -124,6 +124,6 @@ def empty_policy(folder: Path, options: PolicyOptions, trainable: bool = True, i
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
     for parameter in model.parameters():
-        if not parameter.requires_grad:  # on a CPU, FSDP casts it to fp32 a layer at a time
+        if not parameter.requires_grad:  # a frozen weight needs no fp32 copy
             parameter.data = parameter.to(torch.bfloat16 if is_bf16 else devices.compute_dtype())
-    return policy.train(trainable)  # for checkpointing; these models use no dropout
+    return policy.train(trainable)  # activation checkpointing needs train mode; these models use no dropout

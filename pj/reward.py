@@ -95,7 +95,7 @@ REWARDS = {
 
 
 def reward_of(key: str | Callable[..., Any]) -> Reward:
-    """Look up the config's `reward`: a name, or its own function, which gets a finished prompt's label as written."""
+    """Look up the config's `reward`: a name, or a function, whose target is any ground_truth and else the ranking."""
     if isinstance(key, str):
         return REWARDS[key]
     return Reward(key, target=lambda case: (case.ranking or "") if case.ground_truth is None else case.ground_truth)

@@ -31,10 +31,10 @@ class RolloutOptions:
     prompts_per_step: int  # 64
     group_size: int  # 5
     reward: str | Callable[..., Any]  # "ranking"
-    carry_over: int  # 0
+    carry_over: int  # this and the next two are for pj/training/pool.py
     max_staleness: int
-    skip_equal_groups: bool  # False
-    orders: int = 1  # above 1, a case gets so many groups in a row, each with its responses in another order
+    skip_equal_groups: bool
+    orders: int = 1  # above 1, a case gets this many groups in a row, each with its responses in another order
     advantages: Callable[..., torch.Tensor] = grpo.advantages
 
 
@@ -53,14 +53,14 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOpti
     epoch_size = len(cases) - len(cases) % cases_per_step
     epochs = {number // options.orders // epoch_size for number in numbers}
     rows = {epoch: permutation(len(cases), options.seed, "rows", epoch) for epoch in epochs}
-    responses = reward_of(options.reward).responses
+    count = reward_of(options.reward).responses
     shown = []
     for number in numbers:
         epoch, place = divmod(number // options.orders, epoch_size)
         row = rows[epoch][place]
         case = cases[row].shuffled(options.seed, "responses", epoch, row)
-        if responses and not case.messages:  # the pair reward gets two at random
-            case = case.select(range(responses))
+        if count and not case.messages:  # the pair reward gets two at random
+            case = case.select(range(count))
         shown.append(in_orders(case, options.orders)[number % options.orders])
     return shown
 
@@ -121,7 +121,7 @@ class Sampler:
     @interruptible()  # a signal may end the run here, since the work is safe to redo
     @timed("generate")
     def decode(self, jobs: list[Job]) -> int:
-        """Fill in the jobs' samples. Returns how many decoding passes the longest took, greedy ones aside."""
+        """Fill in the jobs' samples. Returns how many decoding passes the longest took, not counting validation."""
         longest = 0
         for passes, finished in enumerate(self.engine.decode(jobs), 1):
             if any(job.sampling.temperature for job in finished):

@@ -37,6 +37,7 @@ class VllmEngine:
         self.request_ids = count()
         self.jobs: dict[str, Job] = {}  # unfinished ones by vLLM's request id, of all calls under way
         self.peers = vllm_support.peer_group(options.tensor_parallel)  # the engine's ranks; None if it has one
+        needs_sync = options.will_sync or bool(weights.adapters)  # then vLLM starts with random weights
         self.llm = vllm_support.start_llm(  # vllm.LLM, with workarounds
             weights.folder,
             dtype=devices.compute_dtype(),
@@ -45,16 +46,14 @@ class VllmEngine:
             tensor_parallel_size=options.tensor_parallel,
             gpu_memory_utilization=options.memory,
             enable_sleep_mode=True,
-            load_format="dummy"
-            if options.will_sync or weights.adapters
-            else "safetensors",  # dummy: random till synced
+            load_format="dummy" if needs_sync else "safetensors",
             max_model_len=min(options.max_length, encoder.context_length),
             max_num_seqs=MAX_RUNNING,
             limit_mm_per_prompt={"image": max(1, options.max_images), "video": 0},
             mm_processor_kwargs=encoder.pixel_limit,
             enable_prefix_caching=True,  # this is what lets a group share its prefill
             generation_config="vllm",  # or the model's own sampling defaults would apply
-            logprobs_mode="raw_logprobs",  # before temperature, top-k and top-p
+            logprobs_mode="raw_logprobs",  # before the sampler's temperature, top-k and top-p
             seed=0,
         )
         vllm_support.divide_logits(self.llm, self.logprob_temperature)  # by 1, unless importance_cap is set
@@ -138,7 +137,7 @@ class VllmEngine:
             top_k=sampling.top_k,
             max_tokens=sampling.max_tokens - written,
             seed=seed_for(job.seed, written) if written else job.seed,  # or it would draw the same numbers again
-            ignore_eos=True,  # for the stop tokens below: those of the tokenizer and the generation config
+            ignore_eos=True,  # stop_token_ids alone decides
             stop_token_ids=sorted(self.encoder.stop_tokens),
             logprobs=0,  # of the sampled token alone
             detokenize=False,

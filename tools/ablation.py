@@ -24,7 +24,8 @@ from pj.runtime.storage import atomic_folder
 from pj.scripts.flags import non_negative_int, positive_int
 
 ROOT = Path(__file__).resolve().parent.parent
-SEEING_STEPS, JUDGING_STEPS = 300, 400
+SEEING_STEPS = 300
+JUDGING_STEPS = 400
 VARIANTS = {
     "perturbed": Variant(hard=True),
     "shortcut": Variant(hard=True, shortcut=True),
@@ -72,7 +73,8 @@ def train(folder: Path, seed: int, arm: str, steps: int) -> None:
 
 def evaluate(folder: Path, test: str) -> dict[str, dict[str, float]]:
     """Each judge's figures, by the name of its arm."""
-    judges, out = [folder / "start", *(folder / "arms" / arm for arm in ARMS)], folder / "results" / test
+    judges = [folder / "start", *(folder / "arms" / arm for arm in ARMS)]
+    out = folder / "results" / test
     flags = ["--bench", "perception", "--data", folder / test / "pairs.jsonl", "--out", out]
     run(folder / f"{test}-test.log", ROOT / "evaluate.py", "--ckpt", *judges, *flags)
     results = json.loads((out / "results.json").read_text())

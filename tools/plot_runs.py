@@ -30,7 +30,8 @@ def main() -> None:
         grid = (figure := Figure(figsize=(9, 4.4), layout="constrained")).subplots(2, len(names), sharey="row")
     for row, (metric, label) in zip(grid, PANELS.items(), strict=True):
         for run in arguments.runs:
-            points, seed = curve(run, metric), json.loads((run / "config.json").read_text())["seed"]
+            points = curve(run, metric)
+            seed = json.loads((run / "config.json").read_text())["seed"]
             axes = row[names.index(run.name)]
             axes.plot(list(points), list(points.values()), linewidth=1.3, label=f"seed {seed}")
             axes.set_title(run.name, fontsize=10)

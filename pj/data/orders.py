@@ -69,5 +69,6 @@ def _renamed_truth(case: Case, order: Sequence[int]) -> str | None:
         return case.ground_truth
     if case.ranking is None:
         raise UnusableRow(f"its ground truth {case.ground_truth!r:.60} is no ranking, so it fits no other order")
-    old, new = "".join(LETTERS[i] for i in order), LETTERS[: len(order)]
+    old = "".join(LETTERS[i] for i in order)
+    new = LETTERS[: len(order)]
     return case.ground_truth.translate(str.maketrans(old + old.lower(), new + new.lower()))

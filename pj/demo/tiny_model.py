@@ -30,7 +30,8 @@ from pj.runtime import ranks
 from pj.runtime.storage import atomic_folder
 from pj.training.sft import run_sft
 
-SEEING_STEPS, JUDGING_STEPS = 120, 280
+SEEING_STEPS = 120
+JUDGING_STEPS = 280
 SYSTEM_MESSAGE = "Score the answers."  # the real ones would be most of every prompt
 CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
@@ -101,7 +102,8 @@ def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
 
 def prepare(config: Config) -> None:
     """Make the shapes and the starting model from the run's seed, if the run names them and they aren't there."""
-    data, model = Path(DATA), Path(MODEL)
+    data = Path(DATA)
+    model = Path(MODEL)
     sources = [Path(name) for name in as_list(config.train_data) + as_list(config.val_data)]
     if config.model != MODEL and not any(source.is_relative_to(data) for source in sources):
         return
@@ -128,7 +130,8 @@ def make_starting_model(data: Path, target: Path, seed: int, seeing_steps: int, 
     settings = Config(seed=seed, sft_lr=1e-3, max_response_tokens=48, activation_checkpointing=False)
     seeing = replace(settings, sft_data=str(data / "seeing.jsonl"), sft_steps=seeing_steps)
     judging = replace(settings, sft_data=str(data / "judging.jsonl"), sft_steps=judging_steps)
-    initial, stage_one = target.with_name(f".{target.name}.untaught"), target.with_name(f".{target.name}.seer")
+    initial = target.with_name(f".{target.name}.untaught")
+    stage_one = target.with_name(f".{target.name}.seer")
     with atomic_folder(initial) as folder:
         if ranks.is_main():
             write_random_model(folder, corpus, seed)

@@ -36,7 +36,8 @@ class Cache:
         layers, heads, head_dim = shape
         self.slot = {layer: i for i, layer in enumerate(layers)}  # only attention layers have keys
         self.states: dict[int, State] = {}  # by recurrent layer
-        device, self.end = devices.device(), max(prompt_lengths)
+        device = devices.device()
+        self.end = max(prompt_lengths)
         columns = self.end + max_new_tokens
         size = (len(layers), 2, len(prompt_lengths), heads, columns, head_dim)
         self.store = torch.empty(size, dtype=devices.compute_dtype(), device=device)
@@ -63,7 +64,8 @@ class Cache:
         """One new token per row, stored in the last column."""
         rows, kv_heads = k.shape[:2]
         keys, values = self.store[self.slot[layer], :, :rows, :, : self.end]
-        keys[:, :, -1:], values[:, :, -1:] = k, v
+        keys[:, :, -1:] = k
+        values[:, :, -1:] = v
         # GQA: the query heads that share a KV head are treated as several queries of that head.
         q = rearrange(q, "rows (kv_heads shared) 1 d -> rows kv_heads shared d", kv_heads=kv_heads)
         output = F.scaled_dot_product_attention(
@@ -104,8 +106,10 @@ class TorchEngine:
         self.model = empty_model(weights.folder).requires_grad_(False).eval()
         self.encoder = encoder
         self.logprob_temperature = options.logprob_temperature
-        attention, itemsize = attention_layers(self.model), devices.compute_dtype().itemsize
-        kv_heads, head_dim = self.model.config.get_text_config().num_key_value_heads, attention[0].head_dim
+        attention = attention_layers(self.model)
+        itemsize = devices.compute_dtype().itemsize
+        kv_heads = self.model.config.get_text_config().num_key_value_heads
+        head_dim = attention[0].head_dim
         self.cache_shape = ([layer.layer_idx for layer in attention], kv_heads, head_dim)
         cache_bytes = CPU_CACHE_BYTES
         if torch.cuda.is_available():
@@ -163,13 +167,15 @@ class TorchEngine:
         return list(chain(*alike.values()))
 
     def _decode_chunk(self, job_groups: list[list[Job]], steps: int) -> Iterator[list[Job]]:
-        device, jobs = devices.device(), list(chain(*job_groups))
+        device = devices.device()
+        jobs = list(chain(*job_groups))
         groups = [Group(g[0].prompt.followed_by(g[0].sample.tokens), [job.sample for job in g]) for g in job_groups]
         prompts = [group.prompt for group in groups for _ in group.samples]
         cache = Cache(self.cache_shape, [len(prompt.tokens) for prompt in prompts], steps)
         hidden = self._prefill(groups, cache)  # [rows, D]
         positions = torch.tensor([prompt.next_position for prompt in prompts], device=device)
-        axes, text_model = len(prompts[0].positions), self.model.get_decoder()
+        axes = len(prompts[0].positions)
+        text_model = self.model.get_decoder()
         draws = torch.stack([_draws(job, steps) for job in jobs]).to(device)  # [rows, steps]
         rules = [replace(job.sampling, max_tokens=0) for job in jobs]  # as validation's are greedy, they may differ
         distinct = list(dict.fromkeys(rules))
@@ -192,7 +198,8 @@ class TorchEngine:
                 break
             if any(finished):
                 kept = cache.drop(finished)
-                active, tokens = active[kept], tokens[kept]
+                active = active[kept]
+                tokens = tokens[kept]
             cache.end += 1
             position_ids = self.encoder.family.position_ids((positions[active] + step).expand(axes, -1)[..., None])
             output = text_model(
@@ -261,7 +268,8 @@ def _batches(sizes: list[int], limit: int) -> Iterator[slice]:
     for i, size in enumerate(sizes):
         if i > start and total + size > limit:
             yield slice(start, i)
-            start, total = i, 0
+            start = i
+            total = 0
         total += size
     if sizes:
         yield slice(start, len(sizes))

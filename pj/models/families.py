@@ -42,7 +42,7 @@ class Family:
         return {}
 
     def pixels(self, processed: dict[str, Tensor]) -> Pixels:
-        """From what the processor gives for one image."""
+        """Pick the tower's inputs from what the processor gives for one image."""
         return {"pixel_values": processed["pixel_values"].flatten(end_dim=-4)}  # [tiles, 3, side, side]
 
     def dummy_image(self) -> Pixels:
@@ -109,7 +109,8 @@ class LlavaOneVision(Family):
         return super().pixels(processed) | {"image_sizes": processed["image_sizes"]}
 
     def dummy_image(self) -> Pixels:
-        side, size = self.vision.image_size, min(self.config.image_grid_pinpoints, key=math.prod)
+        side = self.vision.image_size
+        size = min(self.config.image_grid_pinpoints, key=math.prod)
         tiles = torch.ones(1 + math.prod(size) // side**2, 3, side, side)
         return {"pixel_values": tiles, "image_sizes": torch.tensor([size])}
 
@@ -164,13 +165,15 @@ class Qwen(Family):
         return {key: processed[key] for key in ("pixel_values", "image_grid_thw")}
 
     def dummy_image(self) -> Pixels:
-        side, patch = self.vision.spatial_merge_size, 3 * self.vision.temporal_patch_size * self.vision.patch_size**2
+        side = self.vision.spatial_merge_size
+        patch = 3 * self.vision.temporal_patch_size * self.vision.patch_size**2
         return {"pixel_values": torch.ones(side * side, patch), "image_grid_thw": torch.tensor([[1, side, side]])}
 
     def positions(self, length: int, start: int, image: Pixels | None) -> Tensor:
         if image is None:
             return torch.arange(start, start + length).expand(3, -1)
-        index, columns = torch.arange(length), int(image["image_grid_thw"][0, 2]) // self.vision.spatial_merge_size
+        index = torch.arange(length)
+        columns = int(image["image_grid_thw"][0, 2]) // self.vision.spatial_merge_size
         return start + torch.stack([torch.zeros_like(index), index // columns, index % columns])
 
     def position_ids(self, positions: Tensor) -> Tensor:
@@ -203,15 +206,14 @@ def family_of(config: PretrainedConfig) -> Family:
 
 
 def why_unsupported(config: PretrainedConfig) -> str | None:
-    """None if we can run the model ourselves, for training or in the torch engine."""
+    """Why we can't run the model ourselves, for training or in the torch engine. None if we can."""
     text = config.get_text_config()
     if config.model_type not in FAMILIES:
         return f"its model_type is {config.model_type!r}"
     if FAMILIES[config.model_type] is not Qwen and text.model_type not in TEXT_MODELS:
         return f"its language model is {text.model_type!r}"
-    if getattr(text, "sliding_window", None) and "sliding_attention" in getattr(
-        text, "layer_types", ["sliding_attention"]
-    ):
+    layer_types = getattr(text, "layer_types", ["sliding_attention"])
+    if getattr(text, "sliding_window", None) and "sliding_attention" in layer_types:
         return "it attends within a sliding window"
     return None
 
@@ -226,6 +228,7 @@ OLDER_NAMES = {  # transformers has moved these modules, but files and adapters 
 
 def name_in_memory(key: str, has_tower: bool = True) -> str:
     """A safetensors key -> the parameter's name."""
-    for older, name in OLDER_NAMES.items() if has_tower else [(r"^model\.language_model\.", "model.")]:
+    renamings = OLDER_NAMES if has_tower else {r"^model\.language_model\.": "model."}
+    for older, name in renamings.items():
         key = re.sub(older, name, key)
     return key

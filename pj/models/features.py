@@ -48,8 +48,10 @@ class FeatureCache:
 
     def _store(self, key: str, features: Features) -> Features:
         features = [level.cpu() for level in features]
-        if (size := _size(features)) <= self.free_bytes:
-            self.cached[key], self.free_bytes = features, self.free_bytes - size
+        size = _size(features)
+        if size <= self.free_bytes:
+            self.cached[key] = features
+            self.free_bytes -= size
         return features
 
 

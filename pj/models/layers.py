@@ -33,7 +33,8 @@ def empty_model(folder: Path) -> PreTrainedModel:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-    if reason := why_unsupported(config := read_model_config(folder)):
+    config = read_model_config(folder)
+    if reason := why_unsupported(config):
         raise UserError(
             f"{folder} can't be trained, merged with an adapter or run by the torch engine, as {reason}. "
             "It can judge through vLLM. docs/models.md lists the families, and shows how to add one"
@@ -52,13 +53,13 @@ def empty_model(folder: Path) -> PreTrainedModel:
 
 
 def engine_weights(weights: StoredWeights) -> Iterator[tuple[str, Tensor]]:
-    """Iterates over the model's parameters, not the files, so a missing weight raises. vLLM would leave it random."""
+    """Yield each weight that the model needs. One that the files lack is an error, as vLLM would leave it random."""
     expected = empty_model(weights.folder).named_parameters()
     return ((name, weights.for_engine(name, empty.shape)) for name, empty in expected)
 
 
 def attention_layers(model: PreTrainedModel) -> list[Any]:
-    """The language model's. Its other layers, if any, are `recurrent_layers`."""
+    """The language model's attention layers. Its other layers, if any, are `recurrent_layers`."""
     return [layer.self_attn for layer in model.get_decoder().layers if hasattr(layer, "self_attn")]
 
 

@@ -22,7 +22,9 @@ from pj.runtime import devices
 from pj.runtime.errors import UserError, first_line
 from pj.runtime.ranks import seed_for
 
-CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 ADAPTER = "default"
 # With any of these, the adapted weight is not simply W + scale * B @ A.
 VARIANTS = (
@@ -39,7 +41,7 @@ class LowRank(NamedTuple):
     scale: float
 
     def added_to(self, weight: Tensor, rows: slice = slice(None)) -> Tensor:
-        """A new fp32 tensor. Merging in place and undoing it later would accumulate bf16 rounding error."""
+        """Merge into a new fp32 tensor. Merging in place and undoing it later would accumulate bf16 rounding error."""
         b, a = (factor.flatten(1).to(weight.device, torch.float32) for factor in (self.b[rows], self.a))
         return torch.addmm(weight.flatten(1).float(), b, a, alpha=self.scale).view(weight.shape)
 
@@ -51,7 +53,9 @@ def is_adapter(folder: Path) -> bool:
 class Adapter:
     def __init__(self, folder: Path, name: str, name_of: Callable[[str], str] = str) -> None:
         """`name_of` gives the parameter that a stored key stands for."""
-        self.folder, self.name, self._name_of = folder, name, name_of
+        self.folder = folder
+        self.name = name
+        self._name_of = name_of
         self.updates: dict[str, LowRank] = {}  # by the name of the weight that each adapts
         self.replaced: dict[str, Tensor] = {}  # full replacement weights, as with peft's modules_to_save
         try:
@@ -66,7 +70,7 @@ class Adapter:
             ) from None
 
     def applied_to(self, weight: Tensor, name: str, rows: slice) -> Tensor:
-        """`weight` is the slice `rows` of the base weight `name`."""
+        """Apply the adapter to `weight`, which is the slice `rows` of the base weight `name`."""
         if name in self.replaced:
             weight = self.replaced[name][rows].to(weight.device)
         return self.updates[name].added_to(weight, rows) if name in self.updates else weight
@@ -95,7 +99,9 @@ class Adapter:
                 self.replaced[self._name_of(key.removeprefix(PREFIX).replace(".base_layer.", "."))] = tensor
                 continue
             stem = key.rpartition(".lora_")[0]
-            module, a, b = stem.removeprefix(PREFIX), tensors[f"{stem}.lora_A.weight"], tensors[f"{stem}.lora_B.weight"]
+            module = stem.removeprefix(PREFIX)
+            a = tensors[f"{stem}.lora_A.weight"]
+            b = tensors[f"{stem}.lora_B.weight"]
             alphas = (settings.get("alpha_pattern") or {}).items()
             alpha = next((n for p, n in alphas if re.fullmatch(rf"(.*\.)?({p})", module)), settings["lora_alpha"])
             if not alpha:
@@ -123,11 +129,13 @@ def write_adapter(folder: Path, base: str, earlier: Sequence[Adapter], trained: 
         stacks.setdefault(name, []).append(update)
 
     rank = max(sum(len(update.a) for update in stack) for stack in stacks.values())
-    scale, tensors = next(iter(trained.values())).scale, {}
+    scale = next(iter(trained.values())).scale
+    tensors = {}
     for name, stack in stacks.items():
         a = torch.cat([update.a.float().cpu() for update in stack])
         b = torch.cat([update.b.float().cpu() * (update.scale / scale) for update in stack], dim=1)
-        stem, padding = PREFIX + name.removesuffix(".weight"), rank - len(a)  # zeros give all layers the same rank
+        stem = PREFIX + name.removesuffix(".weight")
+        padding = rank - len(a)  # zeros give all layers the same rank
         tensors[f"{stem}.lora_A.weight"] = torch.cat([a, a.new_zeros(padding, *a.shape[1:])])
         tensors[f"{stem}.lora_B.weight"] = torch.cat([b, b.new_zeros(len(b), padding, *b.shape[2:])], dim=1)
     for name, weight in replaced.items():
@@ -141,7 +149,7 @@ def write_adapter(folder: Path, base: str, earlier: Sequence[Adapter], trained: 
 
 
 def add_adapter(model: PreTrainedModel, rank: int, alpha: float) -> None:
-    """Everything but the adapter is frozen."""
+    """Add an adapter to each linear layer of the language model, and freeze everything else."""
     language_model = set(model.get_decoder().modules())
     targets = [name for name, m in model.named_modules() if m in language_model and isinstance(m, nn.Linear)]
     settings = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
@@ -166,7 +174,7 @@ def layers(model: nn.Module) -> dict[str, LoraLayer]:
 
 
 def full_update(layer: LoraLayer) -> LowRank:
-    """Gathered from all ranks, in fp32."""
+    """Gather a layer's two factors from all ranks, in fp32."""
     a, b = (factor[ADAPTER].weight.detach().full_tensor() for factor in (layer.lora_A, layer.lora_B))
     return LowRank(a, b, layer.scaling[ADAPTER])
 

@@ -78,7 +78,8 @@ class PromptEncoder:
     """A model's tokenizer, chat template and image processor."""
 
     def __init__(self, folder: Path, system_messages: dict[str, str], max_pixels: int | None = None) -> None:
-        judge_config, config = read_judge_file(folder), read_model_config(folder)
+        judge_config = read_judge_file(folder)
+        config = read_model_config(folder)
         try:
             ours = {"mistral_format": False} if (folder / "tekken.json").exists() else {}  # that has no chat template
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False, **ours)
@@ -90,8 +91,10 @@ class PromptEncoder:
             raise UserError(
                 f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
             )
-        self.folder, self.family = folder, family_of(config)
-        self.sees, self.is_supported = has_tower(config), why_unsupported(config) is None
+        self.folder = folder
+        self.family = family_of(config)
+        self.sees = has_tower(config)
+        self.is_supported = why_unsupported(config) is None
         self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", USUAL_CONTEXT)
         self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
         self._overrides = system_messages  # from the user; these replace even a finished prompt's
@@ -170,7 +173,8 @@ class PromptEncoder:
             run = list(group)
             pieces += [next(remaining) for _ in run] if is_image else [(run, None)]
         tokens = [token for piece, _ in pieces for token in piece]
-        positions, start = [], 0
+        positions = []
+        start = 0
         for piece, pixels in pieces:
             positions.append(self.family.positions(len(piece), start, pixels))
             start = int(positions[-1].max()) + 1

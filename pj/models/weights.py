@@ -23,7 +23,8 @@ from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line, warn
 from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, read_run_config, read_stored
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 JUDGE_FILE = "judge.json"  # a trained judge's system messages and limits
 JUDGE_FORMAT = 1
 COMPUTED = r"\.(inv_freq|position_ids)$"  # buffers that older versions of transformers saved
@@ -62,7 +63,8 @@ def has_tower(config: PretrainedConfig) -> bool:
 def tensor_parallel_sizes(folder: Path, local_ranks: int) -> list[int]:
     """The values of tensor_parallel that vLLM can split this model by. An engine never spans nodes."""
     config = read_model_config(folder)
-    text, family = config.get_text_config(), family_of(config)
+    text = config.get_text_config()
+    family = family_of(config)
     vision = family.vision if family.vllm_splits_tower else None
     names = ("num_attention_heads", "num_heads", "intermediate_size", "linear_num_key_heads", "linear_num_value_heads")
     dims = [dim for part in (text, vision) for name in names if isinstance(dim := getattr(part, name, None), int)]
@@ -122,7 +124,8 @@ class StoredWeights:
     def require_fit(self, model: PreTrainedModel) -> None:
         """Every tensor in the files must be one that the model uses, or one that transformers ignores too."""
         refuse_quantized(self.folder)
-        used, ignored = model.state_dict(), "|".join([COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())])
+        used = model.state_dict()
+        ignored = "|".join([COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())])
         for name, tensor in self._by_name.items():
             if name not in used and not re.search(ignored, name):
                 raise UserError(
@@ -141,7 +144,8 @@ class StoredWeights:
 
     def for_engine(self, name: str, shape: torch.Size) -> Tensor:
         """The full weight, in the compute dtype."""
-        weight, is_adapted = self.read(name, shape), any(name in adapter.updates for adapter in self.adapters)
+        weight = self.read(name, shape)
+        is_adapted = any(name in adapter.updates for adapter in self.adapters)
         return stochastic_round(weight, name) if is_adapted else weight.to(devices.compute_dtype())
 
     def judge_config(self) -> dict[str, Any]:
@@ -152,7 +156,8 @@ class StoredWeights:
     def fingerprint(self, merged: bool = True) -> str:
         """A hash of the first values of each weight, independent of the model's path, file layout and dtype."""
         tensors = [tensor for name, tensor in sorted(self._by_name.items()) if name != "lm_head.weight"]  # may be tied
-        for adapter in self.adapters if merged else ():
+        adapters = self.adapters if merged else []
+        for adapter in adapters:
             tensors += [torch.tensor(update.scale) * update.b[:64] for _, update in sorted(adapter.updates.items())]
             tensors += [tensor for _, tensor in sorted(adapter.replaced.items())]
         return hashlib.sha256(repr([t.flatten()[:64].bfloat16().tolist() for t in tensors]).encode()).hexdigest()
@@ -190,7 +195,7 @@ def refuse_quantized(folder: Path) -> None:
 
 
 def _refuse_adapter_inside(folder: Path) -> None:
-    """Only our own exports are known to have theirs merged in. A trainer's checkpoints are earlier states."""
+    """Refuse an adapter that may or may not be merged in. Our exports' are, and a trainer's checkpoints don't count."""
     for inside in filter(is_adapter, [folder, *sorted(folder.iterdir())]):
         if not (inside / JUDGE_FILE).exists() and (inside == folder or not inside.name.startswith("checkpoint")):
             raise UserError(
@@ -241,7 +246,7 @@ def describe_served(folder: str) -> tuple[dict[str, Any], dict[str, Any], str]:
 
 
 def content_digest(folders: Sequence[Path]) -> str:
-    """Hashes every byte, since small updates may leave any sampled weights unchanged. The ranks share the work."""
+    """Hash every byte of the files, since a small update may change only a few. The ranks share the work."""
     files = [path for folder in folders for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
 
     def numbered_digest(index: int) -> tuple[int, str]:

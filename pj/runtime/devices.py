@@ -28,7 +28,8 @@ TIMEOUT = timedelta(hours=24)
 NEEDS_GPU_PARAMETERS = 3e9  # a model this large needs a GPU
 MIN_DRIVER = {12: 525, 13: 580}  # by CUDA major version
 PLENTIFUL_BELOW = 0.25  # the process's peak, over its share of the host's memory
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+M_TRIM_THRESHOLD = -1  # this and the next are from malloc.h
+M_MMAP_MAX = -4
 SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
@@ -51,13 +52,15 @@ def compute_dtype() -> torch.dtype:
 
 
 def gpu_count() -> int:
-    """Usable GPUs only: torch's count includes those whose driver is too old."""
+    """Count the usable GPUs. torch's own count includes those whose driver is too old."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def why_no_gpu() -> str:
-    """Every likely cause with its remedy, since there may be several to fix."""
-    causes, driver, visible = [], _cuda_of_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    """Describe each likely cause with its remedy, since there may be several to fix."""
+    causes = []
+    driver = _cuda_of_driver()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     needed = int((torch.version.cuda or "0").partition(".")[0])
     if not needed:
         causes.append(f"torch {torch.__version__} is a CPU build: pip install --force-reinstall -r requirements.txt")
@@ -81,8 +84,9 @@ def slow_cpu_warning(model: str) -> str:
 
 def _cuda_of_driver() -> tuple[int, int] | None:
     """The newest CUDA version that the driver can run."""
+    version = ctypes.c_int()
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError:
         return None
     return (version.value // 1000, version.value % 1000 // 10) if version.value else None
@@ -131,7 +135,8 @@ def manage_heap() -> None:
 def process_group() -> Iterator[None]:
     backend = "gloo"
     if torch.cuda.is_available():
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (gpus := torch.cuda.device_count()):
+        gpus = torch.cuda.device_count()
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
             raise UserError(f"there are more ranks than GPUs on this node: give {gpus} as --nproc_per_node or --ranks")
         torch.cuda.set_device(device())
         backend = "nccl"
@@ -157,7 +162,8 @@ def all_to_all(outgoing: list[T]) -> list[T]:
     sizes = ranks.all_gather([list(map(len, pickled))])  # by sender, then by receiver
     incoming = [row[ranks.rank()] for row in sizes]
     sent = torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8).to(device())
-    dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, sizes[ranks.rank()])
+    received = sent.new_empty(sum(incoming))
+    dist.all_to_all_single(received, sent, incoming, sizes[ranks.rank()])
     return [pickle.loads(part.numpy().data) for part in received.cpu().split(incoming)]
 
 

@@ -80,7 +80,8 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 def lock_folder(out_dir: str) -> Iterator[None]:
     """Lock out_dir against other runs, and check that all ranks see the same folder."""
     folder = Path(out_dir).expanduser()
-    lock_file, token = folder / ".lock", ranks.all_gather([uuid.uuid4().hex.encode()])[0]
+    lock_file = folder / ".lock"
+    token = ranks.all_gather([uuid.uuid4().hex.encode()])[0]
     with ExitStack() as stack:
         if ranks.is_main():
             try:
@@ -115,12 +116,12 @@ def disk_error(target: Path, error: BaseException) -> UserError:
 
 
 def free_bytes(folder: Path) -> int:
-    """The folder need not exist yet."""
+    """The free space on the disk of a folder, which need not exist yet."""
     return shutil.disk_usage(_nearest_existing(folder)).free
 
 
 def require_writable(folder: Path) -> None:
-    """Fail early, not after hours of work."""
+    """Refuse a folder that can't be written now, and not after hours of work."""
     nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"{folder} can't be written, as {nearest} is not a writable folder. Choose another")
@@ -149,7 +150,7 @@ def read_run_config(folder: Path) -> dict[str, Any]:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List a folder's checkpoints, oldest first."""
     return sorted(folder.glob("step-" + "[0-9]" * 8))
 
 
@@ -162,7 +163,7 @@ def _nearest_existing(folder: Path) -> Path:
 
 
 def _fsync(path: Path) -> None:
-    """Otherwise a power cut could lose the new folder after the old one is deleted."""
+    """Flush to the disk. Otherwise a power cut could lose the new folder after the old one is deleted."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -29,7 +29,7 @@ def takes(function: object, parameter: str) -> bool:
 def call_reward(
     reward: Callable[..., Any], completion: str, target: str, case: Any, tokens: list[int]
 ) -> tuple[float, dict[str, float]]:
-    """The total, and its named parts if it has any."""
+    """Call a reward function, and return its total and any named parts."""
     extras = {name: value for name, value in {"case": case, "tokens": [*tokens]}.items() if takes(reward, name)}
     remedy = (
         "It must return a finite number, or a dict of them, for any text. "
@@ -45,17 +45,19 @@ def call_reward(
 
 def lr_factor(lr_schedule: Callable[[int, int], float], step: int, steps: int) -> float:
     with _blaming("lr_schedule", lr_schedule, f"for step {step} of {steps}", "It must return a number, 0 or more"):
-        if (factor := _finite(lr_schedule(step, steps))) < 0:
+        factor = _finite(lr_schedule(step, steps))
+        if factor < 0:
             raise ValueError(f"it returned {factor}")
         return factor
 
 
 def checked(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """For `advantages` and `policy_loss`, which return a tensor of their first argument's shape."""
+    """Wrap `advantages` or `policy_loss`, which must return a finite tensor of their first argument's shape."""
     from torch import Tensor, autograd
 
     def require_finite(values: Tensor, what: str) -> None:
-        if len(others := values[~values.isfinite()]):
+        others = values[~values.isfinite()]
+        if len(others):
             raise ValueError(f"{what} {others[0].item()}")
 
     @wraps(function)  # which keeps the names of its parameters

@@ -50,7 +50,7 @@ def stop_requested() -> bool:
 
 @contextmanager
 def deferred_signals() -> Iterator[None]:
-    """Inside, a signal takes effect only in an `interruptible` block. Outside, it ends the run at once."""
+    """Hold a signal back until an `interruptible` block. Without this, a signal ends the run at once."""
     _state.deferred = True
     yield
     _state.deferred = False
@@ -60,7 +60,8 @@ def deferred_signals() -> Iterator[None]:
 def interruptible() -> Iterator[None]:
     """Marks work that is safe to redo. If any rank has received a signal, the block raises Stopped on all ranks.
 
-    A FunctionError is raised on all ranks too, so that the run can be saved. No collective may follow its source.
+    A FunctionError on one rank is raised on all of them too, so that the run can be saved. That rank skips the rest of
+    the block, so the block must not make a collective call after it calls a config's function.
     """
     failure = None
     try:
@@ -133,25 +134,29 @@ def _read_signals(pipe: int) -> None:
 
 
 class _Watchdog:
-    """Uses no collective once it has started: vLLM destroys the process group when its engine is dropped."""
+    """The polling thread. It uses no collective, since vLLM destroys the process group when its engine is dropped."""
 
     def __init__(self) -> None:
         assert dist.group.WORLD is not None
-        self.rank, self.size, self.node = ranks.rank(), ranks.world_size(), ranks.node()
+        self.rank = ranks.rank()
+        self.size = ranks.world_size()
+        self.node = ranks.node()
         # A separate connection, since NCCL's can be busy for long; a unique prefix, since torchrun may restart us.
         self.store = dist.PrefixStore(
             ranks.all_gather([uuid.uuid4().hex])[0], dist.group.WORLD.get_group_store().clone()
         )
         self.store.set_timeout(timedelta(seconds=MAX_SILENT_SECONDS))
         self.signals = _catch_signals()
-        self.closed, self.ending = threading.Event(), threading.Lock()
+        self.closed = threading.Event()
+        self.ending = threading.Lock()
         self.thread = threading.Thread(target=self._poll, daemon=True)
         self.thread.start()
 
     def barrier(self, key: str, seconds: float = math.inf) -> None:
         """Wait for all ranks through the store, for at most `seconds`."""
         with suppress(dist.DistError):
-            deadline, arrived = time.monotonic() + seconds, self.store.add(key, 1)
+            deadline = time.monotonic() + seconds
+            arrived = self.store.add(key, 1)
             while arrived < self.size and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 4)
                 arrived = self.store.add(key, 0)
@@ -178,8 +183,11 @@ class _Watchdog:
         os._exit(status)  # an ordinary exit would wait for the collectives under way
 
     def _poll(self) -> None:
-        store, neighbour = self.store, (self.rank + 1) % self.size
-        heartbeats, silent_polls, announced = 0, 0, False
+        store = self.store
+        neighbour = (self.rank + 1) % self.size
+        heartbeats = 0
+        silent_polls = 0
+        announced = False
         try:
             while not self.closed.wait(POLL_SECONDS):
                 _read_signals(self.signals)
@@ -197,7 +205,8 @@ class _Watchdog:
 
                 # A killed rank reports nothing, and NCCL on another node could wait for it until the time-out.
                 store.add(f"beats/{self.rank}", 1)
-                earlier, heartbeats = heartbeats, store.add(f"beats/{neighbour}", 0)
+                earlier = heartbeats
+                heartbeats = store.add(f"beats/{neighbour}", 0)
                 silent_polls = silent_polls + 1 if heartbeats == earlier else 0
                 if silent_polls * POLL_SECONDS > MAX_SILENT_SECONDS:
                     self.exit_all(1, f"rank {neighbour} has been silent for {MAX_SILENT_SECONDS} seconds")

@@ -85,7 +85,7 @@ def read_pool(checkpoint: Path) -> Pool:
 
 
 def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """Unlike torch's default reader and planner, this never runs code from the checkpoint."""
+    """Load in place. Unlike torch's default reader and planner, this never runs code from the checkpoint."""
     try:
         dcp.load(_state(policy, optimizer), storage_reader=_Reader(checkpoint), planner=_TensorsOnly())
     except dcp.CheckpointException as error:
@@ -194,10 +194,11 @@ def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
 
 
 def _write_processor(encoder: PromptEncoder, folder: Path) -> None:
-    """A server sees only the chat template, so add an `open_thinking` switch that opens <think> as in training."""
+    """Save the processor. A server sees only its chat template, so that gets a switch to open <think> as we do."""
     encoder.processor.save_pretrained(folder)
     if not encoder.template_opens_thinking() and "open_thinking" not in encoder.processor.chat_template:
-        text = (template := folder / "chat_template.jinja").read_text("utf-8").removesuffix("\n")
+        template = folder / "chat_template.jinja"
+        text = template.read_text("utf-8").removesuffix("\n")
         has_own_switch = encoder.template_opens_thinking(if_asked=True)
         template.write_text(ENABLE_THINKING + text if has_own_switch else text + THINK_SWITCH, "utf-8")
 

@@ -99,7 +99,8 @@ def usable_cases(
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
     cases, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
     cases = [untied(case) for case in cases]
-    source, failures = ", ".join(as_list(sources)), []
+    source = ", ".join(as_list(sources))
+    failures = []
     for row in ranks.shard(range(len(cases))):
         try:
             check(cases[row])

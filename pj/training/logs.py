@@ -18,8 +18,11 @@ from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, first_line, warn
 from pj.runtime.storage import catch_disk_errors
 
-METRICS, ROLLOUTS, SKIPPED = "metrics.jsonl", "rollouts.jsonl", "skipped.jsonl"
-VERDICTS, SFT_METRICS = "val_verdicts.jsonl", "sft_metrics.jsonl"
+METRICS = "metrics.jsonl"
+ROLLOUTS = "rollouts.jsonl"
+SKIPPED = "skipped.jsonl"
+VERDICTS = "val_verdicts.jsonl"
+SFT_METRICS = "sft_metrics.jsonl"
 GRPO_LOGS = (METRICS, ROLLOUTS, VERDICTS)
 MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 

@@ -96,8 +96,11 @@ def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architec
         return Count(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
     model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank).subset(PolicyOptions)).model
-    whole, layers = count(model), [count(layer) for layer in layers_of(model)]
-    text, attention, family = model.config.get_text_config(), attention_layers(model), family_of(model.config)
+    whole = count(model)
+    layers = [count(layer) for layer in layers_of(model)]
+    text = model.config.get_text_config()
+    attention = attention_layers(model)
+    family = family_of(model.config)
     head_dim = attention[0].head_dim
     return Architecture(
         model=whole,
@@ -126,7 +129,9 @@ def resident(arch: Architecture, config: Config, machine: Machine) -> float:
 
 def update_tensors(arch: Architecture, config: Config, machine: Machine, tokens: int) -> float:
     """Peak memory of a backward pass over `tokens`, of which up to one prompt's length are image tokens."""
-    size, text, vision = machine.itemsize, arch.text, arch.vision
+    size = machine.itemsize
+    text = arch.text
+    vision = arch.vision
     gradients = 4 * arch.model.trained / machine.ranks
     # Unsharded at once: the root, the current layer and the next, and the gradients not yet reduce-scattered.
     gathered = size * (arch.root.total + 3 * arch.layer.total + arch.root.trained) + (size + 8) * arch.layer.trained
@@ -140,10 +145,13 @@ def update_tensors(arch: Architecture, config: Config, machine: Machine, tokens:
     tower_layer = size * (16 * tower_width + 4 * (vision.intermediate_size if vision else 0))
     patches = min(tokens, config.max_prompt_tokens) * arch.patches_per_token
     if config.activation_checkpointing:  # only each layer's input is saved, and one layer at a time is recomputed
-        saved, tower_saved = size * text.hidden_size, size * tower_width
+        saved = size * text.hidden_size
+        tower_saved = size * tower_width
         transient = max(tokens * (layer + 2 * size * text.intermediate_size), patches * tower_layer)
     else:
-        saved, tower_saved, transient = layer, tower_layer, 2 * size * tokens * text.intermediate_size
+        saved = layer
+        tower_saved = tower_layer
+        transient = 2 * size * tokens * text.intermediate_size
     activations = tokens * text.num_hidden_layers * saved
     activations += arch.tower_is_trained * patches * arch.tower_layers * tower_saved
 
@@ -169,13 +177,15 @@ class Estimate:
 
 def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     longest = config.max_prompt_tokens + config.max_response_tokens
-    size, tp_size = machine.itemsize, config.tensor_parallel
+    size = machine.itemsize
+    tp_size = config.tensor_parallel
     weights = size * arch.model.total / tp_size
     engine_minimum = (
         weights + (2 * size * arch.attention_layers * arch.kv_size * longest + MIN_STATES * arch.state_bytes) / tp_size
     )
     if machine.is_gpu:
-        engine, engine_minimum = config.engine_memory * machine.memory, engine_minimum + ENGINE_WORKSPACE
+        engine = config.engine_memory * machine.memory
+        engine_minimum = engine_minimum + ENGINE_WORKSPACE
     else:
         engine = engine_minimum = weights + CPU_CACHE_BYTES
     overhead = CUDA_OVERHEAD if machine.is_gpu else 0

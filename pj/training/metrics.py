@@ -129,7 +129,7 @@ class UpdateMetrics:
 
     def add(self, batch: Batch, new: Logprobs, old: Logprobs, loss: grpo.Loss) -> None:
         """Call this before the backward pass, which frees the graph."""
-        self._add_logprobs(batch, new, old)
+        self.add_logprobs(batch, new, old)
         self._add_clipping(batch, loss.logprobs_by_sample, loss.policy_losses)
         self.values["loss"].append(loss.total.detach()[None])
         self.values["kl"].append(loss.kl.detach()[None])
@@ -143,7 +143,7 @@ class UpdateMetrics:
         pairs = zip(gradients, batch.samples, strict=True)
         self.values["clipped"] += [(gradient == 0).sum()[None] for gradient, sample in pairs if sample.advantage]
 
-    def _add_logprobs(self, batch: Batch, new: Logprobs, old: Logprobs) -> None:
+    def add_logprobs(self, batch: Batch, new: Logprobs, old: Logprobs) -> None:
         """Note the entropy, and the gap to the engine's log-probs: rounding error, unless the sync is broken."""
         if self.config.importance_cap:  # then the engine reports its log-probs at the sampling temperature
             differences = self.config.temperature * (old.tempered - batch.engine_logprobs)
@@ -152,20 +152,6 @@ class UpdateMetrics:
         gaps = differences.abs().split(batch.lengths)
         self.values["gap"] += [gap[sample.stale_tokens :] for gap, sample in zip(gaps, batch.samples, strict=True)]
         self.values["entropy"].append(new.entropy)
-
-    @torch.no_grad()
-    def skip_groups_without_gradient(self, policy: Policy, minibatches: list[list[Group]]) -> list[list[Group]]:
-        """Without a KL term, take out the groups of equal rewards. That saves passes, and gives the same update.
-
-        They still get one forward pass. They have the least entropy, so leaving them out would hide its collapse.
-        """
-        if self.config.kl_coef or self.config.policy_loss is not grpo.policy_loss:
-            return minibatches
-        kept, skipped = split_by_advantage(minibatches)
-        for batch in micro_batches(skipped, self.config.micro_batch_tokens):
-            logprobs = policy(batch)
-            self._add_logprobs(batch, logprobs, logprobs)
-        return kept
 
     def means(self, lr: float) -> dict[str, float]:
         def joined(name: str) -> Tensor:
@@ -182,3 +168,20 @@ class UpdateMetrics:
             "clip_fraction": ranks.all_mean(joined("clipped").sum()) / ranks.all_mean(torch.tensor(len(entropies))),
             "lr": lr,
         }
+
+
+@torch.no_grad()
+def skip_groups_without_gradient(
+    minibatches: list[list[Group]], policy: Policy, metrics: UpdateMetrics
+) -> list[list[Group]]:
+    """Without a KL term, take out the groups of equal rewards. That saves passes, and gives the same update.
+
+    They still get one forward pass. They have the least entropy, so leaving them out would hide its collapse.
+    """
+    if metrics.config.kl_coef or metrics.config.policy_loss is not grpo.policy_loss:
+        return minibatches
+    kept, skipped = split_by_advantage(minibatches)
+    for batch in micro_batches(skipped, metrics.config.micro_batch_tokens):
+        logprobs = policy(batch)
+        metrics.add_logprobs(batch, logprobs, logprobs)
+    return kept

@@ -89,7 +89,7 @@ def generate_from_pool(sampler: Sampler, step: int, pool: Pool, val_jobs: list[J
 
 
 def _carried_groups(sampler: Sampler, step: int, pool: Pool) -> list[Group]:
-    """This rank's share. Their samples are copies, since a signal may yet have the run save the pool as it was."""
+    """Rebuild this rank's share of the pool. The samples are copied, since a signal saves the pool as it was."""
     groups = sampler.new_groups(step, [carried.number for carried in pool.carried])
     for group in groups:
         carried = pool.carried[group.index]

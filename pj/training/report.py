@@ -94,7 +94,8 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
     for title, pattern in PANELS.items():
         if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
             values = [value for points in own.values() for _, value in points]
-            low, high = min(0, *values), max(0, *values)
+            low = min(0, *values)
+            high = max(0, *values)
             yield Panel(title, own, low, high if high > low else 1, metrics[-1]["step"])
 
 

@@ -209,13 +209,13 @@ def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, 
     assert plain["stale_share"] == 0 < ours["stale_share"]
 
 
-def test_the_script_prints_a_miss_and_stores_its_figures(tmp_path, monkeypatch, capsys):
+def test_the_script_prints_and_stores_its_figures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(bench, "find_spec", lambda name: name == "trl" or None)
     monkeypatch.setattr(bench.metadata, "version", lambda name: "1")
     figures = {"speedup": 3.4, "memory_ratio": 0.5, "times_the_floor": 1.2}
     monkeypatch.setattr(rows, "against_trl", lambda workload, folder: figures)
     run_script(bench, "--only", "vs_trl", "--json", tmp_path / "bench.json")
-    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["MISSED", "met", "1.200"]
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["3.400", "0.500", "1.200"]
     assert json.loads((tmp_path / "bench.json").read_text())["vs_trl"] == figures
     with pytest.raises(SystemExit, match="2"):
         run_script(bench, "--only", "passes")

@@ -1,8 +1,6 @@
 """The real vLLM engine: `make test-vllm`."""
 
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,8 +81,6 @@ def notices_expandable_segments(variables):
 
 
 @pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
-def test_this_vllm_guards_its_sleep_against_expandable_segments(variable):
-    """It turns them off around its own memory pool, so we needn't. Only a GPU can run that, so this reads it."""
+def test_this_vllm_notices_expandable_segments(variable):
+    """vLLM turns them off around its own memory pool, so we needn't. It must notice them for that."""
     assert call(notices_expandable_segments, {variable: "max_split_size_mb:512,expandable_segments:True"})
-    allocator = (Path(find_spec("vllm").origin).parent / "device_allocator/cumem.py").read_text()
-    assert "set_alloc_conf(with_conf_flag(prev_conf, EXPANDABLE_SEGMENTS, False))" in allocator

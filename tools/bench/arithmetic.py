@@ -31,9 +31,11 @@ class Forward(NamedTuple):
 def forward(folder: Path, prompt: Prompt, lengths: Sequence[int]) -> Forward:
     """For a prompt with one image of one tile. A recurrent layer counts only for its projections."""
     model = empty_model(folder)
-    text, vision = model.get_decoder(), model.config.vision_config
+    text = model.get_decoder()
+    vision = model.config.vision_config
     tower_layers = [layer for layer in layers_of(model) if layer not in layers_of(text)]
-    image_tokens, shared = len(prompt.image_slots), len(prompt.tokens)
+    image_tokens = len(prompt.image_slots)
+    shared = len(prompt.tokens)
     patches = image_tokens * family_of(model.config).patches_per_token
     per_patch = sum(map(_weights, tower_layers)) + _weights(model, (nn.Conv2d, nn.Conv3d))
     projection = _weights(model) - sum(map(_weights, [*tower_layers, text, model.lm_head]))

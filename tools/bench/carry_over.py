@@ -27,7 +27,8 @@ DEMO_STEPS, EXTRA_STEPS = 70, 14  # configs/tiny.py's, and a fifth more
 
 def give_long_tails(median: int) -> None:
     """From now on, each sample ends at a length drawn as in the model on paper, and never at a stop token."""
-    paper, jobs = Assumed(), Sampler.jobs
+    paper = Assumed()
+    jobs = Sampler.jobs
     assumed = replace(paper, median_response=median, max_response=longest_response(median))
 
     def with_lengths(sampler: Sampler, groups: Any, greedy: bool = False) -> list[Job]:

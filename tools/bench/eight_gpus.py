@@ -10,10 +10,12 @@ from typing import Any
 from pj.config import Config
 from pj.training import balance
 
-GPUS, STEPS = 8, 50
+GPUS = 8
+STEPS = 50
 FLOPS_PER_TOKEN = 8.0e9  # one forward pass through Qwen3-VL-4B's layers and head
 TOWER_FLOPS = 4.3e12  # for an image of 1,024 tokens
-WEIGHT_BYTES, CACHE_BYTES_PER_TOKEN = 8.0e9, 147_456
+WEIGHT_BYTES = 8.0e9
+CACHE_BYTES_PER_TOKEN = 147_456
 ALL_REDUCES = 72  # per token, where an engine spans GPUs
 
 
@@ -42,7 +44,8 @@ def step(assumed: Assumed, rng: random.Random) -> dict[str, float]:
 
 def learning(groups: Sequence[balance.Lengths], assumed: Assumed) -> dict[str, float]:
     """Seconds by phase."""
-    size, tokens = Config.prompts_per_update, 0.0
+    size = Config.prompts_per_update
+    tokens = 0.0
     for update in (groups[first : first + size] for first in range(0, len(groups), size)):
         tokens += balance.duration(_passes(update, assumed.balanced))
     flops = tokens * FLOPS_PER_TOKEN + len(groups) / GPUS * TOWER_FLOPS
@@ -72,7 +75,8 @@ def speedups(assumed: Assumed) -> dict[str, float]:
         "without balancing": replace(assumed, balanced=False),
     }
     phases = mean_step(assumed)
-    total, sampling = sum(phases.values()), phases["generate"] + phases["idle"]
+    total = sum(phases.values())
+    sampling = phases["generate"] + phases["idle"]
     results = {name: total / sum(mean_step(changed).values()) for name, changed in changes.items()}
     return results | {"training during the next step's sampling, at best": total / (sampling + phases["sync"])}
 

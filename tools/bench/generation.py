@@ -17,7 +17,9 @@ from tools.bench.workloads import Workload
 
 
 def ours(workload: Workload, folder: Path) -> dict[str, Any]:
-    encoder, prompts, counts = PromptEncoder(folder / workload.model, {}), workload.load_prompts(folder), []
+    encoder = PromptEncoder(folder / workload.model, {})
+    prompts = workload.load_prompts(folder)
+    counts = []
     encoder.stop_tokens = set()
     engine = TorchEngine(StoredWeights(folder / workload.model), encoder, EngineOptions())
     sampling = Sampling(workload.response_tokens, Config.temperature, Config.top_p, Config.top_k)
@@ -32,7 +34,8 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
 
 def plain(workload: Workload, folder: Path) -> dict[str, Any]:
     model = AutoModelForImageTextToText.from_pretrained(folder / workload.model, dtype=devices.compute_dtype())
-    inputs, counts = workload.processed(folder, range(workload.prompts)), []
+    inputs = workload.processed(folder, range(workload.prompts))
+    counts = []
     model.to(devices.device())
 
     def generate() -> None:

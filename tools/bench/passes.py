@@ -26,24 +26,28 @@ REPEATS = 3
 
 
 def made_up_samples(workload: Workload) -> list[Sample]:
-    rng, lengths = random.Random(0), [round(share * workload.response_tokens) for share in SPREAD]
+    rng = random.Random(0)
+    lengths = [round(share * workload.response_tokens) for share in SPREAD]
     return [Sample(rng.choices(range(256), k=n), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)]
 
 
 def summed_loss(new: Tensor, old: Tensor, reference: Tensor, samples: list[Sample]) -> Tensor:
-    lengths, advantages = [len(sample.tokens) for sample in samples], [sample.advantage for sample in samples]
+    lengths = [len(sample.tokens) for sample in samples]
+    advantages = [sample.advantage for sample in samples]
     losses = torch.cat([*map(grpo.policy_loss, new.split(lengths), old.split(lengths), advantages)])
     return (losses + Config.kl_coef * grpo.kl_penalty(new, reference)).sum()
 
 
 def ours(workload: Workload, folder: Path) -> dict[str, Any]:
     """As the recipes run them: fp32 weights under FSDP, activation checkpointing, 16,384 tokens a batch."""
-    config, samples = Config(model=str(folder / workload.model)), made_up_samples(workload)
+    config = Config(model=str(folder / workload.model))
+    samples = made_up_samples(workload)
     groups = [Group(prompt, samples) for prompt in workload.load_prompts(folder)]
     with devices.process_group():
         options = config.subset(PolicyOptions)
         policy, reference = (load_policy(StoredWeights(config.model), options, trained) for trained in (True, False))
-        batches, fixed = micro_batches(groups, config.micro_batch_tokens), {}
+        batches = micro_batches(groups, config.micro_batch_tokens)
+        fixed = {}
 
         @torch.no_grad()
         def without_gradient(*models: nn.Module) -> None:
@@ -56,7 +60,8 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
                 summed_loss(policy(batch).tempered, old, ref_logprobs, batch.samples).backward()
 
         first = seconds(lambda: without_gradient(policy, reference), REPEATS)
-        second, peak = seconds(with_gradient, REPEATS), peak_bytes()
+        second = seconds(with_gradient, REPEATS)
+        peak = peak_bytes()
         # On one GPU, Adam's moments fit only once the reference and the activations have gone.
         for weight in reference.model.parameters():
             weight.to_local().untyped_storage().resize_(0)  # FSDP keeps its own hold on the storage
@@ -90,7 +95,8 @@ def plain(workload: Workload, folder: Path) -> dict[str, Any]:
     samples = made_up_samples(workload)
     responses = nn.utils.rnn.pad_sequence([torch.tensor(s.tokens) for s in samples], batch_first=True).to(policy.device)
     real = torch.tensor([[i < len(s.tokens) for i in range(responses.shape[1])] for s in samples], device=policy.device)
-    batches, olds = [workload.processed(folder, [row] * len(samples)) for row in range(workload.prompts)], []
+    batches = [workload.processed(folder, [row] * len(samples)) for row in range(workload.prompts)]
+    olds = []
     for inputs in batches:
         # Padding on the right needs no mask under causal attention, and without one SDPA takes its flash kernel.
         del inputs["attention_mask"]

@@ -21,7 +21,8 @@ FULL_SIZE = Workload("qwen3-4b", image_side=1024, prompt_tokens=1500, response_t
 RECURRENT = Workload("qwen3.5-44m", image_side=384, prompt_tokens=450, response_tokens=150, prompts=1)
 LONG_TAIL = Workload("qwen3-1m", image_side=64, prompt_tokens=200, response_tokens=32, prompts=64, rows=64 * 24)
 LONG_TAIL_GPU = replace(FULL_SIZE, image_side=256, prompt_tokens=300, response_tokens=16, prompts=16, rows=16 * 8)
-DEMO_SEEDS, SIDES = range(5), ("plain", "carry_over")
+DEMO_SEEDS = range(5)
+SIDES = ("plain", "carry_over")
 
 
 @cache  # several rows ask for the same step
@@ -56,7 +57,8 @@ def against_encoding_again(workload: Workload, folder: Path) -> Figures:
 
 
 def against_padding(workload: Workload, folder: Path) -> Figures:
-    ours, plain = run(passes.ours, workload, folder), run(passes.plain, workload, folder)
+    ours = run(passes.ours, workload, folder)
+    plain = run(passes.plain, workload, folder)
     if abs(ours["mean_logprob"] - plain["mean_logprob"]) > (0.02 if workload.on_gpu else 1e-5):
         raise RuntimeError(f"the sides computed different log-probs: {ours} and {plain}")
     return compared(workload, ours, plain) | {"mfu": ours["mfu"]}
@@ -104,7 +106,8 @@ def stale_demo(folder: Path) -> Figures:
         plain, ours = (fmean(r for runs in seeds for r in runs[side]["rewards"][first - 1 : last]) for side in SIDES)
         return plain - ours
 
-    steps, more_steps = carry_over.DEMO_STEPS, carry_over.DEMO_STEPS + carry_over.EXTRA_STEPS
+    steps = carry_over.DEMO_STEPS
+    more_steps = carry_over.DEMO_STEPS + carry_over.EXTRA_STEPS
     return {
         "accuracy_lost": accuracy("plain", steps) - accuracy("carry_over", more_steps),
         "at_equal_steps": accuracy("plain", steps) - accuracy("carry_over", steps),

@@ -65,7 +65,8 @@ def make_trainer(config: Config, cases: list[Case], **changes: Any) -> GRPOTrain
 
 
 def steps(workload: Workload, folder: Path) -> dict[str, Any]:
-    config, stamps = workload.config(folder), []
+    config = workload.config(folder)
+    stamps = []
 
     class Stamp(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:

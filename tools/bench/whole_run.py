@@ -33,7 +33,8 @@ class Flight:
 
 def run(config: Config, assumed: Assumed, seed: int, shares_the_batch: bool = True) -> dict[str, float]:
     """Seconds in all and by part, with the decoding passes, the share of stale tokens and the largest KV cache."""
-    options, size = config.subset(RolloutOptions), config.prompts_per_step
+    options = config.subset(RolloutOptions)
+    size = config.prompts_per_step
     totals: dict[str, float] = defaultdict(float)
 
     def draw(step: int, samples: int, *key: int | str) -> Flight:
@@ -95,7 +96,8 @@ def compare(fast: Config, assumed: Assumed) -> dict[str, dict[str, float]]:
 
 def _schedule(step: int, flights: list[Flight], options: RolloutOptions) -> tuple[list[int], list[int]]:
     """The groups to train on, and the passes after which the ranks check."""
-    needed, first_steps = [int(flight.left.max()) for flight in flights], dict(enumerate(f.first_step for f in flights))
+    needed = [int(flight.left.max()) for flight in flights]
+    first_steps = dict(enumerate(f.first_step for f in flights))
     checks = [0]
     while True:
         complete = {i for i, passes in enumerate(needed) if passes <= checks[-1]}
@@ -106,9 +108,11 @@ def _schedule(step: int, flights: list[Flight], options: RolloutOptions) -> tupl
 
 def _decode(batches: list[list[Flight]], checks: list[int], assumed: Assumed) -> tuple[float, float]:
     """The seconds taken, and the most tokens in one engine's KV cache. At each check, engines wait for the slowest."""
-    engines, prompt = GPUS // assumed.tensor_parallel, assumed.prompt_tokens
+    engines = GPUS // assumed.tensor_parallel
+    prompt = assumed.prompt_tokens
     ends = np.array([0, *checks])[:, None]  # [checks + 1, 1]
-    seconds, cache_tokens = np.zeros((engines, len(checks))), 0.0
+    seconds = np.zeros((engines, len(checks)))
+    cache_tokens = 0.0
     for engine in range(engines):
         flights = [flight for batch in batches for flight in batch[engine::engines] if flight.left.any()]
         if not flights:

@@ -101,7 +101,8 @@ class Workload:
 
     def processed(self, folder: Path, rows: Iterable[int]) -> dict[str, Tensor]:
         """Those rows as transformers' own processor gives them."""
-        processor, cases = AutoProcessor.from_pretrained(folder / self.model), self.cases(folder)
+        processor = AutoProcessor.from_pretrained(folder / self.model)
+        cases = self.cases(folder)
         chosen = [cases[row] for row in rows]
         chats = [chat_messages(case, SYSTEM_MESSAGES) for case in chosen]
         inputs = processor(
@@ -122,7 +123,8 @@ def checksum(completion: str, target: str) -> float:
 def write_inputs(workload: Workload, folder: Path) -> None:
     disable_progress_bar()
     config = workload.config(folder)
-    model, data = Path(config.model), Path(str(config.train_data))
+    model = Path(config.model)
+    data = Path(str(config.train_data))
     if not model.exists():
         write_smolvlm(model) if workload.model == SMOLVLM else write_qwen3(workload.model, model)
     if not data.exists():
@@ -144,7 +146,8 @@ def write_qwen3(name: str, folder: Path) -> None:
     tokenizer = make_tokenizer([*SYSTEM_MESSAGES.values(), " ".join(WORDS * 2)])
     images = Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
     Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE).save_pretrained(folder)
-    (text, vision), token = QWEN3_SIZES[name], tokenizer.convert_tokens_to_ids
+    (text, vision) = QWEN3_SIZES[name]
+    token = tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
     if is_recurrent := "linear_num_key_heads" in text:
         rope |= {"mrope_section": [6, 5, 5], "partial_rotary_factor": 0.25}
@@ -168,7 +171,8 @@ def write_qwen3(name: str, folder: Path) -> None:
 
 def write_cases(workload: Workload, encoder: PromptEncoder, path: Path) -> None:
     """Prompts of one length, so that a peer loses nothing to padding them. Each has its own image, embedded."""
-    rng, side = random.Random(0), workload.image_side
+    rng = random.Random(0)
+    side = workload.image_side
 
     def case(words: int) -> Case:
         coarse = Image.frombytes("RGB", (side // 8, side // 8), rng.randbytes(3 * (side // 8) ** 2))
