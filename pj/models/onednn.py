@@ -1,4 +1,4 @@
-"""A faster linear layer for AMD's processors, on which torch's usual library, MKL, multiplies at half their speed."""
+"""A faster linear layer for AMD's processors with AVX-512, on which torch's usual library, MKL, runs at half speed."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ MIN_WEIGHTS = 100_000  # oneDNN compiles a kernel for each new shape, which a sm
 def is_faster(layer: nn.Module) -> bool:
     if torch.cuda.is_available() or type(layer) is not nn.Linear or layer.weight.numel() < MIN_WEIGHTS:
         return False
-    return torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu["cpu_name"] and cpu["avx512_f"]
 
 
 class OneDnnLinear(nn.Linear):
