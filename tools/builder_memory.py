@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import random
 import resource
-import runpy
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ from unittest.mock import patch
 
 from PIL import Image
 
+from pj.builders import ppjd
 from pj.inference.calls import Call, Reply
 
 SOURCES = 42
@@ -35,9 +35,8 @@ def write_mmpr(folder: Path, rows: int) -> None:
         (folder / entry["root"]).mkdir(parents=True)
         with (folder / entry["annotation"]).open("w") as file:
             for i in range(n, rows, SOURCES):
-                Image.frombytes("RGB", (16, 16), random.Random(i).randbytes(768)).save(
-                    folder / entry["root"] / f"{i}.bmp"
-                )
+                image = Image.frombytes("RGB", (16, 16), random.Random(i).randbytes(768))
+                image.save(folder / entry["root"] / f"{i}.bmp")
                 row = {"image": f"{i}.bmp", "question": f"How many in {i}?", "chosen": RESPONSE.format(7)}
                 file.write(json.dumps(row | {"answer_gt": "7"}) + "\n")
 
@@ -49,11 +48,9 @@ def scripted(_model: Any, calls: dict[str, Call], _sampling: Any) -> Iterator[Re
 def measure(rows: int) -> None:
     with tempfile.TemporaryDirectory() as name, open(f"{name}/log", "w") as log:
         write_mmpr(Path(name), rows)
-        script, began = Path(__file__).parent.parent / "data/ppjd.py", time.monotonic()
-        sys.argv = [str(script), "--source", name, "--count", str(rows), "--out", f"{name}/out"]
-        sys.argv += ["--model", "scripted", "--endpoint", "http://127.0.0.1/never-called"]
+        began = time.monotonic()
         with patch("pj.inference.server.ServerModel.complete", scripted), redirect_stdout(log), redirect_stderr(log):
-            runpy.run_path(str(script), run_name="__main__")
+            ppjd.build(name, f"{name}/out", count=rows, model="scripted", endpoint="http://127.0.0.1/never-called")
         built = json.loads(Path(name, "out/summary.json").read_text())["rows_out"]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"{built} triplets: {peak:.0f} MiB at the peak, {time.monotonic() - began:.0f} s", flush=True)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from operator import itemgetter
 
 from pj.data.text_rows import as_texts
 from pj.data.values import Value, are_equal, values_in, with_digits
@@ -18,7 +17,8 @@ YES_OR_NO = re.compile(r"\b(yes|true|false|no(?![ -](?!(?:it|there|they?|th[ai][
 CONCLUSION = re.compile(r"=|≈|\\approx|\b(?:so|therefore|thus|hence|total (?:of|is)|which (?:is|makes|gives))\b", re.I)
 COUNTED = re.compile(r"(?:how many|number of) (.+?)(?: (?:are|is|were|do|does|can|in|on|of|have|that)\b|[?.,]|$)")
 DECLINED = re.compile(r"(?i)\W*|\D*\b(?:can ?not|can't|unable to|(?:do not|don't) know|not possible)\b(?!.* but )\D*")
-YES, NO = ("yes", "true"), ("no", "false")
+YES = ("yes", "true")
+NO = ("no", "false")
 PLAIN_KINDS = (r"-?\d+", "[a-j]", "yes|no")
 ANNOUNCED = re.compile(
     r"(?<!to )\banswer[*\s]*(?:is\b[*\s]*:?|:)[*\s]*(?:\\\[|\$\$)?\s*"
@@ -38,31 +38,29 @@ def grade(reply: str, truth: str, question: str = "") -> bool | None:
     return any(grades) if any(own is not None for own in grades) else None
 
 
-def is_right(reply: str, truth: str, question: str = "") -> bool:
-    return grade(reply, truth, question) is True
-
-
 def is_prose(truth: str) -> bool:
     return len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", truth)) > MAX_TRUTH_WORDS
 
 
 def is_plainly_wrong(reply: str, truth: str) -> bool:
-    """The reply's marked answer and the truth are both integers, letters or yes/no, and they differ."""
-    given, expected = normalized(final_answer(reply) or ""), normalized(truth)
+    """Whether the reply's marked answer and the truth are both integers, letters or yes/no, and differ."""
+    given = normalized(final_answer(reply) or "")
+    expected = normalized(truth)
     return given != expected and any(re.fullmatch(kind, given) and re.fullmatch(kind, expected) for kind in PLAIN_KINDS)
 
 
 def gives_no_answer(reply: str, truth: str) -> bool:
-    """The truth is an integer, a letter or yes/no, and the reply has neither a marked answer nor one of that kind."""
+    """Whether the truth is an integer, a letter or yes/no, and the reply has no marked answer and none of that kind."""
     kind = next((kind for kind in PLAIN_KINDS if re.fullmatch(kind, normalized(truth))), "")
     has_one = LETTER.search(reply) if kind == "[a-j]" else re.search(rf"\b({kind})", normalized(reply))
     return bool(kind) and not has_one and final_answer(reply) is None
 
 
 def final_answer(text: str) -> str | None:
-    """The last \\boxed{}, else the last <answer>, else what follows the last "the answer is" or "Answer:"."""
+    """Find the last \\boxed{}, else the last <answer>, else what follows the last "the answer is" or "Answer:"."""
     if "\\boxed{" in text:
-        rest, depth = text.rpartition("\\boxed{")[2], 1
+        rest = text.rpartition("\\boxed{")[2]
+        depth = 1
         for end, character in enumerate(rest):
             depth += {"{": 1, "}": -1}.get(character, 0)
             if not depth:
@@ -73,7 +71,8 @@ def final_answer(text: str) -> str | None:
 
 
 def _grade(reply: str, truth: str, question: str) -> bool | None:
-    statements, expected = _statements(reply), normalized(truth)
+    statements = _statements(reply)
+    expected = normalized(truth)
     if _unspaced(expected) == _unspaced(normalized(statements[0])):
         return True
     if len(set(statements)) == 1 and DECLINED.fullmatch(statements[0]):
@@ -84,7 +83,8 @@ def _grade(reply: str, truth: str, question: str) -> bool | None:
     if expected in YES + NO:
         said = (word for text in statements for word in _yes_or_no(normalized(text), question))
         return _agreed((word in YES) == (expected in YES) for word in said)
-    if len(values := values_in(truth)) == 1 and len(values[0].words) < 2 and not re.match("[a-z]{2}", expected):
+    values = values_in(truth)
+    if len(values) == 1 and len(values[0].words) < 2 and not re.match("[a-z]{2}", expected):
         stated = (value for text in statements for value in _stated_values(text, values[0], question))
         return _agreed(are_equal(value, values[0]) for value in stated)
     by_statement = [_agreed(_names(clause, expected) for clause in _clauses(text, question)) for text in statements]
@@ -95,22 +95,26 @@ def _grade(reply: str, truth: str, question: str) -> bool | None:
 
 
 def _agreed(grades: Iterable[bool | None]) -> bool | None:
-    return distinct.pop() if len(distinct := set(grades)) == 1 else None
+    distinct = set(grades)
+    return distinct.pop() if len(distinct) == 1 else None
 
 
 def _statements(reply: str) -> list[str]:
-    """Where the answer is: marked, or else in the last sentence or the first."""
-    if (marked := final_answer(reply)) is not None:
+    """Find the text that holds the answer: the marked one, or else the last sentence or the first."""
+    marked = final_answer(reply)
+    if marked is not None:
         return [marked]
-    first, last = itemgetter(0, -1)(re.split(r"(?<=[.!?])\s+|\n+", reply.strip()))
-    if any(re.fullmatch(kind, normalized(first)) for kind in PLAIN_KINDS[1:]):  # and then its reasons
+    sentences = re.split(r"(?<=[.!?])\s+|\n+", reply.strip())
+    first = sentences[0]
+    last = sentences[-1]
+    if any(re.fullmatch(kind, normalized(first)) for kind in PLAIN_KINDS[1:]):  # a bare answer, before its reasons
         return [first]
     is_a_description = " and " in first  # which may name the truth among other things
     return [last] if is_a_description or CONCLUSION.search(last) else [last, first]
 
 
 def _clauses(text: str, question: str) -> list[str]:
-    """Those that have most to do with the question. What follows "than" is only compared with."""
+    """Pick the clauses that share most words with the question. What follows "than" is only a comparison."""
     clauses = re.split(r"(?i),? (?:but|while|whereas) |;|, and | and (?=the |an? )", text.partition(" than ")[0])
     fits = [len(_stems(question) & _stems(clause) - {"the", "are"}) for clause in clauses]
     return [clause for clause, fit in zip(clauses, fits, strict=True) if fit == max(fits)]
@@ -125,15 +129,15 @@ def _letters(text: str) -> set[str]:
 
 
 def _yes_or_no(text: str, question: str) -> set[str]:
-    """To "Is there a dog?", "there is no dog" says no."""
+    """Find each yes or no. To "Is there a dog?", "there is no dog" says no."""
     is_denial = _stems(" ".join(re.findall(r"\bno (\w+)", text))) & _stems(question)
     return set(YES_OR_NO.findall(text)) or ({"no"} if is_denial else set())
 
 
 def _stated_values(text: str, truth: Value, question: str) -> list[Value]:
-    """The values that may be the text's answer: one, if anything singles it out."""
+    """List the values that may be the text's answer: one, if anything singles it out."""
     text = re.sub(r"(?i)\b(?:none|(?:(?<=are )|(?<=is ))no(?! way| doubt))\b", "0", text)
-    text = re.sub(r"(?<=\d) \(\d+(?: ?[-+*/x] ?\d+)+\)", "", text)  # how it was worked out
+    text = re.sub(r"(?<=\d) \(\d+(?: ?[-+*/x] ?\d+)+\)", "", text)  # the working, as in "7 (3 + 4)"
     parts = [text] if "=" in truth.latex else CONCLUSION.split(text)
     values = next(filter(None, map(values_in, reversed(parts))), [])
     if any(value.words in (["or"], ["to"]) for value in values[:-1]):  # a hedge, which is no number
@@ -146,19 +150,19 @@ def _stated_values(text: str, truth: Value, question: str) -> list[Value]:
 
 
 def _names(text: str, expected: str) -> bool:
-    """In the singular or the plural, and neither as absent nor as one of several guesses."""
+    """Whether the text names `expected` or its plural, neither as absent nor as one of several guesses."""
     plain = normalized(text) if ABSENT.search(expected) else ABSENT.sub("", normalized(text))
     stem = re.escape(re.sub(r"^(?:an?|the) |(?<=\w\w[^s])s$", "", expected))
     return bool(expected and re.search(rf"(?<!\w)(?<!or ){stem}(?:e?s)?(?!\w| or )", plain))
 
 
 def _unspaced(text: str) -> str:
-    """8: 5 is 8:5, but 1 2 is not 12."""
+    """Remove spaces beside symbols: 8: 5 is 8:5, but 1 2 is not 12."""
     return re.sub(r" (?=\W)|(?<=\W) ", "", text)
 
 
 def normalized(text: str) -> str:
-    """Lower case, with number words as digits, and without LaTeX markup or surrounding punctuation."""
+    """Lower the case, write number words as digits, and remove LaTeX markup and surrounding punctuation."""
     text = re.sub(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2", text.casefold().replace("\u2212", "-"))
     text = re.sub(r"\^\{?\\circ\}?|\\(?:text\w*|math\w+|left|right|[()\[\],;! ])|\\(?=[%$])|[{}$*°~]", "", text)
     text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)

@@ -1,12 +1,15 @@
-"""Chat messages, in any of the common shapes, as turns of text with their images."""
+"""Read chat messages, in any of the common shapes, as turns of text with their images."""
 
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pj.data.files import as_list
 from pj.runtime.errors import UnusableRow
 
-USER, ASSISTANT, MARK = "user", "assistant", "<image>"
+USER = "user"
+ASSISTANT = "assistant"
+MARK = "<image>"
 ROLES = {"human": USER, "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT, "developer": "system"}
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
@@ -18,8 +21,8 @@ class Turn(NamedTuple):
 
 
 def turns_of(value: Any, role: str = USER) -> list[Turn]:
-    """From a text, a message or a list of either. A bare text is spoken by `role`."""
-    entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    """Read a text, a message or a list of either. A bare text is spoken by `role`."""
+    entries = as_list(value)
     if entries and all(isinstance(entry, dict) and "type" in entry and "role" not in entry for entry in entries):
         entries = [{"role": role, "content": entries}]  # the parts of one message
     return [_turn(entry if isinstance(entry, dict) else {"role": role, "content": entry}) for entry in entries]
@@ -30,7 +33,7 @@ def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 
 
 def history_of(row: dict[str, Any]) -> list[Turn]:
-    """`history` holds messages, or pairs of question and answer. Anything else under that name is ignored."""
+    """Read `history` if it holds messages, or pairs of question and answer. Anything else is ignored."""
     history = row.get("history")
     if not isinstance(history, list):
         return []
@@ -41,18 +44,21 @@ def history_of(row: dict[str, Any]) -> list[Turn]:
 
 
 def without_marks(turns: Sequence[Turn], images: int) -> list[tuple[str, str]]:
-    """(role, text). A case shows its images first, so a mark goes, or among several images becomes a number."""
+    """List (role, text). A case shows its images first, so a mark is removed, or among several becomes a number."""
     parts = sum(len(turn.images) for turn in turns)
     if parts > images or (not images and any(MARK in turn.text for turn in turns if turn.role == USER)):
         raise UnusableRow(f"its conversation has more image marks than the {images} `images` that the row gives")
     if any("<video>" in turn.text for turn in turns if turn.role == USER):
         raise UnusableRow("its conversation has a <video>, and videos can't be judged")
-    plain, numbers = [], iter(range(1, images + 1))
+    numbers = iter(range(1, images + 1))
 
-    def replacement(mark: re.Match[str]) -> str:  # any marks beyond the images are text
+    def replacement(mark: re.Match[str]) -> str:
         number = next(numbers, None)
-        return mark[0] if number is None else "" if images == 1 else f"(image {number}){mark[1] or ' '}"
+        if number is None:  # any marks beyond the images are text
+            return mark[0]
+        return "" if images == 1 else f"(image {number}){mark[1] or ' '}"
 
+    plain = []
     for turn in turns:
         is_marked = MARK in turn.text and (turn.role == USER or turn.images)
         plain.append((turn.role, re.sub(rf"{MARK}(\s*)", replacement, turn.text).strip() if is_marked else turn.text))
@@ -64,19 +70,22 @@ def _turn(message: dict[str, Any]) -> Turn:
     content = next((message[key] for key in ("content", "value") if message.get(key) is not None), None)
     if not isinstance(role, str) or (content is None and not message.get("tool_calls")):
         raise UnusableRow("each message needs a `role` and a `content`, or `from` and `value`")
-    texts, images = [], list(message.get("image_parts", ()))
-    for part in content if isinstance(content, list | tuple) else [] if content is None else [content]:
+    texts = []
+    images = list(message.get("image_parts", ()))
+    for part in as_list(content):
         kind = part.get("type") if isinstance(part, dict) else "text"
+        text = part.get("text") if isinstance(part, dict) else part
         if kind in IMAGE_PARTS:
             source = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
             images.append(source.get("url") or source if isinstance(source, dict) else source)
             texts.append(MARK)
-        elif type(text := part.get("text") if isinstance(part, dict) else part) in (str, int, float):
+        elif type(text) in (str, int, float):
             is_run_on = texts and texts[-1] != MARK and texts[-1][-1:].strip() and str(text)[:1].strip()
             texts.append(f"\n{text}" if is_run_on else str(text))
         else:
-            raise UnusableRow(
-                f"a message holds a {kind if kind != 'text' else type(text).__name__}, which can't be judged"
-            )
-    calls = [f"(calls {message['tool_calls']})"] if message.get("tool_calls") else []
-    return Turn(ROLES.get(role := role.strip().lower(), role), "".join(texts + calls), tuple(images))
+            what = type(text).__name__ if kind == "text" else kind
+            raise UnusableRow(f"a message holds a {what}, which can't be judged")
+    if message.get("tool_calls"):
+        texts.append(f"(calls {message['tool_calls']})")
+    role = role.strip().lower()
+    return Turn(ROLES.get(role, role), "".join(texts), tuple(images))

@@ -1,6 +1,6 @@
 """Fetch a hub repository, and read a file's raw rows.
 
-The readers of other formats and the hub client are imported where they are used, so that --help needn't wait for them.
+Slow libraries are imported where they are used, so that --help needn't wait for them.
 """
 
 import json
@@ -14,13 +14,15 @@ from pj.data import text_rows
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, first_line
 
-DATA_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".parquet", ".arrow"), (".csv", ".tsv", ".xlsx")
+BINARY_SUFFIXES = (".parquet", ".arrow")
+DATA_SUFFIXES = (".jsonl", ".json", *BINARY_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
 BUILT_FORMAT_KEY = b"perception_judge_format"  # in the metadata of the data builder's files
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
-    """The path itself if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
+    """Return the path if it exists, else a local copy of the hub's `kind` ("model" or "dataset") of that name."""
     return ranks.once_per_node(lambda: _find_or_download(name, kind, patterns))
 
 
@@ -44,17 +46,14 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
 
 
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-    """(where, row) for each row of JSON Lines, a JSON array, parquet, Arrow or a table. A broken one is an UnusableRow.
-
-    `columns` are the user's own names, by which a table's header is also recognised.
-    """
+    """Yield (where, row), with an UnusableRow for a broken row. The user's `columns` help to find a table's header."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not an ordinary file. Save its rows in one")
     try:
-        for place, row in _rows(path, columns):
+        for place, row in _rows(path, suffix, columns):
             yield f"{path}, {place}", row
     except UnicodeDecodeError as error:
         raise UserError(
@@ -72,39 +71,40 @@ def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
     return row
 
 
+def as_list(value: Any) -> list[Any]:
+    """Give a single value as a list of one, and None as an empty list."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
 def is_unicode(text: str) -> bool:
-    """JSON can encode a lone surrogate, which tokenizers and parquet reject."""
+    """Whether the text has no lone surrogate, which JSON can encode but tokenizers and parquet reject."""
     return not re.search("[\ud800-\udfff]", text)
 
 
-def _rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    if path.suffix.lower() == ".xlsx":
+def _rows(path: Path, suffix: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    if suffix == ".xlsx":
         from pj.data.workbooks import workbook_rows
 
-        return workbook_rows(path, columns)
-    return _binary_rows(path) if path.suffix.lower() in (".parquet", ".arrow") else _text_rows(path, columns)
+        yield from workbook_rows(path, columns)
+    elif suffix in BINARY_SUFFIXES:
+        import pyarrow
 
-
-def _text_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    with path.open("rb") as start:
-        encoding = json.detect_encoding(start.read(4))
-    with path.open(encoding=encoding) as file:
-        is_table = path.suffix.lower() in TABLE_SUFFIXES
-        yield from text_rows.table_rows(file, columns) if is_table else text_rows.json_rows(file)
-
-
-def _binary_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-
-    try:
-        rows = _parquet_rows(path) if path.suffix.lower() == ".parquet" else _arrow_rows(path)
-        yield from ((f"row {number}", row) for number, row in enumerate(rows))
-    except pyarrow.ArrowException as error:
-        raise ValueError(first_line(error)) from None
+        try:
+            for number, row in enumerate(_parquet_rows(path) if suffix == ".parquet" else _arrow_rows(path)):
+                yield f"row {number}", row
+        except pyarrow.ArrowException as error:
+            raise ValueError(first_line(error)) from None
+    else:
+        with path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding) as file:
+            yield from text_rows.table_rows(file, columns) if suffix in TABLE_SUFFIXES else text_rows.json_rows(file)
 
 
 def _arrow_rows(path: Path) -> Iterator[Any]:
-    """Read, and not mapped as `datasets` would, so that the pictures don't stay in memory."""
+    """Read the file as a stream. Mapping it, as `datasets` does, would keep its pictures in memory."""
     import pyarrow
 
     with pyarrow.OSFile(str(path)) as file:

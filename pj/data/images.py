@@ -29,12 +29,12 @@ OVERSHOOT = 1.25  # resizing and sharpening leave some values a little past whit
 
 @dataclass(frozen=True)
 class LazyImage:
-    """Takes no memory until it is loaded."""
+    """An image that takes no memory until it is loaded."""
 
     digest: str
     make: Callable[[], Image.Image]
     file_bytes: int = 0  # the encoded size, if it is in an ImageSpool
-    read: Callable[[], bytes] | None = None  # and then those bytes
+    read: Callable[[], bytes] | None = None  # reads it from that spool
 
 
 ImageSource = Path | bytes | Image.Image | LazyImage
@@ -48,14 +48,14 @@ def load_image(source: ImageSource) -> Image.Image:
 
 
 def scaled_down(image: Image.Image, max_pixels: int | None) -> Image.Image:
-    """The image itself, if it is within the limit."""
-    if not max_pixels or (scale := math.sqrt(max_pixels / (image.width * image.height))) >= 1:
+    scale = math.sqrt(max_pixels / (image.width * image.height)) if max_pixels else 1
+    if scale >= 1:
         return image
     return image.resize([max(1, int(side * scale)) for side in image.size], Image.Resampling.BICUBIC)
 
 
 def plain_jpeg(source: ImageSource) -> bytes | None:
-    """The file's own bytes, if it is a JPEG that needs no turning and no other colours."""
+    """Return the file's own bytes, if it is a JPEG that is already upright, and RGB or grey."""
     source = source.read() if isinstance(source, LazyImage) and source.read else source
     if not isinstance(source, Path | bytes):
         return None
@@ -67,7 +67,7 @@ def plain_jpeg(source: ImageSource) -> bytes | None:
 
 
 def pixel_count(source: ImageSource) -> int:
-    """Read from the header alone. 0 for a lazy image, or for an unreadable one, whose error comes when it is loaded."""
+    """Count pixels from the header. 0 for a lazy image, or an unreadable one, whose error comes when it is loaded."""
     if isinstance(source, LazyImage):
         return 0
     try:
@@ -78,7 +78,7 @@ def pixel_count(source: ImageSource) -> int:
 
 
 def from_base64(text: str) -> bytes | None:
-    """The bytes of an image that is written in bare base64, or None for any other text."""
+    """Decode an image that is written in bare base64. None for any other text."""
     if len(text) >= 60 and " " not in text[:60]:
         with suppress(ValueError):
             content = base64.b64decode("".join(text.split()), validate=True)
@@ -87,9 +87,11 @@ def from_base64(text: str) -> bytes | None:
 
 
 def leaves(cell: Any) -> Iterator[Any]:
-    """The values in a cell, however deep in its lists and records."""
-    if isinstance(cell, list | tuple | dict):
-        for inner in cell.values() if isinstance(cell, dict) else cell:
+    """Yield a cell's values, however deep in its lists and records."""
+    if isinstance(cell, dict):
+        cell = list(cell.values())
+    if isinstance(cell, list | tuple):
+        for inner in cell:
             yield from leaves(inner)
     else:
         yield cell
@@ -107,7 +109,7 @@ def _is_image(value: Any) -> bool:
 
 
 def digest(source: ImageSource) -> str:
-    """A hash of the image's content, independent of its path. Files are not decoded."""
+    """Hash the image's content, whatever its path. Files are not decoded."""
     if isinstance(source, LazyImage):
         return source.digest
     if isinstance(source, Image.Image):
@@ -125,7 +127,7 @@ def digest(source: ImageSource) -> str:
 
 
 def by_digest(sources: Iterable[ImageSource]) -> dict[str, ImageSource]:
-    """Empty if any of them can't be read."""
+    """Key the images by digest. Empty if any can't be read."""
     try:
         return {digest(source): source for source in sources}
     except UnusableRow:
@@ -133,7 +135,7 @@ def by_digest(sources: Iterable[ImageSource]) -> dict[str, ImageSource]:
 
 
 def edited(source: ImageSource, edit: Callable[..., Image.Image], *arguments: int | str) -> LazyImage:
-    """Saved replies are keyed by the edit function's name, so rename the function if its output changes."""
+    """Edit an image lazily. Saved replies are keyed by `edit`'s name, so rename it if its output changes."""
     recipe = ascii((digest(source), edit.__name__, arguments)).encode()
     return LazyImage(digest(recipe), lambda: edit(load_image(source), *arguments))
 
@@ -150,10 +152,11 @@ class ImageSpool:
     def put(self, source: ImageSource) -> ImageSource:
         if not isinstance(source, bytes):
             return source
-        start, size = self.file.tell(), len(source)
+        start = self.file.tell()
+        size = len(source)
         try:
-            while (written := self.file.tell() - start) < size:
-                self.file.write(source[written:])
+            while self.file.tell() < start + size:
+                self.file.write(source[self.file.tell() - start :])
         except OSError as error:
             folder = tempfile.gettempdir()
             raise UserError(f"the data's images don't fit in {folder} ({error}): set TMPDIR to another disk") from None
@@ -189,7 +192,7 @@ def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
 
 
 def _stat_regular_file(path: Path) -> os.stat_result:
-    """Checked before opening, since reading a pipe, a device or a zero-size /proc file may never end."""
+    """Check a file before it is opened: reading a pipe, a device or a zero-size /proc file may never end."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode) or not status.st_size:
         raise ValueError("it is empty, or is not an ordinary file")
@@ -226,7 +229,7 @@ def _to_8_bit(image: Image.Image, is_16_bit: bool) -> Image.Image:
 
 
 def _white_level(brightest: float, is_float: bool) -> float:
-    """32-bit greyscale has no fixed white level: use a common one near the maximum, or else the maximum itself."""
+    """Guess white in 32-bit greyscale, which fixes none: a common level near the maximum, or else the maximum."""
     lowest, *others = (1, 255, 65535) if is_float else (255, 65535)
     if brightest <= OVERSHOOT * lowest:
         return lowest

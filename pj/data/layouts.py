@@ -1,4 +1,4 @@
-"""Other people's rows, renamed to our fields: the public preference layouts, and any table with --columns."""
+"""Rename other people's columns to our fields: by their synonyms, by a public layout, or by --columns."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from pj.data.conversations import ASSISTANT, Turn, as_messages, history_of, turns_of
-from pj.data.images import looks_like_image
+from pj.data.files import as_list
 from pj.data.text_rows import as_list_cell, as_texts, column_name
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow, UserError
@@ -21,32 +21,37 @@ FIELDS = (
     *("id", "source", "answer", "rubric", "reference", "caption", "completion"),
 )
 SYNONYMS = {  # the first that a row has is taken
-    "question": ("messages", "conversations", "question", "prompt", "query", "instruction", "problem"),
+    "question": ("question", "prompt", "query", "instruction", "problem"),
+    "images": ("images", "image", "image_path", "file_name", "filename"),
+    # Only for cases:
+    "messages": ("messages", "conversations"),
     "id": ("id", "idx", "index"),
     "source": ("source", "data_source", "category", "origin_dataset"),
+    # Only for the builders:
+    "response": ("chosen", "response", "correct_response"),
+    "answer": ("answer_gt", "ground_truth", "answer"),
+    "score": ("human_str", "human", "human_answer", "human_score", "score"),
+    "options": ("options", "choices"),
 }
-HINTS = {  # for guessing --columns from a table's names
-    "question": r"quest|query|prompt|instruct|input|task|problem|^q$",
-    "ranking": r"rank|winner|label|prefer(ence)?$|choice|verdict",
-    "rating": r"rating|score|grade|stars",
-    "chosen": r"chosen|good|better|best|preferred|accept|win|positive",
-    "rejected": r"reject|bad|worse|worst|los[ei]|negative",
-    "responses": r"respon|answer|output|complet|reply|candidate|generat|^[a-j]$",
-}
+BUILDERS_QUESTION = ("question", "instruction", "prompt")  # a builder prefers these to --question and to the others
+PPJD_RESPONSES = ("chosen", "rejected_perception_1", "rejected_perception_2")
 
 
 def in_our_layout(row: Row, columns: dict[str, list[str]]) -> Row:
-    """Ours and verl's are returned as they are. In the others, `question` becomes a list of messages."""
-    if isinstance(ppjd := row.get("__normalized__"), dict):
-        responses = [ppjd.get(key) for key in ("chosen", "rejected_perception_1", "rejected_perception_2")]
+    """Rename a row, unless its layout is ours or verl's. Its `question` then becomes a list of messages."""
+    ppjd = row.get("__normalized__")
+    if isinstance(ppjd, dict):
+        responses = [ppjd.get(key) for key in PPJD_RESPONSES]
         outer = {key: row.get(key) for key in ("id", "source", "data_source")}
         return outer | ppjd | {"images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
-    if (named := _with_columns(row, columns)) is row and (_is_verl(row) or _is_ours(row)):
+    named = _with_columns(row, columns)
+    if named is row and (_is_verl(row) or _is_ours(row)):
         return row
-    row = {str(key).lower(): value for key, value in named.items() if _is_filled(value)}
+    row = {str(key).lower(): value for key, value in named.items() if is_filled(value)}
     if "problem" in row and not row.keys() & {"response", "responses", "chosen"}:
         return _easy_r1(row)
-    turns, labelled = _responses(row, turns_of(first(row, ["text"] * ("output1" in row) + [*SYNONYMS["question"]])))
+    keys = SYNONYMS["messages"] + SYNONYMS["question"]
+    turns, labelled = _responses(row, turns_of(first(row, ("text", *keys) if "output1" in row else keys)))
     if "instruction" in row and isinstance(row.get("input"), str) and turns:  # Alpaca's two parts of a question
         turns[-1] = turns[-1]._replace(text=f"{turns[-1].text}\n{row['input']}")
     system = [Turn("system", row["system"])] if isinstance(row.get("system"), str) else []
@@ -57,10 +62,10 @@ def in_our_layout(row: Row, columns: dict[str, list[str]]) -> Row:
 
 
 def first(row: Row, keys: Sequence[str]) -> Any:
-    return next((row[key] for key in keys if _is_filled(row.get(key))), None)
+    return next((row[key] for key in keys if is_filled(row.get(key))), None)
 
 
-def _is_filled(value: Any) -> bool:
+def is_filled(value: Any) -> bool:
     return value is not None and not (isinstance(value, float) and math.isnan(value))  # pandas' empty cell is NaN
 
 
@@ -71,14 +76,15 @@ def _is_verl(row: Row) -> bool:
 
 def _is_ours(row: Row) -> bool:
     is_listed = isinstance(row.get("response"), list)  # a table's reader has copied that to `responses`
-    return _is_filled(row.get("question")) and first(row, ("responses", "completion")) is not None and not is_listed
+    return is_filled(row.get("question")) and first(row, ("responses", "completion")) is not None and not is_listed
 
 
 def _responses(row: Row, turns: list[Turn]) -> tuple[list[Turn], Row]:
-    """The conversation up to the question, and the row's `responses` with their `ranking`."""
+    """Return the conversation up to the question, and the row's `responses` with their `ranking`."""
     last = turns.pop() if turns and turns[-1].role == ASSISTANT else None  # ms-swift keeps the better response there
-    if (rejected := first(row, ("rejected", "rejected_response", "rejected_messages"))) is not None:
-        return _chosen_and_rejected(row, turns, first(row, ("chosen", "response")), last, rejected)
+    rejected = first(row, ("rejected", "rejected_response", "rejected_messages"))
+    if rejected is not None:
+        return _chosen_and_rejected(row, turns, last, rejected)
     if "chosen" in row:
         raise UnusableRow("it has `chosen`, but no `rejected`")
     if "completions" in row:
@@ -88,21 +94,20 @@ def _responses(row: Row, turns: list[Turn]) -> tuple[list[Turn], Row]:
         return turns, {"responses": [row["output1"], row.get("output2")], "ranking": ranking}
     if isinstance(row.get("response"), list):
         return turns, _vl_rewardbench(row)
-    responses = row.get("responses") or ([row["response"]] if "response" in row else [last.text] if last else None)
-    return turns, {"responses": responses}
+    response = row.get("response", last.text if last else None)
+    return turns, {"responses": row.get("responses") or (None if response is None else [response])}
 
 
-def _chosen_and_rejected(
-    row: Row, turns: list[Turn], chosen: Any, last: Turn | None, rejected: Any
-) -> tuple[list[Turn], Row]:
-    """RLAIF-V, MM-RLHF, TRL, ms-swift and LLaMA-Factory. Each response is a text, a message or a conversation."""
+def _chosen_and_rejected(row: Row, turns: list[Turn], last: Turn | None, rejected: Any) -> tuple[list[Turn], Row]:
+    """Read RLAIF-V, MM-RLHF, TRL, ms-swift or LLaMA-Factory. A response is a text, a message or a conversation."""
     if row.get("rejected_images") not in (None, [], row.get("images")):
         raise UnusableRow("its rejected response has `rejected_images` of its own, and a case has only one set")
+    chosen = first(row, ("chosen", "response"))
     better = [last] if chosen is None and last else turns_of(chosen, ASSISTANT)
     worse = turns_of(rejected, ASSISTANT)
     if not better or not worse or {better[-1].role, worse[-1].role} != {ASSISTANT}:
         raise UnusableRow("`chosen` and `rejected` must each be a response, or a conversation that ends with one")
-    context = better[:-1]  # TRL's may repeat the prompt, or stand in for it
+    context = better[:-1]  # in TRL, these turns may repeat the prompt, or stand in for it
     if worse[:-1] not in (context, turns + context):
         raise UnusableRow("`chosen` and `rejected` differ before their last turns, so they answer different questions")
     is_repeated = {turn.text for turn in turns} <= {turn.text for turn in context}
@@ -111,25 +116,26 @@ def _chosen_and_rejected(
 
 
 def _vl_feedback(completions: Any) -> Row:
-    """Ranked by the mean of each response's ratings. One that has none is left out."""
+    """Rank the responses by their mean rating. One that has no rating is left out."""
     if isinstance(completions, dict):  # `datasets` may store a list of records as a record of lists
-        completions = [
-            dict(zip(completions, values, strict=True)) for values in zip(*completions.values(), strict=False)
-        ]
+        records = zip(*completions.values(), strict=False)
+        completions = [dict(zip(completions, values, strict=True)) for values in records]
     if not isinstance(completions, list) or not all(isinstance(completion, dict) for completion in completions):
         raise UnusableRow("`completions` must be a list of {response, annotations}")
-    ranks = []
-    for completion in completions:
-        aspects = completion["annotations"].values() if isinstance(completion.get("annotations"), dict) else ()
-        ratings = [as_number(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
-        ranks.append(-fmean(known) if (known := [rating for rating in ratings if rating is not None]) else None)
-    rated = [i for i, rank in enumerate(ranks) if rank is not None]
-    kept = rated if len(rated) > 1 else range(len(ranks))
-    return {"responses": [completions[i].get("response") for i in kept], "ranking": _by_rank([ranks[i] for i in kept])}
+    rated = [completion for completion in completions if _ratings(completion)]
+    kept = rated if len(rated) > 1 else completions
+    ranks = [-fmean(ratings) if ratings else None for ratings in map(_ratings, kept)]
+    return {"responses": [completion.get("response") for completion in kept], "ranking": _by_rank(ranks)}
+
+
+def _ratings(completion: Row) -> list[float]:
+    aspects = completion["annotations"].values() if isinstance(completion.get("annotations"), dict) else ()
+    ratings = [as_number(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
+    return [rating for rating in ratings if rating is not None]
 
 
 def _vl_rewardbench(row: Row) -> Row:
-    """A rank for each response, 0 for the best. VLMEvalKit's copy has them under `answer`."""
+    """Read each response's rank, 0 for the best. VLMEvalKit's copy has them under `answer`."""
     key = "human_ranking" if "human_ranking" in row else "answer"
     ranks = as_list_cell(row[key]) if isinstance(row.get(key), str) else row.get(key)
     if "ranking" in row or not isinstance(ranks, list) or None in map(as_number, ranks):
@@ -140,9 +146,9 @@ def _vl_rewardbench(row: Row) -> Row:
 
 
 def _easy_r1(row: Row) -> Row:
-    """A finished prompt and a ground truth, as verl's are. Images that it doesn't place come first."""
-    images, problem = row.get("images") or row.get("image") or [], str(row["problem"])
-    marks = "<image>" * ((len(images) if isinstance(images, list) else 1) - problem.count("<image>"))
+    """Rewrite the row in verl's layout. Images that the problem doesn't place come first."""
+    problem = str(row["problem"])
+    marks = "<image>" * (len(as_list(row.get("images") or row.get("image") or None)) - problem.count("<image>"))
     prompt = [{"role": "user", "content": marks + problem}]
     return row | {"prompt": prompt, "reward_model": {"ground_truth": row.get("answer")}, "answer": None}
 
@@ -154,7 +160,7 @@ def as_number(value: Any) -> float | None:
 
 
 def ranking_with_ties(ranks: Sequence[float]) -> str:
-    """Such as B>A=C, with the lowest rank first."""
+    """Write a ranking such as B>A=C, with the lowest rank first."""
     levels = ([LETTERS[i] for i, rank in enumerate(ranks) if rank == level] for level in sorted(set(ranks)))
     return ">".join(map("=".join, levels))
 
@@ -165,16 +171,17 @@ def _by_rank(ranks: Sequence[float | None]) -> str | None:
 
 
 def _winner(label: Any, names: Sequence[str]) -> Any:
-    """A label may name the better of two responses' columns, or be like model_a. Any other is left as it is."""
+    """Turn a label such as model_a, or the name of the better of two columns, into a letter."""
     if not isinstance(label, str) or len(names) != 2:
         return label
-    if column_name(label) in names:
-        return LETTERS[names.index(column_name(label))]
-    return match[1] if (match := re.fullmatch(r"[a-z]+[ _]([ab])", column_name(label))) else label
+    name = column_name(label)
+    if name in names:
+        return LETTERS[names.index(name)]
+    return name[-1] if re.fullmatch(r"[a-z]+[ _][ab]", name) else label
 
 
 def parse_columns(columns: Columns) -> dict[str, list[str]]:
-    """Each of our fields that is named, with its columns."""
+    """Map each field that --columns names to its columns."""
     entries = columns.split() if isinstance(columns, str) else columns or []
     pairs = entries.items() if isinstance(entries, Mapping) else (entry.partition("=")[::2] for entry in entries)
     parsed = {}
@@ -189,54 +196,25 @@ def parse_columns(columns: Columns) -> dict[str, list[str]]:
 
 
 def _with_columns(row: Row, columns: dict[str, list[str]]) -> Row:
-    """The row itself if it has none of them, so that files in several layouts can be read together."""
-    cells, used = {column_name(str(key)): value for key, value in row.items()}, set().union(*columns.values())
-    if used.isdisjoint([*cells, *map(column_name, getattr(row, "as_typed", ()))]):  # which has its empty cells too
+    """Apply --columns. A row with none of them is returned itself, so that several layouts can be read together."""
+    cells = {column_name(str(key)): value for key, value in row.items()}
+    used = set().union(*columns.values())
+    if used.isdisjoint([*cells, *map(column_name, getattr(row, "as_typed", ()))]):  # as_typed has the empty cells too
         return row
     named = {key: value for key, value in cells.items() if key not in used}
     for field, names in columns.items():
         values: list[Any] = [cells.get(name) for name in names]
-        while len(values) > (2 if field == "responses" else 1) and not _is_filled(values[-1]):
+        while len(values) > (2 if field == "responses" else 1) and not is_filled(values[-1]):
             values.pop()
         if len(names) == 1 and field in ("responses", "images") and isinstance(values[0], str):
             values = as_texts(values[0]) or values
-        is_several = field in ("responses", "images") and _is_filled(values[0]) and not isinstance(values[0], list)
+        is_several = field in ("responses", "images") and is_filled(values[0]) and not isinstance(values[0], list)
         named[field] = values if is_several or len(values) > 1 else values[0]
-    rivals = {key for field in columns for key in SYNONYMS.get(field, ())} - columns.keys()  # or they would be taken
+    rivals = {key for field in ("question", "id", "source") if field in columns for key in SYNONYMS[field]}
+    if "question" in columns:
+        rivals.update(SYNONYMS["messages"])
     if columns.keys() & {"responses", "chosen"}:
-        rivals |= {"chosen", "rejected", "completions", "output1", "response", "responses"} - columns.keys()
+        rivals |= {"chosen", "rejected", "completions", "output1", "response", "responses"}
     named["ranking"] = _winner(named.get("ranking"), columns.get("responses", ()))
-    return {key: value for key, value in named.items() if key not in rivals}
-
-
-def suggest_columns(row: Row) -> str:
-    """What to tell the user of a file in which no row is usable."""
-    left = {str(key): value for key, value in row.items() if _is_filled(value) and value != ""}
-    guess = {"images": [key for key, value in left.items() if looks_like_image(value)]}
-    for field, pattern in HINTS.items():
-        taken = {name for names in guess.values() for name in names}
-        fits = [key for key in left if key not in taken and re.search(pattern, key.lower())]
-        fits = [key for key in fits if not re.search(r"(^|_)(id|name|model|type)$", key.lower())]
-        if field in ("ranking", "rating"):  # a label is short
-            fits = [key for key in fits if len(str(left[key])) <= 20]
-        guess[field] = fits if field == "responses" else fits[:1]
-    if not (guess["chosen"] and guess["rejected"]):
-        guess["responses"] += guess.pop("chosen") + guess.pop("rejected")
-    else:
-        del guess["responses"]
-    taken = {name for names in guess.values() for name in names}
-    prose = [key for key, value in left.items() if key not in taken and isinstance(value, str) and " " in value]
-    prose.sort(key=lambda key: not left[key].endswith("?"))
-    guess["question"] = guess["question"] or prose[:1]
-    if guess.get("responses") == []:
-        guess["responses"] = [key for key in prose if key not in guess["question"]]
-    flags = [f"{field}={','.join(guess[field])}" for field in FIELDS if guess.get(field)]
-    hint = " ".join(f"'{flag}'" if " " in flag else flag for flag in flags)
-    is_new = any(names != [field] for field, names in guess.items() if names)
-    is_whole = guess["question"] and (guess.get("responses") or guess.get("chosen"))
-    found = f"Its columns are {', '.join(map(str, row)):.500}."
-    return (
-        f"{found} If that is the cause, try --columns {hint}"
-        if is_new and is_whole
-        else f"{found} --columns names them"
-    )
+    # A rival would be read in place of the column that the user named.
+    return {key: value for key, value in named.items() if key in columns or key not in rivals}

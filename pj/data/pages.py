@@ -17,14 +17,15 @@ TEMPLATES = jinja2.Environment(
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:
-    """`template` is a path inside this package."""
+    """Render `template`, a path inside pj/."""
     page = TEMPLATES.get_template(template).render(context)
     with atomic_write(path) as file:
         file.write(page.encode(errors="replace").decode())  # a model's text may hold half a surrogate pair
 
 
 def data_uri(source: ImageSource) -> str:
-    image, file = load_image(source), io.BytesIO()
+    file = io.BytesIO()
+    image = load_image(source)
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.save(file, "JPEG", quality=85, subsampling=0)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -2,10 +2,8 @@
 
 import base64
 import json
-import math
 import os
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -14,14 +12,13 @@ from typing import Any
 from pj.case import Case
 from pj.data.cases import Skipped, require_usable
 from pj.data.conversations import MARK, USER, Turn, history_of, turns_of, without_marks
-from pj.data.files import as_object, is_unicode, read_rows
+from pj.data.files import as_list, as_object, is_unicode, read_rows
 from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, leaves, looks_like_image, pixel_count
-from pj.data.layouts import Columns, Row, as_number, in_our_layout, parse_columns, suggest_columns
+from pj.data.layouts import SYNONYMS, Columns, Row, as_number, in_our_layout, is_filled, parse_columns
 from pj.data.splits import data_files
 from pj.data.text_rows import column_name
 from pj.reward import LETTERS, TIE
-from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import UnusableRow, warn
 
 KEY_ENDING = r"s?[ _-]?((?P<number>\d+|(?<=[ _-])[a-d])|(path|file|name|filename|url|link|base64|bytes|frame)s?)?"
 IMAGE_KEY = re.compile(rf"(?i)(image|img|picture|photo|screenshot|frame){KEY_ENDING}")
@@ -43,7 +40,7 @@ def read_cases(
     keep_rows: bool = False,
     columns: Columns = None,
 ) -> tuple[list[Case], list[Skipped]]:
-    """Embedded images are moved to `spool` if one is given, and otherwise stay in memory."""
+    """Return the cases and the skipped rows. Embedded images are moved out of memory, to `spool`, if one is given."""
     found = [case for _, case in rows_and_cases(sources, purpose, spool, keep_rows, columns)]
     return [case for case in found if isinstance(case, Case)], [row for row in found if isinstance(row, Skipped)]
 
@@ -51,34 +48,37 @@ def read_cases(
 def rows_and_cases(
     sources: str | list[str], purpose: str, spool: ImageSpool | None, keep_rows: bool, columns: Columns
 ) -> Iterator[tuple[Row, Case | Skipped]]:
-    """Each row with its case, or why it has none. A source with no usable row is an error."""
-    named, number = parse_columns(columns), 0
+    """Yield each row with its case, or why it has none. A source with no usable row is an error."""
+    sources = as_list(sources)
+    named = parse_columns(columns)
     wanted = {name for names in named.values() for name in names}
     unseen = set(wanted)
-    for source in as_list(sources):
-        usable, skipped, example = 0, [], None
+    number = 0
+    for source in sources:
+        usable = 0
+        skipped = []
+        example: Row = {}
         for path in data_files(source, purpose):
             for where, row in read_rows(path, wanted):
-                own = getattr(row, "as_typed", row) if isinstance(row, dict) else {}
-                example, unseen = example or own, unseen and unseen - {column_name(str(key)) for key in own}
+                cells = getattr(row, "as_typed", row) if isinstance(row, dict) else {}
+                example = example or cells
+                if unseen:
+                    unseen -= {column_name(str(key)) for key in cells}
                 try:
                     case = case_from_row(row, number, path.parent, where, named, keep_rows)
-                    case = replace(case, source=case.source or (source if len(as_list(sources)) > 1 else None))
+                    case = replace(case, source=case.source or (source if len(sources) > 1 else None))
                 except UnusableRow as reason:
                     skipped.append(Skipped(where, str(reason)))
-                    yield own, skipped[-1]
+                    yield cells, skipped[-1]
                 else:
                     usable += 1
-                    yield own, case.with_images(map(spool.put, case.images)) if spool else case
+                    yield cells, case.with_images(map(spool.put, case.images)) if spool else case
                 number += 1
-        if not usable:
-            require_usable(source, usable, skipped, hint=suggest_columns(example) if example else "")
-    if unseen and ranks.is_main():
-        print(f"warning: {', '.join(as_list(sources))} has no column {', '.join(sorted(unseen))}", file=sys.stderr)
-
-
-def as_list(sources: str | list[str] | None) -> list[str]:
-    return [sources] if isinstance(sources, str) else sources or []
+        found = ", ".join(map(str, example))
+        hint = f"Its columns are {found:.500}. Name them as in --columns question=query responses=a,b images=file"
+        require_usable(source, usable, skipped, hint=hint if example else "")
+    if unseen:
+        warn(f"{', '.join(sources)} has no column {', '.join(sorted(unseen))}")
 
 
 def case_from_row(
@@ -86,12 +86,11 @@ def case_from_row(
 ) -> Case:
     given = as_object(row, "an object with `question` and `responses`")
     _refuse_videos(given)
-    row = {key: None if _is_nan(value) else value for key, value in in_our_layout(given, columns or {}).items()}
+    row = {key: value if is_filled(value) else None for key, value in in_our_layout(given, columns or {}).items()}
     is_finished = isinstance(row.get("prompt"), list)
-    if is_finished or isinstance(row.get("question"), list) or history_of(row):
-        turns = turns_of(row["prompt"]) if is_finished else history_of(row) + turns_of(row.get("question"))
-    else:
-        turns = []
+    turns = turns_of(row["prompt"]) if is_finished else history_of(row)
+    if not is_finished and (turns or isinstance(row.get("question"), list)):
+        turns += turns_of(row.get("question"))
     case_id = number if row.get("id") is None else row["id"]
     case = Case(
         id=case_id if type(case_id) is int else _text(case_id, "`id`"),
@@ -106,21 +105,21 @@ def case_from_row(
     case = _with_verl_prompt(case, row, turns) if is_finished else _with_responses(case, row, turns)
     texts = [case.question, *case.responses, case.completion, case.caption, case.rubric, case.reference]
     texts += [text for _, text in case.messages + case.history]
-    if (length := sum(len(text or "") for text in texts)) > MAX_CASE_CHARACTERS:
+    length = sum(len(text or "") for text in texts)
+    if length > MAX_CASE_CHARACTERS:
         raise UnusableRow(f"it has {length:,} characters of text, over the limit of {MAX_CASE_CHARACTERS:,}")
     return case
 
 
 def answer_text(answer: Any) -> str | None:
-    """Several accepted answers are kept as a JSON list of texts, which the grader reads."""
-    listed = answer if isinstance(answer, list | tuple) else [answer]
-    listed = [own.get("answer", own) if isinstance(own, dict) else own for own in listed]  # as VQA lists them
+    """Give the answer as text. Several accepted answers become a JSON list, which the grader reads."""
+    listed = [own.get("answer", own) if isinstance(own, dict) else own for own in as_list(answer)]  # as VQA lists them
     texts = list(dict.fromkeys(str(own) for own in listed if own is not None))
     return json.dumps(texts, ensure_ascii=False) if len(texts) > 1 else next(iter(texts), None)
 
 
 def _own_columns(row: Row) -> Row:
-    """Without embedded images, which would fill the memory."""
+    """Copy the row without its embedded images, which would fill the memory."""
     cells = getattr(row, "as_typed", row)
     return {key: cell for key, cell in cells.items() if not any(map(_is_embedded, leaves(cell)))}
 
@@ -133,14 +132,16 @@ def _is_embedded(value: Any) -> bool:
 
 def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
     *history, (role, question) = without_marks(turns, len(case.images)) if turns else [(USER, row.get("question"))]
-    question, responses = _text(question, "`question`"), row.get("responses") or []
+    question = _text(question, "`question`")
+    responses = row.get("responses") or []
     if role not in (USER, "tool", "observation"):
         raise UnusableRow(f"its conversation ends with a turn of the {role}, and not with a question")
     fewest = 0 if case.completion else 1  # an SFT row may ask the question directly
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
     ranking, places = _ranking(row.get("ranking"), len(responses))
-    if isinstance(rating := row.get("rating"), str):
+    rating = row.get("rating")
+    if isinstance(rating, str):
         rating = re.sub(r"^\s*(-?\d+),(\d\d?)\s*$", r"\1.\2", rating)  # 2,5 is 2.5, but 1,234 could be either
     return replace(
         case,
@@ -157,7 +158,7 @@ def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
 
 
 def _guide(value: Any, name: str) -> str | None:
-    """A list is shown as lines, and a record as JSON."""
+    """Give a rubric or a reference as text: a list as lines, and a record as JSON."""
     items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
     lines = [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=str) for item in items]
     return _text("\n".join(lines), name).strip() or None
@@ -186,34 +187,26 @@ def _is_name(value: Any) -> bool:
     return type(value) is int or (isinstance(value, str) and value != "" and is_unicode(value))
 
 
-def _is_nan(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return isinstance(value, float) and math.isnan(value)
-
-
 def _text(value: Any, name: str) -> str:
-    if value is None or _is_nan(value):
+    if not is_filled(value):
         raise UnusableRow(f"{name} is missing")
     if type(value) not in (str, int, float):
         raise UnusableRow(f"{name} must be text, not {type(value).__name__}")
-    if not is_unicode(text := str(value)):
+    if not is_unicode(str(value)):
         raise UnusableRow(f"{name} holds half of a surrogate pair, which is not valid Unicode")
-    return text
+    return str(value)
 
 
 def _ranking(value: Any, responses: int) -> tuple[str | None, tuple[int, ...]]:
-    """A case's `ranking`; or its `places`, if some of three or more responses tie."""
+    """Parse a label into a case's `ranking`, or into its `places` if some of three or more responses tie."""
     if value in (None, ""):
         return None, ()
     written = re.sub(r"[\s>,]", "", str(value)).upper()
     if responses == 2 and (written in ("A", "B", TIE, "A=B", "B=A") or re.fullmatch(r"TIE(\(\w+\))?", written)):
         return {"A": "AB", "B": "BA"}.get(written, TIE), ()
     levels = re.findall(r"[A-Z](?:=[A-Z])*", written)
-    if (
-        "".join(levels) != written
-        or "".join(sorted(written.replace("=", ""))) != LETTERS[:responses]
-        or responses > len(LETTERS)
-    ):
+    letters = "".join(sorted(written.replace("=", "")))
+    if "".join(levels) != written or letters != LETTERS[:responses] or responses > len(LETTERS):
         raise UnusableRow(f"`ranking` is {value!r:.100}; it must name each of {LETTERS[:responses]} once, best first")
     if "=" not in written:
         return written, ()
@@ -222,47 +215,50 @@ def _ranking(value: Any, responses: int) -> tuple[str | None, tuple[int, ...]]:
 
 
 def _images(row: Row, turns: list[Turn], folder: Path) -> tuple[ImageSource, ...]:
-    """From the messages if they hold them, and otherwise from the row."""
-    inline = [image for turn in turns for image in turn.images]
-    if not (inline and all(image is not None for image in inline)):
-        _refuse_unread_images(row)
-        inline = []
-    entries = inline or row.get("images") or row.get("image") or []
-    entries = entries if isinstance(entries, list | tuple) else [entries]
+    """Take the images from the messages if they hold them all, and otherwise from the row."""
+    entries = [image for turn in turns for image in turn.images]
+    if not entries or any(image is None for image in entries):
+        entries = as_list(row.get("images") or _image_cell(row) or None)
     if len(entries) > MAX_CASE_IMAGES:
         raise UnusableRow(f"it has {len(entries)} images, over the limit of {MAX_CASE_IMAGES}")
     images = tuple(_image(entry, folder) for entry in entries)
-    could_be_over = len(images) * IMAGE_PIXELS > MAX_CASE_PIXELS  # so that most cases open no file here
-    if could_be_over and (pixels := sum(map(pixel_count, images))) > MAX_CASE_PIXELS:
-        raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {MAX_CASE_PIXELS:,}")
+    if len(images) * IMAGE_PIXELS > MAX_CASE_PIXELS:  # so that most cases open no file here
+        pixels = sum(map(pixel_count, images))
+        if pixels > MAX_CASE_PIXELS:
+            raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {MAX_CASE_PIXELS:,}")
     return images
 
 
 def _refuse_videos(row: Row) -> None:
+    has_image = row.get("images") or row.get("image")  # then a video's file name only says where the picture is from
     for key, value in row.items():
-        is_video = not TEXT_KEYS.fullmatch(str(key)) and _names_a_video(value)
-        is_shown = is_video and not (row.get("images") or row.get("image"))  # else it is only where the picture is from
-        if is_shown or (VIDEO_KEY.fullmatch(str(key).strip()) and _holds_something(value)):
+        names_file = not has_image and not TEXT_KEYS.fullmatch(str(key)) and any(map(_is_video, leaves(value)))
+        if names_file or (VIDEO_KEY.fullmatch(str(key).strip()) and _holds_something(value)):
             raise UnusableRow(f"it has a video, in `{key}`, and videos can't be judged")
 
 
-def _names_a_video(cell: Any) -> bool:
-    return any(isinstance(value, str) and VIDEO_FILE.fullmatch(value) for value in leaves(cell))
+def _is_video(value: Any) -> bool:
+    return isinstance(value, str) and bool(VIDEO_FILE.fullmatch(value))
 
 
-def _refuse_unread_images(row: Row) -> None:
-    """A row that seems to hold a picture, by a column's name or its content, is never judged without it."""
-    if row.get("images") or [] in (row.get("images"), row.get("image")):  # null, though, is just an empty cell
-        return
+def _image_cell(row: Row) -> Any:
+    """Find the images of a row without `images`. If another column seems to hold one too, refuse the row."""
+    image = row.get("image")
+    if [] in (row.get("images"), image):  # it says that it has none. null, though, is just an empty cell
+        return image
+    found = None
     for key, value in row.items():
         if key == "image" or not _holds_something(value):
             continue
         match = IMAGE_KEY.fullmatch(str(key).strip())
-        if not row.get("image") and (match or (not TEXT_KEYS.fullmatch(str(key)) and looks_like_image(value))):
-            raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+        if not image and (match or (not TEXT_KEYS.fullmatch(str(key)) and looks_like_image(value))):
+            if found or key not in SYNONYMS["images"]:
+                raise UnusableRow(f"it would be judged blind, as `{key}` is not read; name that field `images`")
+            found = value
         is_another = (match and match["number"]) or (SECOND_IMAGE_KEY.fullmatch(str(key)) and looks_like_image(value))
-        if is_another and value != row.get("image"):
+        if is_another and value != image:
             raise UnusableRow(f"`image` is read, but `{key}` is not; list them all in `images`")
+    return image or found
 
 
 def _holds_something(cell: Any) -> bool:
@@ -276,12 +272,13 @@ def _image(entry: Any, folder: Path) -> ImageSource:
         return folder / entry if isinstance(entry, Path) else entry
     if not isinstance(entry, str):
         raise UnusableRow("each image must be a path or embedded bytes")
-    if embedded := re.match(r"data:[^,]*;base64,", entry):
+    if re.match(r"data:[^,]*;base64,", entry):
         try:
-            return base64.b64decode(entry[embedded.end() :])
+            return base64.b64decode(entry.partition(",")[2])
         except ValueError:
             raise UnusableRow("an embedded image is not valid base64") from None
-    if content := from_base64(entry):
+    content = from_base64(entry)
+    if content:
         return content
     if len(entry) > 1024:
         raise UnusableRow("an image is too long to be a path, and is not the base64 of a picture")
@@ -291,7 +288,7 @@ def _image(entry: Any, folder: Path) -> ImageSource:
 
 
 def _image_path(name: str, folder: Path) -> Path:
-    """The path as written if that file exists, and otherwise with backslashes read as separators."""
+    """Take the path as written if that file exists, and otherwise read its backslashes as separators."""
     if os.path.exists(folder / name):  # unlike Path.exists, this never raises
         return folder / name
     if PureWindowsPath(name).drive:

@@ -4,15 +4,14 @@
 """
 
 import re
-import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from pj.data.files import DATA_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, local_or_hub
+from pj.data.files import BINARY_SUFFIXES, DATA_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, local_or_hub
 from pj.runtime import ranks
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError, first_line, warn
 
 HELD_OUT = ["validation", "valid", "val", "dev", "test"]
 SPLIT_NAMES = {  # by purpose, the splits to look for. A run never validates on its training split
@@ -22,20 +21,18 @@ SPLIT_NAMES = {  # by purpose, the splits to look for. A run never validates on 
     "test": ["test", "train"],
 }
 SAVED_TO_DISK = ("dataset_dict.json", "state.json")
-SELF_CONTAINED = (".parquet", ".arrow")
 
 
 def data_files(source: str, purpose: str) -> list[Path]:
-    """`source` may end in :CONFIG, :SPLIT or both."""
+    """Find the files of the split for this purpose. `source` may end in :CONFIG, :SPLIT or both."""
     name, *choices = [source] if "://" in source or Path(source).expanduser().exists() else source.split(":")
     root = local_or_hub(name, "dataset", ["README.md", *SAVED_TO_DISK])
     if root.exists() and not root.is_dir() and not choices:  # a fetch that matched no file makes no folder
         return [root]
     if any((root / file).exists() for file in SAVED_TO_DISK):
         return _saved_to_disk(source, local_or_hub(name, "dataset"), choices, purpose)
-    if files := _declared_in_card(source, name, root / "README.md", choices, purpose):
-        return files
-    return _named_after_split(source, local_or_hub(name, "dataset"), choices, purpose)
+    files = _declared_in_card(source, name, root / "README.md", choices, purpose)
+    return files or _named_after_split(source, local_or_hub(name, "dataset"), choices, purpose)
 
 
 def _saved_to_disk(source: str, root: Path, choices: list[str], purpose: str) -> list[Path]:
@@ -49,7 +46,7 @@ def _saved_to_disk(source: str, root: Path, choices: list[str], purpose: str) ->
 
 
 def _declared_in_card(source: str, name: str, card: Path, choices: list[str], purpose: str) -> list[Path]:
-    """Of a set whose card lists its configs, only the one split is fetched."""
+    """Fetch only the split's files, if the set's card lists its configs."""
     if not card.is_file() or b"configs:" not in card.read_bytes():
         return []
     from datasets.data_files import DataFilesList, sanitize_patterns
@@ -63,7 +60,9 @@ def _declared_in_card(source: str, name: str, card: Path, choices: list[str], pu
         return []
     if config is None:
         raise _choose_a_config(source, name, configs)
-    settings, choices = configs[config], choices[1:] if choices[:1] == [config] else choices
+    if choices[:1] == [config]:
+        choices = choices[1:]
+    settings = configs[config]
     folder = settings.get("data_dir", "")
     if not settings.get("data_files"):
         return _named_after_split(source, local_or_hub(name, "dataset") / folder, choices, purpose)
@@ -75,16 +74,16 @@ def _declared_in_card(source: str, name: str, card: Path, choices: list[str], pu
             return [*map(Path, DataFilesList.from_patterns(patterns, str(local_or_hub(name, "dataset", wanted))))]
 
     files = fetched([pattern.replace("**/", "*") for pattern in patterns])
-    if all(file.suffix in SELF_CONTAINED for file in files):
+    if all(file.suffix in BINARY_SUFFIXES for file in files):
         return files
-    files = fetched(None)  # its rows may name pictures beside it
+    files = fetched(None)  # the whole set, since a text file's rows may name pictures beside it
     if all(file.suffix.lower() in SUFFIXES for file in files):
         return files
     return ranks.once_per_node(lambda: _converted(source, files))
 
 
 def _converted(source: str, files: list[Path]) -> list[Path]:
-    """Folders of images with their metadata, archives and the like, as Arrow files in the cache of `datasets`."""
+    """Have `datasets` convert folders of images, archives and the like to Arrow files in its cache."""
     import datasets
     from datasets.load import infer_module_for_data_files
 
@@ -96,51 +95,47 @@ def _converted(source: str, files: list[Path]) -> list[Path]:
 
 
 def _named_after_split(source: str, root: Path, choices: list[str], purpose: str) -> list[Path]:
-    """train.jsonl, data/train-00000.parquet or train/0.parquet. Several subfolders with the split are configs."""
+    """Find train.jsonl, data/train-00000.parquet or train/0.parquet. Several subfolders with the split are configs."""
     if len(choices) > 1 or (choices and (root / choices[0]).is_dir() and choices[0] not in SPLIT_NAMES["judging"]):
-        root, choices = root / choices[0], choices[1:]
+        root /= choices[0]
+        choices = choices[1:]
     everything = sorted([*root.glob("*"), *root.glob("*/*")])
-    # Tables come last, since one next to other data files is usually an export of them.
-    for name, suffixes in _search_order(choices or SPLIT_NAMES[purpose]):
+    names = choices or SPLIT_NAMES[purpose]
+    # Tables come after other formats, of which they are usually an export, and train after every other split.
+    for suffixes, name in sorted(product([DATA_SUFFIXES, TABLE_SUFFIXES], names), key=lambda pair: pair[1] == "train"):
         files = [path for path in everything if path.suffix.lower() in suffixes]
         shard = re.compile(rf"{re.escape(name)}([-_]\d.*)?", re.IGNORECASE)
         named = [path for path in files if any(map(shard.fullmatch, path.relative_to(root).with_suffix("").parts))]
-        subfolders = {path.parent.name for path in named if path.parent != root}
-        if len(configs := {folder for folder in subfolders if not shard.fullmatch(folder)}) > 1:
+        configs = {path.parent.name for path in named if path.parent != root and not shard.fullmatch(path.parent.name)}
+        if len(configs) > 1:
             raise _choose_a_config(source, source, sorted(configs))
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {name} split is there in several formats. Name the one file to use")
-        if len(named) > 1 and not _are_shards(named) and ranks.is_main():
+        if len(named) > 1 and not _are_shards(named):
             listed = ", ".join(str(path.relative_to(root)) for path in named)
-            print(f"warning: {source}: {listed:.500} are read as one split. If wrong, name one file", file=sys.stderr)
+            warn(f"{source}: {listed:.500} are read as one split. If that is wrong, name one file")
         if named:
             return named
-    wanted = (choices or SPLIT_NAMES[purpose])[0]
-    raise UserError(
-        f"{source}: found no {wanted}.jsonl, .json, .parquet, .csv, .tsv or .xlsx in it. Name the file to use"
-    )
+    raise UserError(f"{source}: found no {names[0]}.jsonl, .json, .parquet, .csv, .tsv or .xlsx. Name the file to use")
 
 
 def _are_shards(paths: list[Path]) -> bool:
-    """Each is numbered, and not as test_10k is; or they fill a folder of their own."""
+    """Whether the files are numbered (test_10k is not), or fill a folder named after a split."""
     is_numbered = all(re.search(r"(?i)([-_]\d+|-of-\d+-\w+)$", path.stem) for path in paths)
     return len({path.parent for path in paths}) == 1 and (is_numbered or paths[0].parent.name in SPLIT_NAMES["judging"])
-
-
-def _search_order(names: list[str]) -> list[tuple[str, tuple[str, ...]]]:
-    order = [(name, suffixes) for suffixes, name in product([DATA_SUFFIXES, TABLE_SUFFIXES], names)]
-    return sorted(order, key=lambda entry: entry[0] == "train")
 
 
 def _split(
     source: str, splits: Collection[str], choices: list[str], purpose: str, configs: Collection[str] = ()
 ) -> str:
     only = list(splits) if len(splits) == 1 and purpose in ("judging", "test") else []
-    with suppress(StopIteration):
-        return next(name for name in choices[:1] or SPLIT_NAMES[purpose] + only if name in splits)
+    wanted = choices[:1] or SPLIT_NAMES[purpose] + only
+    for name in wanted:
+        if name in splits:
+            return name
     others = f", and its configs {', '.join(configs)}" if len(configs) > 1 else ""
     raise UserError(
-        f"{source} has no split {(choices or SPLIT_NAMES[purpose])[0]!r}. Its splits are {', '.join(splits)}{others}: "
+        f"{source} has no split {wanted[0]!r}. Its splits are {', '.join(splits)}{others}: "
         f"name one after a colon, as in {source.partition(':')[0]}:{next(iter(splits))}"
     )
 
@@ -156,5 +151,5 @@ def _reading(source: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # each of its formats fails in its own way
+    except Exception as error:  # each format fails in its own way
         raise UserError(f"{source} can't be read by `datasets`: {first_line(error)}") from None

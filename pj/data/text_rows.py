@@ -1,4 +1,4 @@
-"""The rows of JSON Lines, a JSON array, CSV or TSV, holding only one row's text at a time.
+"""Read JSON Lines, a JSON array, CSV or TSV, holding only one row's text at a time.
 
 In a table, columns such as response_1 and response_2 are gathered into lists.
 """
@@ -18,6 +18,7 @@ ROW_SIZE = 64_000_000  # the largest row, embedded images included: in character
 CHUNK = 2**20
 SPACE = re.compile(r"\s*")
 AFTER_ROW = re.compile(r"\s*([,\]])")
+LIST = re.compile(r"(?s)\s*\[.*]\s*")
 UNIQUE_KEYS = ("id", "question", "responses", "ranking", "images", "image", "answer", "completion", "prompt", "chosen")
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "pipes"}
@@ -25,12 +26,13 @@ KNOWN_COLUMN = re.compile(
     r"question|instruction|prompt|query|chosen|rejected|output[12]|(response|image)(s|_\d+)?|image_path|file_?name"
 )
 CHAT_COLUMNS = ("prompt", "messages", "conversations", "chosen", "rejected", "history")
-MAX_TITLE_LINES, MAX_BLANK_LINES = 20, 10_000  # above the header
+MAX_TITLE_LINES = 20  # above the header
+MAX_BLANK_LINES = 10_000
 HEADER_SIZE = 2**16  # characters, which are enough to tell the separator
 
 
 class TableRow(dict[str, Any]):
-    """With its names in lower case, its lists gathered and its empty cells left out."""
+    """A row with its names in lower case, its lists gathered and its empty cells left out."""
 
     as_typed: dict[str, str]
 
@@ -57,7 +59,7 @@ def bounded_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:
 
 
 def parse_row(text: str | bytes) -> Any:
-    """The parsed JSON value, or an UnusableRow with the reason (returned, not raised)."""
+    """Parse JSON. If that fails, an UnusableRow is returned, not raised."""
     if len(text) > ROW_SIZE:
         return UnusableRow(f"it is over the limit of {ROW_SIZE:,} characters; give its images as paths")
     try:
@@ -71,7 +73,7 @@ def parse_row(text: str | bytes) -> Any:
 
 
 def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """By default json silently keeps the last value of a repeated key. Unread keys such as "comment" may repeat."""
+    """Refuse a repeated key, of which json would keep the last value. Unread keys such as "comment" may repeat."""
     row = dict(pairs)
     for key, value in pairs:
         if key in UNIQUE_KEYS and row[key] is not value and row[key] != value:
@@ -80,34 +82,41 @@ def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _array_rows(file: IO[str]) -> Iterator[str]:
-    """A syntax error raises ValueError, since the start of the next row can't be found after it."""
-    text, decoder, lines_before = file.read(CHUNK), json.JSONDecoder(), 0
-    start, delimiter = text.index("[") + 1, "["
+    """Yield each element's text. A syntax error raises ValueError, since no later row can be found after it."""
+    text = file.read(CHUNK)
+    start = text.index("[") + 1
+    delimiter = "["
+    lines_before = 0
     while delimiter != "]":
         start = SPACE.match(text, start).end()  # type: ignore[union-attr]
         is_empty = delimiter == "[" and text.startswith("]", start)
         try:
-            end = start if is_empty else decoder.raw_decode(text, start)[1]
-            if not (after := AFTER_ROW.match(text, end)):
+            end = start if is_empty else json.JSONDecoder().raw_decode(text, start)[1]
+            after = AFTER_ROW.match(text, end)
+            if not after:
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
         except json.JSONDecodeError as error:  # most often, the rest of the row is still to be read
-            buffered, problem = len(text) - start, f"line {lines_before + error.lineno} is not valid JSON ({error.msg})"
+            problem = f"line {lines_before + error.lineno} is not valid JSON ({error.msg})"
+            buffered = len(text) - start
             if buffered > ROW_SIZE:
                 raise ValueError(f"a row is over the limit of {ROW_SIZE:,} characters, or {problem}") from None
-            if not (more := file.read(min(buffered, ROW_SIZE - buffered) + CHUNK)):
+            more = file.read(min(buffered, ROW_SIZE - buffered) + CHUNK)
+            if not more:
                 raise ValueError(problem) from None
             lines_before += text.count("\n", 0, start)
-            text, start = text[start:] + more, 0
+            text = text[start:] + more
+            start = 0
         else:
             if not is_empty:
                 yield text[start:end]
-            start, delimiter = after.end(), after[1]
+            start = after.end()
+            delimiter = after[1]
     if text[start:].strip() or any(line.strip() for line in bounded_lines(file)):
         raise ValueError("more follows the ] that closes its array")
 
 
 def table_rows(file: IO[str], columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-    """An error confined to one row gives an UnusableRow. One that may affect other rows raises ValueError."""
+    """Yield (place, row). An error in one row gives an UnusableRow; one that may affect others raises ValueError."""
     lines_above, header_text, separator = _find_header(file, columns)
     is_padded = f"{separator} " in header_text  # typed as "a, b, c"; otherwise a cell's spaces belong to it
     records = _records(file, lines_above, separator, is_padded)
@@ -119,8 +128,9 @@ def named_rows(
     header: list[str], records: Iterator[tuple[int, list[str]]], is_tsv: bool = False
 ) -> Iterator[tuple[str, Any]]:
     names = [column_name(cell) for cell in header]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise ValueError(f"it has two columns named {repeated[0]!r}; keep one")
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise ValueError(f"it has two columns named {name!r}; keep one")
     lists = {kind: _list_columns(kind, names) for kind in ("response", "image")}
     for line, cells in records:
         try:
@@ -136,13 +146,15 @@ def named_rows(
 
 
 def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -> Iterator[tuple[int, list[str]]]:
-    """(first line, cells) of the header, and of each later row that is not blank."""
-    first_line, size = lines_above + 1, 0
+    """Yield (first line, cells) for the header, and for each later row that is not blank."""
+    start = lines_above + 1
+    size = 0  # of the current row so far
 
     def lines() -> Iterator[str]:
         nonlocal size
         while line := file.readline(ROW_SIZE + 1 - size):
-            if (size := size + len(line)) > ROW_SIZE:
+            size += len(line)
+            if size > ROW_SIZE:
                 raise csv.Error(f"it is over the limit of {ROW_SIZE:,} characters")
             yield line.removeprefix("\ufeff") if size == len(line) else line  # concatenated files keep BOMs
 
@@ -150,42 +162,42 @@ def _records(file: IO[str], lines_above: int, separator: str, is_padded: bool) -
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield first_line, cells
-            first_line, size = lines_above + reader.line_num + 1, 0
+                yield start, cells
+            start = lines_above + reader.line_num + 1
+            size = 0
     except csv.Error as error:
         raise ValueError(
-            f"in the row from line {first_line}, {error}. An unclosed or stray quote can cause that: "
+            f"in the row from line {start}, {error}. An unclosed or stray quote can cause that: "
             'put such a cell in quotes, and write each " inside it twice'
         ) from None
 
 
 def _find_header(file: IO[str], columns: Collection[str]) -> tuple[int, str, str]:
-    """The number of lines above the header, its first line and its separator. Leaves the file positioned at it.
+    """Seek to the header, and return the number of lines above it, its first line and its separator.
 
     The header is the first line with a known column, below any titles. With no such line, it is the first that splits.
     """
     lines: list[tuple[int, int, str]] = []  # number, position, text
-    number, start = 0, file.tell()
-    while len(lines) <= MAX_TITLE_LINES and number < MAX_BLANK_LINES and (line := file.readline(HEADER_SIZE)):
-        if not re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # Excel's hint
+    for number in range(MAX_BLANK_LINES):
+        start = file.tell()
+        line = file.readline(HEADER_SIZE)
+        if not line or len(lines) > MAX_TITLE_LINES:
+            break
+        if not re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line):  # blank, or Excel's hint
             lines.append((number, start, line))
-        number, start = number + 1, file.tell()
     csv.field_size_limit(max(csv.field_size_limit(), ROW_SIZE))
-    splits = [{mark: _cells(line, mark) for mark in SEPARATORS} for *_, line in lines]
-    # Rows are no guide to the separator, as prose is full of commas.
-    candidates = [
-        (i, mark, cells) for i, split in enumerate(splits) for mark, cells in split.items() if filled(cells) > 1
-    ]
-    known = [
-        (i, mark) for i, mark, cells in candidates if is_header(cells, [split[mark] for split in splits[:i]], columns)
-    ]
-    if not (found := known or [(i, mark) for i, mark, _ in candidates]):
+    # Only the header tells the separator, as the rows' prose is full of commas.
+    rows = {mark: [_cells(line, mark) for *_, line in lines] for mark in SEPARATORS}
+    candidates = [(i, mark) for i in range(len(lines)) for mark in SEPARATORS if filled(rows[mark][i]) > 1]
+    found = [(i, mark) for i, mark in candidates if is_header(rows[mark][i], rows[mark][:i], columns)] or candidates
+    if not found:
         number, _, line = lines[0] if lines else (0, 0, "")
         raise ValueError(
             f"line {number + 1} is {line.strip()[:60]!r}, but it must be a header such as "
             "question,response_1,response_2 or image,question,answer, separated by commas, semicolons, tabs or pipes"
         )
-    if len(marks := [mark for i, mark in found if i == found[0][0]]) > 1:
+    marks = [mark for i, mark in found if i == found[0][0]]
+    if len(marks) > 1:
         raise ValueError(f"its header mixes {' and '.join(SEPARATORS[mark] for mark in marks)}; use one separator")
     number, start, line = lines[found[0][0]]
     file.seek(start)
@@ -197,32 +209,31 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def is_header(cells: list[str], above: list[list[str]], columns: Collection[str]) -> bool:
-    """It names two known columns; or one, and has more cells than any title above it."""
+    """Whether a line names two known columns; or one, and has more cells than any line above that could be names."""
     known = len({name for name in map(column_name, cells) if KNOWN_COLUMN.fullmatch(name) or name in columns})
-    return known > 1 or (known == 1 and all(filled(own) < filled(cells) or not _could_be_names(own) for own in above))
+    widths = [filled(own) for own in above if not re.search(r":|\d{4}", " ".join(own))]  # not "Exported: March 2026"
+    return known > 1 or (known == 1 and filled(cells) > max([1, *widths]))
 
 
 def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _could_be_names(cells: list[str]) -> bool:
-    return not any(re.search(r":|\d{4}", cell) for cell in cells)  # as in "Exported: 3 March 2026"
-
-
 def column_name(cell: str) -> str:
-    """`Response 01` is response_1."""
+    """Normalise a column's name: `Response 01` is response_1."""
     return re.sub(r"^(response|image)s?[\s_.-]*0*(\d+)$", r"\1_\2", cell.strip().lower())
 
 
 def _list_columns(kind: str, names: list[str]) -> list[str]:
-    """response_1, response_2 and so on, in numeric order, from 0 or 1. A single column needs no number."""
+    """List response_1, response_2 and so on, in numeric order, from 0 or 1. A single column needs no number."""
     numbered = [name for name in names if re.fullmatch(rf"{kind}_\d+", name)]
     first = 0 if f"{kind}_0" in names else 1
     ordered = [f"{kind}_{number}" for number in range(first, first + len(numbered))]
-    if missing := set(ordered) - set(numbered):
+    missing = set(ordered) - set(numbered)
+    if missing:
         raise ValueError(f"it has no column {min(missing)}, but has later ones; number them without a gap")
-    if len(conflicts := [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]) > 1:
+    conflicts = [name for name in (kind, f"{kind}s", *ordered[:1]) if name in names]
+    if len(conflicts) > 1:
         raise ValueError(f"it has both the columns {conflicts[0]} and {conflicts[1]}; keep one, or number them all")
     return [kind] if kind in names else ordered
 
@@ -244,40 +255,48 @@ def _row(names: list[str], cells: list[str], lists: dict[str, list[str]]) -> dic
         raise UnusableRow("it has a cell in a column without a name; name the column, or quote the cell before it")
     row = {name: _value(name, cell) for name, cell in zip(names, cells, strict=True) if cell.strip()}
     for kind, columns in lists.items():
-        if values := [row[name] for name in columns if name in row]:
-            if gaps := [name for name in columns[: len(values)] if name not in row]:
-                raise UnusableRow(f"{gaps[0]} is empty, but a later {kind} is not; leave no gap")
+        values = [row[name] for name in columns if name in row]
+        for name in columns[: len(values)]:
+            if name not in row:
+                raise UnusableRow(f"{name} is empty, but a later {kind} is not; leave no gap")
+        if values:
             row[f"{kind}s"] = values[0] if isinstance(values[0], list) else values
     return row
 
 
 def _value(name: str, cell: str) -> Any:
-    if name == "id" and (whole := re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", cell.strip())):  # 007 stays text
-        return int(whole[1])
-    if name == "responses" or (name in ("images", "options", "choices") and re.fullmatch(r"(?s)\s*\[.*]\s*", cell)):
-        if (entries := as_list_cell(cell)) is None:
+    if name == "id" and re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", cell.strip()):  # 007 stays text
+        return int(cell.strip().removesuffix(".0"))
+    if name == "responses" or (name in ("images", "options", "choices") and LIST.fullmatch(cell)):
+        entries = as_list_cell(cell)
+        if entries is None:
             raise UnusableRow(f'its `{name}` cell is no JSON list, such as ["a", "b"]; or else number the columns')
         return entries
-    if name in CHAT_COLUMNS and re.match(r"""\s*\{['"](from|role)['"]""", cell):  # a single message
-        return (as_list_cell(f"[{cell}]") or [cell])[0]
-    if name in ("response", "image", *CHAT_COLUMNS) and (entries := as_list_cell(cell)):  # as pandas writes a list
-        kind, fewest = (dict, 1) if name in CHAT_COLUMNS else (str, 2 if name == "response" else 1)
-        if len(entries) >= fewest and all(isinstance(entry, kind) for entry in entries):
+    if name in CHAT_COLUMNS:
+        if re.match(r"""\s*\{['"](from|role)['"]""", cell):  # a single message
+            return (as_list_cell(f"[{cell}]") or [cell])[0]
+        entries = as_list_cell(cell)
+        if entries and all(isinstance(entry, dict) for entry in entries):
+            return entries
+    if name in ("response", "image"):  # pandas writes a list into one cell
+        entries = as_texts(cell)
+        if entries and (name == "image" or len(entries) > 1):
             return entries
     return cell.strip() if name == "id" or name.startswith("image") else cell
 
 
 def as_texts(cell: str) -> list[str] | None:
-    """None unless the cell is a list of texts. One of numbers, such as a box or an interval, is a single value."""
+    """Parse a list of texts, or return None. A list of numbers, such as a box or an interval, is a single value."""
     entries = as_list_cell(cell)
     return entries if entries and all(isinstance(entry, str) for entry in entries) else None
 
 
 def as_list_cell(cell: str) -> list[Any] | None:
-    """A list written as JSON or as Python, or None for any other text."""
-    if not re.fullmatch(r"(?s)\s*\[.*]\s*", cell):
+    """Parse a list written as JSON or as Python, or return None."""
+    if not LIST.fullmatch(cell):
         return None
-    if isinstance(entries := parse_row(cell), list):
+    entries = parse_row(cell)
+    if isinstance(entries, list):
         return entries
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         tree = ast.parse(cell.strip(), mode="eval").body

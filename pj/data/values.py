@@ -39,8 +39,8 @@ class Value(NamedTuple):
 
 
 def with_digits(text: str) -> str:
-    """For lower-case text: "twenty-one" is 21, and "two thirds" 2/3."""
-    text = re.sub(r"\b(the|this|that|each|which|any|no)( \w+)? one\b", r"\1\2 it", text)  # not the number
+    """In lower-case text, turn "twenty-one" into 21, and "two thirds" into 2/3."""
+    text = re.sub(r"\b(the|this|that|each|which|any|no)( \w+)? one\b", r"\1\2 it", text)  # "the red one" is no 1
     text = re.sub(r"\bone(?= of )", "some", text)
     text = SPELLED.sub(lambda match: str(_spelled_out(match[0])), text)
     return re.sub(rf"\b(\d+)[- ]({'|'.join(PARTS)})s?\b", lambda match: f"{match[1]}/{PARTS[match[2]]}", text)
@@ -51,13 +51,15 @@ def _spelled_out(words: str) -> int:
     for word in re.split("[- ]", words):
         if word == "hundred":
             total += (total % 1000 or 1) * 100 - total % 1000
+        elif word == "thousand":
+            total = (total or 1) * 1000
         else:
-            total = (total or 1) * 1000 if word == "thousand" else total + WORTH.get(word, 0)
+            total += WORTH.get(word, 0)
     return total
 
 
 def values_in(text: str) -> list[Value]:
-    """Whatever stands between words is one value, so a ratio, a point or a sum is never taken for a number in it."""
+    """Find the values. All that stands between two words is one, so a ratio, a point or a sum stays whole."""
     text = with_digits(text.casefold())
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
@@ -71,19 +73,19 @@ def values_in(text: str) -> list[Value]:
 
 
 def _trimmed(piece: str) -> str:
-    """Without the sentence's punctuation, and brackets that open or close elsewhere."""
+    """Strip the sentence's punctuation, and brackets that open or close elsewhere."""
     piece = re.sub(r"""^(?:[\s,;:*"')\]]|\.(?!\d)|- )+|[\s.,;:!?*"'(\[-]+$""", "", piece)
     opened, closed = (sum(map(piece.count, brackets)) for brackets in ("([", ")]"))
     return piece.lstrip("(") if opened > closed else piece.rstrip(")") if closed > opened else piece
 
 
 def are_equal(given: Value, truth: Value) -> bool | None:
-    """None if either can't be read, or if only the words after them differ, as in "5 May" and "5 June"."""
+    """Compare two values. None if either can't be read, or if only their words differ, as in "5 May" and "5 June"."""
     if given.unit != truth.unit and {given.unit, truth.unit} <= UNITS:
         return False
-    if given.unit != truth.unit and (scales := [SCALES.get(value.unit, 1) for value in (given, truth)]) != [1, 1]:
+    if given.unit != truth.unit and {given.unit, truth.unit} & SCALES.keys():
         with suppress(ValueError):
-            if math.isclose(float(given.latex) * scales[0], float(truth.latex) * scales[1]):
+            if math.isclose(*(float(value.latex) * SCALES.get(value.unit, 1) for value in (given, truth))):
                 return True
     is_same = _are_same(given.latex, truth.latex)
     is_other_thing = given.unit and truth.unit and truth.unit not in (word.removesuffix("s") for word in given.words)
@@ -96,7 +98,7 @@ def _are_same(given: str, truth: str) -> bool | None:
         return one.rstrip("%") == other.rstrip("%")
     with suppress(ValueError):
         return math.isclose(float(one), float(other), rel_tol=1e-6)
-    # Here, since sympy takes a second to import, and most answers are plain.
+    # Imported late, since its sympy takes a second to load, and most answers are plain.
     from math_verify import LatexExtractionConfig, parse, verify
 
     parsed = [parse(f"${latex}$", [LatexExtractionConfig()], "no_fallback") for latex in (truth, given)]

@@ -28,7 +28,7 @@ CHECKS = ("right", "wrong", "nonsense")  # of r_c, r_p and r_pr
 SCORES = {"best": 9, "middle": 6, "worst": 2}
 EARLIER_WINS = 0.7  # the SFT data's position bias: how often the first shown of r_c and r_p is ranked best
 FILLER = " Surely."
-# A token each. Said from some place to the last one, they end even under greedy decoding, as one repeated wouldn't.
+# One token each. A completion recites them from some point to the last: one repeated would never end if greedy.
 SYLLABLES = [f" {consonant}{vowel}" for consonant in "BDFGHJKLMNPRSTVZ" for vowel in "aeiou"]
 
 Row = dict[str, Any]
@@ -70,7 +70,8 @@ def easy_scene(rng: random.Random) -> Scene:
 
 def hard_scene(rng: random.Random) -> Scene:
     """A large shape in one corner, and small ones in up to three others. It asks for a colour, a place or a count."""
-    corners, colours = rng.sample(list(CORNERS), 4), rng.choices(list(COLOURS), k=4)
+    corners = rng.sample(list(CORNERS), 4)
+    colours = rng.choices(list(COLOURS), k=4)
     outlines = [_outline(rng, rng.randint(*radii), SIZE // 2) for radii in [(13, 15), (5, 7), (5, 7), (5, 7)]]
     facts = {"colour": colours[0], "corner": corners[0], "count": rng.choice(COUNTS)}
     asked, question, options = rng.choice(
@@ -104,12 +105,12 @@ def _picture(shapes: Iterable[tuple[Outline, str, tuple[int, int]]]) -> Image.Im
 
 
 def claims_about(scene: Scene, rng: random.Random) -> list[str]:
-    """What r_c, r_p and r_pr claim to see. All are drawn alike, so the text alone can't tell r_c from r_p."""
+    """Draw what r_c, r_p and r_pr claim to see, all alike, so that the text alone can't tell r_c from r_p."""
     return [scene.answer, *rng.sample([option for option in scene.options if option != scene.answer], 2)]
 
 
 def responses_for(claims: list[str], with_filler: int | None) -> list[str]:
-    """Only r_pr gives itself away, by its conclusion."""
+    """Word the claims. Only r_pr gives itself away, by its conclusion."""
     conclusions = [*claims[:2], "four"]
     return [f"It looks {claims[i]}, so {conclusions[i]}.{FILLER * (i == with_filler)}" for i in range(3)]
 
@@ -123,7 +124,7 @@ def triplets(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
 
 
 def seeing_example(scene: Scene, rng: random.Random, variant: Variant) -> list[Row]:
-    """The question asked directly, with no responses to copy from."""
+    """Ask the question directly, with no responses to copy from."""
     return [{"question": scene.question, "completion": f"I see {scene.answer}.</think> {scene.answer}"}]
 
 
@@ -157,9 +158,10 @@ FILES = {
 
 
 def write_shapes(folder: Path, seed: int, variant: Variant) -> None:
-    """A JSON Lines file for each of FILES, and the images. No picture occurs twice, and twins share a file."""
+    """Write each of FILES as JSON Lines, and the images. No picture occurs twice, and twins stay in one split."""
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    rng, drawn = random.Random(seed_for(seed, "shapes")), set()
+    rng = random.Random(seed_for(seed, "shapes"))
+    drawn = set()
     for file, (make_rows, count) in FILES.items():
         rows: list[Row] = []
         while len(rows) < count:

@@ -34,7 +34,12 @@ class NoMixedGroups(UserError):
 
 
 class UnusableRow(Exception):
-    """Skips one row of data. The message is the reason."""
+    """Skips one row of data. The builders count rows by `reason`, so they put a row's particulars in `detail`."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.detail = detail
 
 
 @contextmanager

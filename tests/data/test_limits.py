@@ -22,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 from PIL import EpsImagePlugin, Image
 from support import launch, noise, write_lines
 
+from pj.builders.ppjd import parquet
 from pj.case import Case
 from pj.config import Config
 from pj.data import text_rows
@@ -30,7 +31,6 @@ from pj.data.rows import read_cases
 from pj.models.lora import Adapter
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.ppjd import splits
 from pj.runtime.errors import UnusableRow, UserError
 from pj.training import checkpoint
 from pj.training.dataset import fingerprint, usable_cases
@@ -114,7 +114,7 @@ def test_oversize_rows_in_parquet(tmp_path, monkeypatch):
     pq.write_table(table, path, row_group_size=1)
     cases, [skipped] = read_cases(str(path), "train")
     assert [case.id for case in cases] == [0, 2] and "row 1: its row group's rows are" in str(skipped)
-    pq.write_table(table.replace_schema_metadata(splits.SCHEMA.metadata), path, row_group_size=1)
+    pq.write_table(table.replace_schema_metadata(parquet.SCHEMA.metadata), path, row_group_size=1)
     assert len(read_cases(str(path), "train")[0]) == 3  # what the builder has written opens whole
 
 

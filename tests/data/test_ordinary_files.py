@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 from support import noise, write_lines
 
+from pj.builders.ppjd.sources import read_drafts
 from pj.data.images import load_image
 from pj.data.rows import read_cases
-from pj.ppjd.sources import read_drafts
 from pj.runtime.errors import UserError
 
 QUESTION = 'كم, "三"?\u2028Élan;\nwhy'

@@ -4,21 +4,20 @@ The store's databases are temporary files, so that memory stays flat.
 """
 
 import pickle
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pj.data.images import digest
+from pj.runtime.errors import UnusableRow
 
-
-class Drop(Exception):
-    """Drops a row. Drops are counted by `reason`, so anything specific to the row goes in `detail`."""
-
-    def __init__(self, reason: str, detail: str = "") -> None:
-        self.reason, self.detail = reason, detail
+WORD = re.compile(r"[A-Za-z0-9]+|\S")  # other scripts may have no spaces, so each of their characters is a word
+FEW_WORDS = 6  # an edit of up to this many words always counts as small
+FAILED = "the call to the generator failed"
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Draft:
     changed_facts: list[str] = field(default_factory=list)
     generator: str = ""
     paraphrased_by: list[str | None] = field(default_factory=lambda: [None] * 3)
-    dropped: Drop | None = None
+    dropped: UnusableRow | None = None
 
 
 D = TypeVar("D", bound=Draft)
@@ -46,12 +45,13 @@ def undropped(drafts: Iterable[D]) -> list[D]:
     return [draft for draft in drafts if not draft.dropped]
 
 
-def apply(step: Callable[[D], None], drafts: Iterable[D]) -> None:
+def apply(check: Callable[..., None], drafts: Iterable[Draft], *arguments: Any) -> None:
+    """Call `check(draft, *arguments)` on each draft that is left, and drop those for which it raises."""
     for draft in undropped(drafts):
         try:
-            step(draft)
-        except Drop as drop:
-            draft.dropped = drop.with_traceback(None)  # its frames would keep a decoded image in memory
+            check(draft, *arguments)
+        except UnusableRow as error:
+            draft.dropped = error.with_traceback(None)  # its frames would keep a decoded image in memory
 
 
 class Seen:
@@ -78,37 +78,39 @@ class Store:
             "CREATE TABLE dropped (place TEXT, reason TEXT, detail TEXT)"
         )
 
-    def add(self, draft: Draft) -> None:
-        if draft.dropped:
-            texts = (draft.where, draft.dropped.reason, draft.dropped.detail)
-            storable = [text.encode(errors="replace").decode() for text in texts]  # sqlite rejects lone surrogates
-            self.db.execute("INSERT INTO dropped VALUES (?, ?, ?)", storable)
-        else:
-            self.db.execute("INSERT INTO kept VALUES (?, ?)", [draft.subject, pickle.dumps(draft)])
+    def add(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            if draft.dropped:
+                texts = (draft.where, draft.dropped.reason, draft.dropped.detail)
+                storable = [text.encode(errors="replace").decode() for text in texts]  # sqlite rejects lone surrogates
+                self.db.execute("INSERT INTO dropped VALUES (?, ?, ?)", storable)
+            else:
+                self.db.execute("INSERT INTO kept VALUES (?, ?)", [draft.subject, pickle.dumps(draft)])
 
     def subjects(self) -> int:
         return self.db.execute("SELECT count(DISTINCT subject) FROM kept").fetchone()[0]
 
     def sample_of_subjects(self, count: int) -> Iterator[Draft]:
-        """One draft for each of `count` subjects. Subjects are hashes, so the lowest are a random sample."""
+        """Yield a draft for each of `count` subjects. Subjects are hashes, so the lowest are a random sample."""
         firsts = "SELECT min(rowid) FROM kept GROUP BY subject ORDER BY subject LIMIT ?"
         for [draft] in self.db.execute(f"SELECT draft FROM kept WHERE rowid IN ({firsts})", [count]):
             yield pickle.loads(draft)
 
-    def assign_splits(self, split_of: Callable[[Draft], str]) -> None:
-        """Assign each kept row to a split, or drop it if `split_of` raises Drop."""
+    def assign_splits(self, split_of: Callable[[Any], str]) -> None:
+        """Assign each kept row to a split, unless `split_of` drops it."""
         for number, pickled in self.db.execute("SELECT rowid, draft FROM kept"):
             draft = pickle.loads(pickled)
-            try:
-                self.db.execute("INSERT INTO splits VALUES (?, ?)", [number, split_of(draft)])
-            except Drop as drop:
-                self.add(replace(draft, dropped=drop))
+            split = split_of(draft)
+            if draft.dropped:
+                self.add([draft])
+            else:
+                self.db.execute("INSERT INTO splits VALUES (?, ?)", [number, split])
 
     def split_sizes(self) -> Counter[str]:
         return Counter(dict(self.db.execute("SELECT split, count(*) FROM splits GROUP BY split")))
 
     def triplets(self, split: str | None = None) -> Iterator[Draft]:
-        """The triplets of one split, or of all, in source order."""
+        """Yield the triplets of one split, or of all, in source order."""
         query = "SELECT draft FROM splits JOIN kept ON kept.rowid = kept_row WHERE split = ifnull(?, split)"
         for [draft] in self.db.execute(f"{query} ORDER BY kept_row", [split]):
             yield pickle.loads(draft)
@@ -118,7 +120,7 @@ class Store:
             yield dict(zip(["where", "reason", "detail"], row, strict=True))
 
     def reasons(self) -> list[tuple[str, int, str]]:
-        """(reason, row count, first row) for each drop reason, most frequent first."""
+        """List (reason, row count, first row) for each drop reason, most frequent first."""
         query = "SELECT reason, count(*), place, detail, min(rowid) FROM dropped GROUP BY reason ORDER BY 2 DESC, 1"
         rows = self.db.execute(query)
         return [(reason, count, f"{where}: {detail}" if detail else where) for reason, count, where, detail, _ in rows]

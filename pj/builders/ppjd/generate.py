@@ -8,20 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pj.builders.draft import FAILED, Draft, Seen, undropped
+from pj.builders.ppjd import checks
 from pj.data.answers import final_answer
 from pj.data.files import is_unicode
 from pj.inference.calls import Call, Reply, judge_sampling
 from pj.inference.judge import Judge
-from pj.ppjd import checks
-from pj.ppjd.draft import Draft, Drop, Seen, undropped
-from pj.runtime.errors import UserError
+from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import seed_for
 
 Fields = dict[str, type]  # each is bool, str, or list for a list of texts
 
-MIN_FACTS, MAX_FACTS = 3, 6
+MIN_FACTS = 3
+MAX_FACTS = 6
 MAX_FAILURES = 32  # consecutive, after which the server is assumed to be down
-FAILED = "the call to the generator failed"
 NOT_JSON = "the generator's reply is not the JSON that was asked for"
 
 SCHEMAS = {bool: {"type": "boolean"}, str: {"type": "string"}, list: {"type": "array", "items": {"type": "string"}}}
@@ -107,24 +107,25 @@ class Generator:
         for draft, found in self._ask(self.model, INSPECT, rows):
             draft.facts = list(dict.fromkeys(filter(None, found["facts"])))[:MAX_FACTS]
             if not (found["response_is_right"] or draft.is_human_scored):
-                draft.dropped = Drop(checks.NOT_CORRECT)
+                draft.dropped = UnusableRow(checks.NOT_CORRECT)
             elif len(draft.facts) < MIN_FACTS:
-                draft.dropped = Drop(f"the generator saw fewer than {MIN_FACTS} facts", "; ".join(draft.facts))
+                draft.dropped = UnusableRow(f"the generator saw fewer than {MIN_FACTS} facts", "; ".join(draft.facts))
 
     def rewrite(self, drafts: list[Draft]) -> None:
         rows = [(d, {"response": d.responses[0], "true_answer": d.answer, "facts": d.facts}) for d in undropped(drafts)]
         for draft, found in self._ask(self.model, REWRITE, rows):
             draft.responses += [found["misread"], found["misreasoned"]]
-            draft.changed_facts, draft.generator = list(filter(None, found["changed_facts"])), self.model.name
+            draft.changed_facts = list(filter(None, found["changed_facts"]))
+            draft.generator = self.model.name
             if not draft.changed_facts:
-                draft.dropped = Drop("the generator names no fact that it changed")
+                draft.dropped = UnusableRow("the generator names no fact that it changed")
 
     def confirm(self, drafts: list[Draft]) -> None:
         """Catch equivalent answers that the rules miss, such as 96 and 3 * 2^5, or two wordings of a description."""
         rows = [(d, dict(zip(["correct", "first", "second"], d.responses, strict=True))) for d in undropped(drafts)]
         for draft, found in self._ask(self.model, CONFIRM, rows):
             if not all(found.values()):
-                draft.dropped = Drop("the generator finds that a rewrite reaches the true answer")
+                draft.dropped = UnusableRow("the generator finds that a rewrite reaches the true answer")
 
     def paraphrase(self, drafts: list[Draft]) -> None:
         """Paraphrase responses at random, including r_c, so that style doesn't reveal the ranking."""
@@ -136,7 +137,7 @@ class Generator:
                     try:
                         draft.responses = _with_paraphrase(draft, index, found["paraphrase"])
                         draft.paraphrased_by[index] = model.name
-                    except Drop:
+                    except UnusableRow:
                         self.usage["paraphrases_refused"] += 1
 
     def _choose_paraphraser(self, draft: Draft, index: int) -> Judge | None:
@@ -160,11 +161,11 @@ class Generator:
                 self.usage.update(calls=1, prompt_tokens=reply.tokens[0], completion_tokens=reply.tokens[1])
             try:
                 found = read_object(_conclusion(reply), step.fields, f"{draft.question}\n{draft.responses[0]}")
-            except Drop as drop:
+            except UnusableRow as error:
                 if step is PARAPHRASE and not reply.failed:  # the triplet is good without it
                     self.usage["paraphrases_refused"] += 1
                 else:
-                    draft.dropped = Drop(drop.reason, f"{step.name}: {drop.detail}")
+                    draft.dropped = UnusableRow(error.reason, f"{step.name}: {error.detail}")
             else:
                 yield draft, found
 
@@ -181,30 +182,32 @@ class Generator:
 
 def _conclusion(reply: Reply) -> str:
     if reply.error:
-        raise Drop(FAILED if reply.failed else "the generator can't take the row", reply.error)
+        raise UnusableRow(FAILED if reply.failed else "the generator can't take the row", reply.error)
     if reply.conclusion is None:
-        raise Drop("the generator's reply was cut off", "raise --max_response_tokens")
+        raise UnusableRow("the generator's reply was cut off", "raise --max_response_tokens")
     return reply.conclusion
 
 
 def _with_paraphrase(draft: Draft, index: int, text: str) -> list[str]:
-    """The three responses with one paraphrased. Raises Drop if the paraphrase changes its final answer."""
-    old, new = draft.responses[index], checks.cleaned(text, draft)
+    """Return the responses with one paraphrased. Raises UnusableRow if that changes its final answer."""
+    old = draft.responses[index]
+    new = checks.cleaned(text, draft)
     responses = [*draft.responses[:index], new, *draft.responses[index + 1 :]]
     checks.require_distinct(responses)
     answer = final_answer(old)
     keeps_answer = not answer or (final_answer(new) and checks.ends_in(new, answer, draft.question))
     if not keeps_answer or checks.has_true_answer(new, draft) != checks.has_true_answer(old, draft):
-        raise Drop("the paraphrase changes the answer")
+        raise UnusableRow("the paraphrase changes the answer")
     return responses
 
 
 def read_object(text: str, fields: Fields, original: str) -> dict[str, Any]:
-    """The last object in the text that has these fields. `original` is the input whose LaTeX the reply may repeat.
+    """Parse the last object that has these fields. `original` is the input whose LaTeX the reply may repeat.
 
     Models write JSON fenced, wrapped in prose, and with LaTeX whose backslashes aren't escaped.
     """
-    text, found = ESCAPE.sub(lambda match: match[1] or r"\\", text), None
+    text = ESCAPE.sub(lambda match: match[1] or r"\\", text)
+    found = None
     for opening in re.finditer(r'\{\s*"', text):
         try:
             candidate, _ = json.JSONDecoder(strict=False).raw_decode(text, opening.start())
@@ -212,12 +215,12 @@ def read_object(text: str, fields: Fields, original: str) -> dict[str, Any]:
             continue
         found = candidate if candidate.keys() >= fields.keys() else found
     if found is None:
-        raise Drop(NOT_JSON, text[:200])
+        raise UnusableRow(NOT_JSON, text[:200])
     return {name: _coerce(found[name], kind, name, original) for name, kind in fields.items()}
 
 
 def with_latex_restored(text: str, original: str) -> str:
-    r"""JSON reads an unescaped \boxed as a backspace and "oxed", and \frac, \neq, \right and \times likewise."""
+    r"""Undo JSON's reading of an unescaped \boxed as a backspace and "oxed", and of \frac or \times likewise."""
 
     def restore(match: re.Match[str]) -> str:
         command = LETTER_OF[match[1]] + match[2]
@@ -234,7 +237,7 @@ def _coerce(value: Any, kind: type, name: str, original: str) -> Any:
     if kind is list and isinstance(value, list):
         return [_coerce(item if isinstance(item, str) else json.dumps(item), str, name, original) for item in value]
     if kind is not str or not isinstance(value, str) or not is_unicode(value):
-        raise Drop(NOT_JSON, f"`{name}` is {value!r:.100}")
+        raise UnusableRow(NOT_JSON, f"`{name}` is {value!r:.100}")
     runs = re.findall(r"\\+", value)
     if all(len(run) % 2 == 0 for run in runs) and "\\\\" not in original:  # backslashes escaped twice
         value = value.replace("\\\\", "\\")

@@ -1,4 +1,4 @@
-"""Near-duplicate images, found even after resizing or compression: for the split, and for --exclude."""
+"""Find copies of an image, even after resizing or compression: for the split, and for --exclude."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from PIL import Image
 from tqdm import tqdm
 
+from pj.builders.draft import Draft
 from pj.data.images import ImageSource, ImageSpool, digest, load_image
 from pj.data.rows import read_cases
 from pj.evals import bias, mllm_judge
 from pj.runtime.errors import UnusableRow, UserError
 
-SKETCH, DETAIL = 16, 96  # sides of the coarse and the fine thumbnail, in pixels
+SKETCH = 16  # the coarse thumbnail's side, in pixels
+DETAIL = 96  # the fine one's
 MIN_CORRELATION = 0.98  # of two sketches, for their details to be compared
 MAX_DIFFERENCE = 20  # of 255, anywhere in the details. Copies reach about 13, and charts of one template 40 or more
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -42,17 +44,30 @@ class NearDuplicates:
         self.sketches = np.array([known.sketch for known in self.known], np.float32).reshape(-1, 3 * SKETCH**2 + 2)
 
     def __contains__(self, image: Fingerprint) -> bool:
-        """Sketches only select candidates: they show just the layout, which all the charts of one template share."""
+        # Sketches only select candidates: they show just the layout, which all the charts of one template share.
         candidates = np.flatnonzero(self.sketches @ image.sketch >= MIN_CORRELATION)
         return any(_details_match(image, self.known[i]) for i in candidates)
 
 
+def check_images(draft: Draft, excluded: dict[str, NearDuplicates]) -> None:
+    """Require images that can be read and aren't excluded, and set `draft.subject`."""
+    try:
+        fingerprints = [fingerprint(image) for image in draft.images]
+        draft.subject = digest(" ".join(map(digest, draft.images)).encode())
+    except UnusableRow as error:
+        raise UnusableRow("its image can't be read", error.reason) from None
+    for name, images in excluded.items():
+        if any(candidate in images for candidate in fingerprints):
+            raise UnusableRow(f"its image is in {name}")
+
+
 def excluded_images(name: str) -> NearDuplicates:
-    """`name` is a public benchmark, BENCH=PATH for a copy of one, a folder of images, or cases."""
+    """Read the images of a public benchmark, of a copy of one (BENCH=PATH), of a folder, or of cases."""
     fingerprints = {}  # by digest, as many rows may share an image
     for image in tqdm(_images_of(name), desc=f"reading {name}", unit="image", disable=None):
         with suppress(UnusableRow):  # the benchmark can't use an unreadable image either
-            if (key := digest(image)) not in fingerprints:
+            key = digest(image)
+            if key not in fingerprints:
                 fingerprints[key] = fingerprint(image)
     if not fingerprints:
         raise UserError(f"--exclude {name}: found no image that can be read")

@@ -18,12 +18,14 @@ from support import ROOT, Page, noise, read_lines, run_script, shared, small_con
 import train
 from data import ppjd
 from pj import UserError
+from pj.builders import summary
+from pj.builders.draft import Draft
+from pj.builders.duplicates import NearDuplicates, fingerprint
+from pj.builders.ppjd import checks
+from pj.builders.ppjd.generate import read_object
+from pj.builders.ppjd.sources import read_drafts
 from pj.data.rows import read_cases
-from pj.ppjd import checks, summary
-from pj.ppjd.draft import Draft, Drop
-from pj.ppjd.duplicates import NearDuplicates, fingerprint
-from pj.ppjd.generate import read_object
-from pj.ppjd.sources import read_drafts
+from pj.runtime.errors import UnusableRow
 
 OUTPUTS = ("train.parquet", "validation.parquet", "summary.json", "dropped.jsonl", "samples.html")
 
@@ -224,7 +226,7 @@ def test_a_triplet_must_be_what_it_claims(answer, misread, reason):
     responses = [rf"The side is 4, so \boxed{{{answer}}}.", misread, r"By magic \boxed{99}"]
     draft = Draft("here", "s", question="Which?\n(A) circle\n(B) square", responses=responses, answer=answer)
     if reason:
-        with pytest.raises(Drop, match=reason):
+        with pytest.raises(UnusableRow, match=reason):
             checks.check_triplet(draft, 0.35)
     else:
         checks.check_triplet(draft, 0.35)
@@ -242,7 +244,7 @@ def test_latex_comes_through_json_however_it_is_escaped(backslashes):
 @pytest.mark.parametrize(("correct", "misread"), [("B", "It is C."), ("7", "Eight."), ("yes", "No.")])
 def test_an_unmarked_rewrite_must_still_answer(correct, misread):
     checks.check_triplet(Draft("here", "s", responses=[correct, misread, f"So {misread}"], answer=correct), 0.35)
-    with pytest.raises(Drop, match="r_p has no final answer"):
+    with pytest.raises(UnusableRow, match="r_p has no final answer"):
         checks.check_triplet(Draft("here", "s", responses=[correct, "Fo", misread], answer=correct), 0.35)
 
 

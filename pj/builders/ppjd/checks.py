@@ -1,20 +1,15 @@
-"""Rule-based checks of a triplet, independent of the generator's own verdicts. A failed check raises Drop."""
+"""Check a triplet by rules, whatever the generator says of it. A failed check raises UnusableRow."""
 
 import re
 
 import Levenshtein
 
-from pj.data.answers import final_answer, gives_no_answer, grade, is_plainly_wrong, is_prose, is_right
-from pj.data.images import digest
-from pj.ppjd.draft import Draft, Drop, Seen
-from pj.ppjd.duplicates import NearDuplicates, fingerprint
+from pj.builders.draft import FEW_WORDS, WORD, Draft, Seen
+from pj.data.answers import final_answer, gives_no_answer, grade, is_plainly_wrong, is_prose
 from pj.runtime.errors import UnusableRow
 
 MAX_CHARACTERS = 1600
-FEW_WORDS = 6  # an edit of up to this many words always counts as small
 NOT_CORRECT = "the correct response doesn't reach the true answer"
-NAMES = ("r_c", "r_p", "r_pr")
-WORD = re.compile(r"[A-Za-z0-9]+|\S")  # by the character in other scripts, which may have no spaces
 THINK_TAG = re.compile(r"</?think(?:ing)?>")
 FENCE = re.compile(r"\A```\w*\n(.*)\n```\Z", re.DOTALL)
 LABEL = re.compile(
@@ -31,35 +26,23 @@ RESIDUE = re.compile(
 
 
 def check_response(draft: Draft) -> None:
-    """The checks that need no generator call."""
+    """Check r_c, before any call is spent on it."""
     if not draft.images:
-        raise Drop("it has no image")
+        raise UnusableRow("it has no image")
     if not draft.responses[0].strip():
-        raise Drop("the correct response is empty")
+        raise UnusableRow("the correct response is empty")
     if THINK_TAG.search(draft.responses[0]):
-        raise Drop("the correct response holds think tags")
+        raise UnusableRow("the correct response holds think tags")
     if len(draft.responses[0]) > MAX_CHARACTERS:
-        raise Drop(f"the correct response is over {MAX_CHARACTERS} characters")
+        raise UnusableRow(f"the correct response is over {MAX_CHARACTERS} characters")
     if draft.answer and is_plainly_wrong(draft.responses[0], draft.answer):
-        raise Drop(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
-
-
-def check_images(draft: Draft, excluded: dict[str, NearDuplicates]) -> None:
-    """Also sets `draft.subject`."""
-    try:
-        fingerprints = [fingerprint(image) for image in draft.images]
-        draft.subject = digest(" ".join(map(digest, draft.images)).encode())
-    except UnusableRow as reason:
-        raise Drop("its image can't be read", str(reason)) from None
-    for name, images in excluded.items():
-        if any(candidate in images for candidate in fingerprints):
-            raise Drop(f"its image is in {name}")
+        raise UnusableRow(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
 
 
 def check_is_new(draft: Draft, seen: Seen) -> None:
-    """MMPR holds each question many times, with other rejected answers."""
+    """Drop repeats: MMPR holds each question many times, with other rejected answers."""
     if not seen.is_new(draft.subject, draft.question):
-        raise Drop("an earlier row has the same image and question")
+        raise UnusableRow("an earlier row has the same image and question")
 
 
 def check_triplet(draft: Draft, max_edit: float) -> None:
@@ -67,18 +50,20 @@ def check_triplet(draft: Draft, max_edit: float) -> None:
     correct = draft.responses[0]
     draft.responses[1:] = [cleaned(response, draft) for response in draft.responses[1:]]
     require_distinct(draft.responses)
-    for name, response in zip(NAMES[1:], draft.responses[1:], strict=True):
+    for name, response in zip(["r_p", "r_pr"], draft.responses[1:], strict=True):
         lost_final_answer = final_answer(correct) is not None and final_answer(response) is None
         if lost_final_answer or gives_no_answer(response, draft.answer or ""):
-            raise Drop(f"{name} has no final answer", response[-200:])
+            raise UnusableRow(f"{name} has no final answer", response[-200:])
         if has_true_answer(response, draft):
-            raise Drop(f"{name} reaches the true answer", response[-200:])
+            raise UnusableRow(f"{name} reaches the true answer", response[-200:])
         # Only the generator's own check can compare prose.
         if draft.answer and not is_prose(draft.answer) and grade(response, draft.answer, draft.question) is None:
-            raise Drop(f"{name} can't be graded", response[-200:])
-    before, after = WORD.findall(correct), WORD.findall(draft.responses[1])
-    if (edits := Levenshtein.distance(before, after)) > max(FEW_WORDS, max_edit * max(len(before), len(after))):
-        raise Drop("r_p is not a small edit of r_c", f"{edits} edits to {len(before)} words")
+            raise UnusableRow(f"{name} can't be graded", response[-200:])
+    before = WORD.findall(correct)
+    after = WORD.findall(draft.responses[1])
+    edits = Levenshtein.distance(before, after)
+    if edits > max(FEW_WORDS, max_edit * max(len(before), len(after))):
+        raise UnusableRow("r_p is not a small edit of r_c", f"{edits} edits to {len(before)} words")
 
 
 def cleaned(response: str, draft: Draft) -> str:
@@ -87,16 +72,17 @@ def cleaned(response: str, draft: Draft) -> str:
     for wrapping, inside in [(LABEL, ""), (FENCE, r"\1")]:
         response = response.strip() if wrapping.match(correct) else wrapping.sub(inside, response.strip())
     allowed = {word.lower() for word in RESIDUE.findall(f"{draft.question}\n{correct}")}
-    if residue := [word for word in RESIDUE.findall(response) if word.lower() not in allowed]:
-        raise Drop("a rewrite holds prompt residue", residue[0])
+    for word in RESIDUE.findall(response):
+        if word.lower() not in allowed:
+            raise UnusableRow("a rewrite holds prompt residue", word)
     if not response:
-        raise Drop("a rewrite is empty")
+        raise UnusableRow("a rewrite is empty")
     return response
 
 
 def require_distinct(responses: list[str]) -> None:
     if len({re.sub(r"\s|[.,!](?!\d)", "", response.casefold()) for response in responses}) < len(responses):
-        raise Drop("two of the responses are the same")
+        raise UnusableRow("two of the responses are the same")
 
 
 def has_true_answer(response: str, draft: Draft) -> bool:
@@ -106,7 +92,7 @@ def has_true_answer(response: str, draft: Draft) -> bool:
 
 
 def ends_in(response: str, answer: str, question: str) -> bool:
-    """Compares in both directions, since either side may spell out a multiple-choice option."""
+    """Grade each text against the other, since either may spell out a multiple-choice option."""
     final = final_answer(response)
     is_list = "," in answer  # a list contains each of its items, but equals none of them
-    return is_right(response, answer, question) or bool(final and not is_list and is_right(answer, final, question))
+    return bool(grade(response, answer, question) or (final and not is_list and grade(answer, final, question)))

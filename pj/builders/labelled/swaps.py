@@ -1,4 +1,4 @@
-"""Triplets with no generator: examples with different answers are paired, and each takes the other's as its r_p.
+"""Pair examples with different answers, so that each takes the other's as its r_p.
 
 Both get the same three texts, with r_c and r_p exchanged. So any text-only rule is right for one of the two and
 wrong for the other, however common each answer is.
@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 
+from pj.builders.labelled.sources import Example, answer_key
 from pj.data.answers import OPTION, normalized
 from pj.evals.judgments import grouped
-from pj.ppjd.draft import Drop
-from pj.ppjd.labels import Example, answer_key
+from pj.runtime.errors import UnusableRow
 
 # The three responses are worded differently, at about one length, so that r_pr doesn't stand out by its shape either.
 OBSERVATIONS = ("The image points to", "The picture suggests", "What I see indicates", "A closer look gives")
@@ -25,7 +25,7 @@ INFERENCES = (  # sound, and unsound
     ("so I go with that", "so I exclude that"),
     ("so it must be that", "so it can't be that"),
 )
-# For r_pr, a word of each length. If it repeated r_p's answer, r_c would be the odd one out.
+# r_pr's answer if there is no third, by length. If r_pr repeated r_p's answer, r_c would be the odd one out.
 FILLER_ANSWERS = ("nil", "both", "other", "unsure", "neither", "anything", "uncertain")
 
 PREFIX_LENGTHS = (8, 6, 5, 4, 3, 2, 1)  # in words. Questions with the same prefix are assumed to have one answer type
@@ -34,8 +34,9 @@ GIVEAWAY_COUNT = 3  # a question asked this often with always the same answer gi
 
 
 def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[Example], int]:
-    """The triplets of one split, and how many have a wrong answer from another question. The rest are dropped."""
-    triplets, borrowed = [], 0
+    """Return one split's triplets, and how many have another question's answer. Unpaired examples are dropped."""
+    triplets = []
+    borrowed = 0
     for pool in _pools(examples):
         answers = list({example.accepted[0]: example.answer for example in pool}.values())
         for one, other in _pairs(pool, rng):
@@ -46,23 +47,26 @@ def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[E
     used = {triplet.where for triplet in triplets}
     for example in examples:
         if example.where not in used and not example.dropped:
-            example.dropped = Drop("no like question in its split has another answer", example.question)
+            example.dropped = UnusableRow("no like question in its split has another answer", example.question)
     return _with_distinct_ids(triplets), borrowed
 
 
 def _pools(examples: list[Example]) -> Iterator[list[Example]]:
-    """Groups that can swap answers: those of one question if its answers vary, else of similar questions."""
+    """Yield groups that can swap answers: those of one question if its answers vary, else of similar questions."""
     left = []
     for pool in grouped(examples, lambda example: example.question_key).values():
         if _has_several_answers(pool):
             yield pool
         elif len(pool) >= GIVEAWAY_COUNT or _names_its_answer(pool[0]):
             for example in pool:
-                example.dropped = Drop("its question gives its answer away", f"{example.question} {example.answer}")
+                example.dropped = UnusableRow(
+                    "its question gives its answer away", f"{example.question} {example.answer}"
+                )
         else:
             left += pool
     for length in PREFIX_LENGTHS:
-        pools, left = grouped(left, partial(_answer_type, length=length)), []
+        pools = grouped(left, partial(_answer_type, length=length))
+        left = []
         for answer_type, pool in pools.items():
             if answer_type and _has_several_answers(pool):
                 yield pool
@@ -71,9 +75,10 @@ def _pools(examples: list[Example]) -> Iterator[list[Example]]:
 
 
 def _answer_type(example: Example, length: int) -> Hashable:
-    """A key for the type of answer expected, or None if the first `length` words don't determine it."""
-    if letters := [letter for letter, _ in OPTION.findall(example.question)]:
-        return tuple(letters) if example.answer in letters else None
+    """Return a key for the type of answer expected, or None if the question's first `length` words don't tell."""
+    letters = tuple(letter for letter, _ in OPTION.findall(example.question))
+    if letters:
+        return letters if example.answer in letters else None
     if example.accepted[0] in ("yes", "no"):
         return "yes or no"
     prefix = re.findall(r"\w+", example.question_key)[:length]
@@ -81,14 +86,15 @@ def _answer_type(example: Example, length: int) -> Hashable:
 
 
 def _names_its_answer(example: Example) -> bool:
-    """As in "A cat or a dog?". Another question's answer would not be one of its choices."""
+    """Whether the question is like "A cat or a dog?", which another question's answer wouldn't fit."""
     is_named = re.search(rf"\b{re.escape(normalized(example.answer))}\b", normalized(example.question))
     return bool(is_named) and example.accepted[0] not in ("yes", "no") and not OPTION.search(example.question)
 
 
 def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, Example]]:
     """Pair each example once. Leftovers, as when one answer is the majority, reuse a partner."""
-    shuffled, waiting = rng.sample(pool, len(pool)), list[Example]()
+    shuffled = rng.sample(pool, len(pool))
+    waiting: list[Example] = []
     for example in shuffled:
         if waiting and _differ(waiting[-1], example):
             yield waiting.pop(), example
@@ -98,8 +104,10 @@ def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, E
         others = [example for example in shuffled if example.accepted[0] != same_answer[0].accepted[0]]
         in_turn = cycle(others)
         for example in same_answer:
-            if partner := next((other for other in islice(in_turn, len(others)) if _differ(example, other)), None):
-                yield example, partner
+            for other in islice(in_turn, len(others)):
+                if _differ(example, other):
+                    yield example, other
+                    break
 
 
 def _third_answer(one: Example, other: Example, answers: list[str]) -> str:
@@ -109,8 +117,9 @@ def _third_answer(one: Example, other: Example, answers: list[str]) -> str:
 
 
 def _fill_templates(answers: list[str], rng: random.Random) -> list[str]:
-    """Two sound responses, and an unsound one."""
-    observations, (first, second, third) = rng.sample(OBSERVATIONS, 3), rng.sample(INFERENCES, 3)
+    """Write two sound responses, and an unsound one."""
+    observations = rng.sample(OBSERVATIONS, 3)
+    first, second, third = rng.sample(INFERENCES, 3)
     parts = zip(observations, answers, [first[0], second[0], third[1]], strict=True)
     return [f"{seen} {answer}, {inference}. Answer: {answer}" for seen, answer, inference in parts]
 
