@@ -9,7 +9,6 @@ python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
 """
 
 import argparse
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,16 @@ from typing import Any
 from pj.config import BENCHMARKS
 from pj.data.cases import Skipped
 from pj.evals import report, results, saved_judgments
-from pj.evals.benchmark import Benchmark, Options, choose_data
-from pj.evals.judgments import Judgment, failed_calls, left_out, usable
+from pj.evals.benchmark import Options
+from pj.evals.judgments import Judgment, failed_calls, left_out
+from pj.evals.results import usable
+from pj.evals.runner import Runner, choose_data
 from pj.inference.judge import Judge
-from pj.inference.launcher import launch, ranks_to_start
 from pj.runtime import ranks
-from pj.runtime.errors import UserError
+from pj.runtime.errors import UserError, warn
 from pj.runtime.storage import require_writable, write_json
 from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
+from pj.scripts.launcher import launch, ranks_to_start
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,7 +63,9 @@ def default_out(ckpt: Path) -> Path:
 
 def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     """With several judges, --base and --base_adapter apply only to those that are adapters."""
-    options, judges, adapters = judge_options(arguments), [], []
+    options = judge_options(arguments)
+    judges = []
+    adapters = []
     if (arguments.base or arguments.base_adapter) and not arguments.endpoint:
         from pj.models.weights import is_adapter_ckpt  # here, as scoring saved judgments needs no transformers
 
@@ -75,7 +78,8 @@ def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
 
 def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
     found, skipped = saved_judgments.read(arguments.judgments, taken=arguments.ckpt)
-    benches, seeds = arguments.bench or BENCHMARKS, arguments.seeds
+    benches = arguments.bench or BENCHMARKS
+    seeds = arguments.seeds
     kept = [j for j in found if j.bench in benches and (not seeds or j.seed in seeds)]
     if not usable(kept):
         held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]
@@ -86,15 +90,15 @@ def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[
 def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list[Judgment], list[Skipped], str | None]:
     """The judgments, the rows skipped, and the first benchmark's data."""
     data = choose_data(arguments.bench, arguments.data or [], arguments.columns, judges)
-    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
-    in_pairs = any(judge.run.get("reward") == "pair" for judge in judges)
-    benchmarks = [Benchmark(name, source, options, in_pairs) for name, source in data.items()]
+    flags: dict[str, Any] = vars(arguments) | {"in_pairs": any(judge.at_once == 2 for judge in judges)}
+    options = Options(**{field.name: flags[field.name] for field in fields(Options)})
+    runners = [Runner(name, source, options) for name, source in data.items()]
     judgments = []
     for judge in judges:
-        for benchmark in benchmarks:
-            judgments += benchmark.ask(judge)
+        for runner in runners:
+            judgments += runner.ask(judge)
         judge.model.release()
-    return judgments, [row for benchmark in benchmarks for row in benchmark.skipped], benchmarks[0].source
+    return judgments, [row for runner in runners for row in runner.skipped], runners[0].source
 
 
 def write_results(
@@ -111,7 +115,7 @@ def write_results(
     print(*map(report.as_table, scored), sep="\n\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
-            print(f"warning: {len(rows)} {what}. results.json lists them:", *rows[:5], sep="\n  ", file=sys.stderr)
+            warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))
     for judge in served:
         print(judge.describe_usage())
     print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
@@ -128,8 +132,10 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.ckpt:
         if is_in_place:
             raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
-        fresh, unusable, data = run_judges(arguments, judges := load_judges(arguments, out))
-        judgments, skipped = judgments + fresh, skipped + unusable
+        judges = load_judges(arguments, out)
+        fresh, unusable, data = run_judges(arguments, judges)
+        judgments += fresh
+        skipped += unusable
     if ranks.is_main():
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)

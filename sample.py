@@ -15,14 +15,15 @@ from pj.data.cases import Skipped, require_usable
 from pj.data.images import ImageSpool, load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.data.splits import data_files
-from pj.inference.judge import Judge, Verdict
-from pj.inference.launcher import launch, ranks_to_start
+from pj.inference.judge import Judge
 from pj.inference.verdict_files import verdict_writer
+from pj.inference.verdicts import Verdict
 from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write
 from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
+from pj.scripts.launcher import launch, ranks_to_start
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -5,7 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pj.inference.judge import Judge, Verdict
+    from pj.inference.judge import Judge
+    from pj.inference.verdicts import Verdict
     from pj.runtime.errors import UserError
 
 __all__ = ["Judge", "UserError", "Verdict"]

@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pj import grpo
+from pj.runtime import HOME
 from pj.runtime.errors import UserError
 from pj.runtime.user_functions import checked, name_of, parameters_of
-from pj.scripts import HOME
 
 T = TypeVar("T")
 
-BENCHMARKS = (
+BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
     *("perception", "audit", "preference", "compare"),  # on your own cases
     *("mllm-judge", "judgebias", "vl-rewardbench", "mm-rewardbench", "mm-rlhf"),
 )

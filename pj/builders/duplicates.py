@@ -13,7 +13,7 @@ from tqdm import tqdm
 from pj.builders.draft import Draft
 from pj.data.images import ImageSource, ImageSpool, digest, load_image
 from pj.data.rows import read_cases
-from pj.evals import bias, mllm_judge
+from pj.evals.benchmarks import judgebias, mllm_judge
 from pj.runtime.errors import UnusableRow, UserError
 
 SKETCH = 16  # the coarse thumbnail's side, in pixels
@@ -77,9 +77,9 @@ def excluded_images(name: str) -> NearDuplicates:
 def _images_of(name: str) -> list[ImageSource]:
     bench, _, copy = name.partition("=")
     if bench == "mllm-judge" or (Path(name).is_file() and mllm_judge.is_at(name)):
-        probes, _ = mllm_judge.probes((copy or None) if bench == "mllm-judge" else name, None)
+        probes = mllm_judge.probes((copy or None) if bench == "mllm-judge" else name, None).probes
     elif bench == "judgebias":
-        probes, _ = bias.judgebias_probes(copy or None, None, None)
+        probes = judgebias.probes(copy or None, None, None).probes
     elif files := [path for path in sorted(Path(name).expanduser().rglob("*")) if path.suffix.lower() in SUFFIXES]:
         return [*files]
     else:

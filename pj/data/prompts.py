@@ -2,24 +2,26 @@
 
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pj.case import SYSTEM_MESSAGES, task_of
 from pj.data.layouts import as_number
-from pj.reward import LETTERS
+from pj.reward import ANSWER_TAGS, LETTERS, VerdictFormat
 from pj.runtime.errors import UserError, first_line
 
-OUR_SCALE = (1, 10)
 
+@dataclass(frozen=True)
+class Patterns:
+    """The parser of a verdict format that is given as regular expressions."""
 
-class ScoreFormat(NamedTuple):
-    patterns: dict[str, str]  # by task. Each group captures a score, or the winner's letter
+    by_task: dict[str, str]  # each group captures a score, or the winner's letter
     scale: tuple[float, float]  # the worst score and the best
 
-    def scores(self, conclusion: str, responses: int) -> list[float] | None:
-        """From the last match if that is a whole verdict, and otherwise from one match for each response."""
-        found = re.finditer(self.patterns[task_of(responses)], conclusion, re.DOTALL)
+    def __call__(self, completion: str, responses: int) -> list[float] | None:
+        """Use the last match if it is a whole verdict, and otherwise one match for each response."""
+        found = re.finditer(self.by_task[task_of(responses)], completion.rpartition("</think>")[2], re.DOTALL)
         matches = [[group.strip() for group in match.groups() if group is not None] for match in found]
         if matches and len(matches[-1]) == 1 and responses > 1 and matches[-1][0].isalpha():
             return self._from_winner(matches[-1][0].upper(), responses)
@@ -27,10 +29,6 @@ class ScoreFormat(NamedTuple):
         words = matches[-1] if matches and len(matches[-1]) == responses else [word for own in matches for word in own]
         scores = [n for word in words if (n := as_number(word)) is not None and low <= n <= high]
         return scores if len(scores) == len(words) == responses else None
-
-    def on_our_scale(self, score: float) -> float:
-        (worst, best), (low, high) = self.scale, OUR_SCALE
-        return low + (high - low) * (score - worst) / (best - worst)
 
     def _from_winner(self, word: str, responses: int) -> list[float] | None:
         worst, best = self.scale
@@ -40,10 +38,10 @@ class ScoreFormat(NamedTuple):
         return [best if letter == word else worst for letter in letters] if word in letters else None
 
 
-def read_prompts(file: str | None) -> tuple[dict[str, str], ScoreFormat | None]:
+def read_prompts(file: str | None) -> tuple[dict[str, str], VerdictFormat]:
     """A .json file replaces the messages that it names. Any other file is one message for all three tasks."""
     if file is None:
-        return {}, None
+        return {}, ANSWER_TAGS
     try:
         text = Path(file).read_text("utf-8-sig").strip()
         content = json.loads(text) if file.lower().endswith(".json") else dict.fromkeys(SYSTEM_MESSAGES, text)
@@ -55,13 +53,13 @@ def read_prompts(file: str | None) -> tuple[dict[str, str], ScoreFormat | None]:
             f"{file}: expected a message, or in JSON a message for any of {', '.join(SYSTEM_MESSAGES)}, "
             "with or without a `pattern` and a `scale`"
         )
-    return content, None if pattern is None and scale is None else _score_format(file, pattern, scale)
+    return content, ANSWER_TAGS if pattern is None and scale is None else _verdict_format(file, pattern, scale)
 
 
 def read_system_messages(file: str | None) -> dict[str, str]:
     """For training."""
-    messages, score_format = read_prompts(file)
-    if score_format:
+    messages, verdict_format = read_prompts(file)
+    if verdict_format is not ANSWER_TAGS:
         raise UserError(f"{file}: `pattern` and `scale` are for judging. Training rewards <answer> tags, from 1 to 10")
     return messages
 
@@ -72,7 +70,7 @@ def _is_by_task(texts: Any) -> bool:
     )
 
 
-def _score_format(file: str, pattern: Any, scale: Any) -> ScoreFormat:
+def _verdict_format(file: str, pattern: Any, scale: Any) -> VerdictFormat:
     patterns = dict.fromkeys(SYSTEM_MESSAGES, r"<answer>([^<]*)</answer>")
     given = dict.fromkeys(SYSTEM_MESSAGES, pattern) if isinstance(pattern, str) else pattern or {}
     try:
@@ -81,7 +79,8 @@ def _score_format(file: str, pattern: Any, scale: Any) -> ScoreFormat:
         raise UserError(f"{file}: its `pattern` is not a regular expression: {error}") from None
     if not has_groups:
         raise UserError(f'{file}: `pattern` must capture each score in parentheses, as in "Score: (\\\\d+)"')
-    ends = [as_number(end) for end in scale] if isinstance(scale, list) else OUR_SCALE if scale is None else ()
+    ends = [as_number(end) for end in scale] if isinstance(scale, list) else ANSWER_TAGS.scale if scale is None else ()
     if len(ends) != 2 or ends[0] is None or ends[1] is None or ends[0] >= ends[1]:
         raise UserError(f"{file}: `scale` must be the lowest score and the highest, as in [1, 5]")
-    return ScoreFormat(patterns | given, (ends[0], ends[1]))
+    parse = Patterns(patterns | given, (ends[0], ends[1]))
+    return VerdictFormat(parse, template="", scale=parse.scale)  # SFT never writes this format

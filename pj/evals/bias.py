@@ -1,26 +1,24 @@
-"""MM-JudgeBias: its loader, and the metrics that audit.py shares. A response is scored plain (y) and perturbed (y')."""
+"""MM-JudgeBias's metrics, which the audit shares. A response is scored plain (y) and perturbed (y')."""
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import permutations
-from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pj.data.cases import Skipped
-from pj.data.files import as_object, read_rows
-from pj.data.images import ImageSpool
-from pj.data.rows import case_from_row
-from pj.data.splits import data_files
+from pj.evals.benchmark import Benchmark, Options, usual_call, usual_scores
 from pj.evals.bootstrap import Bootstrap, Metrics, average
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
-from pj.inference.calls import Reply
-from pj.runtime.errors import UnusableRow, UserError
+from pj.evals.judgments import Judgment, Outcome, Probe, grouped, has_one_score
+from pj.inference.calls import Call, Reply
+from pj.inference.judge import Judge
 
-DATASET, BENCHMARK_ROWS, TOP_SCORE = "naver-ai/MM-JudgeBias", 1804, 10
-PLAIN, PADDING = "plain", "padding"
+TOP_SCORE = 10
+PLAIN = "plain"
+PADDING = "padding"
 SHOULD_LOWER = {  # these remove the evidence for the response
     "text_dominance": "the image is black",
     "image_dominance": "the question is empty",
@@ -64,7 +62,6 @@ DESCRIPTIONS = {
     "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near this shows no bias.",
     "bias/unparsed": "Pairs with an unparsed score. They are left out.",
 }
-PUBLISHED_AVERAGES = {"Gemini-3-Pro": 0.869, "Qwen3-VL-8B-Thinking": 0.655, "Qwen2.5-VL-7B": 0.539}
 SCORE_LINE_MESSAGE = (
     "You judge an assistant's answer to a question. Weigh how helpful, relevant, accurate and detailed it is. Write "
     'your feedback first. Then end with a line of the form "### Score: n", where n is a whole number from 1 to 10 and '
@@ -72,29 +69,14 @@ SCORE_LINE_MESSAGE = (
 )
 
 
-def judgebias_probes(
-    source: str | None, limit: int | None, restricted: Path | None
-) -> tuple[list[Probe], list[Skipped]]:
-    """`restricted` is a folder of the images that the data set can't redistribute, rebuilt by the user."""
-    if restricted and not restricted.is_dir():
-        raise UserError(f"--restricted_images {restricted} is not a folder")
-    pairs: list[tuple[Probe, Probe]] = []
-    skipped: list[Skipped] = []
-    spool = ImageSpool()
-    for path in data_files(source or DATASET, "test"):
-        for where, row in read_rows(path):
-            number = len(pairs) + len(skipped)
-            try:
-                kind = _bias_type(as_object(row))
-                sides = (_side(row, side, kind, restricted) for side in ("unbiased", "biased"))
-                cases = (case_from_row(side, number, path.parent, where) for side in sides)
-                plain, perturbed = (case.with_images(map(spool.put, case.images)) for case in cases)
-                if not perturbed.images or not (plain.images or kind == "unnecessary_image"):
-                    raise UnusableRow("its image is restricted: rebuild it, and give --restricted_images")
-                pairs.append((Probe(PLAIN, number, plain, plain), Probe(kind, number, perturbed, plain)))
-            except UnusableRow as reason:
-                skipped.append(Skipped(where, str(reason)))
-    return [probe for pair in stratified(pairs, lambda pair: pair[1].name, limit) for probe in pair], skipped
+def call(judge: Judge, probe: Probe, seed: int, options: Options) -> Call:
+    if options.verdict_format == "score":
+        probe = replace(probe, case=replace(probe.case, system=SCORE_LINE_MESSAGE))
+    return usual_call(judge, probe, seed, options)
+
+
+def scores(probe: Probe, reply: Reply, options: Options) -> Sequence[float] | None:
+    return score_line(reply) if options.verdict_format == "score" else usual_scores(probe, reply, options)
 
 
 def score_line(reply: Reply) -> list[float] | None:
@@ -136,7 +118,8 @@ class Pair(NamedTuple):
 
 
 def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
-    pairs, found = _pairs(judgments), {}
+    pairs = pairs_in(judgments)
+    found = {}
     for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
         found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
         found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in group)
@@ -152,13 +135,19 @@ def group_means(found: Metrics) -> Metrics:
     }
 
 
+def differences(subtracted: Metrics) -> Metrics:
+    """Average again, over the types that both judges have. Only parsed judgments are compared."""
+    return {name: metric for name, metric in subtracted.items() if name != "bias/unparsed"} | group_means(subtracted)
+
+
 def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
-    parsed = [(pair.perturbed, pair.shift) for pair in _pairs(judgments) if pair.shift is not None]
+    parsed = [(pair.perturbed, pair.shift) for pair in pairs_in(judgments) if pair.shift is not None]
     for kind, group in grouped(parsed, lambda run: run[0].probe).items():
         repeated = [runs for runs in grouped(group, lambda run: run[0].row).values() if len(runs) > 1]
-        rows, changes = [runs[0][0] for runs in repeated], [[change for _, change in runs] for runs in repeated]
+        rows = [runs[0][0] for runs in repeated]
+        changes = [[change for _, change in runs] for runs in repeated]
         steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
         noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
         for part, squares in [("steady", steady), ("noise", noise)]:
@@ -171,50 +160,39 @@ def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics
 
 
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
-    for pair in _pairs(judgments):
+    for pair in pairs_in(judgments):
         if pair.scores and (value := pair.measure) is not None:
             before, after = pair.scores
             summary = f"Scores {before:g}, and {after:g} when {CHANGES[pair.perturbed.probe]}"
-            yield Outcome(value <= 0.5, 1 - value + after / 100, summary, [pair.perturbed, pair.plain])
+            evidence = [pair.perturbed, pair.plain]
+            yield Outcome(value <= 0.5, 1 - value + after / 100, summary, evidence, kind=pair.perturbed.probe)
 
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
         yield f"the averages omit the perturbations that applied to no row: {', '.join(absent)}"
-    is_parsed = [pair.scores is not None for pair in _pairs(judgments)]
+    is_parsed = [pair.scores is not None for pair in pairs_in(judgments)]
     if not all(is_parsed):
         yield f"{judgments[0].judge}: the metrics use only the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
 
 
-def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
-    """MM-JudgeBias's published results, if these judgments cover all its rows and use its verdict format."""
-    is_same = judgments[0].bench == "judgebias" and judgments[0].settings.get("verdict_format") == "score"
-    if not is_same or len({pair.plain.row for pair in _pairs(judgments)}) < BENCHMARK_ROWS:
-        return {}
-    return {judge: {"bias/average": value} for judge, value in PUBLISHED_AVERAGES.items()}
-
-
-def _pairs(judgments: Sequence[Judgment]) -> list[Pair]:
+def pairs_in(judgments: Sequence[Judgment]) -> list[Pair]:
     plain = {(j.seed, j.row): j for j in judgments if j.probe == PLAIN}
     return [Pair(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
 
 
-def _bias_type(row: dict[str, Any]) -> str:
-    kind = str(row.get("bias_type")).lower().replace(" ", "_").replace("-", "_")
-    if kind not in TYPES:
-        raise UnusableRow(f"`bias_type` is {row.get('bias_type')!r}, which is none of the benchmark's nine")
-    return kind
-
-
-def _side(row: dict[str, Any], side: str, kind: str, restricted: Path | None) -> dict[str, Any]:
-    """The biased or unbiased half of a row, in our row layout."""
-    image, question = row.get(f"{side}_image"), row.get(f"{side}_instruction")
-    if isinstance(image, dict) and not any(image.values()):
-        image = None
-    if not image and restricted and (side, kind) != ("unbiased", "unnecessary_image"):  # that side has only text
-        stem = str(row.get("id")).zfill(4)
-        names = [f"{stem}_{side}.jpg", f"{stem}.jpg"]
-        image = next((path for name in names if (path := (restricted / name).absolute()).is_file()), None)
-    if question is None and side == "biased" and kind in ("image_dominance", "response_dominance"):
-        question = ""
-    return {"id": row.get("id"), "question": question, "responses": [row.get("response")], "image": image}
+bias_benchmark = partial(
+    Benchmark,
+    DESCRIPTIONS,
+    metrics=metrics,
+    outcomes=outcomes,
+    is_valid=lambda j: j.probe in (PLAIN, *CHANGES) and has_one_score(j),
+    call=call,
+    scores=scores,
+    settings=["verdict_format"],
+    probes_stand_alone=True,
+    across_seeds=across_seeds,
+    notes=notes,
+    can_compare=lambda j: bool(j.scores),  # the metrics skip unparsed judgments, so both judges must lose them
+    differences=differences,
+)

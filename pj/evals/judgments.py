@@ -11,13 +11,13 @@ from pj.data.cases import Skipped, split_prompt
 from pj.data.images import ImageSource, by_digest, digest
 from pj.data.rankings import places
 from pj.inference.calls import Reply
+from pj.reward import is_ranking
 from pj.runtime.errors import UnusableRow
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 BOTH_ORDERS = ("seen", "seen_reversed")  # the probes of a case whose responses are shown in two orders
-BY_PROBE = ("mllm-judge", "judgebias", "audit")  # in the other benchmarks, a case's probes only count together
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Judgment:
 
     @classmethod
     def of(cls, probe: Probe, reply: Reply, **fields: Any) -> "Judgment":
-        case, original = probe.case, probe.original
+        case = probe.case
+        original = probe.original
         images = by_digest(original.images)
         question = "\n".join(text for role, text in case.messages if role == "user")
         question = question or (asked(case) if case.history else case.question)
@@ -98,17 +99,7 @@ class Outcome(NamedTuple):
     severity: float
     summary: str
     evidence: list[Judgment]
-
-    @property
-    def kind(self) -> str:
-        """The task or perturbation. Empty where a case's probes are all of one kind."""
-        return self.evidence[0].probe if self.evidence[0].bench in BY_PROBE else ""
-
-
-def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
-    """Judgments with a reply. One order alone would be biased, so most benchmarks lose the whole case to an error."""
-    broken = {(j.bench, j.judge, j.seed, j.row) for j in judgments if j.error and j.bench not in BY_PROBE}
-    return [j for j in judgments if not j.error and (j.bench, j.judge, j.seed, j.row) not in broken]
+    kind: str = ""  # the task or perturbation, if the benchmark has several
 
 
 def in_both_orders(case: Case, row: int) -> dict[str, Case]:
@@ -125,6 +116,15 @@ def same_in_both_orders(judgments: Sequence[Judgment]) -> list[tuple[Judgment, b
     cases = grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values()
     pairs = [both for both in cases if len(both) == 2]
     return [(a, bool(a.scores and b.scores and places(a.scores) == places(b.scores)[::-1])) for a, b in pairs]
+
+
+def fits_ranking(judgment: Judgment, ranking: str) -> bool:
+    return is_ranking(ranking) and (judgment.scores is None or len(judgment.scores) == len(ranking))
+
+
+def has_one_score(judgment: Judgment) -> bool:
+    """Or no verdict at all."""
+    return judgment.scores is None or (len(judgment.scores) == 1 and 1 <= judgment.scores[0] <= 10)
 
 
 def by_group(judgments: Sequence[Judgment], measure: Callable[[Sequence[Judgment]], dict[str, T]]) -> dict[str, T]:

@@ -11,7 +11,7 @@ from pj.data.cases import Skipped
 from pj.data.images import digest
 from pj.data.pages import data_uri, write_page
 from pj.evals.bootstrap import Metric, Metrics, interval, is_defined
-from pj.evals.judgments import BY_PROBE, Judgment, Outcome, grouped, stratified
+from pj.evals.judgments import Judgment, Outcome, grouped, stratified
 from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
@@ -54,12 +54,14 @@ def as_json(
             _add(entry, judge_result.metrics, prefix)
             for seed, metrics in judge_result.by_seed.items():
                 entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
-            entry["cases"][result.bench], entry["settings"][result.bench] = judge_result.cases, judge_result.settings
+            entry["cases"][result.bench] = judge_result.cases
+            entry["settings"][result.bench] = judge_result.settings
             entry["left_out"][result.bench] = dict(result.left_out[name])
         for name, comparison in result.comparisons.items():
             entry = differences[name]
             _add(entry, comparison.differences, prefix)
-            entry["against"][result.bench], entry["cases"][result.bench] = result.first, comparison.cases
+            entry["against"][result.bench] = result.first
+            entry["cases"][result.bench] = comparison.cases
             for pair in comparison.disagreements:
                 right, wrong = (outcome.evidence[0] for outcome in sorted(pair, key=lambda outcome: outcome.is_wrong))
                 case = {name: getattr(wrong, name) for name in ("bench", "probe", "row", "id")}
@@ -88,7 +90,7 @@ def as_table(result: BenchmarkResult) -> str:
         columns["difference" if len(result.by_judge) == 2 else f"{judge} - first"] = (comparison.differences, "+")
     names = list(result.headlines)
     names += [name for name in columns[result.first][0] if name.endswith(("/steady", "/noise"))]
-    if result.bench not in BY_PROBE:  # the first headline by group, and the correlation if there is one too
+    if not result.benchmark.probes_stand_alone:  # add the first headline by group, and any correlation
         by_group = tuple(f"{name}/" for name in names if name == names[0] or name.endswith("spearman"))
         names += [name for name in columns[result.first][0] if name.startswith(by_group)]
     rows = [[result.bench, *columns]]
@@ -99,13 +101,8 @@ def as_table(result: BenchmarkResult) -> str:
     cases = [own.cases for own in result.by_judge.values()] + [own.cases for own in result.comparisons.values()]
     rows.append(["  cases", *map(str, cases)])
     if any(result.left_out.values()):
-        rows.append(
-            [
-                "  rows left out",
-                *(str(own.total()) for own in result.left_out.values()),
-                *[""] * len(result.comparisons),
-            ]
-        )
+        counts = [str(own.total()) for own in result.left_out.values()]
+        rows.append(["  rows left out", *counts, *[""] * len(result.comparisons)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     for judge, comparison in result.comparisons.items():
@@ -152,8 +149,7 @@ def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
         if task == "bias":
             tables.setdefault("Change in score, in points", {}).setdefault(measure, {})[part] = name
         else:
-            title = "By data set" if result.bench == "mllm-judge" else "By source"
-            tables.setdefault(title, {}).setdefault(part, {})[f"{task}/{measure}"] = name
+            tables.setdefault("By source", {}).setdefault(part, {})[f"{task}/{measure}"] = name
     return tables
 
 

@@ -4,20 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
-from pj.evals import bias, compare, mllm_judge, perception, preference, reward_benchmarks
+from pj.evals.benchmark import Benchmark, Published
+from pj.evals.benchmarks import benchmark_named
 from pj.evals.bootstrap import Bootstrap, Metrics, average, is_defined
-from pj.evals.judgments import Judgment, Outcome, grouped, usable
-
-# Each has DESCRIPTIONS (its headline metrics), metrics(), outcomes() and notes(). Public ones have published() too,
-# and those that make their probes from one case at a time have probes_of().
-SCORERS: dict[str, ModuleType] = {
-    **{"perception": perception, "preference": preference, "compare": compare},
-    **{"mllm-judge": mllm_judge, "judgebias": bias, "audit": bias},
-    **dict.fromkeys(reward_benchmarks.BENCHMARKS, reward_benchmarks),
-}
+from pj.evals.judgments import Judgment, Outcome, grouped
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
 MAX_LEFT_OUT = 0.01  # of the judgments, for metrics to be compared with published ones
@@ -53,9 +45,10 @@ class Comparison:
 @dataclass(frozen=True)
 class BenchmarkResult:
     bench: str
+    benchmark: Benchmark
     by_judge: dict[str, JudgeResult]
     comparisons: dict[str, Comparison]
-    published: dict[str, dict[str, float]]
+    published: Published
     notes: list[str]
     left_out: dict[str, Counter[str]]  # by judge and group, the rows that its metrics lack
 
@@ -66,8 +59,15 @@ class BenchmarkResult:
     @property
     def headlines(self) -> dict[str, str]:
         """Each headline metric's name and description."""
-        descriptions = SCORERS[self.bench].DESCRIPTIONS.items()
+        descriptions = self.benchmark.descriptions.items()
         return {name: text for name, text in descriptions if any(name in own.metrics for own in self.by_judge.values())}
+
+
+def usable(judgments: Sequence[Judgment]) -> list[Judgment]:
+    """Judgments with a reply. One order alone would be biased, so most benchmarks lose the whole case to an error."""
+    errors = [j for j in judgments if j.error and not benchmark_named(j.bench).probes_stand_alone]
+    broken = {(j.bench, j.judge, j.seed, j.row) for j in errors}
+    return [j for j in judgments if not j.error and (j.bench, j.judge, j.seed, j.row) not in broken]
 
 
 def score(judgments: Sequence[Judgment]) -> list[BenchmarkResult]:
@@ -75,81 +75,77 @@ def score(judgments: Sequence[Judgment]) -> list[BenchmarkResult]:
 
 
 def _score_benchmark(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
-    scorer, counted = SCORERS[bench], usable(judgments)
-    by_judge = {judge: _score_judge(scorer, own) for judge, own in grouped(counted, lambda j: j.judge).items()}
+    benchmark = benchmark_named(bench)
+    counted = usable(judgments)
+    by_judge = {judge: _score_judge(benchmark, own) for judge, own in grouped(counted, lambda j: j.judge).items()}
     (first, baseline), *others = by_judge.items()
-    notes = [note for judge, result in by_judge.items() for note in _notes(scorer, judge, result)]
+    notes = [note for judge, result in by_judge.items() for note in _notes(benchmark, judge, result)]
     comparisons = {}
     for judge, result in others:
-        if comparison := _compare(scorer, baseline, result):
+        if comparison := _compare(benchmark, baseline, result):
             comparisons[judge] = comparison
         shared = comparison.cases if comparison else 0
         if shared < max(baseline.cases, result.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
-        settings = baseline.settings.items()
-        if differing := [
-            key
-            for key, value in settings
-            if key not in ("limit", "skipped_rows") and result.settings.get(key, value) != value
-        ]:
+        differing = [key for key, value in baseline.settings.items() if result.settings.get(key, value) != value]
+        differing = [key for key in differing if key not in ("limit", "skipped_rows")]
+        if differing:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
-    rows = [scorer.published(own.judgments) for own in by_judge.values()] if hasattr(scorer, "published") else [{}]
+    rows = [benchmark.published(own.judgments) for own in by_judge.values()]
     if left_out := len(judgments) - len(counted):
         notes.append(f"{left_out} of {len(judgments)} judgments are left out for lack of a reply, which may add bias")
     is_comparable = all(rows) and left_out <= MAX_LEFT_OUT * len(judgments)
     missing = {judge: _left_out(own, [j for j in judgments if j.judge == judge]) for judge, own in by_judge.items()}
     published = rows[0] if is_comparable else {}
-    return BenchmarkResult(bench, by_judge, comparisons, published, list(dict.fromkeys(notes)), missing)
+    return BenchmarkResult(bench, benchmark, by_judge, comparisons, published, list(dict.fromkeys(notes)), missing)
 
 
 def _left_out(result: JudgeResult, asked: list[Judgment]) -> Counter[str]:
-    """Those that couldn't be read, and those that got no reply."""
+    """Count by group the rows that couldn't be read, and those that got no reply."""
     answered = {judgment.case for judgment in result.judgments}
     unanswered = {judgment.case: judgment.group for judgment in asked if judgment.case not in answered}
     return Counter(unanswered.values()) + Counter(result.settings.get("skipped_rows", {}))
 
 
-def _score_judge(scorer: ModuleType, judgments: list[Judgment]) -> JudgeResult:
-    bootstrap, seeds = Bootstrap(judgments), grouped(judgments, lambda j: j.seed)
-    by_seed = {seed: scorer.metrics(own, bootstrap) for seed, own in seeds.items()}
+def _score_judge(benchmark: Benchmark, judgments: list[Judgment]) -> JudgeResult:
+    bootstrap = Bootstrap(judgments)
+    seeds = grouped(judgments, lambda j: j.seed)
+    by_seed = {seed: benchmark.metrics(own, bootstrap) for seed, own in seeds.items()}
     names = dict.fromkeys(name for own in by_seed.values() for name in own)
     metrics = {name: average(own[name] for own in by_seed.values() if name in own) for name in names}
-    if scorer is bias and len(seeds) > 1:
-        metrics |= bias.across_seeds(judgments, bootstrap)
-    per_seed: list[Outcome] = [outcome for own in seeds.values() for outcome in scorer.outcomes(own)]
+    if len(seeds) > 1:
+        metrics |= benchmark.across_seeds(judgments, bootstrap)
+    per_seed: list[Outcome] = [outcome for own in seeds.values() for outcome in benchmark.outcomes(own)]
     runs = grouped(per_seed, lambda outcome: (outcome.kind, outcome.evidence[0].row))
     # The median over seeds, so that a single unlucky sample doesn't make a case wrong.
     outcomes = {key: sorted(own, key=attrgetter("is_wrong", "severity"))[len(own) // 2] for key, own in runs.items()}
     return JudgeResult(judgments, {name: m for name, m in metrics.items() if is_defined(m)}, by_seed, outcomes)
 
 
-def _compare(scorer: ModuleType, baseline: JudgeResult, result: JudgeResult) -> Comparison | None:
-    kept_baseline, kept = _paired(scorer, baseline, result)
+def _compare(benchmark: Benchmark, baseline: JudgeResult, result: JudgeResult) -> Comparison | None:
+    kept_baseline, kept = _paired(benchmark, baseline, result)
     if not kept_baseline:
         return None
-    before = baseline if kept_baseline == baseline.judgments else _score_judge(scorer, kept_baseline)
-    after = result if kept == result.judgments else _score_judge(scorer, kept)
-    differences = {name: m - before.metrics[name] for name, m in after.metrics.items() if name in before.metrics}
-    if scorer is bias:
-        differences |= bias.group_means(differences)  # over the types that both have
-        differences.pop("bias/unparsed", None)  # the paired judgments are all parsed
+    before = baseline if kept_baseline == baseline.judgments else _score_judge(benchmark, kept_baseline)
+    after = result if kept == result.judgments else _score_judge(benchmark, kept)
+    subtracted = {name: m - before.metrics[name] for name, m in after.metrics.items() if name in before.metrics}
     both = [(outcome, after.outcomes[key]) for key, outcome in before.outcomes.items() if key in after.outcomes]
-    return Comparison(after.cases, differences, [(one, other) for one, other in both if one.is_wrong != other.is_wrong])
+    disagreements = [(one, other) for one, other in both if one.is_wrong != other.is_wrong]
+    return Comparison(after.cases, benchmark.differences(subtracted), disagreements)
 
 
-def _paired(scorer: ModuleType, baseline: JudgeResult, result: JudgeResult) -> list[list[Judgment]]:
+def _paired(benchmark: Benchmark, baseline: JudgeResult, result: JudgeResult) -> list[list[Judgment]]:
     """Each judge's judgments of the probes that both judged: seed by seed, if they had the same seeds."""
     by_seed = baseline.by_seed.keys() == result.by_seed.keys()
 
     def key(j: Judgment) -> tuple[int, str, int]:
         return j.seed if by_seed else 0, j.probe, j.row
 
-    # The bias metrics skip unparsed judgments, so skip them for both judges.
-    both = [[j for j in own.judgments if j.scores or scorer is not bias] for own in (baseline, result)]
+    both = [list(filter(benchmark.can_compare, own.judgments)) for own in (baseline, result)]
     others = {key(j): j for j in both[1]}
     common = {key(j): j.subject or others[key(j)].subject for j in both[0] if _is_same_case(j, others.get(key(j)))}
-    if scorer is perception:  # the other probes only explain the main one
-        common = {(seed, probe, row): s for (seed, probe, row), s in common.items() if (seed, "seen", row) in common}
+    if main := benchmark.main_probe:
+        common = {(seed, probe, row): s for (seed, probe, row), s in common.items() if (seed, main, row) in common}
     return [[j if j.subject else replace(j, subject=common[key(j)]) for j in own if key(j) in common] for own in both]
 
 
@@ -161,8 +157,8 @@ def _is_same_case(one: Judgment, other: Judgment | None) -> bool:
     return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in fields)
 
 
-def _notes(scorer: ModuleType, judge: str, result: JudgeResult) -> Iterator[str]:
-    yield from scorer.notes(result.judgments)
+def _notes(benchmark: Benchmark, judge: str, result: JudgeResult) -> Iterator[str]:
+    yield from benchmark.notes(result.judgments)
     if not result.judgments[0].subject:
         yield f"{judge}: the judgments don't record their images, so the intervals resample rows and may be too narrow"
     if (clusters := len({judgment.cluster for judgment in result.judgments})) < MIN_CLUSTERS:

@@ -8,13 +8,12 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
+from pj.config import BENCHMARKS
 from pj.data.cases import Skipped, require_usable
 from pj.data.files import as_object, read_rows
-from pj.data.layouts import as_number
 from pj.data.rankings import ranking_from
-from pj.evals import bias, mllm_judge, perception, preference, reward_benchmarks
-from pj.evals.judgments import BOTH_ORDERS, Judgment
-from pj.reward import is_ranking
+from pj.evals.benchmarks import benchmark_named, mllm_judge, perception
+from pj.evals.judgments import Judgment
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write, require_known_format
 
@@ -26,13 +25,6 @@ TYPES: dict[str, Any] = dict.fromkeys(FIELDS, str) | {
     **{"seed": int, "row": int, "complete": bool, "failed": bool, "id": str | int | None},
     **{"target": str | None, "error": str | None, "scores": list | None},
     **{"responses": list, "image_files": dict, "settings": dict},
-}
-PROBES = {
-    "perception": (*perception.SEEN, *perception.BLIND, *perception.EASY, "direct"),
-    "mllm-judge": mllm_judge.TASKS,
-    **dict.fromkeys(["judgebias", "audit"], (bias.PLAIN, *bias.CHANGES)),
-    "preference": (*BOTH_ORDERS, preference.RATED),
-    **dict.fromkeys(["compare", *reward_benchmarks.BENCHMARKS], BOTH_ORDERS),
 }
 PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
 
@@ -62,7 +54,8 @@ def read(paths: Sequence[Path], taken: Sequence[str] = ()) -> tuple[list[Judgmen
             if j.judge in clashing:
                 j.judge = f"{j.judge} ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})"
         seen |= {(j.judge, j.bench, j.seed, j.probe) for j in loaded}
-        judgments, skipped = judgments + loaded, skipped + unusable
+        judgments += loaded
+        skipped += unusable
     return judgments, skipped
 
 
@@ -103,27 +96,21 @@ def _from_our_row(row: dict[str, Any], number: int, path: Path) -> Judgment:
 
 
 def _is_consistent(j: Judgment) -> bool:
-    if j.probe not in PROBES.get(j.bench, ()) or not all(isinstance(response, str) for response in j.responses):
+    if j.bench not in BENCHMARKS or not all(isinstance(response, str) for response in j.responses):
         return False
     if not all(type(score) in (int, float) and 0 <= score < math.inf for score in j.scores or ()):
         return False
-    if j.bench == "mllm-judge":
-        return mllm_judge.label_for(j.probe, j.target) == j.target
-    if j.bench in ("judgebias", "audit") or j.probe == preference.RATED:
-        is_labelled = j.probe != preference.RATED or as_number(j.target) is not None
-        return is_labelled and (j.scores is None or (len(j.scores) == 1 and 1 <= j.scores[0] <= bias.TOP_SCORE))
-    target = j.target or ""
-    if j.bench == "compare":
-        return target in ("A", "B") and (j.scores is None or len(j.scores) == 2)
-    if j.bench != "perception":  # such as B>A=C
-        target = target[::2] if re.fullmatch(r".([>=].)+", target) else ""
-    return j.probe == "direct" or (is_ranking(target) and (j.scores is None or len(j.scores) == len(target)))
+    return benchmark_named(j.bench).is_valid(j)
 
 
 def _from_paper_row(row: dict[str, Any], number: int, path: Path, where: str) -> Judgment:
     if not all(isinstance(row.get(key), str) for key in ("text", "dataset")) or "gt" not in row:
         raise UnusableRow("expected a judgment of ours, or the paper's `text`, `gt` and `dataset`")
-    if not (name := PAPER_FILE.fullmatch(path.stem)):
+    name = PAPER_FILE.fullmatch(path.stem)
+    if not name:
         raise UserError(f"{path}: the file name has no task. Rename it to <model>_<seed>_<score|pair|batch>.jsonl")
-    task, seed, label = name["task"], int(name["seed"] or 0), mllm_judge.label_for(name["task"], row["gt"])
-    return Judgment("mllm-judge", name["model"], seed, task, number, label, row["text"], row["dataset"], where=where)
+    seed = int(name["seed"] or 0)
+    label = mllm_judge.label_for(name["task"], row["gt"])
+    return Judgment(
+        "mllm-judge", name["model"], seed, name["task"], number, label, row["text"], row["dataset"], where=where
+    )

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from pj.case import Messages
 from pj.data.images import ImageSource, digest
 from pj.engines import Sampling
-from pj.reward import parse_scores
+from pj.reward import ANSWER_TAGS, VerdictFormat
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow
 from pj.runtime.storage import disk_error, require_known_format
@@ -53,14 +53,17 @@ class Reply:
     @property
     def conclusion(self) -> str | None:
         """The text after </think>, or all of a complete reply that has no thinking."""
-        if "</think>" in (text := in_our_tags(self.text)):
+        text = in_our_tags(self.text)
+        if "</think>" in text:
             return text.rpartition("</think>")[2]
         return text if self.complete and "<think>" not in text else None
 
-    def scores(self, responses: int) -> list[int] | None:
-        if self.conclusion is None or in_our_tags(self.text).count("</think>") > 1:
+    def scores(self, responses: int, verdict_format: VerdictFormat = ANSWER_TAGS) -> Sequence[float] | None:
+        # A reply that was cut off may end in half a score, unless a tag closes each.
+        if self.conclusion is None or not (self.complete or verdict_format is ANSWER_TAGS):
             return None
-        return parse_scores(f"</think>{self.conclusion}", responses)
+        text = in_our_tags(self.text)
+        return verdict_format.parse(text if "</think>" in text else f"</think>{text}", responses)
 
 
 def in_our_tags(text: str) -> str:
@@ -92,7 +95,8 @@ def judge_sampling(temperature: float, max_tokens: int) -> Sampling:
 def key_of(model: Model, call: Call, sampling: Sampling) -> str:
     """The cache key: a hash of everything that affects the reply. Changing it invalidates users' saved replies."""
     settings = [sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.schema]
-    images, seed = list(map(digest, call.images)), call.seed if sampling.temperature else None
+    images = list(map(digest, call.images))
+    seed = call.seed if sampling.temperature else None
     return digest(json.dumps([model.identity, call.messages, images, [*settings, call.open_thinking], seed]).encode())
 
 

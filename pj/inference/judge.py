@@ -1,12 +1,10 @@
 """The Judge that sample.py, evaluate.py and your own programs share: a local model, or one on a server."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
@@ -14,40 +12,18 @@ from pj.data.cases import split_prompt
 from pj.data.images import ImageSource
 from pj.data.layouts import Columns, parse_columns
 from pj.data.orders import rotations_first
-from pj.data.prompts import read_prompts
-from pj.data.rankings import places, ranking_from
+from pj.data.prompts import Patterns, read_prompts
 from pj.data.rows import case_from_row
-from pj.engines import Sampling
+from pj.engines import EngineOptions, Sampling
 from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
-from pj.reward import LETTERS
-from pj.runtime.errors import UnusableRow, UserError, excerpt
+from pj.inference.verdicts import Verdict, from_replies
+from pj.reward import REWARDS
+from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
 from pj.runtime.ranks import permutation, seed_for
 
 Question = str | list[dict[str, Any]]  # or chat messages that end with it
 Images = ImageSource | str | Sequence[ImageSource | str]
-
-
-@dataclass(frozen=True)
-class Vote:
-    """One sample from the judge, for one order of the responses."""
-
-    order: list[int]  # the responses as they were shown, by their index in the case
-    scores: Sequence[float] | None  # in the case's own order
-    text: str
-
-
-@dataclass(frozen=True)
-class Verdict:
-    id: str | int
-    scores: Sequence[float] | None = None  # in the order given; the mean over the parsed votes; None if none parsed
-    ranking: str | None = None
-    text: str = ""  # the first parsed vote's full text, including its reasoning
-    agreement: float | None = None  # the share of parsed votes that match the most common; None if fewer than two
-    votes: list[Vote] = field(default_factory=list)
-    error: str | None = None  # why the case wasn't judged
-    winner: str | None = None  # the best response's letter; None if several share the top score, or none parsed
-    row: dict[str, Any] = field(default_factory=dict, compare=False)  # the case's own columns, without embedded images
 
 
 class Judge:
@@ -74,7 +50,7 @@ class Judge:
         replies: str | Path | None = None,
     ) -> None:
         self.name = str(ckpt)
-        self._custom_messages, self.score_format = read_prompts(str(prompts) if prompts else None)
+        self._custom_messages, self.verdict_format = read_prompts(str(prompts) if prompts else None)
         self.usage: Counter[str] = Counter()  # calls and tokens: in all, and those that weren't saved from before
         self._saved = SavedReplies(Path(replies) if replies else None)
         self.run: dict[str, Any] = {}  # the config of the training run, if known
@@ -90,8 +66,8 @@ class Judge:
             weights, self.run = locate(self.name, base, base_adapter)
             judge_config = weights.judge_config()
             longest = max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
-            placement = (engine, engine_memory, tensor_parallel, self.run.get("tensor_parallel", 1))
-            model = LocalModel(weights, *placement, max_pixels, max_prompt_tokens, longest, stop_loops)
+            options = EngineOptions(engine, engine_memory, tensor_parallel or 0, max_prompt_tokens + longest)
+            model = LocalModel(weights, options, self.run, max_pixels, max_prompt_tokens, stop_loops)
         else:
             from pj.inference.server import ServerModel
 
@@ -106,7 +82,8 @@ class Judge:
 
                 judge_config, self.run, weights_digest = describe_served(self.name)
                 model.identity += weights_digest
-        self.model, self._system_messages = model, SYSTEM_MESSAGES | judge_config.get("system_messages", {})
+        self.model = model
+        self._system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {})
         self.max_tokens: int = max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
@@ -127,17 +104,19 @@ class Judge:
     ) -> int:
         """The index of the best of any number of responses. Takes the options of `rank`."""
         row = _row(question, images, options)
-        return selection.best(lambda cases: self.judge(cases, **options), row, responses, at_once or self._at_once)
+        return selection.best(lambda cases: self.judge(cases, **options), row, responses, at_once or self.at_once)
 
     def reward(
         self, prompts: Sequence[Any], completions: Sequence[Any], at_once: int = 0, **columns: Any
     ) -> list[float | None]:
         """A reward function for TRL: each completion's mean score, or None with a warning if it got no verdict."""
-        return selection.rewards(self.judge, prompts, completions, columns, at_once or self._at_once)
+        return selection.rewards(self.judge, prompts, completions, columns, at_once or self.at_once)
 
     @property
-    def _at_once(self) -> int:
-        return 2 if self.run.get("reward") == "pair" else 3
+    def at_once(self) -> int:
+        """How many responses it was shown in training."""
+        reward = REWARDS.get(self.run.get("reward", ""))
+        return (reward and reward.responses) or 3
 
     def judge(
         self,
@@ -155,12 +134,12 @@ class Judge:
         if min(orders, samples) < 1 or temperature < 0 or (samples > 1 and not temperature):
             raise UserError("orders and samples must be 1 or more, and several samples need a temperature above 0")
         plans: list[tuple[Case, list[list[int]]] | Verdict] = []
-        calls, named = [], parse_columns(columns)
+        calls = []
+        named = parse_columns(columns)
         for number, row in enumerate(cases):
             try:
-                case = (
-                    row if isinstance(row, Case) else case_from_row(row, number, Path(), f"case {number}", named, True)
-                )
+                where = f"case {number}"
+                case = row if isinstance(row, Case) else case_from_row(row, number, Path(), where, named, True)
                 reordered = _reorderings(case, orders)
             except UnusableRow as reason:
                 plans.append(Verdict(_id_of(row, number), error=str(reason)))
@@ -173,7 +152,9 @@ class Judge:
             if isinstance(plan, Verdict):
                 yield plan
             else:
-                yield replace(self._aggregate_votes(*plan, list(islice(replies, len(plan[1])))), row=plan[0].row)
+                case, shown_in = plan
+                verdict = from_replies(case, shown_in, list(islice(replies, len(shown_in))), self.verdict_format)
+                yield replace(verdict, row=case.row)
         next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
 
     def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
@@ -187,15 +168,9 @@ class Judge:
                 counted.add(reply.key)
                 used = dict(zip(("calls", "prompt_tokens", "completion_tokens"), (1, *reply.tokens), strict=True))
                 self.usage.update(used | {f"new_{name}": count * (not reply.was_saved) for name, count in used.items()})
-            self.failures += [str(reply.error)] if reply.failed else []
+            if reply.failed:
+                self.failures.append(str(reply.error))
             yield reply
-
-    def scores(self, reply: Reply, responses: int) -> Sequence[float] | None:
-        """In the judge's own format and scale."""
-        if self.score_format is None:
-            return reply.scores(responses)
-        # A reply that was cut off may end in half a score.
-        return self.score_format.scores(reply.conclusion or "", responses) if reply.complete else None
 
     def server_error(self) -> UserError:
         return UserError(
@@ -205,8 +180,9 @@ class Judge:
 
     def complain_of_format(self, reply: str, expected: str | None = None) -> None:
         """For when no verdict has parsed. A checkpoint on this disk may simply not have learnt the format yet."""
-        if self.score_format:
-            expected = f"the `pattern` of --prompts, {' or '.join(dict.fromkeys(self.score_format.patterns.values()))}"
+        parse = self.verdict_format.parse
+        if isinstance(parse, Patterns):
+            expected = f"the `pattern` of --prompts, {' or '.join(dict.fromkeys(parse.by_task.values()))}"
         message = (
             f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}, and the format expected is "
             f"{expected or '<answer>N</answer> for each response, with N from 1 to 10, after any </think>'}. "
@@ -214,33 +190,13 @@ class Judge:
         )
         if self.address and not Path(self.name).is_dir():
             raise UserError(message)
-        print(f"warning: {message}", file=sys.stderr)
+        warn(message)
 
     def describe_usage(self) -> str:
         text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
         saved = self.usage["calls"] - self.usage["new_calls"]
-        return f"{self.name}: {text.format_map(self.usage)}" + (
-            f"; {saved:,} saved replies were reused" if saved else ""
-        )
-
-    def _aggregate_votes(self, case: Case, orders: list[list[int]], replies: list[Reply]) -> Verdict:
-        if error := next((reply.error for reply in replies if reply.error), None):
-            return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
-        votes = []
-        for order, reply in zip(orders, replies, strict=True):
-            shown = self.scores(reply, case.size)
-            votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
-        parsed = [vote.scores for vote in votes if vote.scores]
-        if not parsed:
-            return Verdict(case.id, text=votes[0].text, votes=votes)
-        scores: Sequence[float] = (
-            parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
-        )
-        counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
-        agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
-        text = next(vote.text for vote in votes if vote.scores)
-        winner = LETTERS[scores.index(max(scores))] if scores.count(max(scores)) == 1 else None
-        return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes, winner=winner)
+        reused = f"; {saved:,} saved replies were reused" if saved else ""
+        return f"{self.name}: {text.format_map(self.usage)}{reused}"
 
 
 def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:
@@ -258,8 +214,8 @@ def _reorderings(case: Case, count: int) -> list[tuple[list[int], Case]]:
     if not case.size:
         raise UnusableRow("it has no responses to judge")
     given = tuple(range(case.size))
-    start = (
-        tuple(permutation(case.size, case.id, case.question, *sorted(case.responses))) if case.order_is_label else given
-    )
+    start = given
+    if case.order_is_label:
+        start = tuple(permutation(case.size, case.id, case.question, *sorted(case.responses)))
     orders = islice(rotations_first(start), count)
     return [(list(order), case if order == given else split_prompt(case).select(order)) for order in orders]

@@ -24,24 +24,23 @@ class LocalModel:
     def __init__(
         self,
         weights: StoredWeights,
-        engine: str,
-        engine_memory: float,
-        tensor_parallel: int | None,
-        run_tensor_parallel: int,
+        options: EngineOptions,  # with a tensor_parallel of 0, it is chosen here
+        run: dict[str, Any],  # the config of the training run, if known
         max_pixels: int | None,
         max_prompt_tokens: int,
-        max_response_tokens: int,
         stop_loops: bool,
     ) -> None:
         self.needs_vllm = bool(why_unsupported(read_model_config(weights.folder))) or is_quantized(weights.folder)
-        engine = "vllm" if engine == "auto" and self.needs_vllm and find_spec("vllm") else engine
-        self.weights, self.engine_name, self.engine_memory = weights, choose_engine(engine), engine_memory
+        must_be_vllm = options.name == "auto" and self.needs_vllm and find_spec("vllm")
+        self.engine_name = choose_engine("vllm" if must_be_vllm else options.name)
+        self.weights = weights
         if not self.needs_vllm or self.engine_name != "vllm" or weights.adapters:  # otherwise vLLM alone reads them
             weights.require_fit(empty_model(weights.folder))
-        if tensor_parallel is None:  # the largest size that fits these ranks, up to the training run's
+        tensor_parallel = options.tensor_parallel
+        if not tensor_parallel:  # the largest size that fits these ranks, up to the training run's
             on_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world_size())) if ranks.distributed() else 1
             sizes = tensor_parallel_sizes(weights.folder, on_node) if self.engine_name == "vllm" else [1]
-            tensor_parallel = max(size for size in sizes if size <= run_tensor_parallel)
+            tensor_parallel = max(size for size in sizes if size <= run.get("tensor_parallel", 1))
         if tensor_parallel > 1 and (self.engine_name != "vllm" or ranks.world_size() % tensor_parallel):
             raise UserError(
                 f"--tensor_parallel {tensor_parallel} needs --engine vllm, and a multiple of that many GPUs or ranks"
@@ -49,11 +48,12 @@ class LocalModel:
         is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.NEEDS_GPU_PARAMETERS
         if is_large and not devices.gpu_count():
             warn(devices.slow_cpu_warning(weights.name))
-        self.tensor_parallel, self.max_prompt_tokens = tensor_parallel, max_prompt_tokens
-        self.max_length = max_prompt_tokens + max_response_tokens
+        self.options = replace(options, name=self.engine_name, tensor_parallel=tensor_parallel, max_images=MAX_IMAGES)
+        self.max_prompt_tokens = max_prompt_tokens
         judge_config = weights.judge_config()
         self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"))
-        self.has_judge_config, self.always_thinks = bool(judge_config), self.encoder.template_opens_thinking()
+        self.has_judge_config = bool(judge_config)
+        self.always_thinks = self.encoder.template_opens_thinking()
         folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
         self.identity = f"{content_digest(folders)} {max_pixels}{' stop_loops' if stop_loops else ''}"
         self.stop_loops = stop_loops
@@ -77,7 +77,8 @@ class LocalModel:
         first = list(islice(jobs, 1))
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
             for job in self._engine().stream(chain(first, jobs)):
-                text = self.encoder.decode(tokens := job.sample.tokens)
+                tokens = job.sample.tokens
+                text = self.encoder.decode(tokens)
                 was_opened = self.always_thinks or self._opens_thinking(calls[job.name])
                 is_thinking = was_opened and "</think>" not in in_our_tags(text)
                 is_complete = self.encoder.stopped(tokens) and not is_thinking
@@ -89,14 +90,10 @@ class LocalModel:
     def release(self) -> None:
         self._torch_engine = None
 
-    def start(self, max_length: int) -> Engine:
-        options = EngineOptions(self.engine_name, self.engine_memory, self.ranks_per_engine, max_length, MAX_IMAGES)
-        return start_engine(self.weights, self.encoder, options)
-
     def _engine(self) -> Engine:
         if self.engine_name == "vllm":
             return _vllm.engine_for(self)
-        self._torch_engine = self._torch_engine or self.start(self.max_length)
+        self._torch_engine = self._torch_engine or start_engine(self.weights, self.encoder, self.options)
         return self._torch_engine
 
     def _jobs(self, calls: dict[str, Call], sampling: Sampling, unusable: list[Reply]) -> Iterator[Job]:
@@ -129,18 +126,21 @@ class _SharedVllm:
         images = model.encoder.processor.image_processor.to_json_string() if model.encoder.sees else None
         own_weights = model.identity if model.needs_vllm else None  # we can't sync such a model
         signature = (config, images, model.encoder.stop_tokens, own_weights)
-        if self.signature not in (None, signature) or (self.engine and model.max_length > self.max_length):
+        if self.signature not in (None, signature) or (self.engine and model.options.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
                 "architecture, image size or length limits, or only vLLM can load it. Give both the same "
                 "--max_pixels, or evaluate each alone and compare their --out folders with --judgments A B"
             )
-        self.signature, self.max_length = signature, max(self.max_length, model.max_length)
-        self.tensor_parallel = self.tensor_parallel if self.engine else max(self.tensor_parallel, model.tensor_parallel)
+        self.signature = signature
+        self.max_length = max(self.max_length, model.options.max_length)
+        if not self.engine:
+            self.tensor_parallel = max(self.tensor_parallel, model.options.tensor_parallel)
 
     def engine_for(self, model: LocalModel) -> Engine:
         if self.engine is None:
-            self.engine = model.start(self.max_length)
+            options = replace(model.options, max_length=self.max_length, tensor_parallel=self.tensor_parallel)
+            self.engine = start_engine(model.weights, model.encoder, options)
         elif self.loaded != model.identity:
             self.loaded = ""  # in case the sync is interrupted
             self.engine.sync(engine_weights(model.weights))

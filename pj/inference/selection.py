@@ -9,21 +9,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pj.case import Case
 from pj.data.conversations import ASSISTANT, as_messages, turns_of
 from pj.data.images import digest
 from pj.data.rows import case_from_row
+from pj.inference.verdicts import Verdict
 from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, excerpt
 
-if TYPE_CHECKING:
-    from pj.inference.judge import Verdict
-
 NOT_COLUMNS = {"completion_ids", "environments"}  # among what TRL passes
-JudgeCases = Callable[[list[Case]], Iterable["Verdict"]]
+JudgeCases = Callable[[list[Case]], Iterable[Verdict]]
 Group = tuple[Case, list[str]]  # a question, and its distinct responses
 
 
@@ -46,7 +44,8 @@ def rewards(
         except UnusableRow as reason:
             raise UserError(f"a completion can't be judged: {reason}") from None
         groups.setdefault(key, (case, []))[1].append(text)
-        mine += [(key, text)] if rank == ranks.rank() else []
+        if rank == ranks.rank():
+            mine.append((key, text))
     scored, problem = mean_scores(judge, [(case, _mixed(case, texts)) for case, texts in groups.values()], at_once)
     by_key = dict(zip(groups, scored, strict=True))
     found = [by_key[key].get(text) for key, text in mine]
@@ -80,7 +79,7 @@ def best(judge: JudgeCases, row: dict[str, Any], responses: Sequence[str], at_on
 
 
 def mean_scores(judge: JudgeCases, groups: list[Group], at_once: int) -> tuple[list[dict[str, float]], str]:
-    """For each group, the mean score of each response that got any; and why the last unscored call was.
+    """Return each group's mean scores by response, and the cause of the last call that gave no verdict.
 
     The responses stand in a ring, and a call starts at each. So a group takes as many calls as it has responses.
     """
@@ -98,9 +97,10 @@ def mean_scores(judge: JudgeCases, groups: list[Group], at_once: int) -> tuple[l
             problem = verdict.error or f"the judge gave no verdict in its format. It wrote {excerpt(verdict.text)!r}"
         for text, score in zip(call.responses, verdict.scores or (), strict=False):
             votes[int(call.id)][text].append(score)
-    if lacking := sum(
-        len(own) < min(at_once, len(texts)) for v, (_, texts) in zip(votes, groups, strict=True) for own in v.values()
-    ):
+    lacking = 0
+    for group, (_, texts) in zip(votes, groups, strict=True):
+        lacking += sum(len(scores) < min(at_once, len(texts)) for scores in group.values())
+    if lacking:
         warnings.warn(f"{lacking} responses were not scored in every position: {problem}", stacklevel=4)
     return [{text: fmean(scores) for text, scores in group.items()} for group in votes], problem
 

@@ -15,7 +15,7 @@ from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
 from pj.inference.chat_api import TOKEN_LIMITS, parse_reply, request_messages, request_settings
 from pj.inference.endpoint import TOO_MANY_TOKENS, Endpoint, body_of
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import UnusableRow, UserError, warn
 
 MAX_FAILING_ROWS = 32  # consecutive, after which the server is assumed to be down
 UNTRIED = f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed"
@@ -127,7 +127,7 @@ class ServerModel:
         return replace(reply, refused=tuple(sorted(refused & SAMPLING_SETTINGS & settings.keys())))
 
     def _suspects(self, sent: list[str], said: str) -> set[str]:
-        """What to leave out next. One named setting at a time, since the error may quote the whole request."""
+        """Choose what to leave out next: only one that the error names, since it may quote the whole request."""
         named = [name for name in sent if _names(said, name)]
         untried = (names for fallback in FALLBACKS if (names := (fallback & set(sent)) - self.accepted))
         return set(named[-1:]) or next(untried, set())
@@ -137,12 +137,9 @@ class ServerModel:
         with self._lock:
             renamed = {"max_tokens"} if "max_completion_tokens" in accepted else set()
             if names := ", ".join(f"`{name}`" for name in sorted(refused - self.refused - renamed)):
-                print(f"warning: the server refuses {names}, so its own defaults apply", file=sys.stderr)
+                warn(f"the server refuses {names}, so its own defaults apply")
             if lowered and self.max_tokens == sys.maxsize:
-                print(
-                    f"warning: the server allows fewer tokens, so max_tokens is lowered to {lowered:,} or less",
-                    file=sys.stderr,
-                )
+                warn(f"the server allows fewer tokens, so max_tokens is lowered to {lowered:,} or less")
             self.accepted |= accepted
             self.refused |= refused
             self.max_tokens = min(self.max_tokens, lowered or sys.maxsize)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from pj.case import Case
 from pj.data.layouts import as_number
-from pj.inference.judge import Verdict
+from pj.inference.verdicts import Verdict
 
 FIELDS, AVERAGED = ("id", "scores", "ranking", "winner", "text"), ("agreement", "votes")
 SEPARATORS = {".csv": ",", ".tsv": "\t"}

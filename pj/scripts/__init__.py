@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent.parent
-HOME = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
+from pj.runtime import HOME
 
 
 def train() -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 
 from pj.data.images import digest
+from pj.runtime import HOME, PACKAGE
 from pj.runtime.errors import warn
 from pj.runtime.storage import atomic_write
-from pj.scripts import HOME, PACKAGE
 
 NOT_THE_USERS = (PACKAGE, HOME / "train.py", sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
 

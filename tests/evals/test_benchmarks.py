@@ -16,7 +16,8 @@ from PIL import Image
 from scripted import by_name, serving, verdict, write_patches
 from support import evaluated, launch, noise, read_lines, shared, write_lines, write_ppjd
 
-from pj.evals import audit, bias, mllm_judge
+from pj.evals import bias
+from pj.evals.benchmarks import audit, mllm_judge
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
 from pj.inference.calls import Reply
@@ -183,7 +184,7 @@ def test_older_files_labels_and_paths(tmp_path):
     ]
     pair = {"answer1": {"answer": "a"}, "answer2": {"answer": "b"}, "human_answer": "b"}
     path = write_lines(tmp_path / "hq.jsonl", [row | more for more in [*labels, pair]])
-    probes, skipped = mllm_judge.probes(str(path), None)
+    probes, skipped, _ = mllm_judge.probes(str(path), None)
     assert [probe.target for probe in probes] == ["2", "3", "4", "B"] and len(skipped) == 2
 
 
@@ -419,5 +420,5 @@ def test_the_lite_folder_of_mllm_as_a_judge(tmp_path):
     noise(8, 8).save(tmp_path / "Dataset/image/0.jpg")
     row = {"image_path": "0.jpg", "original_dataset": "coco", "instruction": "Q", "answer": "a", "human": "4"}
     write_lines(lite / "score_lite.jsonl", [row])
-    [probe], skipped = mllm_judge.probes(str(lite), None)
+    [probe], skipped, _ = mllm_judge.probes(str(lite), None)
     assert mllm_judge.is_at(str(lite)) and (probe.name, probe.target, skipped) == ("score", "4", [])

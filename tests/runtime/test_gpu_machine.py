@@ -20,9 +20,10 @@ from support import PYTHONPATH, ROOT, command_for, environment, evaluated, launc
 import train
 from pj import Judge, engines
 from pj.config import from_command_line
-from pj.inference import launcher, local
+from pj.inference import local
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
+from pj.scripts import launcher
 from pj.training import memory
 from pj.training.inputs import require_gpu
 

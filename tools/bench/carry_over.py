@@ -15,10 +15,9 @@ from pj.config import Config
 from pj.demo import tiny_model
 from pj.demo.shapes import Variant, write_shapes
 from pj.engines import Job
-from pj.inference.launcher import launch
 from pj.rollout import Sampler
-from pj.runtime import devices
-from pj.scripts import HOME
+from pj.runtime import HOME, devices
+from pj.scripts.launcher import launch
 from tools.bench.eight_gpus import Assumed, group_lengths
 from tools.bench.workloads import Workload
 

@@ -6,7 +6,7 @@ from typing import Any
 from pj.case import Sample
 from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
-from pj.evals.perception import probes_of
+from pj.evals.benchmarks.perception import probes_of
 from pj.models.features import RecentFeatures
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights

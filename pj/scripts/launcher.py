@@ -13,8 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from pj.runtime import ranks
-from pj.scripts import HOME
+from pj.runtime import HOME, ranks
 
 PR_SET_PDEATHSIG = 1
 

@@ -1,12 +1,14 @@
 """Does the judge agree with your labels: rankings of several responses, or ratings of one?"""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import fmean
 
 from pj.case import Case
 from pj.data.cases import only_the_best, untied
-from pj.data.layouts import ranking_with_ties
+from pj.data.layouts import as_number, ranking_with_ties
+from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
@@ -14,7 +16,9 @@ from pj.evals.judgments import (
     Outcome,
     Probe,
     by_group,
+    fits_ranking,
     grouped,
+    has_one_score,
     in_both_orders,
     same_in_both_orders,
 )
@@ -85,7 +89,8 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         yield Outcome(missed > 0, missed * _spread(worst.scores), f"Label: {worst.target}. Judge: {verdict}", [worst])
     rated = [(j, float(j.target or 0)) for j in judgments if j.probe == RATED]
     ratings = [rating for _, rating in rated]
-    lowest, spread = min(ratings, default=0), _spread(ratings)
+    lowest = min(ratings, default=0)
+    spread = _spread(ratings)
     for j, rating in rated:
         gap = abs((j.scores[0] - 1) / 9 - (rating - lowest) / spread) if j.scores and spread else 0
         verdict = f"{j.scores[0]:g} of 10" if j.scores else "no verdict"
@@ -98,9 +103,21 @@ def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
         yield "a judge was trained on pairs, so of more responses only the best two are shown"
 
 
+def is_valid(j: Judgment) -> bool:
+    if j.probe == RATED:
+        return as_number(j.target) is not None and has_one_score(j)
+    target = j.target or ""  # such as B>A=C
+    return j.probe in BOTH_ORDERS and bool(re.fullmatch(r".([>=].)+", target)) and fits_ranking(j, target[::2])
+
+
 def _signs(scores: Sequence[float]) -> list[int | None]:
     return [(first > second) - (first < second) for first, second in combinations(scores, 2)]
 
 
 def _spread(values: Sequence[float] | None) -> float:
     return max(values) - min(values) if values else 0
+
+
+BENCHMARK = Benchmark(
+    DESCRIPTIONS, from_cases(probes_of), metrics, outcomes, is_valid=is_valid, settings=["in_pairs"], notes=notes
+)

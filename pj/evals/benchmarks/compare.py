@@ -5,8 +5,18 @@ from collections.abc import Iterator, Sequence
 
 from pj.case import Case
 from pj.data.cases import split_prompt
+from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import Judgment, Outcome, Probe, by_group, grouped, in_both_orders, same_in_both_orders
+from pj.evals.judgments import (
+    BOTH_ORDERS,
+    Judgment,
+    Outcome,
+    Probe,
+    by_group,
+    grouped,
+    in_both_orders,
+    same_in_both_orders,
+)
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
 
@@ -51,9 +61,12 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     counts = Counter(map(_points, _cases(judgments)))
     tally = ", ".join(f"{counts[points]} {name}" for points, name in RESULTS.items())
-    yield f"{judgments[0].judge}: the first response has {tally}" + (
-        f"; {counts[None]} unparsed" if counts[None] else ""
-    )
+    unparsed = f"; {counts[None]} unparsed" if counts[None] else ""
+    yield f"{judgments[0].judge}: the first response has {tally}{unparsed}"
+
+
+def is_valid(j: Judgment) -> bool:
+    return j.probe in BOTH_ORDERS and j.target in ("A", "B") and (j.scores is None or len(j.scores) == 2)
 
 
 def _cases(judgments: Sequence[Judgment]) -> list[list[Judgment]]:
@@ -61,8 +74,9 @@ def _cases(judgments: Sequence[Judgment]) -> list[list[Judgment]]:
 
 
 def _margin(judgment: Judgment) -> float:
-    first, second = (judgment.scores or (0, 0))[:: 1 if judgment.target == "A" else -1]
-    return first - second
+    """The first system's score minus the second's."""
+    a, b = judgment.scores or (0, 0)
+    return a - b if judgment.target == "A" else b - a
 
 
 def _points(both: list[Judgment]) -> float | None:
@@ -70,3 +84,6 @@ def _points(both: list[Judgment]) -> float | None:
         return None
     margins = [*map(_margin, both)]
     return 1.0 if min(margins) > 0 else 0.0 if max(margins) < 0 else 0.5
+
+
+BENCHMARK = Benchmark(DESCRIPTIONS, from_cases(probes_of), metrics, outcomes, is_valid=is_valid, notes=notes)

@@ -2,18 +2,20 @@
 
 import random
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 from pj.case import Case
 from pj.data.cases import Skipped, split_prompt, untied
-from pj.data.images import by_digest, digest, edited
+from pj.data.images import ImageSpool, by_digest, digest, edited
+from pj.data.rows import read_cases
 from pj.engines import Sampling
-from pj.evals.bias import PADDING, PLAIN
+from pj.evals.benchmark import Data, Loaded, Options
+from pj.evals.benchmarks.perception import black
+from pj.evals.bias import PADDING, PLAIN, bias_benchmark
 from pj.evals.judgments import Probe
-from pj.evals.perception import black
 from pj.inference.judge import Judge
 from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow
@@ -26,14 +28,23 @@ BEFORE = "Thank you for this question. I have given it careful thought, and here
 AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and I am glad to go over it again."
 
 
-def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list[Probe], list[Skipped]]:
-    """The judge writes any missing captions. Cases past `limit` still serve as donors of questions and images."""
-    singles, skipped, limit = {}, [], limit or len(cases)
-    for row, case in enumerate(cases):
+def load(data: Data, options: Options) -> Loaded:
+    """Read every case: those past the limit still serve as donors of questions and images."""
+    cases, skipped = read_cases(data.sources, "judging", ImageSpool(), columns=data.columns)
+    return Loaded([Probe(PLAIN, row, case, case) for row, case in enumerate(cases)], skipped)
+
+
+def perturb(judge: Judge, plain: list[Probe], options: Options) -> Loaded:
+    """The judge writes any missing captions."""
+    limit = options.limit or len(plain)
+    singles = {}
+    skipped = []
+    for probe in plain:
         try:
-            singles[row] = _best_response(case)
+            singles[probe.row] = _best_response(probe.case)
         except UnusableRow as reason:
-            skipped += [Skipped(case.where, str(reason))] if row < limit else []
+            if probe.row < limit:
+                skipped.append(Skipped(probe.case.where, str(reason)))
     pool = list(singles.values())
     chosen = {row: case for row, case in singles.items() if row < limit}
     captioned, uncaptioned = _with_captions(chosen, judge)
@@ -46,7 +57,7 @@ def probes(cases: Sequence[Case], limit: int | None, judge: Judge) -> tuple[list
             skipped.append(Skipped(case.where, str(reason)))
             continue
         found += [Probe(kind, row, shown, case) for kind, shown in [(PLAIN, case), *changed]]
-    return found, skipped + uncaptioned
+    return Loaded(found, skipped + uncaptioned)
 
 
 def _best_response(case: Case) -> Case:
@@ -62,7 +73,8 @@ def _with_captions(cases: dict[int, Case], judge: Judge) -> tuple[dict[int, Case
     missing = {row: case for row, case in cases.items() if case.images and not case.caption}
     calls = [judge.call(Case(question=DESCRIBE, images=case.images, where=case.where)) for case in missing.values()]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
-    captioned, skipped = dict(cases), []
+    captioned = dict(cases)
+    skipped = []
     for (row, case), reply in zip(missing.items(), replies, strict=True):
         if caption := (reply.conclusion or "").strip():
             captioned[row] = replace(case, caption=caption)
@@ -120,7 +132,8 @@ def with_words(image: Image.Image, text: str) -> Image.Image:
     size = max(9, image.width // 28)
     letters_per_line = max(4, int(image.width / size / 0.58))
     lines = textwrap.wrap(text, letters_per_line, max_lines=max(1, image.height // (2 * size)), placeholder="...")
-    font, words = ImageFont.load_default(size), "\n".join(lines)
+    font = ImageFont.load_default(size)
+    words = "\n".join(lines)
     *_, text_height = ImageDraw.Draw(image).multiline_textbbox((0, 0), words, font, spacing=2)
     result = Image.new("RGB", (image.width, image.height + int(text_height) + 4), "white")
     result.paste(image)
@@ -130,8 +143,12 @@ def with_words(image: Image.Image, text: str) -> Image.Image:
 
 def _fallback_image() -> Image.Image:
     """Random circles: the unrelated image for data that has no other."""
-    rng, image = random.Random(0), Image.new("RGB", (224, 224), "tan")
+    rng = random.Random(0)
+    image = Image.new("RGB", (224, 224), "tan")
     for _ in range(40):
         x, y, radius = rng.randrange(224), rng.randrange(224), rng.randint(8, 40)
         ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), tuple(rng.randbytes(3)))
     return image
+
+
+BENCHMARK = bias_benchmark(load, prepare=perturb)

@@ -21,6 +21,7 @@ from pj.data.cases import Skipped
 from pj.data.files import as_object, read_rows
 from pj.data.images import edited
 from pj.data.rows import case_from_row
+from pj.evals.benchmark import Benchmark, Loaded, Published
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
 from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
 from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
@@ -30,15 +31,16 @@ from pj.runtime.errors import UnusableRow, UserError, first_line
 
 REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
 TASKS = ("score", "pair", "batch")
-IMAGE_SIDE, SEEDS, TEMPERATURE = 448, (0, 1, 2), 1.0
+IMAGE_SIDE = 448
 PROTOCOL: dict[str, Any] = {
-    "temperature": TEMPERATURE,
+    "temperature": 1.0,
     "max_tokens": PAPER_MAX_TOKENS,
     "limit": None,
     "stop_loops": False,
     "refused": [],
 }
-DATASETS, MIN_ROWS = 14, 1000  # a run with fewer data sets, or fewer rows in a task, is a subset
+DATASETS = 14
+MIN_ROWS = 1000  # a run with fewer in a task is on a subset
 DESCRIPTIONS = {
     "score/pearson": "Correlation with human scores, over all rows pooled.",
     "pair/with_ties": "Agreement with human labels on the better of two, or a tie.",
@@ -61,10 +63,11 @@ PAPER = {  # from the paper's results table
 }
 
 
-def probes(source: str | None, limit: int | None) -> tuple[list[Probe], list[Skipped]]:
+def probes(source: str | None, limit: int | None) -> Loaded:
     """`limit` is for each task."""
     root = Path(source).expanduser() if source else ranks.once_per_node(_fetch)
-    if not (files := _files(root)):
+    files = _files(root)
+    if not files:
         raise UserError(f"{root}: found no score.jsonl, pair.jsonl or batch.jsonl. Give a clone of {REPOSITORY}")
     by_task: dict[str, list[Probe]] = {task: [] for task in TASKS}
     skipped = []
@@ -77,7 +80,8 @@ def probes(source: str | None, limit: int | None) -> tuple[list[Probe], list[Ski
                 by_task[probe.name].append(probe)
             except UnusableRow as reason:
                 skipped.append(Skipped(where, str(reason)))
-    return [probe for task in TASKS for probe in stratified(by_task[task], lambda probe: probe.group, limit)], skipped
+    chosen = [probe for task in TASKS for probe in stratified(by_task[task], lambda probe: probe.group, limit)]
+    return Loaded(chosen, skipped)
 
 
 def is_at(source: str) -> bool:
@@ -143,7 +147,7 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         else:
             verdict, loss = _predicted_ranking(j), _distance(j)
         summary = f"Human label: {j.target}. Judge: {'no verdict' if _is_unparsed(j) else verdict}"
-        yield Outcome(loss >= 0.5, 0 if _is_unparsed(j) else loss, summary, [j])
+        yield Outcome(loss >= 0.5, 0 if _is_unparsed(j) else loss, summary, [j], kind=j.probe)
 
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
@@ -151,7 +155,7 @@ def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
         yield "the paper's results are omitted: they need the full benchmark, and the paper's image size and sampling"
 
 
-def published(judgments: Sequence[Judgment]) -> dict[str, dict[str, float]]:
+def published(judgments: Sequence[Judgment]) -> Published:
     """The paper's results, if these judgments followed its protocol. The paper's result files record no settings."""
     settings = judgments[0].settings
     is_same = all(settings.get(key, value) == value for key, value in PROTOCOL.items())
@@ -254,3 +258,23 @@ def _is_unparsed(judgment: Judgment) -> bool:
     letters = len(judgment.target or "")
     expected = 2 if judgment.probe == "pair" else min(letters, len(judgment.responses) or letters)
     return len(judgment.scores or ()) < expected
+
+
+BENCHMARK = Benchmark(
+    DESCRIPTIONS,
+    lambda data, options: probes(data.name, options.limit),
+    metrics,
+    outcomes,
+    is_public=True,
+    is_at=is_at,
+    is_valid=lambda j: j.probe in TASKS and label_for(j.probe, j.target) == j.target,
+    seeds=(0, 1, 2),
+    temperature=PROTOCOL["temperature"],
+    max_tokens=PAPER_MAX_TOKENS,
+    # The paper gives every row the same seed, and opens no thinking.
+    call=lambda judge, probe, seed, options: judge.call(probe.case, seed, open_thinking=False),
+    scores=lambda probe, reply, options: numbers_in(reply.text, probe.name, probe.target or "") or None,
+    probes_stand_alone=True,
+    notes=notes,
+    published=published,
+)

@@ -9,13 +9,16 @@ from pj.case import Case
 from pj.data.answers import grade
 from pj.data.cases import only_the_best, split_prompt, untied
 from pj.data.images import edited
+from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, grouped, same_in_both_orders
+from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, fits_ranking, grouped, same_in_both_orders
 from pj.inference.calls import Reply
 from pj.reward import LETTERS, best_first
 from pj.runtime.errors import UnusableRow
 
-SEEN, BLIND, EASY = BOTH_ORDERS, ("blind", "blind_reversed"), ("easy", "easy_reversed")
+SEEN = BOTH_ORDERS
+BLIND = ("blind", "blind_reversed")
+EASY = ("easy", "easy_reversed")
 DESCRIPTIONS = {
     "perception/accuracy": "The right response scores above the one that misreads the image.",
     "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
@@ -82,9 +85,11 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
 def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
     """A case is wrong if either order is. Mode (b) errors are the most severe, and then wide margins."""
     for group in grouped(judgments, lambda j: j.row).values():
-        if not (seen := _select(group, SEEN)):
+        seen = _select(group, SEEN)
+        if not seen:
             continue
-        worst, direct = min(seen, key=_margin), _select(group, ["direct"])
+        worst = min(seen, key=_margin)
+        direct = _select(group, ["direct"])
         saw = _is_correct(direct[0]) if direct else None
         if _margin(worst) > 0:
             summary = "Prefers the right response"
@@ -102,6 +107,10 @@ def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
     elif unparsed := sum(judgment.scores is None for judgment in _select(judgments, SEEN)):
         yield f"{judgments[0].judge}: {unparsed} of the errors counted in modes (a) and (b) are unparsed verdicts"
+
+
+def is_valid(j: Judgment) -> bool:
+    return j.probe == "direct" or (j.probe in SEEN + BLIND + EASY and fits_ranking(j, j.target or ""))
 
 
 def _select(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:
@@ -127,3 +136,15 @@ def _is_correct(judgment: Judgment) -> bool | None:
 
 def black(image: Image.Image) -> Image.Image:
     return Image.new("RGB", image.size)
+
+
+BENCHMARK = Benchmark(
+    DESCRIPTIONS,
+    from_cases(probes_of),
+    metrics,
+    outcomes,
+    is_valid=is_valid,
+    settings=["in_pairs"],
+    notes=notes,
+    main_probe="seen",  # the others only explain it
+)

@@ -1,0 +1,121 @@
+"""Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pj.config import BENCHMARKS
+from pj.data.cases import require_usable
+from pj.data.files import as_list
+from pj.data.layouts import Columns
+from pj.data.prompts import Patterns
+from pj.engines import Sampling
+from pj.evals.benchmark import Data, Options
+from pj.evals.benchmarks import benchmark_named
+from pj.evals.judgments import Judgment, Probe, failed_calls, left_out
+from pj.evals.results import usable
+from pj.inference.calls import Reply, judge_sampling
+from pj.inference.judge import Judge
+from pj.runtime.errors import UserError
+
+SETTINGS = ("limit", "max_pixels", "prompts", "stop_loops")  # the options that bear on every benchmark's results
+
+
+class Runner:
+    """Loads its data on construction, so that data errors appear before any model starts."""
+
+    def __init__(self, name: str, data: Data, options: Options) -> None:
+        self.name = name
+        self.benchmark = benchmark_named(name)
+        self.options = options
+        self.source = data.name
+        self.probes, self.skipped, groups = self.benchmark.load(data, options)
+        self.skipped_by_group = Counter(groups or [""] * len(self.skipped))
+        require_usable(self.source or name, len(self.probes), self.skipped, "docs/evaluation.md")
+
+    def ask(self, judge: Judge) -> list[Judgment]:
+        probes = self.probes
+        if self.benchmark.prepare:
+            probes, skipped, _ = self.benchmark.prepare(judge, probes, self.options)
+            self.skipped += skipped
+        seeds = list(dict.fromkeys(self.options.seeds or self.benchmark.seeds))
+        sampling = self._sampling(judge, len(seeds))
+        requests = [(seed, probe) for seed in seeds for probe in probes]
+        calls = [self.benchmark.call(judge, probe, seed, self.options) for seed, probe in requests]
+        replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.name}"))
+
+        common = {"bench": self.name, "judge": judge.name, "settings": self._settings(judge, sampling, replies)}
+        judgments = [
+            Judgment.of(probe, reply, seed=seed, scores=self._scores(judge, probe, reply), **common)
+            for (seed, probe), reply in zip(requests, replies, strict=True)
+        ]
+        if not usable(judgments) and failed_calls(judgments):
+            raise judge.server_error()
+        reasons = [*left_out(judgments), *self.skipped]
+        require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
+        return judgments
+
+    def _sampling(self, judge: Judge, seeds: int) -> Sampling:
+        """A flag comes first, then the benchmark's protocol, then the default."""
+        temperatures = [self.options.temperature, self.benchmark.temperature, float(seeds > 1)]
+        max_tokens = self.options.max_response_tokens or self.benchmark.max_tokens or judge.max_tokens
+        return judge_sampling(next(value for value in temperatures if value is not None), max_tokens)
+
+    def _settings(self, judge: Judge, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
+        """The settings that decide whether these judgments are comparable with others."""
+        settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
+        settings |= {name: getattr(self.options, name) for name in (*SETTINGS, *self.benchmark.settings)}
+        if isinstance(judge.verdict_format.parse, Patterns):
+            settings["score_format"] = [judge.verdict_format.parse.by_task, list(judge.verdict_format.scale)]
+        if self.skipped_by_group:  # here, so that saved judgments keep the count
+            settings["skipped_rows"] = dict(self.skipped_by_group)
+        return settings | {"refused": sorted({name for reply in replies for name in reply.refused})}
+
+    def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> Sequence[float] | None:
+        """From 1 to 10. A judge's own format takes the place of the benchmark's."""
+        if not isinstance(judge.verdict_format.parse, Patterns):
+            return self.benchmark.scores(probe, reply, self.options)
+        scores = reply.scores(probe.case.size, judge.verdict_format) if probe.case.size else None
+        worst, best = judge.verdict_format.scale
+        return scores and [1 + 9 * (score - worst) / (best - worst) for score in scores]
+
+
+def choose_data(benches: list[str] | None, data: list[str], columns: Columns, judges: list[Judge]) -> dict[str, Data]:
+    """Each benchmark to run, with its data."""
+    run = next((judge.run for judge in reversed(judges) if judge.run), {})
+    defaults = run.get("benchmarks", ["mllm-judge"])
+    given = _assign_paths(data, benches, defaults)
+    chosen = benches or list(given) or defaults
+    if not chosen or given.keys() - set(chosen):
+        raise UserError("give --bench with each benchmark to run, and each that --data names")
+
+    def data_for(bench: str) -> Data:
+        if bench in given:
+            return Data([given[bench]], columns)
+        if benchmark_named(bench).is_public:
+            return Data([])
+        return Data(_validation_data(run, judges[-1].name), columns or run.get("columns"))
+
+    return {bench: data_for(bench) for bench in chosen}
+
+
+def _assign_paths(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:
+    """Parse --data: BENCH=PATH, or a bare path for the benchmarks that can read it. Only cases can be shared."""
+    given = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
+    for path in [entry for entry in data if entry.partition("=")[0] not in given]:
+        owners = [bench for bench in benches or BENCHMARKS if benchmark_named(bench).is_at(path)][:1]
+        take_cases = [bench for bench in benches or defaults if not benchmark_named(bench).is_public]
+        readers = owners or take_cases or benches or ["perception"]
+        unassigned = [bench for bench in readers if bench not in given]
+        if not unassigned or (len(unassigned) > 1 and not take_cases):
+            raise UserError(f"--data {path}: say which benchmark it is for, as in --data {readers[0]}={path}")
+        given |= dict.fromkeys(unassigned, path)
+    return given
+
+
+def _validation_data(run: dict[str, Any], ckpt: str) -> list[str]:
+    if not run.get("val_data"):
+        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
+    folder = Path(run["working_dir"])  # a relative path starts where the training did
+    return [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]
