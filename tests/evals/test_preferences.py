@@ -2,13 +2,17 @@
 
 import json
 import random
+import re
+import shutil
 import statistics
+import subprocess
+import sys
 
 import pytest
 import scripted
 from layouts import write_layout
 from scripted import serving, verdict, write_patches
-from support import Page, evaluated, read_lines, run_script, write_lines
+from support import ROOT, Page, evaluated, read_lines, run_script, write_lines
 
 import sample
 from pj import Judge, UserError
@@ -183,3 +187,24 @@ def test_a_server_run_says_what_it_used(tmp_path, capsys):
             )
     output = capsys.readouterr().err
     assert "6 calls used 600 prompt and 60 completion tokens\n" in output and "; 6 saved replies were reused" in output
+
+
+def test_the_docs_toy_benchmark_takes_one_file_and_one_line(tmp_path):
+    """In a copy of the code, on which nothing else is changed."""
+    shutil.copytree(ROOT / "pj", tmp_path / "pj")
+    shutil.copy(ROOT / "evaluate.py", tmp_path)
+    section = (ROOT / "docs/evaluation.md").read_text().partition("## Adding a benchmark")[2]
+    (tmp_path / "pj/evals/benchmarks/brevity.py").write_text(re.findall(r"```python\n(.*?)```", section, re.DOTALL)[0])
+    config = tmp_path / "pj/config.py"
+    config.write_text(config.read_text().replace('    *("perception",', '    "brevity",\n    *("perception",'))
+    pairs = [["No.", "Perhaps."], ["Yes.", "Certainly."], ["Two.", "A few more."], ["Probably not.", "No."]]
+    write_lines(tmp_path / "cases.jsonl", [{"question": f"{n}?", "responses": own} for n, own in enumerate(pairs)])
+
+    def share(*flags):
+        subprocess.run([sys.executable, "evaluate.py", *flags], cwd=tmp_path, check=True)
+        return json.loads((tmp_path / flags[-1] / "results.json").read_text())["metrics"]["brevity/share"]
+
+    with serving(lambda asked: verdict(9, 2)) as (endpoint, _):
+        assert share("--ckpt=j", "--endpoint", endpoint, "--bench=brevity", "--data=cases.jsonl", "--out", "a") == 0.75
+    assert share("--judgments=a", "--out", "b") == 0.75
+    assert "Prefers a longer one" in Page(tmp_path / "b/report.html").text
