@@ -17,7 +17,7 @@ from scripted import by_name, serving, verdict, write_patches
 from support import evaluated, launch, noise, read_lines, shared, write_lines, write_ppjd
 
 from pj.evals import bias
-from pj.evals.benchmarks import audit, mllm_judge
+from pj.evals.benchmarks import audit, judgebias, mllm_judge
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
 from pj.inference.calls import Reply
@@ -376,7 +376,7 @@ def nine_then_seven(asked):
 
 @pytest.mark.parametrize("verdict_format", ["answer", "score"])
 def test_judgebias_leaves_out_rows_whose_image_is_restricted(verdict_format, tmp_path, monkeypatch):
-    monkeypatch.setattr(bias, "BENCHMARK_ROWS", 11)
+    monkeypatch.setattr(judgebias, "ROWS", 11)
     data, rebuilt = write_judgebias(tmp_path / "set"), tmp_path / "rebuilt"
     rebuilt.mkdir()
     for name in ("0009_unbiased.jpg", "0010.jpg", "0006.jpg"):
