@@ -133,8 +133,8 @@ def test_a_json_row_in_doubt_is_listed_with_its_line(tmp_path):
     bad = {
         "'ranking' is there twice": '"ranking": "AB", "ranking": "BA"',
         "best first": '"ranking": "a < b"',
-        "`image_path` is not read": '"image_path": "a.png"',
-        "`file_name` is not read": '"file_name": "a.JPG"',
+        "`img_path` is not read": '"img_path": "a.png"',
+        "`file` is not read": '"file": "a.JPG"',
         "`frames` is not read": '"frames": ["a", "b"]',
         "`extra` is not read": '"extra": {"shot": "data:image/png;base64,AA"}',
         "a video, in `videos`": '"image": "a.png", "videos": ["a"]',
@@ -148,6 +148,14 @@ def test_a_json_row_in_doubt_is_listed_with_its_line(tmp_path):
     fields = ['"images": [], "image_path": "left out on purpose.png"', *bad.values()]
     (tmp_path / "a.jsonl").write_text("".join(f'{{"question": "Q", "responses": [1, 2], {f}}}\n' for f in fields))
     assert_only_these_are_skipped(tmp_path / "a.jsonl", bad, first_line=2)
+
+
+@pytest.mark.parametrize("column", ["images", "image", "image_path", "file_name", "filename"])
+def test_a_picture_is_read_under_each_of_its_names(column, tmp_path):
+    (tmp_path / "a.png").touch()
+    row = {"question": "Q", "responses": ["a", "b"], column: "a.png"}
+    [case], _ = read_cases(str(write_lines(tmp_path / "a.jsonl", [row])), "train")
+    assert case.images == (tmp_path / "a.png",)
 
 
 def test_a_backslash_that_is_part_of_a_files_name_stays(tmp_path):

@@ -149,17 +149,17 @@ def test_a_row_that_has_become_usable_stays_out_of_a_resumed_run(models, cases_f
 
 
 def test_a_row_that_is_refused_now_is_named_and_can_be_mended(models, cases_file, tmp_path):
-    """As for a run begun when `image_path` was passed over."""
+    """As for a run begun when `photo` was passed over."""
     data = shutil.copytree(cases_file.parent, tmp_path / "data") / cases_file.name
     first, *others = read_lines(data)
     blind = {key: value for key, value in first.items() if key != "images"}
     config = small_config(models("qwen3"), data, tmp_path / "run", epochs=2)
     write_lines(data, [blind, *others])
     train.train(replace(config, max_steps=1))
-    write_lines(data, [blind | {"image_path": "a.png"}, *others])
+    write_lines(data, [blind | {"photo": "a.png"}, *others])
     with pytest.raises(UserError, match=r"unusable now.*line 1: it would be judged blind"):
         train.train(replace(config, max_steps=2))
-    write_lines(data, [blind | {"image_path": "a.png", "images": []}, *others])
+    write_lines(data, [blind | {"photo": "a.png", "images": []}, *others])
     train.train(replace(config, max_steps=2))
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
