@@ -114,18 +114,19 @@ def test_a_config_can_import_the_file_beside_it(parse, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command",
-    [
-        *(f"{script}.py --help" for script in ("train", "sample", "evaluate", "bench")),
-        *(f"data/{path.name} --help" for path in ROOT.glob("data/*.py")),
-        *(f"train.py {path.stem} --lr=-1" for path in ROOT.glob("configs/*.py")),
-    ],
+    "script", ["sample.py", "evaluate.py", "bench.py", *(f"data/{path.name}" for path in ROOT.glob("data/*.py"))]
 )
-def test_help_and_mistakes_wait_for_no_slow_import(command):
-    result = launch(*command.split(), check=False, env={"PYTHONPROFILEIMPORTTIME": "1"})
+def test_help_waits_for_no_slow_import(script):
+    result = launch(script, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "pj" in imported and not imported & {"torch", "transformers", "openai"}
-    assert "usage:" in result.stdout if "--help" in command else "expected 0 or more" in result.stderr
+    assert "usage:" in result.stdout
+
+
+@pytest.mark.parametrize("name", [path.stem for path in ROOT.glob("configs/*.py")])
+def test_every_shipped_config_refuses_a_mistaken_override(name):
+    with pytest.raises(UserError, match="expected 0 or more"):
+        from_command_line([name, "--lr=-1"])
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped():

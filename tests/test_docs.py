@@ -29,8 +29,9 @@ def test_the_tour_places_every_module():
     modules = {str(path.relative_to(ROOT)): path for path in ROOT.glob("pj/**/[a-z]*.py")}
     assert len(modules) > len(CORE)
     for name, path in modules.items():
-        folder = path.parent.name if path.parent != ROOT / "pj" else ""
-        assert f"](../{name})" in page if path in CORE else f"`{path.name}`" in rows[folder], name
+        *folders, file = path.relative_to(ROOT / "pj").parts
+        entry = f"`{folders[1]}/`" if len(folders) > 1 else f"`{file}`"  # a folder within a folder is listed as one
+        assert f"](../{name})" in page if path in CORE else entry in rows[folders[0] if folders else ""], name
 
 
 def test_the_core_stays_small():

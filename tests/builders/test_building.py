@@ -410,7 +410,7 @@ def test_the_summary_warns_of_a_shortcut_and_its_page_shows_edits_and_markup_as_
     source = write_answers(tmp_path, 25, response=r"<script>x</script> So \boxed{7}.")
     with serving(scripted.generator) as (endpoint, _):
         summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "m")
-    assert summary["text_only_rules"]["shortest"] == 1 and 'warning: the rule "shortest"' in capsys.readouterr().out
+    assert summary["text_only_rules"]["shortest"] == 1 and 'warning: the rule "shortest"' in capsys.readouterr().err
     page = Page(tmp_path / "out/samples.html")
     assert "script" not in page.tags and page.text.count("<script>") == 60 and len(page.addresses) == 20
     assert "{<mark>9991</mark>}" in (tmp_path / "out/samples.html").read_text()

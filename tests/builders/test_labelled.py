@@ -143,7 +143,7 @@ def test_what_is_not_a_usable_photo_is_counted_and_named(tmp_path, capsys):
     }
     assert len(photos_of(training + validation, tmp_path / "out")) == 12 and sum(summary["dropped"].values()) == 9
     assert "<b>tram" in {case["answer"] for case in training} - {case["answer"] for case in validation}
-    printed, page = capsys.readouterr().out, Page(tmp_path / "out/samples.html")
+    printed, page = capsys.readouterr().err, Page(tmp_path / "out/samples.html")
     assert all(name in printed and name in page.text for name in ("notes.txt", "boat", "<b>tram"))
     assert "b" not in page.tags and "model-labelled" not in page.text
 

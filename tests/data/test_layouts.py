@@ -20,7 +20,7 @@ from pj.data.cases import only_the_best, untied
 from pj.data.images import load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.runtime.errors import UnusableRow, UserError
-from pj.training import run
+from pj.training import folder as run_folder
 
 
 def one_case(tmp_path, row, columns=None):
@@ -129,19 +129,23 @@ def test_ratings_that_tie_are_kept_for_evaluation_and_untied_for_training(tmp_pa
 
 @pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])
 @pytest.mark.parametrize(
-    ("names", "label"),
+    ("names", "label", "columns"),
     [
-        (["Pic File", "User Ask", "model_a_reply", "model_b_reply", "Winner"], "model_a"),
-        (["file", "task", "good", "bad", "note"], "fine"),
+        (
+            ["Pic File", "User Ask", "model_a_reply", "model_b_reply", "Winner"],
+            "model_a",
+            "'images=Pic File' 'question=User Ask' responses=model_a_reply,model_b_reply ranking=Winner",
+        ),
+        (["file", "task", "good", "bad", "note"], "fine", "images=file question=task chosen=good rejected=bad"),
     ],
 )
-def test_the_refusal_shows_the_columns_that_work(name, names, label, tmp_path):
+def test_a_refusal_lists_the_columns_and_naming_them_works(name, names, label, columns, tmp_path):
     rows = [
         dict(zip(names, [path, q, right, wrong, label], strict=True)) for _, q, right, wrong, path, _ in pairs(tmp_path)
     ]
-    with pytest.raises(UserError, match=f"Its columns are {', '.join(names)}") as refusal:
+    with pytest.raises(UserError, match=f"Its columns are {', '.join(names)}. Name them as in --columns"):
         read_cases(str(path := write_rows(tmp_path / name, rows)), "train")
-    flags = shlex.split(str(refusal.value).partition("try ")[2])
+    flags = ["--columns", *shlex.split(columns)]
     with serving(scripted.perfect) as (endpoint, _):
         results = evaluated(
             tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", path, *flags
@@ -176,7 +180,7 @@ def test_a_run_that_began_without_its_rows_references_resumes_without_them(model
     with monkeypatch.context() as older:
         older.setattr("pj.data.rows._guide", lambda *_: None)
         train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
-    monkeypatch.setattr(run, "write_report", lambda folder, cases, *_: print({case.reference for case in cases}))
+    monkeypatch.setattr(run_folder, "write_report", lambda path, cases, *_: print({case.reference for case in cases}))
     train.train(small_config(models("qwen3"), data, tmp_path / "run"))
     assert "{None}" in (output := capsys.readouterr().out) and "stay unshown" in output
 

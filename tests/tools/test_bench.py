@@ -163,7 +163,7 @@ def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypa
     # A tick for each time that a phase is entered, or returned to from one that is nested in it.
     laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
     assert figures["phases"] == laps | {"prepare": 2, "idle": 3, "reward": 3, "update": 4, "sync": 2}
-    assert figures["outside_share"] == pytest.approx(1 - 10 / 22)
+    assert figures["outside_share"] == pytest.approx(1 - 10 / 23)  # these 19, two of log_and_save, and two stamps
 
 
 def test_growth_leaves_out_the_fixed_cost(monkeypatch):

@@ -217,7 +217,11 @@ def reward(completion, target):
     [
         ("lambda: 1 / 0", 1, "ZeroDivisionError"),
         ("lambda: sys.exit('gave up')", 1, "SystemExit: gave up"),
-        ("lambda: pj.runtime.storage.read_run_config(pj.runtime.storage.Path('absent'))", 2, "error: absent/config.json"),
+        (
+            "lambda: pj.runtime.storage.read_run_config(pj.runtime.storage.Path('absent'))",
+            2,
+            "error: absent/config.json",
+        ),
     ],
 )
 def test_one_ranks_error_ends_all_ranks_on_all_nodes_with_that_error(fault, status, message, unbroken, tmp_path):

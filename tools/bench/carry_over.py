@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
-from pj.config import Config
+from pj.config import TYPES, Config
 from pj.demo import tiny_model
 from pj.demo.shapes import Variant, write_shapes
 from pj.engines import Job
@@ -57,7 +57,7 @@ def long_tailed_run(workload: Workload, folder: Path, engine: str, ranks: int, c
         carry_over=carry_over,
         importance_cap=2.0 if carry_over else None,
     )
-    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if not callable(value)]
+    lines = [f"{key} = {value!r}" for key, value in vars(config).items() if key in TYPES and not callable(value)]
     lines += [
         "from tools.bench.workloads import checksum as reward",
         "from tools.bench.carry_over import give_long_tails",
