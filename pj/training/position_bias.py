@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pj.case import Group
+from pj.data.layouts import ranking_with_ties
 from pj.data.rankings import places
-from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import warn
 
@@ -67,7 +67,7 @@ class CollapseWatch:
         given = [ranking for group in others for ranking in group.given]
         share = sum(ranking in commonest for ranking in given) / len(given) if len(others) >= MIN_EVIDENCE else 0
         if share >= COLLAPSED_SHARE and not self.is_collapsed:
-            ranking = " or ".join(map(_spelt, commonest))
+            ranking = " or ".join(" ".join(ranking_with_ties(own)) for own in commonest)  # such as B > A = C
             warn(
                 f"the policy has collapsed to one ranking of positions, {ranking}. "
                 f"It gives that in {share:.0%} of the recent verdicts where the truth differs, so it has little left "
@@ -80,9 +80,3 @@ def _commonest(groups: Iterable[Rankings]) -> list[Places]:
     """One for each number of responses."""
     counts = Counter(given for group in groups for given in group.given)
     return list({len(ranking): ranking for ranking, _ in reversed(counts.most_common())}.values())
-
-
-def _spelt(ranking: Places) -> str:
-    """As "B > A = C"."""
-    levels = [[LETTERS[i] for i, own in enumerate(ranking) if own == place] for place in sorted(set(ranking))]
-    return " > ".join(" = ".join(level) for level in levels)
