@@ -68,8 +68,8 @@ class Benchmark:
     outcomes: Callable[[Judgments], Iterable[Outcome]]  # for the report's examples
 
     # Loading
-    is_public: bool = False  # it has data of its own. Any other runs on the user's cases
-    is_at: Callable[[str], bool] = lambda path: False  # whether a bare --data path holds its data
+    is_public: bool = False  # a public benchmark has its own data. Any other runs on the user's cases
+    is_at: Callable[[str], bool] = lambda path: False  # whether a bare --data path holds this benchmark's data
     prepare: Callable[[Judge, list[Probe], Options], Loaded] | None = None  # for probes that the judge helps to make
     is_valid: Callable[[Judgment], bool] = lambda judgment: True  # for a judgment that was read from a file
 
@@ -106,7 +106,9 @@ def from_cases(
 
     def load(data: Data, options: Options) -> Loaded:
         purpose = "test" if dataset else "judging"
-        by_case, skipped, skipped_groups = [], [], []
+        by_case = []
+        skipped = []
+        skipped_groups = []
         number = 0
         for row, case in rows_and_cases(data.sources or dataset or [], purpose, ImageSpool(), False, data.columns):
             lowered = {str(key).lower(): value for key, value in row.items()}

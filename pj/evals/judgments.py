@@ -123,7 +123,7 @@ def fits_ranking(judgment: Judgment, ranking: str) -> bool:
 
 
 def has_one_score(judgment: Judgment) -> bool:
-    """Or no verdict at all."""
+    """Whether the judgment has a single score from 1 to 10, or no verdict at all."""
     return judgment.scores is None or (len(judgment.scores) == 1 and 1 <= judgment.scores[0] <= 10)
 
 

@@ -18,7 +18,7 @@ from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import seed_for
 from pj.runtime.storage import atomic_write, lock_folder
 
-LABELLED = "by the source's labels"  # in every row. A rebuild recognises its own files by it
+LABELLED = "by the source's labels"  # marks every row, so that a rebuild recognises its own files
 
 
 def build(

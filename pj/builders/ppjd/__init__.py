@@ -78,10 +78,17 @@ def build(
         if ranks.is_main():
             write_splits(out, store, validation_share)
             names = [entry.partition("?")[0] for entry in paraphrase_with]  # a URL's query may hold a key
-            settings: dict[str, Any] = dict(
-                source=source, model=model, paraphrase_with=names, count=count, exclude=exclude
-            )
-            settings.update(validation_share=validation_share, max_edit=max_edit, temperature=temperature, seed=seed)
+            settings = {
+                "source": source,
+                "model": model,
+                "paraphrase_with": names,
+                "count": count,
+                "exclude": exclude,
+                "validation_share": validation_share,
+                "max_edit": max_edit,
+                "temperature": temperature,
+                "seed": seed,
+            }
             write_summary(out, store, generator.usage if generator else Counter(), settings)
 
 

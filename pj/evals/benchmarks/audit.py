@@ -35,7 +35,7 @@ def load(data: Data, options: Options) -> Loaded:
 
 
 def perturb(judge: Judge, plain: list[Probe], options: Options) -> Loaded:
-    """The judge writes any missing captions."""
+    """Add the perturbed probes. The judge writes any missing captions."""
     limit = options.limit or len(plain)
     singles = {}
     skipped = []

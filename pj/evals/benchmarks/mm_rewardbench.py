@@ -14,5 +14,5 @@ def group_of(row: Row) -> str:
     return category
 
 
-# Where there is no winner, its authors flip a coin.
+# Where there is no winner, the benchmark's authors flip a coin.
 BENCHMARK = reward_benchmark("mm-rewardbench", "syhuggingface/multimodal_rewardbench", 4711, PUBLISHED, group_of, 0.5)

@@ -9,7 +9,7 @@ PUBLISHED = {
 
 
 def group_of(row: Row) -> str:
-    """By the id's prefix. VLMEvalKit's copy has no ids, but names the group."""
+    """Tell the group by the id's prefix. VLMEvalKit's copy has no ids, but names the group."""
     prefix = str(row.get("id", "")).lower()
     if prefix.startswith(("rlaif", "rlhf", "hallucination")):
         return "hallucination"
