@@ -12,6 +12,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel, and 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # pj sets it too, but a test may import the hub client first
 
+# gloo's thread spins on a lock whose holder it has preempted. Under this policy, which children inherit, it can't.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 # These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
 collect_ignore = ["vllm_engine", "gpu", "installed"]
 

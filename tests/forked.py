@@ -33,8 +33,6 @@ def _start_server():
 def _rank(arguments, variables, cwd, log):
     import preloaded  # noqa: F401  # the server passes over an ImportError in silence
 
-    # gloo's thread spins on a lock whose holder it has preempted. Under this policy, waking preempts nobody.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(variables)
     os.chdir(cwd)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)

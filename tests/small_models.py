@@ -1,7 +1,8 @@
 """Each supported architecture, shrunk and with random weights.
 
 The plain names need no outside file. The "-real" ones have the real model's tokenizer, chat template, image
-processor, vocabulary and generation config.
+processor, vocabulary and generation config. "shallow" is qwen3 with one layer in each part, for tests of what goes on
+around the model: most of a small run's time is a fixed cost for each tensor.
 """
 
 import json
@@ -199,6 +200,8 @@ def real_files(family):
 
 
 def build(name, folder, vision_sizes=None, tied=True, **text_sizes):
+    if name == "shallow":
+        return build("qwen3", folder, {"depth": 1, "deepstack_visual_indexes": []}, num_hidden_layers=1)
     family = name.removesuffix("-real")
     if name in REAL:
         skip = shutil.ignore_patterns("model*", "onnx")

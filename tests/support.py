@@ -145,6 +145,7 @@ def small_config(model, data, out_dir, **changes):
         "max_response_tokens": 8,
         "lr": 1e-3,
         "reward": checksum,
+        "activation_checkpointing": Path(model).name != "shallow",  # a quarter of an update's time
     }
     return Config(**settings | changes)
 

@@ -33,7 +33,7 @@ CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_r
 
 
 def test_validation_metrics_for_a_scripted_engine(models):
-    encoder = PromptEncoder(models("qwen3"), {})
+    encoder = PromptEncoder(models("shallow"), {})
     scores = [(9, 5, 1), (5, 4, 9), (5, 9, 1), (9, 9, 1), ()]  # rewards 1, 1/3, 2/3, 0, 0; the first two are accurate
     texts = ["</think>" + "".join(f"<answer>{score}</answer>" for score in verdict) for verdict in scores]
 
@@ -53,7 +53,7 @@ def test_validation_metrics_for_a_scripted_engine(models):
 
 @pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["plain", "carry-over"])
 def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, models, cases_file, tmp_path, monkeypatch):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", max_steps=2, eval_every=1, **changes)
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", max_steps=2, eval_every=1, **changes)
     train.train(replace(config, out_dir=str(tmp_path / "unvalidated")))
     train.train(replace(config, out_dir=str(tmp_path / "alone"), val_data=str(cases_file), max_steps=1))
 
@@ -98,7 +98,11 @@ def test_more_groups_than_can_be_trained_in_time_are_refused():
 
 
 def test_with_fixed_weights_carry_over_gives_the_same_samples_in_fewer_passes(models, cases_file, tmp_path):
-    config, samples, steps = small_config(models("qwen3"), cases_file, tmp_path, lr=0.0, epochs=2, **CARRY_OVER), [], []
+    config, samples, steps = (
+        small_config(models("shallow"), cases_file, tmp_path, lr=0.0, epochs=2, **CARRY_OVER),
+        [],
+        [],
+    )
     for carry_over in (0, 3):
         train.train(replace(config, out_dir=str(run := tmp_path / str(carry_over)), carry_over=carry_over))
         lines = read_lines(run / "rollouts.jsonl")
@@ -114,14 +118,14 @@ def test_with_fixed_weights_carry_over_gives_the_same_samples_in_fewer_passes(mo
 
 
 def test_the_oldest_groups_go_to_any_minibatch(models, cases_file, tmp_path):
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, epochs=2, prompts_per_update=1, **CARRY_OVER))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, epochs=2, prompts_per_update=1, **CARRY_OVER))
     began = {(line["step"], line["update"]): line["number"] for line in read_lines(tmp_path / "rollouts.jsonl")}
     differences = [began[step, 0] - began[step, 1] for step in range(1, 9)]
     assert min(differences) < 0 < max(differences)
 
 
 def test_a_due_checkpoint_does_not_wait_for_the_next_steps_batch(models, cases_file, tmp_path, monkeypatch):
-    config = small_config(models("qwen3"), cases_file, tmp_path, val_data=str(cases_file), eval_every=1, save_every=1)
+    config = small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file), eval_every=1, save_every=1)
     new_groups = Sampler.new_groups
     monkeypatch.setattr(Sampler, "new_groups", lambda self, step, n: new_groups(self, step, n) if step < 2 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -130,7 +134,7 @@ def test_a_due_checkpoint_does_not_wait_for_the_next_steps_batch(models, cases_f
 
 
 def test_three_ranks_carry_over_and_learn_the_same_as_one(models, cases_file, tmp_path):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "one", importance_cap=2.0, **CARRY_OVER)
+    config = small_config(models("shallow"), cases_file, tmp_path / "one", importance_cap=2.0, **CARRY_OVER)
     train.train(config)
     path = write_config(tmp_path / "config.py", replace(config, out_dir=str(tmp_path / "three")))
     forked.run("train.py", path, "--max_steps=3", ranks=3)
@@ -146,7 +150,7 @@ def flat_for_some(completion, target, case):
 @pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["alone", "with carry-over"])
 def test_equal_groups_are_replaced_in_order_on_any_ranks_and_across_a_resume(changes, models, cases_file, tmp_path):
     settings = {"prompts_per_step": 2, "reward": flat_for_some, "skip_equal_groups": True, "max_steps": 4} | changes
-    config = small_config(models("qwen3"), cases_file, tmp_path / "one", **settings)
+    config = small_config(models("shallow"), cases_file, tmp_path / "one", **settings)
     train.train(config)
     lines, steps = read_lines(tmp_path / "one/rollouts.jsonl"), read_lines(tmp_path / "one/metrics.jsonl")
     groups = [lines[i : i + 3] for i in range(0, len(lines), 3)]
@@ -165,7 +169,7 @@ def test_equal_groups_are_replaced_in_order_on_any_ranks_and_across_a_resume(cha
 
 
 def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, cases_file, tmp_path, monkeypatch):
-    config = small_config(models("qwen3"), cases_file, tmp_path, skip_equal_groups=True, max_response_tokens=4)
+    config = small_config(models("shallow"), cases_file, tmp_path, skip_equal_groups=True, max_response_tokens=4)
     record = Run.record
 
     def solved_after(run, *arguments):
@@ -206,9 +210,9 @@ def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cas
     monkeypatch.setattr(train, "clip_and_step", keep_gradients)
     monkeypatch.setattr(Run, "record", lambda run, *a: rollouts.append((run.policy, a[1])) or record(run, *a))
     changes = {"importance_cap": cap, "temperature": temperature, "kl_coef": kl_coef, "max_steps": 3}
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, **CARRY_OVER | changes))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, **CARRY_OVER | changes))
 
-    start, processor = plain.load(models("qwen3"))
+    start, processor = plain.load(models("shallow"))
     names, policies = rollouts[0][0].weight_names, [copy.deepcopy(start) for _ in updates]
     for policy, update in zip(policies, updates, strict=True):
         policy.load_state_dict({name: weight for name, (weight, _) in zip(names, update, strict=True)}, strict=False)

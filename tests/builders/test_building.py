@@ -90,7 +90,7 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
         assert row["changed_facts"][0].endswith("-> 9991")
 
     options = {"val_data": str(tmp_path / "out"), "max_steps": 1, "max_pixels": 64 * 64, "max_prompt_tokens": 8192}
-    train.train(small_config(models("qwen3"), tmp_path / "out", tmp_path / "run", **options))
+    train.train(small_config(models("shallow"), tmp_path / "out", tmp_path / "run", **options))
     assert not (tmp_path / "run/skipped.jsonl").exists()
     assert {line["id"] for line in read_lines(tmp_path / "run/rollouts.jsonl")} < {row["id"] for row in rows}
 
@@ -476,7 +476,7 @@ def test_a_build_from_another_source_is_not_replaced(tmp_path, capsys):
 
 
 def test_a_local_model_on_two_ranks_shares_the_calls(models, tmp_path):
-    flags = ["--source", write_answers(tmp_path, 4), "--model", models("qwen3"), "--max_response_tokens", 4]
+    flags = ["--source", write_answers(tmp_path, 4), "--model", models("shallow"), "--max_response_tokens", 4]
     output = forked.run("data/ppjd.py", *flags, "--out", tmp_path / "out", ranks=2, status=2)
     assert "no row gave a triplet" in output  # its weights are random
     assert [len(read_lines(path)) for path in tmp_path.glob("out/replies/*")] == [2, 2]

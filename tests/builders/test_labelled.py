@@ -205,7 +205,7 @@ def test_a_rebuild_repeats_and_train_py_takes_it_after_a_move(models, tmp_path):
     assert built(source, out, "--seed", 1)[1] != first[1] and built(source, out) == first
     assert {case["answer"] for case in built(source, out, "--classes", "a", "c")[1]} == {"a", "c"}
     data = (tmp_path / "here").rename(tmp_path / "there") / "out"
-    train.train(small_config(models("qwen3"), data, tmp_path / "run", val_data=str(data), max_steps=1))
+    train.train(small_config(models("shallow"), data, tmp_path / "run", val_data=str(data), max_steps=1))
     assert not (tmp_path / "run/skipped.jsonl").exists() and len(read_lines(tmp_path / "run/metrics.jsonl")) == 2
 
 

@@ -39,8 +39,8 @@ def cases_for(data, step):
 
 
 def dataset(models, path, **changes):
-    config = small_config(models("qwen3"), path, "unused", **{"reward": "ranking", "prompts_per_step": 2, **changes})
-    encoder = PromptEncoder(models("qwen3"), {}, config.max_pixels)
+    config = small_config(models("shallow"), path, "unused", **{"reward": "ranking", "prompts_per_step": 2, **changes})
+    encoder = PromptEncoder(models("shallow"), {}, config.max_pixels)
     return load_dataset(config, encoder), encoder
 
 
@@ -170,7 +170,7 @@ def test_verl_data_from_the_hub_is_used_verbatim(tmp_path, models, monkeypatch):
     )
     encoder.adopt_system_messages(data.train)
     assert encoder.system_messages["rank"] == "Their wording."
-    mine = PromptEncoder(models("qwen3"), {"rank": "Mine."})
+    mine = PromptEncoder(models("shallow"), {"rank": "Mine."})
     mine.adopt_system_messages(data.train)
     assert mine.system_messages["rank"] == "Mine."
     assert mine.tokenizer.decode(mine.prompt(data.train[0]).tokens).startswith("<|im_start|>system\nMine.<|im_end|>")

@@ -166,7 +166,9 @@ def test_mistaken_columns_are_named(tmp_path, capsys):
 
 def test_a_few_steps_train_from_chosen_and_rejected(models, tmp_path):
     data = write_layout(tmp_path, "rlaif-v.parquet")
-    train.train(small_config(models("qwen3"), data, tmp_path / "run", prompts_per_step=6, epochs=3, val_data=str(data)))
+    train.train(
+        small_config(models("shallow"), data, tmp_path / "run", prompts_per_step=6, epochs=3, val_data=str(data))
+    )
     lines = read_lines(tmp_path / "run/rollouts.jsonl")
     assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)}
     assert {line["target"] for line in lines} == {"AB", "BA"}
@@ -179,9 +181,9 @@ def test_a_run_that_began_without_its_rows_references_resumes_without_them(model
     )
     with monkeypatch.context() as older:
         older.setattr("pj.data.rows._guide", lambda *_: None)
-        train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
+        train.train(small_config(models("shallow"), data, tmp_path / "run", max_steps=1))
     monkeypatch.setattr(run_folder, "write_report", lambda path, cases, *_: print({case.reference for case in cases}))
-    train.train(small_config(models("qwen3"), data, tmp_path / "run"))
+    train.train(small_config(models("shallow"), data, tmp_path / "run"))
     assert "{None}" in (output := capsys.readouterr().out) and "stay unshown" in output
 
 

@@ -200,7 +200,7 @@ def test_a_checkpoints_pickles_are_not_run(tmp_path):
 
 
 def test_a_model_folders_code_is_not_run(models, tmp_path):
-    model, mark = shutil.copytree(models("qwen3"), tmp_path / "model"), tmp_path / "ran"
+    model, mark = shutil.copytree(models("shallow"), tmp_path / "model"), tmp_path / "ran"
     (model / "custom.py").write_text(f"open({str(mark)!r}, 'w')")
     classes = dict.fromkeys(["AutoConfig", "AutoProcessor", "AutoImageProcessor", "AutoVideoProcessor"], "custom.Own")
     for path in model.glob("*config.json"):

@@ -33,7 +33,7 @@ def taught(models, tmp_path_factory):
     (folder / "prompts.txt").write_text("Mine.")
     model = folder / "model"
     model.mkdir()
-    for file in models("qwen3").iterdir():  # without its many stop tokens
+    for file in models("shallow").iterdir():  # without its many stop tokens
         if file.name != "generation_config.json":
             (model / file.name).symlink_to(file)
     options = {"sft_steps": 60, "sft_batch_size": 2, "sft_lr": 3e-3, "prompts": str(folder / "prompts.txt")}

@@ -123,7 +123,8 @@ import sys
 from pj import Judge
 from pj.runtime import devices, ranks
 with devices.process_group():
-    print(ranks.rank(), Judge("j", endpoint=sys.argv[1]).reward(["Q", "Q"], [["1", "2"], ["5", "6"]][ranks.rank()]))
+    rewards = Judge("j", endpoint=sys.argv[1]).reward(["Q", "Q"], [["1", "2"], ["5", "6"]][ranks.rank()])
+    print(f"{ranks.rank()} {rewards}")  # in one piece, as both ranks write to one file
 """)
     with serving(by_number) as (endpoint, log):
         output = forked.run(tmp_path / "script.py", endpoint, ranks=2)
@@ -140,7 +141,7 @@ def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with serving(lambda asked: verdict(*(1 + sum(map(ord, text)) % 10 for text in asked.responses))) as (endpoint, log):
         code = code.replace('Judge("runs/tiny")', f'Judge("j", endpoint="{endpoint}")')
-        exec(code.replace("runs/tiny-start", str(models("qwen3"))), names := {})
+        exec(code.replace("runs/tiny-start", str(models("shallow"))), names := {})
     [line] = [line for line in names["trainer"].state.log_history if "reward" in line]
     assert 1 < line["reward"] < 10 and line["grad_norm"] > 0 and line["judge/unscored"] == 0
     assert log and all(asked.colour[0] == asked.question[-1] for asked in log)

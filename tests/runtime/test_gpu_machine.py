@@ -123,7 +123,7 @@ def test_the_gpu_check_fails_here_and_needs_no_optional_package(tmp_path):
 def run(models, cases_file, tmp_path_factory):
     """It says tensor_parallel = 4, which the torch engine ignored, and which its model's two heads don't allow."""
     folder = tmp_path_factory.mktemp("run")
-    train.train(small_config(models("qwen3"), cases_file, folder, max_steps=1, tensor_parallel=4))
+    train.train(small_config(models("shallow"), cases_file, folder, max_steps=1, tensor_parallel=4))
     return folder
 
 
@@ -164,7 +164,7 @@ def test_judges_take_as_much_of_the_runs_tensor_parallel_as_fits(engine, count, 
     monkeypatch.setattr(local, "choose_engine", lambda name: name)
     monkeypatch.setattr(local, "_vllm", local._SharedVllm())
     monkeypatch.setattr(local, "ranks", argparse.Namespace(world_size=lambda: count, distributed=ranks.distributed))
-    judges = [Judge(ckpt, engine=engine) for ckpt in (models("qwen3"), run)]
+    judges = [Judge(ckpt, engine=engine) for ckpt in (models("shallow"), run)]
     assert [judge.model.ranks_per_engine for judge in judges] == [width, width]
 
 

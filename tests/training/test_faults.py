@@ -77,7 +77,7 @@ def saved_steps(run):
 def unbroken(models, cases_file, tmp_path_factory):
     """Four steps on two ranks, validated at 0, 2 and 4. It saves each step, though its config doesn't say so."""
     folder = tmp_path_factory.mktemp("unbroken")
-    config = small_config(models("qwen3"), cases_file, "set later", val_data=str(cases_file), epochs=2)
+    config = small_config(models("shallow"), cases_file, "set later", val_data=str(cases_file), epochs=2)
     forked.run("train.py", config_file(config, folder, save_every=1), ranks=2)
     return folder / "run", config
 
@@ -286,7 +286,7 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
         log_and_save(run, [Group(None, [Sample([], [], reward=rewards[run.step])])])
 
     monkeypatch.setattr(Run, "log_and_save", validated)
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
     train.train(replace(config, max_steps=3))
     train.train(replace(config, max_steps=6))
     assert saved_steps(tmp_path / "run") == [2, 5, 6]

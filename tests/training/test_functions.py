@@ -46,7 +46,7 @@ def mixed(models, cases_file, tmp_path_factory):
         return {"text": checksum(completion, target)} | ({"bonus": case.row["bonus"]} if case.row["bonus"] else {})
 
     settings = {"train_data": files, "val_data": files, "reward": reward, "lr_schedule": lambda n, steps: n / steps}
-    train.train(small_config(models("qwen3"), "unused", folder / "run", **settings))
+    train.train(small_config(models("shallow"), "unused", folder / "run", **settings))
     return folder / "run", files, rows, calls
 
 
@@ -89,7 +89,7 @@ def test_the_report_has_the_curves_and_the_last_groups_as_text(mixed):
 
 def test_the_schedule_sets_each_steps_rate(mixed, models, cases_file, tmp_path):
     assert [line["lr"] for line in read_lines(mixed[0] / "metrics.jsonl")[1:]] == [5e-4, 1e-3]
-    config = small_config(models("qwen3"), cases_file, tmp_path / "half", lr=5e-4, max_steps=1)
+    config = small_config(models("shallow"), cases_file, tmp_path / "half", lr=5e-4, max_steps=1)
     train.train(config)
     settings = {"lr": 1e-3, "max_steps": 2, "lr_schedule": lambda step, steps: torch.tensor(0.5 * (step == 1))}
     train.train(replace(config, out_dir=str(tmp_path / "scheduled"), **settings))
@@ -97,13 +97,13 @@ def test_the_schedule_sets_each_steps_rate(mixed, models, cases_file, tmp_path):
 
 
 def test_a_configs_own_advantages_are_used_and_may_work_in_place(models, cases_file, tmp_path):
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1, advantages=lambda r: r.sub_(0.25)))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, max_steps=1, advantages=lambda r: r.sub_(0.25)))
     assert all(line["advantage"] == line["reward"] - 0.25 for line in read_lines(tmp_path / "rollouts.jsonl"))
 
 
 def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_file, tmp_path):
     settings = {"kl_coef": 0, "reward": lambda *_: 1, "max_steps": 1, "policy_loss": lambda new, *_: 2 + new}
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, **settings | {"prompts_per_update": 4}))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, **settings | {"prompts_per_update": 4}))
     [line] = read_lines(tmp_path / "metrics.jsonl")
     assert line["grad_norm"] > 0 and line["loss"] < -2  # 2, and a log-prob of about -log(vocabulary)
 
@@ -127,7 +127,7 @@ def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_fi
 )
 def test_a_broken_function_is_named_with_the_cause(key, function, message, models, cases_file, tmp_path):
     with pytest.raises(UserError, match=f"the {key} function failed.*{message}"):
-        train.train(small_config(models("qwen3"), cases_file, tmp_path, **{key: function}))
+        train.train(small_config(models("shallow"), cases_file, tmp_path, **{key: function}))
 
 
 def failing_in_step_2_on_rank_1(key):
@@ -146,7 +146,7 @@ def {key}(*arguments):
 @pytest.fixture(scope="module")
 def unbroken(models, cases_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    config = small_config(models("qwen3"), cases_file, folder / "run")
+    config = small_config(models("shallow"), cases_file, folder / "run")
     forked.run("train.py", write_config(folder / "config.py", config), ranks=2)
     return folder / "run", config
 
@@ -168,7 +168,7 @@ def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbrok
 
 
 def test_an_edit_to_the_config_or_a_helper_is_named_on_a_resume(models, cases_file, tmp_path, capsys):
-    path = write_config(tmp_path / "idea.py", small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=3))
+    path = write_config(tmp_path / "idea.py", small_config(models("shallow"), cases_file, tmp_path / "run", epochs=3))
     path.write_text(
         source := path.read_text() + "\ndef reward(c, t):\n    import late\n    return late.WEIGHT * len(c)"
     )

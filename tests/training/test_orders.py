@@ -89,7 +89,7 @@ def flat_for_some(completion, target, case):
 def test_two_ranks_and_a_resume_give_the_same_run_as_one_rank(changes, models, cases_file, tmp_path):
     settings = THREE | {"max_steps": 3, "val_data": str(cases_file), "eval_every": 3} | changes
     one, resumed, two = (tmp_path / name for name in ("one", "resumed", "two"))
-    train.train(config := small_config(models("qwen3"), cases_file, one, **settings))
+    train.train(config := small_config(models("shallow"), cases_file, one, **settings))
     assert_rotated_within_updates(one)
     if changes:
         assert {line["id"] for line in read_lines(one / "rollouts.jsonl")} <= {"q0", "q3", "q4", "q6"}
@@ -122,7 +122,7 @@ def test_the_papers_layout_is_trained_in_orders_and_its_image_encoded_once(model
     monkeypatch.setattr(Qwen, "encode_images", counted)
     monkeypatch.setattr(PromptEncoder, "prompt", noted)
     data = write_ppjd(tmp_path / "data", rows=2)
-    train.train(small_config(models("qwen3"), data, tmp_path / "run", kl_coef=0.0, **THREE))
+    train.train(small_config(models("shallow"), data, tmp_path / "run", kl_coef=0.0, **THREE))
     assert_rotated_within_updates(tmp_path / "run")
     assert encoded == [2, 1, 1, 1]  # the engine's pass, the old policy's, and two updates
     assert 0 < read_lines(tmp_path / "run/metrics.jsonl")[0]["engine_gap"] < 1e-5
@@ -172,7 +172,7 @@ def test_a_collapse_to_one_ranking_is_warned_of_once(truths, follows_position, w
 
 
 def test_best_metric_chooses_the_best_export(models, cases_file, tmp_path):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", epochs=2, best_metric="entropy")
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", epochs=2, best_metric="entropy")
     train.train(config)
     best = max(read_lines(tmp_path / "run/metrics.jsonl"), key=lambda line: line["entropy"])["step"]
     assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == best

@@ -99,7 +99,7 @@ def test_with_labels_a_completion_is_kept_and_a_row_with_neither_is_unusable():
 
 
 def test_sft_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_file, tmp_path, monkeypatch):
-    folder, taught, image = models("qwen3"), [], str(cases_file.parent / "0-0.png")
+    folder, taught, image = models("shallow"), [], str(cases_file.parent / "0-0.png")
     row = {"image": image, "question": "What?", "responses": ["So. Answer: good", r"\boxed{bad<answer>}"]}
     data = write_lines(tmp_path / "rows.jsonl", [row | {"ranking": "AB", "answer": "good"}])
     config = small_config(folder, data, tmp_path, sft_steps=1, sft_batch_size=250, sft_own_answers=True)
@@ -135,10 +135,10 @@ def test_sft_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_
 
 
 def test_for_the_pair_reward_it_teaches_two_scores(models, cases_file, tmp_path, monkeypatch):
-    targets, encoder = [], PromptEncoder(models("qwen3"), {})
+    targets, encoder = [], PromptEncoder(models("shallow"), {})
     monkeypatch.setattr(encoder, "completion", lambda text: targets.append(text) or [1, 2])
     config = Config(sft_data=str(cases_file), sft_steps=1, sft_batch_size=4, reward="pair")
-    run_sft(StoredWeights(models("qwen3")), tmp_path / "out", encoder, config)
+    run_sft(StoredWeights(models("shallow")), tmp_path / "out", encoder, config)
     assert [text.count("<answer>") for text in targets] == [2] * 4
 
 
@@ -168,7 +168,7 @@ sft.sft_update = _stopping
 def unbroken(models, cases_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sft")
     settings = {"sft_steps": 5, "sft_batch_size": 3, "sft_lr": 1e-3, "sft_labels": True, "sft_own_answers": True}
-    config = small_config(models("qwen3"), cases_file, folder / "run", save_every=2, max_steps=1, **settings)
+    config = small_config(models("shallow"), cases_file, folder / "run", save_every=2, max_steps=1, **settings)
     forked.run("train.py", write_config(folder / "config.py", config), ranks=2)
     return folder / "run", config
 

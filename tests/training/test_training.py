@@ -51,7 +51,7 @@ def finished(models, cases_file, tmp_path_factory):
     """Two epochs of two steps, at a temperature and top-p that engine and trainer could disagree on."""
     folder = tmp_path_factory.mktemp("run")
     options = {"val_data": str(cases_file), "epochs": 2, "save_every": 1, "temperature": 0.6, "top_p": 0.8}
-    config = small_config(models("qwen3"), cases_file, folder, **options)
+    config = small_config(models("shallow"), cases_file, folder, **options)
     train.train(config)
     return folder, config
 
@@ -138,7 +138,7 @@ def test_three_ranks_sample_and_learn_the_same_as_one(finished, tmp_path):
 
 def test_a_row_that_has_become_usable_stays_out_of_a_resumed_run(models, cases_file, tmp_path, capsys):
     data = shutil.copytree(cases_file.parent, tmp_path / "data") / cases_file.name
-    config = small_config(models("qwen3"), data, tmp_path / "whole", epochs=2)
+    config = small_config(models("shallow"), data, tmp_path / "whole", epochs=2)
     picture = (data.parent / "0-0.png").rename(tmp_path / "away.png")
     train.train(config)
     train.train(replace(config, out_dir=str(tmp_path / "resumed"), max_steps=1))
@@ -153,7 +153,7 @@ def test_a_row_that_is_refused_now_is_named_and_can_be_mended(models, cases_file
     data = shutil.copytree(cases_file.parent, tmp_path / "data") / cases_file.name
     first, *others = read_lines(data)
     blind = {key: value for key, value in first.items() if key != "images"}
-    config = small_config(models("qwen3"), data, tmp_path / "run", epochs=2)
+    config = small_config(models("shallow"), data, tmp_path / "run", epochs=2)
     write_lines(data, [blind, *others])
     train.train(replace(config, max_steps=1))
     write_lines(data, [blind | {"photo": "a.png"}, *others])
@@ -179,14 +179,14 @@ def test_every_sample_of_every_step_and_run_has_a_seed_of_its_own(models, cases_
         TorchEngine, "decode", lambda self, jobs: used.extend(j.seed for j in jobs) or decode(self, jobs)
     )
     for seed in (0, 1):
-        train.train(small_config(models("qwen3"), cases_file, tmp_path / str(seed), seed=seed))
+        train.train(small_config(models("shallow"), cases_file, tmp_path / str(seed), seed=seed))
     assert len(used) == 48 and min(later - earlier for earlier, later in pairwise(sorted(used))) > 1000
 
 
 def test_a_stale_engine_is_reported(models, cases_file, tmp_path, monkeypatch, capsys):
     sync = TorchEngine.sync
     monkeypatch.setattr(TorchEngine, "sync", lambda self, weights: sync(self, ((n, w * 1.1) for n, w in weights)))
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, max_steps=1))
     assert "isn't sampling from this policy" in capsys.readouterr().err
 
 
@@ -205,7 +205,7 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
 
 
 def test_ranks_that_do_not_share_out_dir_are_refused(models, cases_file, tmp_path):
-    path = write_config(tmp_path / "config.py", small_config(models("qwen3"), cases_file, tmp_path / "node"))
+    path = write_config(tmp_path / "config.py", small_config(models("shallow"), cases_file, tmp_path / "node"))
     path.write_text(path.read_text() + "\nimport os\nout_dir += os.environ['RANK']")
     assert "put out_dir on a shared disk" in forked.run("train.py", path, ranks=2, status=2)
 
@@ -303,7 +303,7 @@ def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models
 
 def test_an_image_is_encoded_by_one_rank_only(models, cases_file, tmp_path):
     settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "sft_steps": 2}
-    config = small_config(models("qwen3"), cases_file, tmp_path / "run", sft_own_answers=True, **settings)
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", sft_own_answers=True, **settings)
     path = write_config(tmp_path / "config.py", config)
     path.write_text(path.read_text() + f"\nimport support\nsupport.log_encoded_images({str(tmp_path / 'log')!r})")
     forked.run("train.py", path, ranks=2)
@@ -312,7 +312,7 @@ def test_an_image_is_encoded_by_one_rank_only(models, cases_file, tmp_path):
 
 
 def test_with_a_frozen_tower_ranks_that_trade_groups_learn_the_same_as_one(models, cases_file, tmp_path):
-    config = small_config(models("qwen3"), cases_file, tmp_path / "one", freeze_vision=True, micro_batch_tokens=1)
+    config = small_config(models("shallow"), cases_file, tmp_path / "one", freeze_vision=True, micro_batch_tokens=1)
     train.train(config)
     forked.run("train.py", write_config(tmp_path / "config.py", config), f"--out_dir={tmp_path / 'three'}", ranks=3)
     for ours, expected in zip(without_timings(tmp_path / "three"), without_timings(tmp_path / "one"), strict=True):
@@ -322,7 +322,7 @@ def test_with_a_frozen_tower_ranks_that_trade_groups_learn_the_same_as_one(model
 @pytest.mark.parametrize("changes", [{"freeze_vision": True}, {"lora_rank": 4}])
 def test_frozen_weights_stay_in_their_files_bf16_and_give_the_same_run(changes, models, cases_file, tmp_path):
     for name, dtype in [("narrow", torch.bfloat16), ("wide", torch.float32)]:
-        model = shutil.copytree(models("qwen3"), tmp_path / f"{name}-model")
+        model = shutil.copytree(models("shallow"), tmp_path / f"{name}-model")
         save_file(
             {key: t.bfloat16().to(dtype) for key, t in stored_tensors(model).items()}, model / "model.safetensors"
         )
@@ -350,7 +350,7 @@ def test_the_idle_share_is_the_ranks_mean_wait(monkeypatch):
 def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys):
     row = {"question": "Q", "responses": ["a", "b"], "ranking": "AB"}
     data = write_lines(tmp_path / "cases.jsonl", [row | {"ranking": "X"}] + [row] * 4)
-    train.train(small_config(models("qwen3"), data, tmp_path / "run", reward="pair"))
+    train.train(small_config(models("shallow"), data, tmp_path / "run", reward="pair"))
     output, rollouts = capsys.readouterr().err, read_lines(tmp_path / "run/rollouts.jsonl")
     assert "every reward in step 1 is 0" in output and "sft_steps" in output and repr(rollouts[0]["text"]) in output
     assert {line["id"] for line in rollouts} == {1, 2, 3, 4} and {line["target"] for line in rollouts} <= {"A", "B"}
@@ -358,7 +358,7 @@ def test_all_zero_rewards_and_skipped_rows_are_reported(models, tmp_path, capsys
 
 
 def test_an_unusable_model_is_named(models, cases_file, tmp_path):
-    model = shutil.copytree(models("qwen3"), tmp_path / "model")
+    model = shutil.copytree(models("shallow"), tmp_path / "model")
     for damage, message in [
         (lambda: (model / "model.safetensors").write_bytes(b"cut"), "weights can't be read"),
         (lambda: (model / "chat_template.jinja").write_text("{% if"), "chat template fails"),
@@ -378,7 +378,7 @@ def test_a_mistake_exits_with_2_and_no_traceback(tmp_path):
 
 
 def test_one_ranks_mistake_ends_every_rank_with_one_message(models, cases_file, tmp_path):
-    path = write_config(tmp_path / "config.py", small_config(models("qwen3"), cases_file, tmp_path / "run"))
+    path = write_config(tmp_path / "config.py", small_config(models("shallow"), cases_file, tmp_path / "run"))
     path.write_text(path.read_text() + "\nimport os\ndef reward(c, t): return 1 / (1 - int(os.environ['RANK']))")
     result = launch("train.py", path, ranks=2, check=False)
     assert result.stderr.count("error: the reward function failed") == 1
@@ -392,7 +392,7 @@ def test_ranks_wait_longer_than_the_longest_rollout():
 
 def test_wandb_offline(models, cases_file, tmp_path, request):
     request.addfinalizer(pytest.importorskip("wandb").teardown)  # of its service, and its threads in this process
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, wandb_project="judges", max_steps=1))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, wandb_project="judges", max_steps=1))
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     [line] = read_lines(tmp_path / "metrics.jsonl")
     assert b"grad_norm" in record.read_bytes() and repr(line["grad_norm"]).encode() in record.read_bytes()
@@ -400,13 +400,13 @@ def test_wandb_offline(models, cases_file, tmp_path, request):
 
 def test_a_replaced_image_refuses_the_resume(models, tmp_path):
     data = write_cases(tmp_path)
-    train.train(small_config(models("qwen3"), data, tmp_path / "run", max_steps=1))
+    train.train(small_config(models("shallow"), data, tmp_path / "run", max_steps=1))
     noise(64, 96, seed=99).save(tmp_path / "0-0.png")
     with pytest.raises(UserError, match="training images have changed"):
-        train.train(small_config(models("qwen3"), data, tmp_path / "run"))
+        train.train(small_config(models("shallow"), data, tmp_path / "run"))
 
 
 def test_a_metric_that_is_not_finite_is_logged_as_null(models, cases_file, tmp_path, monkeypatch):
     monkeypatch.setattr(train, "clip_and_step", lambda _: float("nan"))
-    train.train(small_config(models("qwen3"), cases_file, tmp_path, max_steps=1))
+    train.train(small_config(models("shallow"), cases_file, tmp_path, max_steps=1))
     assert read_lines(tmp_path / "metrics.jsonl")[0]["grad_norm"] is None
