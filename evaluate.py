@@ -47,6 +47,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("give --ckpt to run a judge, or --judgments to score saved ones")
     if not arguments.ckpt and (arguments.limit or arguments.data):
         parser.error("--limit and --data need a --ckpt: saved judgments are scored as they are")
+    if arguments.expected and (not arguments.ckpt or arguments.verdict_format == "score"):
+        parser.error("--expected needs a --ckpt, and its own verdict format or a `pattern` in --prompts")
     if len(set(arguments.ckpt)) < len(arguments.ckpt):
         parser.error("--ckpt names the same judge twice")
     return arguments

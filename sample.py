@@ -8,10 +8,13 @@ python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.js
 import argparse
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pj.case import Case
 from pj.data.cases import Skipped, require_usable
+from pj.data.files import TABLE_SUFFIXES
 from pj.data.images import ImageSpool, load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.data.splits import data_files
@@ -35,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--reference", help="a good answer, which the judge is shown")
     parser.add_argument("--data", help="a file, folder or hub dataset of cases, in place of the flags above")
     parser.add_argument("--out", type=Path, help="write the verdicts here: as JSON Lines, or a .csv or .tsv table")
+    parser.add_argument("--shuffle", action="store_true", help="show each case's responses in a random order")
     averaging = parser.add_argument_group("averaging")
     averaging.add_argument("--orders", type=positive_int, default=1, help="show the responses in this many orders")
     averaging.add_argument("--samples", type=positive_int, default=1, help="sample this many verdicts on each order")
@@ -67,6 +71,14 @@ def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skip
     return [case], []
 
 
+def how_it_was_read(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What a verdict records, so that its row can be read again with no flags."""
+    reading: dict[str, Any] = {"columns": arguments.columns} if arguments.columns else {}
+    if arguments.data and data_files(arguments.data, "judging")[0].suffix.lower() in TABLE_SUFFIXES:
+        reading["table"] = True
+    return reading
+
+
 def as_text(verdict: Verdict) -> str:
     lines = []
     for vote in verdict.votes:
@@ -74,9 +86,11 @@ def as_text(verdict: Verdict) -> str:
             lines.append(f"--- shown as {''.join(LETTERS[i] for i in vote.order)}, scores {vote.scores or 'unparsed'}")
         lines += [vote.text, ""]
     if verdict.scores is None:
-        return "\n".join([*lines, "no verdict: expected </think> and then a score for each response"])
+        return "\n".join([*lines, "no verdict: expected a score for each response, after any </think>"])
     lines += [f"winner: {verdict.winner or 'none, it is a tie'}"] if len(verdict.scores) > 1 else []
     lines += [f"scores: {[round(score, 2) for score in verdict.scores]}", f"ranking: {verdict.ranking}"]
+    if verdict.confidence is not None:
+        lines.append(f"confidence: {verdict.confidence:.2f}")
     if len(verdict.votes) > 1:
         parsed = f"{sum(vote.scores is not None for vote in verdict.votes)} of {len(verdict.votes)} votes parsed"
         lines.append(f"agreement: {'unknown' if verdict.agreement is None else f'{verdict.agreement:.2f}'} ({parsed})")
@@ -85,11 +99,15 @@ def as_text(verdict: Verdict) -> str:
 
 def sample(arguments: argparse.Namespace) -> None:
     cases, skipped = cases_to_judge(arguments)
+    if arguments.shuffle:
+        cases = [replace(case, order_is_label=True) for case in cases]
     path: Path | None = arguments.out
     replies = f"{path}.replies" if path and arguments.data else None
     judge = Judge(arguments.ckpt, replies=replies, **judge_options(arguments))
     averaging = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed")}
-    is_averaged = max(arguments.orders, arguments.samples) > 1
+    extras = ["confidence"] if arguments.expected else []
+    if max(arguments.orders, arguments.samples) > 1:
+        extras += ["agreement", "votes"]
     verdicts = judge.judge(cases, **averaging, progress=bool(arguments.data))
     if not ranks.is_main():
         list(verdicts)
@@ -97,14 +115,14 @@ def sample(arguments: argparse.Namespace) -> None:
 
     judged, unparsed, text = 0, 0, ""
     with atomic_write(path) if path else nullcontext(sys.stdout) as out:
-        write = verdict_writer(out, path.suffix if path else "", cases, is_averaged)
+        write = verdict_writer(out, path, cases, extras, how_it_was_read(arguments))
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:
                 skipped.append(Skipped(case.where, verdict.error))
                 continue
             judged, unparsed, text = judged + 1, unparsed + (verdict.scores is None), verdict.text
             if arguments.data or path:
-                write(verdict)
+                write(case, verdict)
             else:
                 print(as_text(verdict))
         if judge.failures and not judged:

@@ -20,6 +20,7 @@ from pj.runtime.ranks import permutation
 
 if TYPE_CHECKING:
     from pj.data.images import ImageSource
+    from pj.data.verdict_rows import EarlierVerdict
     from pj.models.prompt import Prompt
 
 HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
@@ -65,6 +66,7 @@ class Case:
     rating: float | None = None  # a person's score for the only response, on any scale
     places: tuple[int, ...] = ()  # in place of a ranking, if some of three or more responses tie. 0 is best
     order_is_label: bool = False  # the row lists the best first, so it must be shuffled
+    verdict: EarlierVerdict | None = None  # if the row is from a file of verdicts
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's own columns, if they were asked for
     order: tuple[int, ...] = field(default=(), compare=False)  # responses[i] stood at order[i] in the row
 

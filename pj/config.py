@@ -43,7 +43,7 @@ class Config:
     train_data: str | list[str] = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: str | list[str] | None = "sjpark5800/PPJD_3k"  # None turns validation off
     columns: dict[str, Any] | list[str] | str | None = None  # the fields of any other table: "question=query"
-    prompts: str | None = None  # a file of system messages, in place of the built-in ones
+    prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
     lora_rank: int = 0  # train only an adapter on the language model's linear layers; 0 trains the weights themselves
@@ -76,7 +76,7 @@ class Config:
     max_pixels: int | None = None  # larger images are scaled down; None keeps the model's own limit
 
     # Learning
-    reward: Literal["ranking", "pair"] | Callable[..., Any] = "ranking"  # or f(completion, target)
+    reward: Literal["ranking", "pair", "rating"] | Callable[..., Any] = "ranking"  # or f(completion, target)
     advantages: Callable[..., Any] = grpo.advantages  # f(rewards), for one group. It may name case_rewards too
     policy_loss: Callable[..., Any] = grpo.policy_loss  # f(logprobs, old_logprobs, advantage), for one sample
     loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean
@@ -137,6 +137,14 @@ class Config:
             raise UserError(f"best_metric = {self.best_metric!r} needs validation: give val_data")
         if self.best_metric == "val/order_consistency" and self.orders == 1:
             raise UserError("best_metric = 'val/order_consistency' is logged only with several orders: set orders")
+        if self.best_metric.endswith("mean_error"):
+            raise UserError(
+                "best_metric chooses the highest value, so use 'val/reward', which rises as the error falls"
+            )
+        if self.reward == "rating" and self.orders > 1:
+            raise UserError("reward = 'rating' shows one response, which has no other order: set orders = 1")
+        if self.reward == "rating" and self.benchmarks == ["perception"]:  # the default, which needs rankings
+            self.benchmarks = ["preference"]
         if self.carry_over > self.max_staleness * self.prompts_per_step:
             raise UserError(
                 f"carry_over = {self.carry_over} groups can't all be trained on within max_staleness = "

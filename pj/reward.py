@@ -18,6 +18,8 @@ LETTERS = "ABCDEFGHIJ"
 TIE = "C"  # the target for two equally good responses
 ANSWER = re.compile(r"<answer>\s*0*([1-9]|10)\s*</answer>")
 
+Parser = Callable[[str, int], Sequence[float] | None]  # parse_scores, unless the config's `prompts` gives a pattern
+
 
 def parse_scores(completion: str, responses: int) -> list[int] | None:
     """One score from 1 to 10 per response, or None if the format is broken. The prompt has opened the thinking."""
@@ -31,25 +33,25 @@ def parse_scores(completion: str, responses: int) -> list[int] | None:
     return scores
 
 
-def ranking_reward(completion: str, target: str) -> float:
+def ranking_reward(completion: str, target: str, parse_verdict: Parser = parse_scores) -> float:
     """The share of pairs that the scores put in the target's order; 0 if the format is broken or two scores tie.
 
     A triplet gets 1, 2/3, 1/3 or 0. This is the paper's reward, and `pair_reward` its ablation.
     """
     if not is_ranking(target):
         raise ValueError(f"{target!r} is not a ranking of two or more responses, such as 'BAC'")
-    scores = parse_scores(completion, len(target))
+    scores = parse_verdict(completion, len(target))
     if scores is None or len(set(scores)) < len(scores):
         return 0.0
     pairs = list(combinations(best_first(scores, target), 2))
     return sum(better > worse for better, worse in pairs) / len(pairs)
 
 
-def pair_reward(completion: str, target: str) -> float:
+def pair_reward(completion: str, target: str, parse_verdict: Parser = parse_scores) -> float:
     """1 if two scores name the target's winner, else 0. The target is "A", "B", "C" for a tie, or a ranking."""
     if target not in ("A", "B", TIE, "AB", "BA"):
         raise ValueError(f"{target!r} is not a verdict on two responses: expected 'A', 'B' or 'C' for a tie")
-    scores = parse_scores(completion, 2)
+    scores = parse_verdict(completion, 2)
     if scores is None:
         return 0.0
     first, second = scores
@@ -69,33 +71,13 @@ def best_first(scores: Sequence[float], ranking: str) -> list[float]:
 
 
 @dataclass(frozen=True)
-class VerdictFormat:
-    """How a judge writes its scores."""
-
-    parse: Callable[[str, int], Sequence[float] | None]  # (completion, responses) -> a score for each, or None
-    template: str  # of one score, for SFT's targets
-    scale: tuple[float, float]  # the worst score and the best
-
-
-ANSWER_TAGS = VerdictFormat(parse_scores, "<answer>{}</answer>", (1, 10))
-
-
-@dataclass(frozen=True)
 class Reward:
     function: Callable[..., Any]  # (completion, target) -> a number
     target: Callable[["Case"], str]
     responses: int | None = None  # how many of a case's responses the judge is shown; None for all
-    verdict_format: VerdictFormat = ANSWER_TAGS
 
 
 REWARDS = {
     "ranking": Reward(ranking_reward, target=lambda case: case.ranking or ""),
     "pair": Reward(pair_reward, target=lambda case: (case.ranking or "")[:1], responses=2),  # the winner's letter
 }
-
-
-def reward_of(key: str | Callable[..., Any]) -> Reward:
-    """Look up the config's `reward`: a name, or a function, whose target is any ground_truth and else the ranking."""
-    if isinstance(key, str):
-        return REWARDS[key]
-    return Reward(key, target=lambda case: (case.ranking or "") if case.ground_truth is None else case.ground_truth)

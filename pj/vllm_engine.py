@@ -120,6 +120,7 @@ class VllmEngine:
         [new] = output.outputs
         for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
             job.append(token, logprobs[token].logprob, self.encoder.stop_tokens)
+            job.note_rivals((rival, entry.logprob) for rival, entry in logprobs.items())  # only for judging
         job.sample.finished |= output.finished  # the context may be full
         if job.sample.finished:  # vLLM would go on with a sample that stop_loops has ended
             self._forget([output.request_id])
@@ -139,7 +140,7 @@ class VllmEngine:
             seed=seed_for(job.seed, written) if written else job.seed,  # or it would draw the same numbers again
             ignore_eos=True,  # stop_token_ids alone decides
             stop_token_ids=sorted(self.encoder.stop_tokens),
-            logprobs=0,  # of the sampled token alone
+            logprobs=sampling.top_logprobs,  # 0 in training: of the sampled token alone
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if pausable or sampling.stop_loops else RequestOutputKind.FINAL_ONLY,
             structured_outputs=StructuredOutputsParams(json=sampling.schema) if sampling.schema else None,

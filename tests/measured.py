@@ -20,7 +20,7 @@ from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.policy import PolicyOptions, empty_policy
 from pj.runtime import devices, ranks
-from pj.training import checkpoint, memory
+from pj.training import export, memory
 
 
 def peak_of_tensors(work, model):
@@ -82,14 +82,14 @@ def estimate_and_peak(folder, changes):
 
 
 def load_sync_and_export(folder, out):
-    checkpoint.MAX_FILE_BYTES = 2**21
+    export.MAX_FILE_BYTES = 2**21
     weights, encoder, config = StoredWeights(folder), PromptEncoder(Path(folder), {}), Config()
 
     def work():
         policy = load_policy(weights, config.subset(PolicyOptions))
         for _ in full_weights(policy):
             pass
-        checkpoint.export(policy, encoder, weights, Path(out), config, step=0)
+        export.export(policy, encoder, weights, Path(out), config, responses=3)
 
     return {"peak": peak_of_tensors(work, folder)}
 
@@ -103,7 +103,7 @@ def full_size(*folders):
         source = StoredWeights.__new__(StoredWeights)  # no weights are here, so export can take none from the source
         source.tensors, source.name_of = {}, name_in_memory
         keys = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-        exported = {key: checkpoint.exported_tensor(policy, source, key) for key in keys}
+        exported = {key: export.exported_tensor(policy, source, key) for key in keys}
         results.append(
             {
                 "exported": {key: tensor.numel() for key, tensor in exported.items() if tensor.is_meta},

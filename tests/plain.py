@@ -65,6 +65,30 @@ def distributions(model, inputs, tokens, temperature):
     return (logits / temperature).log_softmax(-1)
 
 
+@torch.no_grad()
+def expected_scores(model, processor, case, text):
+    """The mean at each <answer> after the thinking, for a tokenizer that writes 10 as two tokens.
+
+    Where the judge didn't write a 1, nothing shows what would follow one, so it counts as the nearer of 1 and 10.
+    """
+    tokenizer = processor.tokenizer
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    chances = distributions(model, encode(processor, case), tokens, 1.0).exp()
+    digits = [tokenizer.convert_tokens_to_ids(str(digit)) for digit in range(10)]
+    means = []
+    for i, token in enumerate(tokens):
+        before = tokenizer.decode(tokens[:i])
+        if "</think>" in before and before.endswith("<answer>") and token in digits:
+            one, *others = chances[i, digits[1:]].tolist()
+            weights = dict(enumerate(others, 2))
+            if token == digits[1]:
+                weights |= {10: one * chances[i + 1, digits[0]], 1: one * (1 - chances[i + 1, digits].sum())}
+            else:
+                weights[10 if digits.index(token) > 5 else 1] = one
+            means.append(float(sum(score * weight for score, weight in weights.items()) / sum(weights.values())))
+    return means
+
+
 def token_loss(new, old, ref, advantage, kl_coef):
     ratio = torch.exp(new - old)
     loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)

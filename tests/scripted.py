@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import re
 import sys
 import threading
@@ -54,6 +55,15 @@ def completion(content, finish_reason="stop", **message):
     return Raw(
         200, {"choices": [{"message": {"content": content, **message}, "finish_reason": finish_reason}], "usage": USAGE}
     )
+
+
+def with_logprobs(*pieces, content=None, **message):
+    """Each piece is a sure token, or {token: probability} with the written token first."""
+    places = [piece if isinstance(piece, dict) else {piece: 1.0} for piece in pieces]
+    tops = [[{"token": token, "logprob": math.log(chance)} for token, chance in place.items()] for place in places]
+    reply = completion(content or "".join(top[0]["token"] for top in tops), **message)
+    reply.body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top} for top in tops]}
+    return reply
 
 
 def refusal(status, message, **headers):

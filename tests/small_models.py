@@ -16,7 +16,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from support import shared, stored_tensors, write_ppjd
+from support import read_lines, shared, stored_tensors, write_lines, write_ppjd
 from tokenizers import AddedToken
 from transformers import (
     AutoConfig,
@@ -273,4 +273,21 @@ def sft_on_the_format(source, target):
     pyarrow.parquet.write_table(rows.append_column("completion", [verdicts]), data := target.with_name("sft.parquet"))
     config = Config(sft_data=str(data), sft_steps=80, sft_batch_size=4, sft_lr=5e-3)
     run_sft(StoredWeights(source), target, PromptEncoder(source, {}), config)
+    return target
+
+
+def sft_on_unsure_scores(source, cases_file, target):
+    """A judge whose thinking holds a digit, and whose distribution over each of three scores is wide, 10 included."""
+    rng = random.Random(0)
+    rows = []
+    for row in read_lines(cases_file) * 16:
+        scores = [rng.choice(options) for options in ([10, 10, 10, 1, 9], [8, 8, 7, 10], [2, 2, 3, 1])]
+        completion = "7</think>" + "".join(f"{name}<answer>{n}</answer>" for name, n in zip("xyz", scores, strict=True))
+        rows.append(row | {"responses": rng.sample(row["responses"], 3), "completion": completion})
+    data = str(write_lines(cases_file.with_name("unsure.jsonl"), rows))
+    config = Config(sft_data=data, sft_steps=80, sft_batch_size=4, sft_lr=5e-3, activation_checkpointing=False)
+    run_sft(StoredWeights(source), target, PromptEncoder(source, {}), config)
+    generation = GenerationConfig.from_pretrained(target)
+    generation.eos_token_id = generation.eos_token_id[:2]  # the others would cut its verdicts short
+    generation.save_pretrained(target)
     return target

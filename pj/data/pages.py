@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Every value given to a template is escaped."""
+"""Self-contained pages. Every value given to an HTML template is escaped."""
 
 import base64
 import io
@@ -12,7 +12,10 @@ from pj.runtime.storage import atomic_write
 
 THUMBNAIL = 448
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("pj", ""), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    loader=jinja2.PackageLoader("pj", ""),
+    autoescape=jinja2.select_autoescape(),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
 )
 
 

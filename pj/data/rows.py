@@ -14,9 +14,19 @@ from pj.data.cases import Skipped, require_usable
 from pj.data.conversations import MARK, USER, Turn, history_of, turns_of, without_marks
 from pj.data.files import as_list, as_object, is_unicode, read_rows
 from pj.data.images import IMAGE_PIXELS, ImageSource, ImageSpool, from_base64, leaves, looks_like_image, pixel_count
-from pj.data.layouts import SYNONYMS, Columns, Row, as_number, in_our_layout, is_filled, parse_columns
+from pj.data.layouts import (
+    SYNONYMS,
+    Columns,
+    Row,
+    as_number,
+    in_our_layout,
+    is_filled,
+    parse_columns,
+    ranking_with_ties,
+)
 from pj.data.splits import data_files
 from pj.data.text_rows import column_name
+from pj.data.verdict_rows import EarlierVerdict, without_verdict
 from pj.reward import LETTERS, TIE
 from pj.runtime.errors import UnusableRow, warn
 
@@ -58,6 +68,8 @@ def rows_and_cases(
         usable = 0
         skipped = []
         example: Row = {}
+        labelled_by_model = 0
+        maybe_blind = 0
         for path in data_files(source, purpose):
             for where, row in read_rows(path, wanted):
                 cells = getattr(row, "as_typed", row) if isinstance(row, dict) else {}
@@ -72,11 +84,23 @@ def rows_and_cases(
                     yield cells, skipped[-1]
                 else:
                     usable += 1
+                    if case.verdict:
+                        labelled_by_model += case.verdict.is_label
+                        maybe_blind += not (case.images or case.verdict.knows_images)
                     yield cells, case.with_images(map(spool.put, case.images)) if spool else case
                 number += 1
         found = ", ".join(map(str, example))
         hint = f"Its columns are {found:.500}. Name them as in --columns question=query responses=a,b images=file"
         require_usable(source, usable, skipped, hint=hint if example else "")
+        if labelled_by_model:
+            warn(
+                f"{source}: {labelled_by_model} rows have no label of their own, so their labels are a model's verdicts"
+            )
+        if maybe_blind:
+            warn(
+                f"{source}: {maybe_blind} verdicts have no image, and their format didn't keep embedded ones. "
+                "If they had any, run their sample.py command again: its saved replies are reused"
+            )
     if unseen:
         warn(f"{', '.join(sources)} has no column {', '.join(sorted(unseen))}")
 
@@ -85,8 +109,12 @@ def case_from_row(
     row: Any, number: int, folder: Path, where: str, columns: dict[str, list[str]] | None = None, keep_row: bool = False
 ) -> Case:
     given = as_object(row, "an object with `question` and `responses`")
-    _refuse_videos(given)
-    row = {key: value if is_filled(value) else None for key, value in in_our_layout(given, columns or {}).items()}
+    judged = without_verdict(given, columns or {})
+    if judged.images:  # the row may have lost them, and some layouts count them
+        judged.row["images"] = judged.images
+    _refuse_videos(judged.row)
+    row = in_our_layout(judged.row, judged.columns)
+    row = {key: value if is_filled(value) else None for key, value in row.items()}
     is_finished = isinstance(row.get("prompt"), list)
     turns = turns_of(row["prompt"]) if is_finished else history_of(row)
     if not is_finished and (turns or isinstance(row.get("question"), list)):
@@ -94,7 +122,7 @@ def case_from_row(
     case_id = number if row.get("id") is None else row["id"]
     case = Case(
         id=case_id if type(case_id) is int else _text(case_id, "`id`"),
-        images=_images(row, turns, folder),
+        images=_images(row, turns, folder) if judged.images is None else _images_shown(judged.images, folder),
         answer=answer_text(row.get("answer")),
         caption=row["caption"] if isinstance(row.get("caption"), str) and row["caption"].strip() else None,
         completion=None if row.get("completion") in (None, "") else _text(row["completion"], "`completion`"),
@@ -103,6 +131,8 @@ def case_from_row(
         row=_own_columns(given) if keep_row else {},
     )
     case = _with_verl_prompt(case, row, turns) if is_finished else _with_responses(case, row, turns)
+    if judged.verdict:
+        case = _with_verdict(case, judged.verdict)
     texts = [case.question, *case.responses, case.completion, case.caption, case.rubric, case.reference]
     texts += [text for _, text in case.messages + case.history]
     length = sum(len(text or "") for text in texts)
@@ -157,6 +187,20 @@ def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
     )
 
 
+def _with_verdict(case: Case, verdict: EarlierVerdict) -> Case:
+    """The row's own label wins. Only a row with none is labelled by its judge."""
+    scores = verdict.scores
+    if any(own and len(own) != case.size for own in (scores, verdict.order)):
+        raise UnusableRow(f"its verdict is not one on its {case.size} responses")
+    if not scores or case.rating is not None or case.ground_truth is not None or (case.ranks and case.size > 1):
+        return replace(case, verdict=verdict)
+    case = replace(case, verdict=replace(verdict, is_label=True))
+    if case.size == 1:
+        return replace(case, rating=scores[0])
+    ranking, places = _ranking(ranking_with_ties([-score for score in scores]), case.size)
+    return replace(case, ranking=ranking, places=places)
+
+
 def _guide(value: Any, name: str) -> str | None:
     """Give a rubric or a reference as text: a list as lines, and a record as JSON."""
     items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
@@ -177,6 +221,8 @@ def _with_verl_prompt(case: Case, row: Row, turns: list[Turn]) -> Case:
         raise UnusableRow("its prompt has an <image> mark, but the row has no `images`")
     truth = row["reward_model"].get("ground_truth") if isinstance(row.get("reward_model"), dict) else None
     case = replace(case, messages=messages, ground_truth=None if truth is None else str(truth))
+    if case.size == 1:
+        case = replace(case, rating=as_number(truth))
     try:  # without headings, only the ground truth tells how many responses the prompt holds
         return replace(case, ranking=_ranking(truth, case.size or max(2, len(str(truth).strip())))[0])
     except UnusableRow:  # a custom reward function may still be able to use it
@@ -227,6 +273,13 @@ def _images(row: Row, turns: list[Turn], folder: Path) -> tuple[ImageSource, ...
         if pixels > MAX_CASE_PIXELS:
             raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {MAX_CASE_PIXELS:,}")
     return images
+
+
+def _images_shown(names: Any, folder: Path) -> tuple[ImageSource, ...]:
+    """Take the images that a verdict records."""
+    if None in as_list(names):
+        raise UnusableRow("its image was embedded, and this file of verdicts lacks it: run sample.py with --out")
+    return tuple(_image(name, folder) for name in as_list(names))
 
 
 def _refuse_videos(row: Row) -> None:

@@ -3,6 +3,7 @@
 from pj.config import Config
 
 DATA = "data/shapes"
+RATED = f"{DATA}/rated"
 MODEL = "runs/tiny-start"
 
 

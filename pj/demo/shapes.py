@@ -25,6 +25,7 @@ CORNERS = {"northwest": (0, 0), "northeast": (32, 0), "southwest": (0, 32), "sou
 COUNTS = ("zero", "one", "two", "three")
 WHAT_COLOUR = "What colour is the large shape?"
 CHECKS = ("right", "wrong", "nonsense")  # of r_c, r_p and r_pr
+RATINGS = (5, 2, 1)  # of the same
 SCORES = {"best": 9, "middle": 6, "worst": 2}
 EARLIER_WINS = 0.7  # the SFT data's position bias: how often the first shown of r_c and r_p is ranked best
 FILLER = " Surely."
@@ -178,3 +179,14 @@ def write_shapes(folder: Path, seed: int, variant: Variant) -> None:
                 image.save(folder / f"images/{name}.png")
                 rows.append({"id": name, "images": [f"images/{name}.png"], **row, "source": "shapes"})
         (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_ratings(shapes: Path, folder: Path) -> None:
+    """Make a row of each response of the triplets, with a rating from 1 to 5. `folder` lies in `shapes`."""
+    for split in ("train", "validation"):
+        with (shapes / f"{split}.jsonl").open() as triplets, (folder / f"{split}.jsonl").open("w") as rated:
+            for row in map(json.loads, triplets):
+                for letter, check, rating in zip(row.pop("ranking"), CHECKS, RATINGS, strict=True):
+                    own = {"id": f"{row['id']}-{check}", "images": [f"../{name}" for name in row["images"]]}
+                    own |= {"responses": [row["responses"]["ABC".index(letter)]], "rating": rating}
+                    rated.write(json.dumps(row | own) + "\n")

@@ -22,8 +22,8 @@ from transformers.utils.logging import disable_progress_bar
 from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
 from pj.data.rows import as_list
-from pj.demo import DATA, MODEL
-from pj.demo.shapes import SIZE, Variant, write_shapes
+from pj.demo import DATA, MODEL, RATED
+from pj.demo.shapes import SIZE, Variant, write_ratings, write_shapes
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.runtime import ranks
@@ -117,6 +117,10 @@ def prepare(config: Config) -> None:
             with atomic_folder(data) as partial:
                 if ranks.is_main():
                     write_shapes(partial, config.seed, Variant())
+        if Path(RATED) in sources and not Path(RATED).exists():
+            with atomic_folder(Path(RATED)) as partial:
+                if ranks.is_main():
+                    write_ratings(data, partial)
         if config.model == MODEL and not model.exists():
             ranks.print0(f"training a starting model into {model}")
             make_starting_model(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Protocol
 
@@ -44,6 +44,7 @@ class Sampling:
     top_k: int = 0
     stop_loops: bool = False
     schema: str | None = None  # a JSON Schema for the reply, which vLLM and many servers enforce
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
 
 
 @dataclass
@@ -55,6 +56,11 @@ class Job:
     sampling: Sampling
     sample: Sample
     name: str = ""  # for the caller's own use
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # for each token, if `sampling` asks for them
+
+    def note_rivals(self, logprobs: Iterable[tuple[int, float]]) -> None:
+        if self.sampling.top_logprobs:
+            self.top_logprobs.append(dict(logprobs))
 
     def append(self, token: int, logprob: float, stop_tokens: set[int]) -> None:
         sample = self.sample

@@ -180,6 +180,7 @@ class TorchEngine:
         rules = [replace(job.sampling, max_tokens=0) for job in jobs]  # as validation's are greedy, they may differ
         distinct = list(dict.fromkeys(rules))
         rule_of = torch.tensor([distinct.index(rule) for rule in rules], device=device)
+        rivals = max(rule.top_logprobs for rule in distinct)
         active = torch.arange(len(jobs), device=device)  # which job each row of the cache holds
 
         for step in range(steps):
@@ -192,6 +193,10 @@ class TorchEngine:
             running = [jobs[index] for index in active.tolist()]
             for job, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
                 job.append(token, logprob, self.encoder.stop_tokens)
+            if rivals:
+                top = logits.log_softmax(-1).topk(rivals)
+                for job, own, values in zip(running, top.indices.tolist(), top.values.tolist(), strict=True):
+                    job.note_rivals(zip(own, values, strict=True))
             yield [job for job in running if job.sample.finished]
             finished = [job.sample.finished for job in running]
             if all(finished) or step == steps - 1:

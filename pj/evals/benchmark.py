@@ -84,6 +84,8 @@ class Benchmark:
     # Scoring
     probes_stand_alone: bool = False  # if not, a case's probes count only together
     across_seeds: Callable[[Judgments, Bootstrap], Metrics] = lambda judgments, bootstrap: {}
+    # With --expected: an accuracy's name, and what each judgment adds to it (or None), to draw it against confidence.
+    correct: tuple[str, Callable[[Judgment], float | None]] | None = None
     notes: Callable[[Judgments], Iterable[str]] = lambda judgments: ()
     published: Callable[[Judgments], Published] = lambda judgments: {}
 

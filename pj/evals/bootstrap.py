@@ -52,6 +52,18 @@ class Bootstrap:
             sums[:, resample] = times @ (a * b), times @ (a * a), times @ (b * b)
         return _ratio(sums[0], np.sqrt(sums[1] * sums[2]))
 
+    def auroc(self, rows: Sequence[Judgment], values: ArrayLike, is_positive: Sequence[bool]) -> Metric:
+        """The chance that a positive row has a higher value than a negative one. Equal values count half."""
+        clusters = np.array([self.index[row.cluster] for row in rows])
+        levels = np.unique(values, return_inverse=True)[1]
+        sums = np.zeros((2, 1 + RESAMPLES))
+        for resample in range(1 + RESAMPLES):
+            times = self.weights[clusters, resample].astype(np.float64)
+            positives = np.bincount(levels, times * is_positive)
+            negatives = np.bincount(levels, times) - positives
+            sums[:, resample] = positives @ (negatives.cumsum() - negatives / 2), positives.sum() * negatives.sum()
+        return _ratio(sums[0], sums[1])
+
     def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Metric:
         """[..., rows] -> [..., 1 + RESAMPLES]"""
         clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)

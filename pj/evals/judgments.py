@@ -53,6 +53,7 @@ class Judgment:
     responses: Sequence[str] = ()
     image_files: dict[str, str] = field(default_factory=dict)  # the row's unedited images: path -> digest
     settings: dict[str, Any] = field(default_factory=dict)
+    confidence: float | None = None  # with --expected
     shown: tuple[ImageSource, ...] | None = None  # for the report. Not saved
 
     @classmethod

@@ -56,6 +56,8 @@ def as_json(
                 entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
             entry["cases"][result.bench] = judge_result.cases
             entry["settings"][result.bench] = judge_result.settings
+            if judge_result.coverage:
+                entry["coverage"][result.bench] = [kept._asdict() for kept in judge_result.coverage]
             entry["left_out"][result.bench] = dict(result.left_out[name])
         for name, comparison in result.comparisons.items():
             entry = differences[name]

@@ -9,6 +9,7 @@ from typing import Any
 from pj.evals.benchmark import Benchmark, Published
 from pj.evals.benchmarks import benchmark_named
 from pj.evals.bootstrap import Bootstrap, Metrics, average, is_defined
+from pj.evals.confidence import Kept, by_confidence, describe_confidence
 from pj.evals.judgments import Judgment, Outcome, grouped
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
@@ -23,6 +24,7 @@ class JudgeResult:
     metrics: Metrics  # the mean over seeds
     by_seed: dict[int, Metrics]
     outcomes: dict[tuple[str, int], Outcome]
+    coverage: list[Kept]  # empty without --expected
 
     @property
     def cases(self) -> int:
@@ -59,7 +61,7 @@ class BenchmarkResult:
     @property
     def headlines(self) -> dict[str, str]:
         """Each headline metric's name and description."""
-        descriptions = self.benchmark.descriptions.items()
+        descriptions = (self.benchmark.descriptions | describe_confidence(self.benchmark)).items()
         return {name: text for name, text in descriptions if any(name in own.metrics for own in self.by_judge.values())}
 
 
@@ -88,7 +90,8 @@ def _score_benchmark(bench: str, judgments: list[Judgment]) -> BenchmarkResult:
         if shared < max(baseline.cases, result.cases):
             notes.append(f"{judge} and {first} have {shared} cases in common, and are compared only on those")
         differing = [key for key, value in baseline.settings.items() if result.settings.get(key, value) != value]
-        differing = [key for key in differing if key not in ("limit", "skipped_rows")]
+        differing = [key for key in differing if key not in ("limit", "skipped_rows", "expected")]
+        differing += ["expected"] if baseline.settings.get("expected") != result.settings.get("expected") else []
         if differing:
             notes.append(f"{judge} and {first} were run with different settings: {', '.join(differing)}")
     rows = [benchmark.published(own.judgments) for own in by_judge.values()]
@@ -119,7 +122,9 @@ def _score_judge(benchmark: Benchmark, judgments: list[Judgment]) -> JudgeResult
     runs = grouped(per_seed, lambda outcome: (outcome.kind, outcome.evidence[0].row))
     # The median over seeds, so that a single unlucky sample doesn't make a case wrong.
     outcomes = {key: sorted(own, key=attrgetter("is_wrong", "severity"))[len(own) // 2] for key, own in runs.items()}
-    return JudgeResult(judgments, {name: m for name, m in metrics.items() if is_defined(m)}, by_seed, outcomes)
+    coverage, confidence_metrics = by_confidence(benchmark, judgments, bootstrap)
+    defined = {name: metric for name, metric in (metrics | confidence_metrics).items() if is_defined(metric)}
+    return JudgeResult(judgments, defined, by_seed, outcomes, coverage)
 
 
 def _compare(benchmark: Benchmark, baseline: JudgeResult, result: JudgeResult) -> Comparison | None:

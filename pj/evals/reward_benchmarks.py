@@ -62,6 +62,7 @@ def reward_benchmark(
         preference.outcomes,
         is_public=True,
         is_valid=lambda j: j.probe in BOTH_ORDERS and preference.is_valid(j),
+        correct=(f"{name}/accuracy", credit),
         notes=notes,
         published=lambda judgments: {judge: named(row) for judge, row in published.items()},
     )

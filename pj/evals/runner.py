@@ -1,7 +1,6 @@
 """Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
 
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ from pj.config import BENCHMARKS
 from pj.data.cases import require_usable
 from pj.data.files import as_list
 from pj.data.layouts import Columns
-from pj.data.prompts import Patterns
 from pj.engines import Sampling
 from pj.evals.benchmark import Data, Options
 from pj.evals.benchmarks import benchmark_named
@@ -47,7 +45,7 @@ class Runner:
 
         common = {"bench": self.name, "judge": judge.name, "settings": self._settings(judge, sampling, replies)}
         judgments = [
-            Judgment.of(probe, reply, seed=seed, scores=self._scores(judge, probe, reply), **common)
+            Judgment.of(probe, reply, seed=seed, **self._verdict(judge, probe, reply), **common)
             for (seed, probe), reply in zip(requests, replies, strict=True)
         ]
         if not usable(judgments) and failed_calls(judgments):
@@ -66,19 +64,27 @@ class Runner:
         """The settings that decide whether these judgments are comparable with others."""
         settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
         settings |= {name: getattr(self.options, name) for name in (*SETTINGS, *self.benchmark.settings)}
-        if isinstance(judge.verdict_format.parse, Patterns):
-            settings["score_format"] = [judge.verdict_format.parse.by_task, list(judge.verdict_format.scale)]
+        if judge.verdict_format.patterns:
+            settings["score_format"] = [judge.verdict_format.patterns, list(judge.verdict_format.scale)]
+        if judge.expected:
+            settings["expected"] = True
         if self.skipped_by_group:  # here, so that saved judgments keep the count
             settings["skipped_rows"] = dict(self.skipped_by_group)
         return settings | {"refused": sorted({name for reply in replies for name in reply.refused})}
 
-    def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> Sequence[float] | None:
-        """From 1 to 10. A judge's own format takes the place of the benchmark's."""
-        if not isinstance(judge.verdict_format.parse, Patterns):
-            return self.benchmark.scores(probe, reply, self.options)
-        scores = reply.scores(probe.case.size, judge.verdict_format) if probe.case.size else None
-        worst, best = judge.verdict_format.scale
-        return scores and [1 + 9 * (score - worst) / (best - worst) for score in scores]
+    def _verdict(self, judge: Judge, probe: Probe, reply: Reply) -> dict[str, Any]:
+        """Its scores, from 1 to 10, and any confidence. A judge's own format takes the place of the benchmark's."""
+        verdict_format = judge.verdict_format
+        size = probe.case.size
+        belief = reply.belief(size, verdict_format) if size else None
+        if not belief and not verdict_format.patterns:
+            return {"scores": self.benchmark.scores(probe, reply, self.options)}
+        scores = belief.means if belief else reply.scores(size, verdict_format) if size else None
+        worst, best = verdict_format.scale
+        return {
+            "scores": scores and [min(10, max(1, 1 + 9 * (score - worst) / (best - worst))) for score in scores],
+            "confidence": belief.chance_of(belief.means) if belief else None,
+        }
 
 
 def choose_data(benches: list[str] | None, data: list[str], columns: Columns, judges: list[Judge]) -> dict[str, Data]:

@@ -17,13 +17,13 @@ from pj.evals.judgments import Judgment
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write, require_known_format
 
-FORMAT = 2
+FORMAT = 3  # 2 has no `confidence`
 FILE = "judgments.jsonl"
 FIELDS = [field.name for field in fields(Judgment) if field.name != "shown"]
 REQUIRED = [field.name for field in fields(Judgment) if field.default is MISSING and field.default_factory is MISSING]
 TYPES: dict[str, Any] = dict.fromkeys(FIELDS, str) | {
     **{"seed": int, "row": int, "complete": bool, "failed": bool, "id": str | int | None},
-    **{"target": str | None, "error": str | None, "scores": list | None},
+    **{"target": str | None, "error": str | None, "scores": list | None, "confidence": float | int | None},
     **{"responses": list, "image_files": dict, "settings": dict},
 }
 PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
@@ -68,7 +68,7 @@ def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
         try:
             row = as_object(row)
             j = _from_our_row(row, number, path) if "format" in row else _from_paper_row(row, number, path, where)
-            if j.bench == "mllm-judge" and "score_format" not in j.settings:
+            if j.bench == "mllm-judge" and "score_format" not in j.settings and j.confidence is None:
                 j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
             if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
                 raise UnusableRow("it repeats an earlier judgment")

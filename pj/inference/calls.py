@@ -16,16 +16,17 @@ from tqdm import tqdm
 
 from pj.case import Messages
 from pj.data.images import ImageSource, digest
+from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.engines import Sampling
-from pj.reward import ANSWER_TAGS, VerdictFormat
+from pj.inference.expected import Belief, Token, belief_in
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import UnusableRow, UserError, excerpt
 from pj.runtime.storage import disk_error, require_known_format
 
 PAPER_MAX_TOKENS = 32768
 MAX_CALLS_TOGETHER = 16  # about one image. More are split among the engines, to share the work evenly
-FORMAT = 1
-FIELDS = ("key", "text", "complete", "refused", "tokens")
+FORMAT = 2  # 1 has no `logprobs`
+FIELDS = ("key", "text", "complete", "refused", "tokens", "logprobs")
 OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
 BOX_TOKEN = re.compile(r"<\|(?:begin|end)_of_box\|>")
 
@@ -37,6 +38,7 @@ class Call:
     seed: int = 0
     open_thinking: bool = True  # end the prompt with <think>, if the model was trained that way
     where: str = ""  # the source row, for error messages
+    skip_thinking: bool = False  # have the model answer at once
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Reply:
     tokens: tuple[int, ...] = (0, 0)  # prompt and completion token counts, 0 if unknown
     key: str = ""  # the call's cache key. Identical calls share one reply
     was_saved: bool = False  # by an earlier call, so it cost nothing now
+    logprobs: Sequence[Token] = ()  # of the tokens after its thinking, if they were asked for
 
     @property
     def conclusion(self) -> str | None:
@@ -60,10 +63,22 @@ class Reply:
 
     def scores(self, responses: int, verdict_format: VerdictFormat = ANSWER_TAGS) -> Sequence[float] | None:
         # A reply that was cut off may end in half a score, unless a tag closes each.
-        if self.conclusion is None or not (self.complete or verdict_format is ANSWER_TAGS):
+        if self.conclusion is None or (verdict_format.patterns and not self.complete):
             return None
         text = in_our_tags(self.text)
-        return verdict_format.parse(text if "</think>" in text else f"</think>{text}", responses)
+        return verdict_format.after_thinking(text if "</think>" in text else f"</think>{text}", responses)
+
+    def belief(self, responses: int, verdict_format: VerdictFormat) -> Belief | None:
+        """The distributions behind its scores. None without log-probs, or without a verdict."""
+        if not self.logprobs or not self.scores(responses, verdict_format):
+            return None
+        belief = belief_in(self.conclusion or "", self.logprobs, responses, verdict_format)
+        if not belief:
+            raise UserError(
+                f"the server's log-probs are not for the tokens of its reply, {excerpt(self.text)!r}. "
+                "Leave out --expected, and average over --samples instead"
+            )
+        return belief
 
 
 def in_our_tags(text: str) -> str:
@@ -97,7 +112,10 @@ def key_of(model: Model, call: Call, sampling: Sampling) -> str:
     settings = [sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, sampling.schema]
     images = list(map(digest, call.images))
     seed = call.seed if sampling.temperature else None
-    return digest(json.dumps([model.identity, call.messages, images, [*settings, call.open_thinking], seed]).encode())
+    settings.append(call.open_thinking)
+    if call.skip_thinking or sampling.top_logprobs:  # only then, so that other calls keep their keys
+        settings += [call.skip_thinking, sampling.top_logprobs]
+    return digest(json.dumps([model.identity, call.messages, images, settings, seed]).encode())
 
 
 class SavedReplies:
@@ -172,8 +190,9 @@ def _share_of(calls: list[tuple[str, Call]], engine: int, engines: int) -> list[
 
 
 def _reply(row: dict[str, Any]) -> Reply:
-    refused, tokens = tuple(row["refused"]), tuple(row["tokens"])
-    return Reply(row["text"], row["complete"], refused=refused, tokens=tokens, key=row["key"], was_saved=True)
+    stored: dict[str, Any] = {"refused": tuple(row["refused"]), "tokens": tuple(row["tokens"])}
+    logprobs = [Token(*token) for token in row.get("logprobs", ())]
+    return Reply(row["text"], row["complete"], key=row["key"], was_saved=True, logprobs=logprobs, **stored)
 
 
 def _keyed_lines(path: Path) -> Iterator[tuple[str, bytes]]:

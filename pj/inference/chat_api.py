@@ -11,6 +11,7 @@ from PIL import Image
 from pj.data.images import ImageSource, load_image, plain_jpeg, scaled_down
 from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
+from pj.inference.expected import Token, worth_keeping
 
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")  # two names for one setting
 MAX_PNG_BYTES = 3_500_000  # in base64, this is just under the 5 MB that the strictest servers allow an image
@@ -58,7 +59,11 @@ def request_settings(call: Call, sampling: Sampling) -> dict[str, Any]:
         form = {"name": "reply", "strict": True, "schema": json.loads(sampling.schema)}
         settings["response_format"] = {"type": "json_schema", "json_schema": form}
     settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
-    if call.open_thinking:
+    if sampling.top_logprobs:
+        settings |= {"logprobs": True, "top_logprobs": sampling.top_logprobs}
+    if call.skip_thinking:
+        settings["chat_template_kwargs"] = {"enable_thinking": False}
+    elif call.open_thinking:
         settings["chat_template_kwargs"] = {"open_thinking": True}  # only an export's template knows this switch
     return settings
 
@@ -84,7 +89,16 @@ def parse_reply(completion: Any) -> Reply:
             error=f"the server returned no content (finish_reason {ending}){advice}", failed=True, tokens=tokens
         )
     text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
-    return Reply(text, complete=ending in FINISHED, tokens=tokens)
+    return Reply(text, complete=ending in FINISHED, tokens=tokens, logprobs=_logprobs(choice, content))
+
+
+def _logprobs(choice: Any, content: str) -> list[Token]:
+    """Empty unless the server gave the likeliest tokens at each place."""
+    places = getattr(choice.logprobs, "content", None) or []
+    if not any(place.top_logprobs for place in places):
+        return []
+    tokens = [(own.token, own.logprob, [(top.token, top.logprob) for top in own.top_logprobs or ()]) for own in places]
+    return worth_keeping(tokens, content)
 
 
 def _joined(parts: list[Any], key: str) -> str:

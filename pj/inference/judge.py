@@ -12,11 +12,12 @@ from pj.data.cases import split_prompt
 from pj.data.images import ImageSource
 from pj.data.layouts import Columns, parse_columns
 from pj.data.orders import rotations_first
-from pj.data.prompts import Patterns, read_prompts
+from pj.data.prompts import asking_for, read_prompts
 from pj.data.rows import case_from_row
 from pj.engines import EngineOptions, Sampling
 from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
+from pj.inference.expected import TOP_LOGPROBS
 from pj.inference.verdicts import Verdict, from_replies
 from pj.reward import REWARDS
 from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
@@ -27,7 +28,7 @@ Images = ImageSource | str | Sequence[ImageSource | str]
 
 
 class Judge:
-    """Judges with the system messages, image size and response limit that the model was trained with."""
+    """Judges with the system messages, verdict format, image size and response limit of the model's training."""
 
     def __init__(
         self,
@@ -48,9 +49,11 @@ class Judge:
         timeout: float = 1800,
         retries: int = 5,
         replies: str | Path | None = None,
+        expected: bool = False,
     ) -> None:
         self.name = str(ckpt)
-        self._custom_messages, self.verdict_format = read_prompts(str(prompts) if prompts else None)
+        self.expected = expected
+        self._prompts = read_prompts(str(prompts) if prompts else None)
         self.usage: Counter[str] = Counter()  # calls and tokens: in all, and those that weren't saved from before
         self._saved = SavedReplies(Path(replies) if replies else None)
         self.run: dict[str, Any] = {}  # the config of the training run, if known
@@ -84,6 +87,12 @@ class Judge:
                 model.identity += weights_digest
         self.model = model
         self._system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {})
+        self.verdict_format = self._prompts.verdict_format(judge_config)
+        if not self.verdict_format.thinking:
+            self._system_messages = asking_for(self.verdict_format, self._system_messages)
+        # How many responses it was shown in training. For an export that doesn't say, its run's reward may.
+        reward = REWARDS.get(self.run.get("reward", ""))
+        self.at_once: int = judge_config.get("responses") or (reward and reward.responses) or 3
         self.max_tokens: int = max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
@@ -111,12 +120,6 @@ class Judge:
     ) -> list[float | None]:
         """A reward function for TRL: each completion's mean score, or None with a warning if it got no verdict."""
         return selection.rewards(self.judge, prompts, completions, columns, at_once or self.at_once)
-
-    @property
-    def at_once(self) -> int:
-        """How many responses it was shown in training."""
-        reward = REWARDS.get(self.run.get("reward", ""))
-        return (reward and reward.responses) or 3
 
     def judge(
         self,
@@ -158,11 +161,14 @@ class Judge:
         next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
 
     def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
-        messages = chat_messages(case, self._system_messages, self._custom_messages)
-        return Call(messages, case.images, seed, open_thinking, case.where)
+        messages = chat_messages(case, self._system_messages, self._prompts.messages)
+        thinks = self.verdict_format.thinking
+        return Call(messages, case.images, seed, open_thinking and thinks, case.where, skip_thinking=not thinks)
 
     def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
         counted = set()  # identical calls are made once
+        if self.expected:
+            sampling = replace(sampling, top_logprobs=TOP_LOGPROBS)
         for reply in ask(self.model, calls, sampling, self._saved, task):
             if reply.key not in counted and (any(reply.tokens) or not reply.error):
                 counted.add(reply.key)
@@ -180,9 +186,8 @@ class Judge:
 
     def complain_of_format(self, reply: str, expected: str | None = None) -> None:
         """For when no verdict has parsed. A checkpoint on this disk may simply not have learnt the format yet."""
-        parse = self.verdict_format.parse
-        if isinstance(parse, Patterns):
-            expected = f"the `pattern` of --prompts, {' or '.join(dict.fromkeys(parse.by_task.values()))}"
+        if patterns := self.verdict_format.patterns:
+            expected = f"the `pattern` of its prompts, {' or '.join(dict.fromkeys(patterns.values()))}"
         message = (
             f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}, and the format expected is "
             f"{expected or '<answer>N</answer> for each response, with N from 1 to 10, after any </think>'}. "

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 from itertools import chain, islice
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from pj.case import Sample
 from pj.engines import Engine, EngineOptions, Job, Sampling, choose_engine, start_engine
 from pj.inference.calls import Call, Reply, in_our_tags
+from pj.inference.expected import Token, worth_keeping
 from pj.models.families import why_unsupported
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
@@ -52,6 +54,7 @@ class LocalModel:
         self.max_prompt_tokens = max_prompt_tokens
         judge_config = weights.judge_config()
         self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"))
+        self._spelled = cache(self.encoder.tokenizer.decode)  # a token's own text
         self.has_judge_config = bool(judge_config)
         self.always_thinks = self.encoder.template_opens_thinking()
         folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
@@ -79,10 +82,12 @@ class LocalModel:
             for job in self._engine().stream(chain(first, jobs)):
                 tokens = job.sample.tokens
                 text = self.encoder.decode(tokens)
-                was_opened = self.always_thinks or self._opens_thinking(calls[job.name])
+                thinking = self._thinking(calls[job.name])
+                was_opened = self.always_thinks if thinking is None else thinking
                 is_thinking = was_opened and "</think>" not in in_our_tags(text)
                 is_complete = self.encoder.stopped(tokens) and not is_thinking
-                yield Reply(text, is_complete, tokens=(len(job.prompt.tokens), len(tokens)), key=job.name)
+                counts = (len(job.prompt.tokens), len(tokens))
+                yield Reply(text, is_complete, tokens=counts, key=job.name, logprobs=self._logprobs(job, text))
                 while unusable:
                     yield unusable.pop()
         yield from unusable
@@ -100,15 +105,25 @@ class LocalModel:
         """Lazy, so that images are loaded only when the engine has room. Fills `unusable`."""
         for key, call in calls.items():
             try:
-                prompt = self.encoder.encode(call.messages, call.images, self._opens_thinking(call))
+                prompt = self.encoder.encode(call.messages, call.images, self._thinking(call))
                 self.encoder.check_length(prompt, self.max_prompt_tokens)
             except UnusableRow as reason:
                 unusable.append(Reply(error=str(reason), key=key))
             else:
                 yield Job(prompt, call.seed, sampling, Sample([], []), name=key)
 
-    def _opens_thinking(self, call: Call) -> bool:
-        return call.open_thinking and self.has_judge_config
+    def _thinking(self, call: Call) -> bool | None:
+        """Whether the prompt is to end in <think>. None leaves that to the chat template."""
+        if call.skip_thinking:
+            return False
+        return True if call.open_thinking and self.has_judge_config else None
+
+    def _logprobs(self, job: Job, text: str) -> list[Token]:
+        tokens = []
+        for token, logprob, top in zip(job.sample.tokens, job.sample.logprobs, job.top_logprobs, strict=False):
+            rivals = ((self._spelled(rival), value) for rival, value in top.items())  # read only after the thinking
+            tokens.append((self._spelled(token), logprob, rivals))
+        return worth_keeping(tokens, text)
 
 
 @dataclass

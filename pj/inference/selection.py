@@ -3,6 +3,7 @@
 The judge sees a few at once, as it did in training, and sees each of them in every position.
 """
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -58,8 +59,8 @@ def rewards(
 
 def best(judge: JudgeCases, row: dict[str, Any], responses: Sequence[str], at_once: int) -> int:
     """A knockout. The draw depends on the responses' texts, so the order given has no effect."""
-    if isinstance(responses, str) or not responses or at_once < 2:
-        raise UserError("`best` needs a list of one response or more, and at_once of 2 or more")
+    if isinstance(responses, str) or not responses or at_once < 1:
+        raise UserError("`best` needs a list of one response or more, and at_once of 1 or more")
     try:
         cases = [_one_response(row, response) for response in responses]
     except UnusableRow as reason:
@@ -67,7 +68,7 @@ def best(judge: JudgeCases, row: dict[str, Any], responses: Sequence[str], at_on
     texts = [case.responses[0] for case in cases]
     left = _mixed(cases[0], texts)
     while len(left) > 1:
-        count = -(-len(left) // at_once)
+        count = math.ceil(len(left) / at_once) if at_once > 1 else 1  # scores of single responses all compare
         heats = [left[start::count] for start in range(count)]
         played = [heat for heat in heats if len(heat) > 1]
         scored, problem = mean_scores(judge, [(cases[0], heat) for heat in played], at_once)

@@ -20,6 +20,7 @@ from pj.runtime.errors import UnusableRow, UserError, warn
 MAX_FAILING_ROWS = 32  # consecutive, after which the server is assumed to be down
 UNTRIED = f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed"
 MIN_TOKENS = 256  # the lowest limit to which a request is lowered
+FEWEST_TOP_LOGPROBS = 5  # for a server that refuses more
 
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
 # The way down to a plain request, if an error names no setting: vLLM's own go first.
@@ -30,9 +31,11 @@ FALLBACKS = (
 )
 ALIASES = {  # other names that an error message may use for a setting
     **dict.fromkeys(TOKEN_LIMITS, "max_(completion_|new_|output_)?tokens"),
+    "logprobs": "log.?prob(s|abilities)",
     "response_format": "response.format|json.schema|structured outputs?",
 }
-RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|less than|<=")
+RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=")
+LOGPROBS = {"logprobs", "top_logprobs"}  # never left out
 CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 
 
@@ -77,6 +80,9 @@ class ServerModel:
                 reply = self._negotiate(request_messages(call, self.max_pixels), request_settings(call, sampling))
             except UnusableRow as reason:
                 return Reply(error=str(reason))
+            except UserError as error:
+                fatal.append(error)
+                raise
             except (openai.APIError, ValueError) as error:
                 if problem := self.endpoint.fatal_message(error, self.has_answered):
                     fatal.append(UserError(problem))
@@ -109,16 +115,22 @@ class ServerModel:
                 if self.endpoint.fatal_message(error, self.has_answered) and status != 402:
                     raise
                 is_invalid = status in (400, 422)
-                is_named = any(_names(said, name) for name in body.keys() - self.accepted)
                 is_too_high = status in (402, 413, 429) or (is_invalid and RANGE_ERROR.search(said))
-                if is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
+                blamed = {name for name in body.keys() - self.accepted if _names(said, name)}
+                if blamed & LOGPROBS and is_too_high and settings["top_logprobs"] > FEWEST_TOP_LOGPROBS:
+                    settings = settings | {"top_logprobs": FEWEST_TOP_LOGPROBS}
+                elif blamed and blamed <= LOGPROBS:
+                    raise self._no_logprobs(f" ({self.endpoint.describe(error)})") from None
+                elif is_invalid and limit and CONTEXT_ERROR.search(said):  # the server gives this row what room is left
                     limit = None
                 elif is_too_high and TOO_MANY_TOKENS.search(said) and (limit or 0) > MIN_TOKENS:
                     limit = max(MIN_TOKENS, (limit or 0) // 2)
-                elif (is_invalid or (status >= 500 and is_named)) and (suspects := self._suspects(list(body), said)):
+                elif (is_invalid or (status >= 500 and blamed)) and (suspects := self._suspects(list(body), said)):
                     refused |= suspects
                 else:
                     raise
+        if "logprobs" in settings and reply.text and not reply.logprobs:
+            raise self._no_logprobs()
         lowered = limit if limit != asked and body.keys() & set(TOKEN_LIMITS) else None
         self._remember(set(body), refused, lowered)
         if lowered and not reply.complete:  # so that it isn't saved as the reply to the full limit
@@ -126,9 +138,15 @@ class ServerModel:
             return Reply(error=problem, failed=True, tokens=reply.tokens)
         return replace(reply, refused=tuple(sorted(refused & SAMPLING_SETTINGS & settings.keys())))
 
+    def _no_logprobs(self, cause: str = "") -> UserError:
+        return UserError(
+            f"{self.endpoint.address} gives no log-probs for {self.endpoint.model}{cause}, and --expected needs them. "
+            "Leave it out, and average over several samples instead"
+        )
+
     def _suspects(self, sent: list[str], said: str) -> set[str]:
         """Choose what to leave out next: only one that the error names, since it may quote the whole request."""
-        named = [name for name in sent if _names(said, name)]
+        named = [name for name in sent if _names(said, name) and name not in LOGPROBS]
         untried = (names for fallback in FALLBACKS if (names := (fallback & set(sent)) - self.accepted))
         return set(named[-1:]) or next(untried, set())
 

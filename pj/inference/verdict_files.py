@@ -1,40 +1,58 @@
-"""Verdicts as JSON Lines, or as a table for a spreadsheet, each beside its row's own columns."""
+"""Verdicts as JSON Lines, or as a table for a spreadsheet, each beside its row's own columns.
+
+pj/data/verdict_rows.py reads them back as data.
+"""
 
 import csv
+import io
 import json
 import math
-import re
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TextIO
 
-from pj.case import Case
-from pj.data.layouts import as_number
-from pj.inference.verdicts import Verdict
+from PIL import Image
 
-FIELDS, AVERAGED = ("id", "scores", "ranking", "winner", "text"), ("agreement", "votes")
+from pj.case import Case
+from pj.data.images import ImageSource, LazyImage
+from pj.data.layouts import as_number
+from pj.data.text_rows import column_name
+from pj.data.verdict_rows import FIELDS, FORMAT, FORMULA
+from pj.inference.verdicts import Verdict
+from pj.runtime.storage import catch_disk_errors
+
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def verdict_writer(file: TextIO, suffix: str, cases: Sequence[Case], is_averaged: bool) -> Callable[[Verdict], None]:
-    """Writes a table's header at once. A column whose name the verdict uses, such as a label, becomes row_NAME."""
-    fields = FIELDS + AVERAGED * is_averaged
-    separator = SEPARATORS.get(suffix.lower())
+def verdict_writer(
+    file: TextIO, path: Path | None, cases: Sequence[Case], extras: Sequence[str], reading: dict[str, Any]
+) -> Callable[[Case, Verdict], None]:
+    """Writes a table's header at once. A column whose name the verdict uses, such as a label, becomes row_NAME.
+
+    `extras` are more of a verdict's fields to write, and `reading` says how its row was read.
+    """
+    fields = [*FIELDS, *extras]
+    separator = SEPARATORS.get(path.suffix.lower()) if path else None
     score_columns = [f"score_{i + 1}" for i in range(max(case.size for case in cases))] if separator else []
     columns = dict.fromkeys(key for case in cases for key in case.row if key != "id")
-    names = {key: _unused(str(key), {*fields, *score_columns}, set(columns)) for key in columns}
-    header = [*fields[:4], *score_columns, *names.values(), *fields[4:]]
+    spellings = {key: column_name(str(key)) if separator else str(key) for key in columns}  # a table ignores case
+    reserved = {*fields, *score_columns, "shown"}
+    names = {key: _unused(name, reserved, set(columns)) if name in reserved else key for key, name in spellings.items()}
+    header = [*fields[:4], *score_columns, *names.values(), *fields[4:], "shown"]
     table = csv.writer(file, delimiter=separator or ",")
     if separator:
         file.write("\ufeff")  # or Excel would take it for an older encoding
         table.writerow(map(_cell, header))
 
-    def write(verdict: Verdict) -> None:
-        line = {name: getattr(verdict, name) for name in fields} | dict(
-            zip(score_columns, verdict.scores or (), strict=False)
-        )
-        line |= {"votes": [*map(asdict, verdict.votes)]} if is_averaged else {}
+    def write(case: Case, verdict: Verdict) -> None:
+        line = {name: getattr(verdict, name) for name in fields}
+        line |= dict(zip(score_columns, verdict.scores or (), strict=False))
+        line |= {"votes": [*map(asdict, verdict.votes)]} if "votes" in fields else {}
         line |= {names[key]: _without_nan(value) for key, value in verdict.row.items() if key != "id"}
+        images = [_image_name(image, path) for image in case.images]
+        line["shown"] = {"format": FORMAT, "order": verdict.order, "images": images, **reading}
         if separator:
             table.writerow(_cell(line.get(name)) for name in header)
         else:
@@ -42,6 +60,20 @@ def verdict_writer(file: TextIO, suffix: str, cases: Sequence[Case], is_averaged
         file.flush()
 
     return write
+
+
+def _image_name(image: ImageSource, path: Path | None) -> str | None:
+    """Name an image relative to the file of verdicts. An embedded one is saved beside it, unless that is stdout."""
+    if path and isinstance(image, LazyImage) and image.read:
+        content = image.read()
+        image = Path(f"{path}.images", f"{image.digest[:32]}.{Image.open(io.BytesIO(content)).format}".lower())
+        with catch_disk_errors(image):
+            image.parent.mkdir(exist_ok=True)
+            image.write_bytes(content)
+    if not isinstance(image, Path):
+        return None
+    absolute = image.parent.resolve() / image.name
+    return os.path.relpath(absolute, path.parent.resolve()) if path else str(absolute)
 
 
 def _unused(name: str, reserved: set[str], others: set[str]) -> str:
@@ -61,4 +93,4 @@ def _cell(value: Any) -> str:
     is_nested = isinstance(value, list | tuple | dict)
     text = json.dumps(value, ensure_ascii=False, default=str) if is_nested else "" if value is None else str(value)
     text = text.encode(errors="replace").decode()  # a model's text may hold half a surrogate pair
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) and as_number(text) is None else text
+    return f"'{text}" if FORMULA.match(text) and as_number(text) is None else text

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from pj.case import Case
 from pj.data.rankings import places, ranking_from
+from pj.data.verdict_format import VerdictFormat
 from pj.inference.calls import Reply
-from pj.reward import LETTERS, VerdictFormat
+from pj.reward import LETTERS
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,33 @@ class Verdict:
     error: str | None = None  # why the case wasn't judged
     winner: str | None = None  # the best response's letter; None if several share the top score, or none parsed
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the case's own columns, without embedded images
+    order: list[int] | None = None  # the responses as `text` refers to them, by their index in the case
+    confidence: float | None = None  # with expected scores: the judge's probability for `winner`, or for a single score
 
 
 def from_replies(case: Case, orders: list[list[int]], replies: list[Reply], verdict_format: VerdictFormat) -> Verdict:
     if error := next((reply.error for reply in replies if reply.error), None):
         return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
     votes = []
+    beliefs = []
     for order, reply in zip(orders, replies, strict=True):
-        shown = reply.scores(case.size, verdict_format)
+        belief = reply.belief(case.size, verdict_format)
+        shown = belief.means if belief else reply.scores(case.size, verdict_format)
         votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
+        beliefs += [(order, belief)] if belief else []
     parsed = [vote.scores for vote in votes if vote.scores]
+    quoted = next((vote for vote in votes if vote.scores), votes[0])
+    verdict = Verdict(case.id, text=quoted.text, votes=votes, order=quoted.order)
     if not parsed:
-        return Verdict(case.id, text=votes[0].text, votes=votes)
+        return verdict
     scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
-    counts = Counter(places(vote) if case.size > 1 else tuple(vote) for vote in parsed)
-    agreement = max(counts.values()) / len(parsed) if len(parsed) > 1 else None
-    text = next(vote.text for vote in votes if vote.scores)
-    winner = LETTERS[scores.index(max(scores))] if scores.count(max(scores)) == 1 else None
-    return Verdict(case.id, scores, ranking_from(scores), text, agreement, votes, winner=winner)
+    counts = Counter(places(vote) if case.size > 1 else tuple(map(round, vote) if beliefs else vote) for vote in parsed)
+    chances = [belief.chance_of([scores[i] for i in order]) for order, belief in beliefs]
+    return replace(
+        verdict,
+        scores=scores,
+        ranking=ranking_from(scores),
+        winner=LETTERS[scores.index(max(scores))] if scores.count(max(scores)) == 1 else None,
+        agreement=max(counts.values()) / len(parsed) if len(parsed) > 1 else None,
+        confidence=fmean(chances) if chances else None,
+    )

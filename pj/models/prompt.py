@@ -18,11 +18,13 @@ from transformers import AutoProcessor, GenerationConfig
 
 from pj.case import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
 from pj.data.images import ImageSource, load_image, scaled_down
+from pj.data.verdict_format import VerdictFormat
 from pj.models.families import Pixels, family_of, why_unsupported
 from pj.models.weights import has_tower, read_judge_file, read_model_config
 from pj.runtime.errors import UnusableRow, UserError, first_line, warn
 
 THINK = "<think>\n"
+END_THINK = "\n</think>\n\n"
 USUAL_CONTEXT = 4096  # for a config that doesn't say
 BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
 
@@ -98,6 +100,7 @@ class PromptEncoder:
         self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", USUAL_CONTEXT)
         self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
         self._overrides = system_messages  # from the user; these replace even a finished prompt's
+        self.verdict_format = VerdictFormat(**judge_config.get("verdict_format", {}))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)  # a text-only model has no more than that
         self.image_token = getattr(self.processor, "image_token_id", None)
         self.max_pixels = max_pixels
@@ -140,11 +143,12 @@ class PromptEncoder:
         self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._overrides
 
     def prompt(self, case: Case) -> Prompt:
-        """The prompt as in training, ending with an opened <think>."""
-        return self.encode(chat_messages(case, self.system_messages, self._overrides), case.images, open_thinking=True)
+        """The prompt as in training. It ends with an opened <think>, if the verdict format has thinking."""
+        messages = chat_messages(case, self.system_messages, self._overrides)
+        return self.encode(messages, case.images, self.verdict_format.thinking)
 
-    def encode(self, messages: Messages, sources: Sequence[ImageSource], open_thinking: bool) -> Prompt:
-        """Without `open_thinking`, the chat template alone decides whether the prompt ends in <think>."""
+    def encode(self, messages: Messages, sources: Sequence[ImageSource], thinking: bool | None) -> Prompt:
+        """Whether the prompt ends in an opened <think> is up to `thinking`, or for None to the chat template."""
         if sources and not self.sees:
             raise UnusableRow("it has an image, and this model reads only text")
         messages = deepcopy(messages)
@@ -154,8 +158,9 @@ class PromptEncoder:
             for part in message["content"]:
                 if part["type"] == "text":
                     part["text"] = _escape(markup, part["text"])
-        text = self._render(messages, open_thinking)
-        text += THINK if open_thinking and not text.endswith(THINK) else ""
+        text = self._render(messages, thinking)
+        if thinking is not None and text.endswith(THINK) != thinking:
+            text += THINK if thinking else END_THINK
         unexpanded = self._tokenize(text)
         if unexpanded[: len(self._start)] != self._start:
             unexpanded = self._start + unexpanded
@@ -190,8 +195,8 @@ class PromptEncoder:
                 f"and the limit is {limit}: raise max_prompt_tokens or lower max_pixels"
             )
 
-    def template_opens_thinking(self, if_asked: bool = False) -> bool:
-        return self._render(chat_messages(Case(), {}), if_asked).endswith(THINK)
+    def template_opens_thinking(self, thinking: bool | None = None) -> bool:
+        return self._render(chat_messages(Case(), {}), thinking).endswith(THINK)
 
     def completion(self, text: str) -> list[int]:
         """The tokens of an SFT target, with the stop token."""
@@ -204,9 +209,9 @@ class PromptEncoder:
     def stopped(self, tokens: list[int]) -> bool:
         return tokens[-1] in self.stop_tokens
 
-    def _render(self, messages: Messages, thinking: bool) -> str:
-        """Some templates write an empty thinking, unless they are asked for one."""
-        switch = {"enable_thinking": True} if thinking and "enable_thinking" in self.processor.chat_template else {}
+    def _render(self, messages: Messages, thinking: bool | None) -> str:
+        has_switch = "enable_thinking" in self.processor.chat_template
+        switch = {"enable_thinking": thinking} if has_switch and thinking is not None else {}
         if not self.sees:  # its template takes plain strings
             messages = [own | {"content": "".join(part["text"] for part in own["content"])} for own in messages]
         try:

@@ -25,8 +25,8 @@ from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, rea
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-JUDGE_FILE = "judge.json"  # a trained judge's system messages and limits
-JUDGE_FORMAT = 1
+JUDGE_FILE = "judge.json"  # a trained judge's system messages, verdict format and limits
+JUDGE_FORMAT = 2  # 1 has no `verdict_format`, which is then the paper's, and no `responses`
 COMPUTED = r"\.(inv_freq|position_ids)$"  # buffers that older versions of transformers saved
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
 MODEL_FILES = [*SMALL_FILES, "*.safetensors"]

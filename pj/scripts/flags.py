@@ -10,7 +10,7 @@ from typing import Any
 from pj.runtime.errors import exit_on_user_error
 
 JUDGE_OPTIONS = (
-    *("prompts", "max_pixels", "max_response_tokens"),
+    *("prompts", "expected", "max_pixels", "max_response_tokens"),
     *("base", "base_adapter", "engine", "engine_memory", "tensor_parallel", "max_prompt_tokens", "stop_loops"),
     *("endpoint", "concurrency", "timeout", "retries"),
 )
@@ -47,6 +47,7 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     judge.add_argument(
         "--prompts", metavar="FILE", help="system messages in place of the judge's own; its score format"
     )
+    judge.add_argument("--expected", action="store_true", help="mean scores from the log-probs, and a confidence")
     naming = "the fields of a table in no known layout, as in question=query responses=a,b"
     parser.add_argument("--columns", nargs="+", action="extend", metavar="FIELD=COLUMN", help=naming)
     local = add_model_flags(parser, judge)

@@ -7,7 +7,7 @@ from typing import Any
 from pj.config import Config
 from pj.runtime.errors import UserError, warn
 
-OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking)|source/.*")  # some steps may not log these
+OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
 
 
 class Best:

@@ -10,9 +10,11 @@ from pj.config import Config
 from pj.data.cases import Skipped, only_the_best, require_usable, untied
 from pj.data.images import ImageSpool, by_digest
 from pj.data.orders import closing_line, in_orders
+from pj.data.rewards import reward_of
 from pj.data.rows import as_list, read_cases
+from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
-from pj.reward import TIE, reward_of
+from pj.reward import TIE
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.user_functions import takes
@@ -34,6 +36,12 @@ class Dataset:
     @property
     def max_images(self) -> int:
         return max(len(case.images) for case in self.train + self.validation)
+
+
+def responses_shown(cases: list[Case], config: Config) -> int:
+    """The most responses that a prompt holds."""
+    limit = reward_of(config.reward).responses
+    return max(min(case.size, limit or case.size) for case in cases)
 
 
 def fingerprint(cases: list[Case]) -> str:
@@ -66,7 +74,7 @@ def without_guides(case: Case) -> Case:
 
 def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     def check(case: Case) -> None:
-        _check_target(case, config)
+        _check_target(case, config, encoder.verdict_format)
         in_orders(case, config.orders)  # a finished prompt may not allow it
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
@@ -79,7 +87,8 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
             "Lower prompts_per_step and prompts_per_update"
         )
-    if unranked := sum(case.ranking is None and case.ground_truth is None for case in train):
+    unranked = sum(case.ranking is None and case.ground_truth is None for case in train)
+    if unranked and callable(config.reward):
         ranks.print0(
             f"{unranked} training rows have no ranking. The reward reads the case, so it gets them with no target"
         )
@@ -94,11 +103,20 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
 
 
 def usable_cases(
-    sources: str | list[str], split: str, check: Callable[[Case], object], config: Config
+    sources: str | list[str],
+    split: str,
+    check: Callable[[Case], object],
+    config: Config,
+    prepare: Callable[[Case], Case] = untied,
 ) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
-    cases, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
-    cases = [untied(case) for case in cases]
+    found, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
+    cases = []
+    for case in found:
+        try:
+            cases.append(prepare(case))
+        except UnusableRow as reason:
+            skipped.append(Skipped(case.where, str(reason)))
     source = ", ".join(as_list(sources))
     failures = []
     for row in ranks.shard(range(len(cases))):
@@ -125,10 +143,16 @@ def refuse_closing_line(cases: list[Case], source: str | list[str] | None) -> No
         )
 
 
-def _check_target(case: Case, config: Config) -> None:
+def _check_target(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
+    if config.reward == "rating":
+        if case.size != 1 or case.rating is None:
+            raise UnusableRow("the rating reward needs one response, and a number as its `rating`")
+        return
     if case.ranking is None and case.ground_truth is None and not takes(config.reward, "case"):
         if case.places:
             raise UnusableRow("all of its responses are tied")
+        if case.size == 1 and case.rating is not None:
+            raise UnusableRow("it has a `rating` of one response, which needs reward = 'rating'")
         raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
     if callable(config.reward):
         return
@@ -141,6 +165,8 @@ def _check_target(case: Case, config: Config) -> None:
         raise UnusableRow(f"the {config.reward} reward needs two responses or more")
     if config.reward == "ranking" and case.ranking == TIE:
         raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
+    if config.reward == "ranking" and len(set(verdict_format.levels(case.size))) < case.size:
+        raise UnusableRow(f"a verdict in this format can't rank its {case.size} responses: set reward = 'pair'")
     check_size(case, config)
 
 

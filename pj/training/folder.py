@@ -11,7 +11,8 @@ from pj.runtime.errors import UserError, warn
 from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
 from pj.training.dataset import Dataset, fingerprint, without_guides
 from pj.training.inputs import Inputs
-from pj.training.logs import SKIPPED, Logs
+from pj.training.logs import ROLLOUTS, SKIPPED, Logs
+from pj.training.lowest_rewards import LowestRewards
 from pj.training.report import write_report
 from pj.training.sources import Sources
 
@@ -29,6 +30,7 @@ class RunFolder:
         self.config = config
         self.path = Path(config.out_dir).expanduser()
         self.logs = Logs(self.path)
+        self.lowest_rewards = LowestRewards(self.path / ROLLOUTS)
         self.sources = Sources(config.files)
         self.checkpoints = self.path / "checkpoints"
         self.sft_checkpoints = self.checkpoints / "sft"
@@ -75,13 +77,13 @@ class RunFolder:
         if not self.latest and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
             (self.path / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(inputs.data.skipped)
-        self.write_report(inputs.data)
+        self.write_report(inputs)
         if self.config.wandb_project:
             self.logs.start_wandb(self.config, run_id)
 
-    def write_report(self, data: Dataset) -> None:
+    def write_report(self, inputs: Inputs) -> None:
         if ranks.is_main():
-            write_report(self.path, data.train, self.config, data.steps)
+            write_report(self.path, inputs, self.lowest_rewards)
 
     def _has_work(self) -> bool:
         has_export = any(folder.exists() for folder in (self.sft_export, self.final_export, self.best_export))

@@ -1,17 +1,19 @@
 """What a run starts from: the prompt encoder, the cases and the weights."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
 from pj.config import Config
 from pj.data.images import digest
-from pj.data.prompts import read_system_messages
+from pj.data.prompts import asking_for, read_prompts
+from pj.data.rewards import fitted_to
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.layers import empty_model
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, refuse_quantized
+from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file, refuse_quantized
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.user_functions import lr_factor
@@ -32,12 +34,21 @@ class Inputs:
         fingerprints = {
             "training rows": fingerprint(cases),
             "training images": images_fingerprint(cases),
-            "system messages": self.encoder.system_messages,
-            "starting weights": self.weights.fingerprint(),
+            **self.model_fingerprints(),
         }
+        if self.data.config.reward == "rating":
+            fingerprints["training ratings"] = digest(ascii([case.rating for case in cases]).encode())
         if any(case.row for case in cases):  # they count only while the reward reads them
             fingerprints["training rows' own columns"] = digest(ascii([case.row for case in cases]).encode())
         return fingerprints
+
+    def model_fingerprints(self) -> dict[str, Any]:
+        """Those that the SFT stage has in common with GRPO."""
+        return {
+            "system messages": self.encoder.system_messages,
+            "verdict format's settings": json.dumps(asdict(self.encoder.verdict_format)),
+            "starting weights": self.weights.fingerprint(),
+        }
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -55,9 +66,14 @@ def load_inputs(config: Config) -> Inputs:
     ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
     print_plan(config, folder, engine)
 
-    encoder = PromptEncoder(folder, read_system_messages(config.prompts), config.max_pixels)
+    prompts = read_prompts(config.prompts)
+    encoder = PromptEncoder(folder, prompts.messages, config.max_pixels)
+    encoder.verdict_format = prompts.verdict_format(read_judge_file(folder))
+    encoder.system_messages = asking_for(encoder.verdict_format, encoder.system_messages)
     data = load_dataset(config, encoder)
     encoder.adopt_system_messages(data.train)
+    if config.reward == "rating":
+        encoder.verdict_format = fitted_to([case.rating or 0 for case in data.train], encoder.verdict_format)
     for step in range(1, data.steps + 1):  # so that a mistake in it shows now, and not hours into the run
         lr_factor(config.lr_schedule, step, data.steps)
 

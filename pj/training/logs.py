@@ -24,6 +24,7 @@ SKIPPED = "skipped.jsonl"
 VERDICTS = "val_verdicts.jsonl"
 SFT_METRICS = "sft_metrics.jsonl"
 GRPO_LOGS = (METRICS, ROLLOUTS, VERDICTS)
+SHOWN_OF_VALIDATION = ("reward", "accuracy", "order_consistency", "spearman", "mean_error")
 MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 
 
@@ -55,6 +56,10 @@ class Logs:
     def skipped_rows(self) -> set[str]:
         path = self.folder / SKIPPED
         return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
+
+    def validation_at(self, step: int) -> dict[str, float]:
+        lines = [line for line in read_lines(self.folder / METRICS) if line["step"] == step]
+        return {name: value for line in lines for name, value in line.items() if name.startswith("val/")}
 
     def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
         self.append(METRICS, [_as_line(step, metrics)])
@@ -111,11 +116,15 @@ class Logs:
             self.started = self.started or (step - 1, time.monotonic() - metrics["seconds"])
             seconds_per_step = (time.monotonic() - self.started[1]) / (step - self.started[0])
             parts.append(f"left {timedelta(seconds=round(seconds_per_step * (steps - step)))}")
-        if "val/reward" in metrics:
-            parts.append(f"val reward {metrics['val/reward']:.3f}, accuracy {metrics['val/accuracy']:.3f}")
-        if "val/order_consistency" in metrics:
-            parts[-1] += f", order consistency {metrics['val/order_consistency']:.3f}"
+        names = [name for name in SHOWN_OF_VALIDATION if f"val/{name}" in metrics]
+        if names:
+            parts.append("val " + ", ".join(f"{name.replace('_', ' ')} {metrics[f'val/{name}']:.3f}" for name in names))
         return " | ".join(parts)
+
+
+def read_lines(log: Path) -> list[dict[str, Any]]:
+    """Read a log, without a last line that a kill has cut short."""
+    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
 def _as_line(step: int, metrics: dict[str, float]) -> dict[str, float | None]:

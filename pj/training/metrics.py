@@ -1,8 +1,9 @@
 """The figures of a step: of its samples, its updates and its validation. Every rank must make the same calls."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import correlation, fmean
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from pj import grpo
 from pj.case import Group
 from pj.config import Config
 from pj.data.rankings import best_wins
+from pj.data.rewards import reward_of
+from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.packing import Batch, Logprobs
 from pj.policy import Policy
-from pj.reward import reward_of
 from pj.rollout import Rollout, by_case
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt, warn
@@ -24,12 +26,16 @@ from pj.training.balance import micro_batches, split_by_advantage
 from pj.training.pool import PooledRollout
 
 
-def verdict_metrics(groups: Sequence[Group]) -> dict[str, float]:
+def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, config: Config) -> dict[str, float]:
     """Means over all ranks' samples. Accuracy is how often the correct response scores above the misreading one."""
     mine = []
     for case, sample in [(group.case, sample) for group in groups for sample in group.samples]:
         scores = sample.scores
-        figures = {"reward": sample.reward, "accuracy": best_wins(scores, case.ranking)}
+        figures = {"reward": sample.reward}
+        if case.ranking and case.size > 1:
+            figures["accuracy"] = best_wins(scores, case.ranking)
+        if scores and config.reward == "rating":
+            figures["mean_error"] = abs(verdict_format.rating_for(scores[0]) - (case.rating or 0))
         if case.source:
             figures |= {f"source/{case.source}/{name}": value for name, value in figures.items()}
         mine.append((figures | {"parsed": scores is not None, "response_tokens": len(sample.tokens)}, sample.parts))
@@ -40,11 +46,26 @@ def verdict_metrics(groups: Sequence[Group]) -> dict[str, float]:
         for name, value in (figures | {f"reward/{name}": parts.get(name, 0.0) for name in part_names}).items():
             values[name].append(value)
     means = {name: fmean(values[name]) for name in sorted(values)}
-    return means | position_bias.commonest_share(position_bias.rankings_of(groups))
+    return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups)
+
+
+def _spearman(groups: Sequence[Group]) -> dict[str, float]:
+    """Correlate the parsed scores of single responses with their ratings. It is undefined if either is constant."""
+    rated = [group for group in groups if group.case.size == 1 and group.case.rating is not None]
+    mine = [(sample.scores[0], group.case.rating) for group in rated for sample in group.samples if sample.scores]
+    columns = list(zip(*sorted(ranks.all_gather(mine)), strict=True))
+    if not columns or any(len(set(column)) == 1 for column in columns):
+        return {}
+    return {"spearman": correlation(*map(_mean_ranks, columns))}
+
+
+def _mean_ranks(values: Sequence[float]) -> list[float]:
+    ordered = sorted(values)
+    return [(bisect_left(ordered, value) + bisect_right(ordered, value)) / 2 for value in values]
 
 
 def describe_validation(
-    step: int, verdicts: list[Group], config: Config
+    step: int, verdicts: list[Group], encoder: PromptEncoder, config: Config
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """All ranks' verdicts as lines of val_verdicts.jsonl, in the data's order, and their metrics."""
     mine: list[dict[str, Any]] = [
@@ -62,7 +83,7 @@ def describe_validation(
         for sample in group.samples
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["number"])
-    metrics = verdict_metrics(verdicts)
+    metrics = verdict_metrics(verdicts, encoder.verdict_format, config)
     if config.orders > 1:
         consistent = [position_bias.is_consistent(case) for case in by_case(verdicts, config.orders)]
         metrics["order_consistency"] = fmean(ranks.all_gather(consistent))
@@ -94,7 +115,7 @@ def describe_rollouts(
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
     stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
-    metrics = verdict_metrics(rollout.groups) | {
+    metrics = verdict_metrics(rollout.groups, encoder.verdict_format, config) | {
         "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
         "mixed_groups": fmean(ranks.all_gather([bool(group.is_mixed) for group in rollout.groups])),
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
@@ -116,7 +137,7 @@ def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
         return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
     if metrics["truncated"] > 0.5:
         return f"{metrics['truncated']:.0%} of the samples were cut off: raise max_response_tokens, or set sft_steps."
-    return "Most samples lack the format (</think>, then an <answer> per response): set sft_steps to run SFT first."
+    return "Most samples lack the verdict format: set sft_steps to teach it, or give the model's own in `prompts`."
 
 
 class UpdateMetrics:

@@ -1,23 +1,24 @@
-"""A run's report.html: its curves, and a few of the latest groups. It is made from the logs alone, after each step."""
+"""A run's report.html: its curves, a few of the latest groups and the hardest cases, from the logs after each step."""
 
 import json
 import mmap
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby, takewhile
 from math import isfinite
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
-from pj.case import Case
-from pj.config import Config
 from pj.data.images import ImageSource
 from pj.data.pages import data_uri, write_page
-from pj.reward import LETTERS, reward_of
+from pj.reward import LETTERS
 from pj.rollout import RolloutOptions, cases_at
 from pj.runtime.errors import UnusableRow
-from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS
+from pj.training.inputs import Inputs
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, read_lines
+from pj.training.lowest_rewards import LowestRewards
 
 Line = dict[str, Any]  # of a log
 
@@ -25,6 +26,8 @@ PANELS = {  # title: the metrics that it shows
     "Loss of the SFT stage": r"sft/loss",
     "Reward": r"reward|val/reward|sampled_reward",
     "Accuracy": r"accuracy|val/accuracy",
+    "Correlation with the ratings": r"(val/)?spearman",
+    "Mean error": r"(val/)?mean_error",
     "Position bias": r"(val/)?commonest_ranking|val/order_consistency",
     "Parts of the reward": r"(val/)?reward/.*",
     "Reward by source": r"(val/)?source/.*/reward",
@@ -56,33 +59,31 @@ class Panel(NamedTuple):
     last_step: int
 
 
-def write_report(folder: Path, cases: Sequence[Case], config: Config, steps: int) -> None:
-    metrics = _read_lines(folder / METRICS)
-    sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in _read_lines(folder / SFT_METRICS)]
+def write_report(folder: Path, inputs: Inputs, lowest_rewards: LowestRewards) -> None:
+    config = inputs.data.config
+    cases_of = partial(cases_at, inputs.data.train, options=config.subset(RolloutOptions))
+    metrics = read_lines(folder / METRICS)
+    sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(folder / SFT_METRICS)]
     groups = _last_groups(folder / ROLLOUTS)
     picked = {}
     for reason, measure in PICKS.items():
         if groups:
             picked[reason] = groups.pop(max(groups, key=lambda number: measure(groups[number])))
-    shown = cases_at(cases, [lines[0]["number"] for lines in picked.values()], config.subset(RolloutOptions))
+    shown = cases_of([lines[0]["number"] for lines in picked.values()])
     write_page(
         folder / "report.html",
         "training/report.html",
         name=folder.resolve().name,
         model=config.model,
         step=metrics[-1]["step"] if metrics else 0,
-        steps=steps,
+        steps=inputs.data.steps,
         panels=[*_panels(sft_losses), *_panels(metrics)],
         groups=list(zip(picked, shown, picked.values(), strict=True)),
+        hardest=lowest_rewards.hardest(cases_of),
         picture=_picture,
-        parse_scores=reward_of(config.reward).verdict_format.parse,
+        parse_scores=inputs.encoder.verdict_format.parse,
         letters=LETTERS,
     )
-
-
-def _read_lines(log: Path) -> list[Line]:
-    """Without a last line that a kill has cut short."""
-    return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
 def _panels(metrics: list[Line]) -> Iterator[Panel]:

@@ -15,7 +15,8 @@ from pj.runtime.errors import FunctionError, NoMixedGroups, warn
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint
 from pj.training.best import Best
-from pj.training.dataset import fingerprint
+from pj.training.dataset import fingerprint, responses_shown
+from pj.training.export import export
 from pj.training.folder import RunFolder
 from pj.training.inputs import Inputs
 from pj.training.logs import ROLLOUTS, VERDICTS
@@ -95,13 +96,13 @@ class Run:
             return
         metrics = dict(self.unlogged)
         if validated is not None:
-            lines, val_metrics = describe_validation(self.step, validated, self.config)
+            lines, val_metrics = describe_validation(self.step, validated, self.inputs.encoder, self.config)
             self.folder.logs.append(VERDICTS, lines)
             metrics |= val_metrics
         is_best = self.best.update(self.step, metrics)
         if metrics:
             self.folder.logs.add_metrics(self.step, self.steps, metrics)
-            self.folder.write_report(self.inputs.data)
+            self.folder.write_report(self.inputs)
         self.unlogged = None
         if is_due or is_best:
             self._save()
@@ -109,11 +110,19 @@ class Run:
     def export(self, source: StoredWeights) -> None:
         """Write final/ and best/, with the tensor names of the weights that GRPO began from."""
         folder = self.folder
-        checkpoint.export(self.policy, self.inputs.encoder, source, folder.final_export, self.config, self.step)
+        responses = responses_shown(self.inputs.data.train, self.config)
+        if not self.step:  # so it has had SFT at most
+            responses = source.judge_config().get("responses") or responses
+
+        def export_step(step: int, target: Path) -> None:
+            validation = folder.logs.validation_at(step)
+            export(self.policy, self.inputs.encoder, source, target, self.config, responses, step, validation)
+
+        export_step(self.step, folder.final_export)
         ranks.print0(f"the judge is in {folder.final_export}")
         if step := self.best.step:
             checkpoint.load(self._checkpoint(step), self.policy)
-            checkpoint.export(self.policy, self.inputs.encoder, source, folder.best_export, self.config, step)
+            export_step(step, folder.best_export)
             ranks.print0(
                 f"of the trained steps, {step} had the best {self.best.recorded_metric}: see {folder.best_export}"
             )

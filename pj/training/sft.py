@@ -24,7 +24,16 @@ from pj.runtime.storage import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
 from pj.training import checkpoint
 from pj.training.balance import micro_batches
-from pj.training.dataset import fingerprint, images_fingerprint, refuse_closing_line, targets_fingerprint, usable_cases
+from pj.training.dataset import (
+    fingerprint,
+    images_fingerprint,
+    refuse_closing_line,
+    responses_shown,
+    targets_fingerprint,
+    usable_cases,
+)
+from pj.training.distillation import describe_distillation, distilled
+from pj.training.export import export
 from pj.training.folder import RunFolder
 from pj.training.inputs import Inputs
 from pj.training.logs import SFT_METRICS
@@ -49,13 +58,15 @@ def run_sft(
     source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config, run: "SftRun | None" = None
 ) -> None:
     """Fine-tune `source`, and export it to `target`. Without a `run`, nothing else is written."""
+    verdict_format = encoder.verdict_format
 
     def check(case: Case) -> None:
-        require_target(case, config)
+        require_target(case, config, verdict_format)
         encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
 
     data = config.sft_data or config.train_data
-    cases, skipped = usable_cases(data, "train", check, config)
+    cases, skipped = usable_cases(data, "train", check, config, lambda case: distilled(case, verdict_format))
+    describe_distillation(cases, skipped, data)
     if config.sft_labels:
         refuse_closing_line([case for case in cases if case.completion is None], data)
     steps = config.sft_steps
@@ -79,7 +90,7 @@ def run_sft(
         for step in range(done + 1, steps + 1):
             began = devices.now()
             numbers = ranks.shard(range((step - 1) * size, step * size))
-            examples = [with_target(cases[rows[n]], config, n, answers.get(rows[n])) for n in numbers]
+            examples = [with_target(cases[rows[n]], config, n, answers.get(rows[n]), verdict_format) for n in numbers]
             # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
             lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
             optimizer.param_groups[0]["lr"] = lr
@@ -89,7 +100,7 @@ def run_sft(
             if run:
                 run.logs.add_sft_metrics(step, metrics | {"lr": lr, "seconds": devices.now() - began})
                 run.save_if_due(step, policy, optimizer, config.save_every)
-        checkpoint.export(policy, encoder, source, target, config, step=0)
+        export(policy, encoder, source, target, config, responses_shown(cases, config))
 
 
 def sft_update(
@@ -116,7 +127,7 @@ def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> 
     for start in range(0, len(rows), size):
         mine = ranks.shard(rows[start : start + size])
         asked = [Case(question=split_prompt(cases[row]).question + BRIEFLY, images=cases[row].images) for row in mine]
-        prompts = [encoder.encode(chat_messages(case, {}), case.images, open_thinking=False) for case in asked]
+        prompts = [encoder.encode(chat_messages(case, {}), case.images, thinking=None) for case in asked]
         policy.cache_image_features(prompts)
         jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
         list(engine.decode(jobs))
@@ -141,8 +152,7 @@ class SftRun:
             "SFT rows": fingerprint(cases),
             "SFT targets": targets_fingerprint(cases),
             "SFT images": images_fingerprint(cases),
-            "system messages": self.inputs.encoder.system_messages,
-            "starting weights": self.inputs.weights.fingerprint(),
+            **self.inputs.model_fingerprints(),
         }
         for name, saved in self.progress.get("inputs", {}).items():
             if saved != self.fingerprints[name]:
@@ -167,7 +177,7 @@ class SftRun:
             self.latest = checkpoint.path_for(self.folder.sft_checkpoints, step)
             checkpoint.save(self.latest, policy, optimizer, progress, Pool())
             checkpoint.prune(self.folder.sft_checkpoints, 1, None)
-            self.folder.write_report(self.inputs.data)
+            self.folder.write_report(self.inputs)
         if must_stop:
             ranks.print0(f"saved SFT step {step} in {self.latest}")
             self.logs.close()

@@ -9,7 +9,8 @@ from pj.data.answers import final_answer
 from pj.data.cases import split_prompt
 from pj.data.orders import reordered
 from pj.data.rankings import places
-from pj.reward import ANSWER_TAGS, reward_of
+from pj.data.rewards import reward_of
+from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 from pj.training.dataset import check_size
@@ -20,19 +21,22 @@ QUOTED_WORDS = 12  # of a response's reasoning, at most
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 
 
-def require_target(case: Case, config: Config) -> None:
+def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:
     """Raises UnusableRow if the case has no completion, and none can be written for it."""
     if case.completion is not None:
         return
     if not 1 <= case.size <= 10:
         raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
     check_size(case, config)
-    if config.sft_labels and (case.ranks is None or case.size < 2):
-        raise UnusableRow("it has no `completion`, and sft_labels needs a `ranking` of its responses to write one")
-    with_target(case, config, 0, "" if config.sft_own_answers else None)  # a finished prompt may not allow it
+    if config.sft_labels and (case.ranks is None or case.size < 2) and (case.rating is None or case.size > 1):
+        label = "a `rating`" if config.reward == "rating" else "a `ranking` of its responses"
+        raise UnusableRow(f"it has no `completion`, and sft_labels needs {label} to write one")
+    with_target(case, config, 0, "" if config.sft_own_answers else None, verdict_format)  # which may be impossible
 
 
-def with_target(case: Case, config: Config, number: int, own_answer: str | None = None) -> Case:
+def with_target(
+    case: Case, config: Config, number: int, own_answer: str | None = None, verdict_format: VerdictFormat = ANSWER_TAGS
+) -> Case:
     """The stage's example of this number: the case in a fresh order, with a `completion`."""
     if case.completion is not None:
         return case
@@ -41,50 +45,47 @@ def with_target(case: Case, config: Config, number: int, own_answer: str | None 
     if answer is None and config.sft_labels and case.answer:
         answer = _as_sentence(case.answer)
     if answer is not None and number % DIRECT_EVERY == DIRECT_EVERY - 1:
-        return replace(split_prompt(case), responses=(), ranking=None, completion=f"{answer}</think>\n{answer}")
+        completion = f"{answer}</think>\n{answer}" if verdict_format.thinking else answer
+        return replace(split_prompt(case), responses=(), ranking=None, completion=completion)
 
     shown = reward_of(config.reward).responses
     if shown and case.size > shown:  # as GRPO will show it
         case = case.shuffled(*key, "pair").select(range(shown))
     if config.sft_labels:
         case = reordered(case, permutation(case.size, *key, "responses"))
-        return replace(case, completion=_true_verdict(case, answer))
-    case = case.shuffled(*key, "responses")
-    return replace(case, completion=_random_verdict(case, answer, *key))
+        scores = _true_scores(case, verdict_format)
+    else:
+        case = case.shuffled(*key, "responses")
+        low, high = verdict_format.scale
+        options = [low + step for step in range(int(high - low) + 1)]
+        if answer is not None or len(options) < case.size:
+            options = verdict_format.levels(case.size)
+        scores = [options[i] for i in permutation(len(options), *key, "scores")[: case.size]]
+    return replace(case, completion=_verdict(case, scores, answer, config.sft_labels, verdict_format))
 
 
-def _true_verdict(case: Case, answer: str | None) -> str:
-    levels = _levels(case.size)[::-1]
-    scores = [levels[place] for place in places([-rank for rank in case.ranks or ()])]
+def _true_scores(case: Case, verdict_format: VerdictFormat) -> list[float]:
+    if case.size == 1 and case.rating is not None:
+        low, high = verdict_format.scale
+        return [round(verdict_format.score_for(case.rating), 0 if high - low > 1 else 1)]
+    levels = verdict_format.levels(case.size)[::-1]
+    return [levels[place] for place in places([-rank for rank in case.ranks or ()])]
+
+
+def _verdict(case: Case, scores: list[float], answer: str | None, is_true: bool, verdict_format: VerdictFormat) -> str:
+    """After an answer, each score comes right after the words that decide it, which a small model learns easily."""
+    pieces = verdict_format.write(scores)
+    bare = ("\n" if verdict_format.patterns else "").join(pieces)
+    if not verdict_format.thinking:
+        return bare
     if answer is None:
-        return _bare_verdict(scores)
-    responses = split_prompt(case).responses
-    return _itemized_verdict(answer, [_conclusion(response) + _claim(response) for response in responses], scores)
-
-
-def _random_verdict(case: Case, answer: str | None, *key: int | str) -> str:
-    """Its scores give no ranking away."""
-    if answer is None:
-        return _bare_verdict([1 + score for score in permutation(10, *key, "scores")[: case.size]])
-    levels = _levels(case.size)
-    scores = [levels[i] for i in permutation(len(levels), *key, "scores")[: case.size]]
-    return _itemized_verdict(answer, [_claim(response) for response in split_prompt(case).responses], scores)
-
-
-def _bare_verdict(scores: list[int]) -> str:
-    return f"{PLAIN_THINKING}\n</think>\n\n" + "".join(map(ANSWER_TAGS.template.format, scores))
-
-
-def _itemized_verdict(answer: str, quotes: list[str], scores: list[int]) -> str:
-    """Easy for a small model to learn, since each score comes right after the words that decide it."""
-    lines = [quote + ANSWER_TAGS.template.format(score) for quote, score in zip(quotes, scores, strict=True)]
-    return f"{answer}</think>\n" + "\n".join(lines)
-
-
-def _levels(responses: int) -> list[int]:
-    """Few scores, far apart: 1, 5 and 9 for up to three responses."""
-    count = max(responses, 3)
-    return [1 + level * max(8 // (count - 1), 1) for level in range(count)]
+        return f"{PLAIN_THINKING}\n</think>\n\n{bare}"
+    quotes = [_conclusion(response) * is_true + _claim(response) for response in split_prompt(case).responses]
+    lines = map(str.__add__, quotes, pieces) if len(pieces) == len(quotes) else [*map(str.strip, quotes), bare]
+    plain = f"{answer}</think>\n{bare}"
+    itemized = f"{answer}</think>\n" + "\n".join(lines)
+    is_misread = verdict_format.parse(itemized, case.size) != verdict_format.parse(plain, case.size)
+    return plain if is_misread else itemized  # a loose pattern may match inside a quote
 
 
 def _claim(response: str) -> str:

@@ -182,7 +182,7 @@ def test_a_run_that_began_without_its_rows_references_resumes_without_them(model
     with monkeypatch.context() as older:
         older.setattr("pj.data.rows._guide", lambda *_: None)
         train.train(small_config(models("shallow"), data, tmp_path / "run", max_steps=1))
-    monkeypatch.setattr(run_folder, "write_report", lambda path, cases, *_: print({case.reference for case in cases}))
+    monkeypatch.setattr(run_folder, "write_report", lambda _, run, __: print({c.reference for c in run.data.train}))
     train.train(small_config(models("shallow"), data, tmp_path / "run"))
     assert "{None}" in (output := capsys.readouterr().out) and "stay unshown" in output
 

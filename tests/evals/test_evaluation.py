@@ -107,7 +107,7 @@ def test_judgments_of_other_cases_are_not_paired_and_equal_names_are_told_apart(
     assert len(results["judges"]) == 2 and not results["differences"] and "0 cases in common" in results["notes"][-1]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_evaluations_are_read_whole_and_left_as_they_are(version, tmp_path):
     stored = STORED / f"evaluation-{version}"
     shutil.copytree(stored, tmp_path / "out")

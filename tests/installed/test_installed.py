@@ -75,7 +75,9 @@ def commands(wheel, tmp_path_factory):
 
 def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    package = {str(path.relative_to(ROOT)) for kind in ("py", "html") for path in (ROOT / "pj").rglob(f"*.{kind}")}
+    package = {
+        str(path.relative_to(ROOT)) for kind in ("py", "html", "md") for path in (ROOT / "pj").rglob(f"*.{kind}")
+    }
     shipped = ["train.py", "sample.py", "evaluate.py", *(path.relative_to(ROOT) for path in ROOT.glob("configs/*.*"))]
     shipped += ["data/labelled.py", "data/ppjd.py"]
     assert held == package | {f"pj/shipped/{name}" for name in shipped}

@@ -9,7 +9,7 @@ from support import noise
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.images import load_image
-from pj.data.prompts import read_system_messages
+from pj.data.prompts import read_prompts
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.reward import ranking_reward
@@ -90,11 +90,11 @@ def test_system_messages_from_a_file(tmp_path):
         ("typo.json", '{"rnak": "Rank."}'),
     ]:
         (tmp_path / name).write_text(text)
-    assert read_system_messages(str(tmp_path / "all.txt")) == dict.fromkeys(["score", "pair", "rank"], "Be fair.")
-    assert read_system_messages(str(tmp_path / "one.json")) == {"rank": "Rank."}
+    assert read_prompts(str(tmp_path / "all.txt")).messages == dict.fromkeys(["score", "pair", "rank"], "Be fair.")
+    assert read_prompts(str(tmp_path / "one.json")).messages == {"rank": "Rank."}
     for name in ("typo.json", "absent.txt"):
         with pytest.raises(UserError, match=name):
-            read_system_messages(str(tmp_path / name))
+            read_prompts(str(tmp_path / name))
 
 
 def saved(image, kind, **options):

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+import plain
 import pytest
 import torch
 from serve import vllm_serve
+from small_models import sft_on_unsure_scores
 from support import evaluated, launch, read_lines, shared, small_config, write_lines
 
 import train
 from pj.config import Config
+from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.training.sft import run_sft
@@ -21,12 +24,23 @@ def texts(folder):
     return {(row["judge"], row["bench"], row["probe"], row["row"]): row["text"] for row in rows if not row["error"]}
 
 
+def assert_expected_scores_are_plain(folder, model, data):
+    """For the judgments of rows without images, whose size the flags would change."""
+    reference, cases = plain.load(model), read_cases(str(data), "train")[0]
+    rows = [row for row in read_lines(folder / "out/judgments.jsonl") if (row["judge"], row["row"]) == (str(model), 1)]
+    rows = [row for row in rows if row["bench"] == "perception" and row["scores"]]
+    for row in rows:
+        case = replace(cases[1], responses=row["responses"])
+        assert row["scores"] == pytest.approx(plain.expected_scores(*reference, case, row["text"]), abs=0.01)
+    assert len(rows) == 4 and all(score % 1 for row in rows for score in row["scores"])
+
+
 def test_two_judges_take_turns_in_one_tensor_parallel_engine(models, cases_file, tmp_path):
     """With no torchrun, and no --tensor_parallel: the second judge's run has it, and the first must follow."""
-    model = models("qwen2.5")
-    train.train(small_config(model, cases_file, tmp_path / "run", max_steps=1, lora_rank=2, lr=0.03, tensor_parallel=2))
+    model = sft_on_unsure_scores(models("qwen2.5"), cases_file, tmp_path / "unsure")
+    train.train(small_config(model, cases_file, tmp_path / "run", max_steps=1, lora_rank=2, lr=0.3, tensor_parallel=2))
     adapter = tmp_path / "run/final/adapter"
-    flags = ["--ckpt", model, adapter, "--data", cases_file, "--limit", 3, "--max_response_tokens", 6]
+    flags = ["--ckpt", model, adapter, "--data", cases_file, "--limit", 3, "--max_response_tokens", 24, "--expected"]
     flags += ["--max_prompt_tokens", 1024, "--max_pixels", 80 * 80]
     on_vllm = ["--engine", "vllm", "--ranks", 2, "--out", tmp_path / "out"]
     launch("evaluate.py", *flags, *on_vllm)
@@ -35,6 +49,7 @@ def test_two_judges_take_turns_in_one_tensor_parallel_engine(models, cases_file,
     found = texts(tmp_path)
     assert found == texts(tmp_path / "torch") and len(found) >= 24
     assert len({found[str(judge), "perception", "seen", 0] for judge in (model, adapter)}) == 2
+    assert_expected_scores_are_plain(tmp_path, model, cases_file)
 
 
 def test_a_served_export_judges_as_it_does_locally(models, cases_file, tmp_path):
@@ -46,6 +61,14 @@ def test_a_served_export_judges_as_it_does_locally(models, cases_file, tmp_path)
         evaluated(tmp_path / "served", *flags, "--endpoint", endpoint)
     local = texts(tmp_path / "local")
     assert local == texts(tmp_path / "served") and len(set(local.values())) > 10
+
+
+def test_a_real_server_gives_expected_scores(models, cases_file, tmp_path):
+    model = sft_on_unsure_scores(models("shallow"), cases_file, tmp_path / "unsure")
+    flags = ["--ckpt", model, "--data", cases_file, "--limit", 2, "--max_response_tokens", 24, "--expected"]
+    with vllm_serve(model, tmp_path / "log") as endpoint:
+        evaluated(tmp_path, *flags, "--endpoint", endpoint)
+    assert_expected_scores_are_plain(tmp_path, model, cases_file)
 
 
 @pytest.mark.slow

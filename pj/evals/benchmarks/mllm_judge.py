@@ -37,6 +37,7 @@ PROTOCOL: dict[str, Any] = {
     "max_tokens": PAPER_MAX_TOKENS,
     "limit": None,
     "stop_loops": False,
+    "expected": False,
     "refused": [],
 }
 DATASETS = 14
@@ -140,7 +141,7 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
     for j in judgments:
         numbers = j.scores or ()
         if j.probe == "score":
-            verdict, loss = str(_predicted_score(j)), abs(_predicted_score(j) - float(j.target or 0)) / 4
+            verdict, loss = f"{_predicted_score(j):.3g}", abs(_predicted_score(j) - float(j.target or 0)) / 4
         elif j.probe == "pair":  # the wider the gap between its two scores, the worse
             gap = min(max(numbers, default=0) - min(numbers, default=0), 9)
             verdict, loss = _predicted_winner(j), 0 if _is_winner_correct(j) else 0.5 + gap / 18
@@ -225,9 +226,11 @@ def square(image: Image.Image, side: int) -> Image.Image:
     return image.resize((side, side), Image.Resampling.BICUBIC)
 
 
-def _predicted_score(judgment: Judgment) -> int:
-    """Map the judge's 1 to 10 onto the human scale of 1 to 5."""
+def _predicted_score(judgment: Judgment) -> float:
+    """Map the judge's 1 to 10 onto the human scale of 1 to 5. An expected score isn't rounded."""
     numbers = judgment.scores or ()
+    if numbers and judgment.confidence is not None:
+        return numbers[0] / 2 + 0.25  # on average, rounding up adds a quarter
     return math.ceil(numbers[0] / 2) if numbers and numbers[0] <= 10 else -1
 
 
@@ -275,6 +278,7 @@ BENCHMARK = Benchmark(
     call=lambda judge, probe, seed, options: judge.call(probe.case, seed, open_thinking=False),
     scores=lambda probe, reply, options: numbers_in(reply.text, probe.name, probe.target or "") or None,
     probes_stand_alone=True,
+    correct=("pair/with_ties", lambda j: _is_winner_correct(j) if j.probe == "pair" else None),
     notes=notes,
     published=published,
 )

@@ -145,6 +145,7 @@ BENCHMARK = Benchmark(
     outcomes,
     is_valid=is_valid,
     settings=["in_pairs"],
+    correct=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,
     main_probe="seen",  # the others only explain it
 )

@@ -93,7 +93,7 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
     spread = _spread(ratings)
     for j, rating in rated:
         gap = abs((j.scores[0] - 1) / 9 - (rating - lowest) / spread) if j.scores and spread else 0
-        verdict = f"{j.scores[0]:g} of 10" if j.scores else "no verdict"
+        verdict = f"{j.scores[0]:.3g} of 10" if j.scores else "no verdict"
         summary = f"Rating: {rating:g}, among {lowest:g} to {lowest + spread:g}. Judge: {verdict}"
         yield Outcome(gap >= 0.5 or not j.scores, 9 * gap, summary, [j])
 
@@ -119,5 +119,12 @@ def _spread(values: Sequence[float] | None) -> float:
 
 
 BENCHMARK = Benchmark(
-    DESCRIPTIONS, from_cases(probes_of), metrics, outcomes, is_valid=is_valid, settings=["in_pairs"], notes=notes
+    DESCRIPTIONS,
+    from_cases(probes_of),
+    metrics,
+    outcomes,
+    is_valid=is_valid,
+    settings=["in_pairs"],
+    correct=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
+    notes=notes,
 )

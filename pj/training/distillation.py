@@ -1,0 +1,72 @@
+"""SFT on a file of verdicts: a stronger judge's texts are the targets, unless they disagree with their labels."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from pj.case import Case
+from pj.data.cases import Skipped, untied
+from pj.data.orders import reordered
+from pj.data.verdict_format import VerdictFormat
+from pj.inference.calls import in_our_tags
+from pj.runtime import ranks
+from pj.runtime.errors import UnusableRow, warn
+from pj.training.position_bias import COLLAPSED_SHARE, MIN_EVIDENCE
+
+DISAGREES = "its verdict disagrees with its label"
+
+
+def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
+    """Make a row's earlier verdict its completion, with the responses in the order that its judge saw."""
+    verdict = case.verdict
+    if verdict is None:
+        return untied(case)
+    if verdict.scores is None:
+        raise UnusableRow("its judge gave no verdict")
+    thinking, _, conclusion = in_our_tags(verdict.text).rpartition("</think>")
+    thinking = thinking.removeprefix("<think>").removeprefix("\n")  # the student's prompt opens it
+    completion = f"{thinking}</think>{conclusion}" if verdict_format.thinking else conclusion.lstrip()
+    scores = verdict_format.parse(completion, case.size)
+    if scores is None:
+        raise UnusableRow("its `text` is not in this run's verdict format: train with the `prompts` that it was given")
+    order = verdict.order or _order_from(scores, verdict.scores)
+    shown = case if order == list(range(case.size)) else reordered(case, order)
+    if not verdict.is_label and not _agrees(scores, shown, verdict_format):
+        raise UnusableRow(DISAGREES)
+    return replace(shown, completion=completion)
+
+
+def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], source: str | list[str]) -> None:
+    """Count the verdicts that were left out, and warn if the rest would teach a position."""
+    taught = [case for case in cases if case.verdict]
+    if not taught:
+        return
+    disagreeing = sum(row.reason == DISAGREES for row in skipped)
+    ranks.print0(f"{source}: {disagreeing} verdicts disagree with their labels, and are left out")
+    winners = Counter(case.ranks.index(min(case.ranks)) for case in taught if case.ranks and len(set(case.ranks)) > 1)
+    if winners.total() >= MIN_EVIDENCE and max(winners.values()) > COLLAPSED_SHARE * winners.total():
+        warn(
+            f"{source}: the best response stands in the same position in {max(winners.values())} of {winners.total()} "
+            "verdicts, so the student may learn only that. Make them with sample.py --shuffle"
+        )
+
+
+def _order_from(shown: Sequence[float], given: Sequence[float]) -> list[int]:
+    """Recover the order, which a verdict file of format 1 lacks, from the scores in the text and in the row."""
+    if len(set(given)) < len(given) or sorted(shown) != sorted(given):
+        raise UnusableRow("it doesn't record the order that its `text` refers to: run its sample.py command again")
+    return [given.index(score) for score in shown]
+
+
+def _agrees(scores: Sequence[float], case: Case, verdict_format: VerdictFormat) -> bool:
+    if case.size == 1 and case.rating is not None:
+        low, high = verdict_format.scale
+        return abs(scores[0] - verdict_format.score_for(case.rating)) <= (high - low) / 8  # half a point of 1 to 5
+    truth = case.ranks or ()
+    if len(set(truth)) == 1:
+        return len(set(scores)) == 1
+    ranked = sorted(zip(truth, scores, strict=False))
+    if verdict_format.names_winner(case.size):  # it says nothing about the others
+        return max(ranked, key=lambda pair: pair[1])[0] == min(truth) and len(set(scores)) > 1
+    return all(first > second for (better, first), (worse, second) in combinations(ranked, 2) if better < worse)

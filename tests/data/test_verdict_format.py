@@ -1,0 +1,121 @@
+"""A `prompts` file's format: what SFT writes in it, and what the rewards read."""
+
+import json
+
+import pytest
+
+from pj.case import SYSTEM_MESSAGES, Case
+from pj.config import Config
+from pj.data.prompts import asking_for, read_prompts
+from pj.data.rewards import fitted_to, reward_of
+from pj.data.verdict_format import ANSWER_TAGS
+from pj.reward import ranking_reward
+from pj.runtime.errors import UnusableRow, UserError
+from pj.training.targets import with_target
+
+
+@pytest.fixture
+def format_of(tmp_path):
+    def read(pattern=None, **content):
+        (tmp_path / "prompts.json").write_text(json.dumps({"pattern": pattern} | content))
+        return read_prompts(str(tmp_path / "prompts.json")).verdict_format({})
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("pattern", "scores", "written"),
+    [
+        (None, [9, 1], ["<answer>9</answer>", "<answer>1</answer>"]),
+        (r"\[\[(A|B)\]\]", [1, 9], ["[[B]]"]),
+        (r"\[\[\s*([ABC])\s*]]", [5, 5], ["[[C]]"]),
+        (r"Winner: (A|B|tie)", [5, 5], ["Winner: tie"]),
+        (r"\[\[(A)]]|\[\[(B)]]", [1, 9], ["[[B]]"]),
+        (r"\\boxed\{([A-C])\}", [1, 2, 9], [r"\boxed{C}"]),
+        (r"\[\[(\w+)]]", [9, 1], ["[[9]]", "[[1]]"]),
+        (r"(?i)^(?:score|rating):\s*(\d+(?:\.\d+)?)\s*/\s*10$", [7], ["score: 7 / 10"]),
+        (r"\[RESULT\]\s+\(?(\d)\)?", [4], ["[RESULT] 4"]),
+        (r"(?<=Grade )(\d\.\d)", [4], ["Grade 4.0"]),
+        (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4], ["A=3, B=4"]),
+        (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4, 5], ["A=3, B=4, C=5"]),
+        (r"#{3} Score.*?(\d)", [3], ["### Score 3"]),
+    ],
+)
+def test_a_verdict_is_written_from_the_pattern_alone(pattern, scores, written, format_of):
+    assert format_of(pattern).write(scores) == written
+
+
+def test_a_pattern_that_takes_either_follows_the_example_in_the_message(format_of):
+    assert format_of(r"\[\[(\w+)]]", pair="Reply [[A]] or [[B]].").write([9, 1]) == ["[[A]]"]
+
+
+@pytest.mark.parametrize(("pattern", "scores"), [(r"\[\[([AB])]]", [5, 5]), (r"(\d)=\1", [5]), (r"=(\d)!", [10])])
+def test_a_verdict_that_cannot_be_written_is_refused(pattern, scores, format_of):
+    with pytest.raises(UnusableRow, match="can't write the scores"):
+        format_of(pattern).write(scores)
+
+
+@pytest.mark.parametrize(
+    ("content", "reward", "labels"),
+    [
+        ({"pattern": r"\[\[([AB])]]"}, "pair", {"ranking": "BCA"}),
+        ({"pattern": r"(\d)", "scale": [1, 5]}, "ranking", {"ranking": "BCA"}),  # it matches inside the responses
+        ({"pattern": r"p=([\d.]+)", "scale": [0, 1]}, "ranking", {"ranking": "BCA"}),
+        ({"thinking": False}, "ranking", {"ranking": "BCA"}),
+        ({"scale": [0, 100]}, "rating", {"responses": ("a",), "rating": 35}),
+    ],
+)
+@pytest.mark.parametrize("answer", [None, "2"])
+def test_sfts_true_verdicts_earn_the_whole_reward(content, reward, labels, answer, format_of):
+    verdict_format = format_of(**content)
+    case = Case(**{"responses": ("It is 1.", "It is 2.", "It is 3."), "answer": answer} | labels)
+    record = reward_of(reward, verdict_format)
+    for number in range(4):
+        shown = with_target(case, Config(reward=reward, sft_steps=1, sft_labels=True), number, None, verdict_format)
+        assert record.function(shown.completion, record.target(shown)) == 1
+        assert ("</think>" in shown.completion) == verdict_format.thinking
+        untrue = with_target(case, Config(reward=reward), number, answer, verdict_format)
+        assert verdict_format.parse(untrue.completion, untrue.size)
+
+
+def test_a_verdict_inside_the_thinking_earns_nothing(format_of):
+    reward = reward_of("pair", format_of(r"\[\[([AB])]]")).function
+    assert [reward(text, "A") for text in ("[[A]]", "[[A]]</think>", "[[A]]</think>[[B]]", "</think>[[A]]")] == [
+        0,
+        0,
+        0,
+        1,
+    ]
+
+
+def test_a_configs_own_reward_can_read_the_format(format_of):
+    def halved(completion, target, parse_verdict):
+        return ranking_reward(completion, target, parse_verdict) / 2
+
+    assert reward_of(halved, format_of(r"=(\d)", thinking=False)).function("=1 =3", "BA") == 0.5
+
+
+@pytest.mark.parametrize(
+    ("scale", "ratings", "rewards"),  # for the score 4, against the lowest rating and the highest
+    [
+        (None, [1, 5], [6 / 9, 3 / 9]),
+        (None, [2, 9], [7 / 9, 4 / 9]),
+        ([1, 5], [4, 5], [1, 0.75]),
+        ([1, 5], [-1.5, 0.25], [0.25, 0.75]),
+    ],
+)
+def test_ratings_are_stretched_unless_they_are_on_the_judges_scale(scale, ratings, rewards, format_of):
+    reward = reward_of("rating", fitted_to(ratings, format_of(scale=scale))).function
+    assert [reward("</think><answer>4</answer>", str(rating)) for rating in ratings] == pytest.approx(rewards)
+    assert reward("</think>", "4") == 0
+
+
+def test_our_own_messages_ask_for_the_format_and_others_stay(format_of):
+    assert asking_for(ANSWER_TAGS, SYSTEM_MESSAGES) == SYSTEM_MESSAGES
+    messages = asking_for(format_of(r"\[\[([AB])]]", thinking=False), SYSTEM_MESSAGES | {"rank": "Mine."})
+    assert messages["pair"].endswith("[[B]]") and "<" not in messages["pair"] and messages["rank"] == "Mine."
+
+
+def test_thinking_must_be_a_boolean(format_of):
+    with pytest.raises(UserError, match="true or false"):
+        format_of(thinking="false")

@@ -1,0 +1,175 @@
+"""A file of verdicts, read as data: for evaluation, for training, and as a student's targets."""
+
+import base64
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from scripted import serving, verdict
+from support import ROOT, evaluated, noise, read_lines, run_script, small_config, write_lines
+
+import sample
+import train
+from pj.data.images import digest
+from pj.data.rows import read_cases
+from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
+from pj.runtime.errors import UnusableRow
+from pj.training.distillation import describe_distillation, distilled
+
+GOOD = "- good"  # a spreadsheet would take it for a formula
+LAYOUTS = {
+    "ours": (lambda i, image: {"question": i, "responses": ["bad", GOOD], "ranking": "BA", "images": [image]}, []),
+    "chosen": (lambda i, image: {"prompt": i, "chosen": GOOD, "rejected": "bad", "image": image}, []),
+    "named": (
+        lambda i, image: {"text": i, "x": "bad", "y": GOOD, "Winner": "y", "pic": image},
+        ["--columns", "question=text", "responses=x,y", "ranking=winner", "images=pic"],
+    ),
+    "numbered": (
+        lambda i, image: {"Question": i, "Response 1": GOOD, "Response 2": "bad", "Ranking": "A", "Image": image},
+        [],
+    ),
+}
+
+
+def teacher(asked):
+    """It is wrong on questions 0 and 1."""
+    likes = "bad" if asked.question in ("Q0", "Q1") else GOOD
+    return verdict(*(9 if text == likes else 2 for text in asked.responses))
+
+
+def write_data(folder, layout, suffix=".jsonl", is_embedded=False):
+    (folder / "in").mkdir()
+    rows = []
+    for i in range(8):
+        noise(32, 32, i).save(image := folder / f"in/{i}.png")
+        cell = f"data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}" if is_embedded else image.name
+        rows.append(LAYOUTS[layout][0](f"Q{i}", cell))
+    if suffix == ".jsonl":
+        return write_lines(folder / "in/cases.jsonl", rows)
+    with open(folder / "in/cases.csv", "w") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    return folder / "in/cases.csv"
+
+
+def judged(data, out, *flags, script=teacher):
+    with serving(script) as (endpoint, _):
+        run_script(sample, "--ckpt", "teacher", "--endpoint", endpoint, "--data", data, "--out", out, *flags)
+    return out
+
+
+def essentials(path, columns=None):
+    cases, skipped = read_cases(str(path), "train", columns=columns)
+    assert not skipped
+    return [(case.question, case.responses, case.ranking, case.rating, [*map(digest, case.images)]) for case in cases]
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize(
+    ("layout", "suffix", "is_embedded"),
+    [
+        *(("ours", ".jsonl", False), ("ours", ".csv", False), ("chosen", ".jsonl", True), ("chosen", ".csv", False)),
+        *(("named", ".jsonl", True), ("named", ".csv", False), ("numbered", ".csv", False)),
+    ],
+)
+def test_verdicts_give_back_their_cases_and_targets_that_fit(layout, suffix, is_embedded, out, tmp_path, capsys):
+    data, flags = write_data(tmp_path, layout, suffix, is_embedded), LAYOUTS[layout][1]
+    first = judged(data, tmp_path / "first" / out, *flags)
+    second = judged(first, tmp_path / "second/deeper" / out, "--orders", 2)
+    for path in (first, second):
+        assert essentials(path) == essentials(data, flags[1:])
+        cases = read_cases(str(path), "train")[0]
+        for case in cases[:2]:
+            with pytest.raises(UnusableRow, match="disagrees with its label"):
+                distilled(case, ANSWER_TAGS)
+        for target in (distilled(case, ANSWER_TAGS) for case in cases[2:]):
+            assert "<think>" + target.completion == verdict(*(9 if text == GOOD else 2 for text in target.responses))
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_judge_is_not_measured_against_its_own_verdicts(tmp_path):
+    verdicts = judged(write_data(tmp_path, "ours"), tmp_path / "verdicts.jsonl")
+    with serving(teacher) as (endpoint, _):
+        flags = ["--ckpt", "teacher", "--endpoint", endpoint, "--bench", "preference", "--data", verdicts]
+        assert evaluated(tmp_path, *flags)["metrics"]["preference/accuracy"] == 6 / 8
+
+
+def test_a_label_that_is_mended_in_the_file_wins(tmp_path):
+    verdicts = judged(write_data(tmp_path, "ours"), tmp_path / "verdicts.jsonl")
+    write_lines(verdicts, [line | {"row_ranking": "AB"} for line in read_lines(verdicts)])
+    assert {ranking for _, _, ranking, *_ in essentials(verdicts)} == {"AB"}
+    assert essentials(verdicts, "ranking=row_ranking") == essentials(verdicts)
+
+
+def test_without_a_label_the_verdict_is_one_and_that_is_said(tmp_path, capsys):
+    rows = [{"question": "Q", "responses": responses} for responses in (["bad", GOOD], ["bad", "bad"], [GOOD], ["?"])]
+    verdicts = judged(
+        write_lines(tmp_path / "cases.jsonl", rows),
+        tmp_path / "verdicts.jsonl",
+        script=lambda asked: "Pass." if "?" in asked.responses else teacher(asked),
+    )
+    assert [row[2:4] for row in essentials(verdicts)] == [("BA", None), ("C", None), (None, 9), (None, None)]
+    assert "3 rows have no label of their own, so their labels are a model's" in capsys.readouterr().err
+
+
+def test_an_embedded_image_that_was_not_kept_is_missed_aloud(tmp_path, capsys):
+    with serving(teacher) as (endpoint, _):
+        run_script(
+            sample, "--ckpt", "j", "--endpoint", endpoint, "--data", write_data(tmp_path, "chosen", ".jsonl", True)
+        )
+    (tmp_path / "piped.jsonl").write_text(capsys.readouterr().out + json.dumps({"question": "Q", "responses": ["a"]}))
+    cases, skipped = read_cases(str(tmp_path / "piped.jsonl"), "train")
+    assert len(cases) == 1 and all("its image was embedded" in row.reason for row in skipped)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["verdicts.jsonl", "verdicts.csv", "averaged.jsonl"])
+def test_stored_verdicts_give_targets_in_the_order_that_their_judge_saw(version, name, capsys):
+    """Of chosen and rejected texts, judged by `teacher`."""
+    cases = read_cases(str(ROOT / f"tests/stored/verdicts-{version}" / name), "train")[0]
+    assert [(case.responses, case.ranking) for case in cases] == [((GOOD, "bad"), "AB")] * 8
+    assert ("didn't keep embedded ones" in capsys.readouterr().err) == (version == 1)
+    targets = [distilled(case, ANSWER_TAGS) for case in cases[2:]]
+    assert {(target.responses[0], ANSWER_TAGS.parse(target.completion, 2)[0]) for target in targets} == {
+        (GOOD, 9),
+        ("bad", 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking", "completion"),
+    [
+        ("<think>\nHm.</think>\n<answer>4</answer>", True, "Hm.</think>\n<answer>4</answer>"),
+        ("Hm.</think>\n<answer>4</answer>", False, "<answer>4</answer>"),
+        ("Fine. <answer>4</answer>", True, "</think>Fine. <answer>4</answer>"),
+        ("◁think▷Hm.◁/think▷<answer>5</answer>", True, "Hm.</think><answer>5</answer>"),
+    ],
+)
+def test_a_teachers_thinking_is_fitted_to_the_students(text, thinking, completion, tmp_path):
+    data = write_lines(tmp_path / "rated.jsonl", [{"question": "Q", "response": "a", "rating": n} for n in (4, 7)])
+    near, far = read_cases(str(judged(data, tmp_path / "out.jsonl", script=lambda asked: text)), "train")[0]
+    assert distilled(near, VerdictFormat(thinking=thinking)).completion == completion
+    with pytest.raises(UnusableRow, match="disagrees"):
+        distilled(far, ANSWER_TAGS)
+    with pytest.raises(UnusableRow, match="not in this run's verdict format"):
+        distilled(near, VerdictFormat({"score": r"Score: (\d)"}))
+
+
+def test_sft_counts_the_verdicts_that_it_leaves_out(models, tmp_path, capsys):
+    data = write_data(tmp_path, "chosen")
+    verdicts = judged(data, tmp_path / "out/verdicts.jsonl")
+    moved = shutil.copytree(tmp_path, tmp_path / "moved")
+    shutil.rmtree(data.parent)
+    config = small_config(models("shallow"), moved / "in/cases.jsonl", tmp_path / "run", max_steps=0, sft_steps=1)
+    train.train(replace(config, sft_data=str(moved / "out" / verdicts.name)))
+    assert "2 verdicts disagree with their labels" in capsys.readouterr().out
+    assert [row["where"][-6:] for row in read_lines(tmp_path / "run/skipped.jsonl")] == ["line 1", "line 2"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--shuffle"]])
+def test_targets_whose_best_response_always_stands_first_get_a_warning(flags, tmp_path, capsys):
+    rows = [{"question": i, "responses": [GOOD, "bad"], "ranking": "AB"} for i in range(40)]
+    verdicts = judged(write_lines(tmp_path / "cases.jsonl", rows), tmp_path / "verdicts.jsonl", *flags)
+    describe_distillation([distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], [], "them")
+    assert ("same position in 40 of 40" in capsys.readouterr().err) == (not flags)
