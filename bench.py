@@ -1,4 +1,4 @@
-"""Measure speed and memory beside TRL and plain transformers. docs/performance.md has the method and the figures.
+"""Measure speed and memory beside TRL and plain transformers. docs/results.md has the method and the figures.
 
 python bench.py
 python bench.py --only vs_trl --json bench.json

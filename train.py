@@ -150,6 +150,7 @@ def update_policy(
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
             metrics.add(batch, new, batch.old, loss)
             loss.total.backward()
+        metrics.check_own_loss()
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from pj import grpo
-from pj.reward import ranking_reward
+from pj.reward import Parser, parse_scores, ranking_reward
 
 base = "tiny"
 out_dir = "runs/dapo"
@@ -15,9 +15,9 @@ skip_equal_groups = True  # 3.2: dynamic sampling
 loss_mean = "tokens"  # 3.3: the token-level loss
 
 
-def reward(completion: str, target: str, tokens: list[int]) -> dict[str, float]:
+def reward(completion: str, target: str, tokens: list[int], parse_verdict: Parser = parse_scores) -> dict[str, float]:
     overlong = min(max(len(tokens) - 16384, 0) / 4096, 1)  # 3.4: the soft overlong punishment
-    return {"ranking": ranking_reward(completion, target), "overlong": -overlong}
+    return {"ranking": ranking_reward(completion, target, parse_verdict), "overlong": -overlong}
 
 
 def lr_schedule(step: int, steps: int) -> float:

@@ -1,4 +1,4 @@
-"""The recipe for what data/labelled.py builds: SFT on the labels, then GRPO in three orders. See docs/photos.md."""
+"""The recipe for what data/labelled.py builds: SFT on the labels, then GRPO in three orders. See docs/building.md."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A pretrained judge on your own photos, on two CPU cores. data/labelled.py makes the data: see docs/photos.md."""
+"""A pretrained judge on your own photos, on two CPU cores. data/labelled.py makes the data: see docs/results.md."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A real pretrained model, small enough for a CPU, on right-versus-wrong pairs (see docs/data.md)."""
+"""A real pretrained model, small enough for a CPU, on right-versus-wrong pairs (see docs/building.md)."""
 
 model = "HuggingFaceTB/SmolVLM-256M-Instruct"
 train_data = "data/mathvision"

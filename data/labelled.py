@@ -4,7 +4,7 @@ python data/labelled.py --source photos --question "Which fruit or vegetable is 
 python data/labelled.py --source answers.csv --out data/mine
 
 The source is a folder of class folders, with or without a train/ and test/ level, or a file of rows with `image`,
-`question` and a short `answer`. docs/labelled.md has the rest.
+`question` and a short `answer`. docs/building.md has the rest.
 """
 
 import argparse

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pj import grpo
+from pj.reward import REWARDS
 from pj.runtime import HOME
-from pj.runtime.errors import UserError
-from pj.runtime.user_functions import checked, name_of, parameters_of
+from pj.runtime.errors import UserError, warn
+from pj.runtime.user_functions import CheckedLoss, checked_advantages, name_of, parameters_of
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Config:
     base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
     train_data: str | list[str] = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: str | list[str] | None = "sjpark5800/PPJD_3k"  # None turns validation off
-    columns: dict[str, Any] | list[str] | str | None = None  # the fields of any other table: "question=query"
+    columns: dict[str, Any] | list[str] | str | Callable[..., Any] | None = None  # "question=query", or f(row)
     prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
@@ -112,7 +113,10 @@ class Config:
                 raise UserError(f"{key} = {getattr(self, key)!r}: expected {_describe(kind)}")
             if isinstance(getattr(self, key), tuple):  # it would differ from its stored form
                 setattr(self, key, list(getattr(self, key)))
-        self.columns = json.loads(json.dumps(self.columns))  # the same, for tuples inside it
+        if not callable(self.columns):
+            self.columns = json.loads(json.dumps(self.columns))  # the same, for tuples inside it
+        names: dict[int, Any] = {id(reward.function): name for name, reward in REWARDS.items()}
+        self.reward = names.get(id(self.reward), self.reward)  # pair_reward means "pair"
         for keys, is_valid, expected in LIMITS:
             for key in keys.split():
                 value = getattr(self, key)
@@ -157,8 +161,9 @@ class Config:
 
     def with_checks(self) -> "Config":
         """A copy in which a mistake in the config's own tensor functions is a UserError."""
-        own = [key for key in ("advantages", "policy_loss") if getattr(self, key) is not getattr(grpo, key)]
-        return replace(self, **{key: checked(key, getattr(self, key)) for key in own})  # type: ignore[arg-type]
+        wrappers: dict[str, Any] = {"advantages": checked_advantages, "policy_loss": CheckedLoss}
+        own = [key for key in wrappers if getattr(self, key) is not getattr(grpo, key)]
+        return replace(self, **{key: wrappers[key](getattr(self, key)) for key in own})
 
     def to_json(self) -> dict[str, Any]:
         """Functions are stored by name. A renamed key is there under both names, for programs that read the older."""
@@ -222,11 +227,15 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
     given = {key: text for key, text in vars(arguments).items() if key in ACCEPTED and text is not None}
     overrides = with_current_keys({key: _parse(text, ACCEPTED[key]) for key, text in given.items()}, "the command line")
-    settings = _read_with_bases(arguments.config, arguments.base) | overrides
+    in_files = _read_with_bases(arguments.config, arguments.base)
     try:
-        return Config(**settings), arguments.dry_run
+        config = Config(**in_files | overrides)
     except UserError as error:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
+    recipes_data = Config.train_data if config.val_data == Config.val_data else in_files.get("train_data")
+    if config.val_data and "val_data" not in overrides and config.train_data != recipes_data:
+        warn(f"it trains on {config.train_data}, but validates on {config.val_data}. Set val_data too, or to None")
+    return config, arguments.dry_run
 
 
 def with_current_keys(settings: dict[str, Any], where: str) -> dict[str, Any]:

@@ -133,14 +133,14 @@ class Sampler:
 @timed("reward")
 def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, key: str | Callable[..., Any]) -> None:
     """Set each sample's text, scores and reward. One that was cut off is scored, and trained on, like any other."""
-    reward = reward_of(key, encoder.verdict_format)  # REWARDS[key], for the paper's two
+    reward = reward_of(key, encoder.verdict_format)  # for the paper, REWARDS[key] with parse_scores
     for group in groups:
         if group.is_mixed is not None:  # skip_equal_groups has rewarded it already
             continue
         target = reward.target(group.case)
         for sample in group.samples:
             sample.text = encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
-            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)  # parse_scores
+            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)
             # This is reward.function(text, target), with checks on a config's own function.
             sample.reward, sample.parts = call_reward(reward.function, sample.text, target, group.case, sample.tokens)
         group.is_mixed = len({sample.reward for sample in group.samples}) > 1

@@ -126,7 +126,9 @@ class VllmEngine:
             self._forget([output.request_id])
 
     def _forget(self, request_ids: list[str]) -> None:
-        self.llm.llm_engine.abort_request([key for key in request_ids if self.jobs.pop(key, None)])
+        for key in request_ids:  # singly: vLLM would free a list in an order that differs between an engine's ranks
+            if self.jobs.pop(key, None):
+                self.llm.llm_engine.abort_request([key])
 
     def _sampling_params(self, job: Job, pausable: bool) -> SamplingParams:
         """The sampler: temperature, then top-k, then top-p. A new setting goes here, and in the Sampling dataclass."""

@@ -89,7 +89,7 @@ def load_sync_and_export(folder, out):
         policy = load_policy(weights, config.subset(PolicyOptions))
         for _ in full_weights(policy):
             pass
-        export.export(policy, encoder, weights, Path(out), config, responses=3)
+        export.export(policy, encoder, weights, Path(out), config, {"responses": 3})
 
     return {"peak": peak_of_tensors(work, folder)}
 

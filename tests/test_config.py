@@ -52,7 +52,7 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("", ["--epochs=1.5"], "a whole number"),
         ("epochs = True", [], "a whole number"),
         ("", ["--engine=sglang"], "'auto' or 'vllm' or 'torch'"),
-        ("", ["--reward=rank"], "'ranking' or 'pair' or a function"),
+        ("", ["--reward=rank"], "'ranking' or 'pair' or 'rating' or a function"),
         ("", ["--freeze_vision=maybe"], "True or False"),
         ("group_size = 1", [], "2 or more"),
         ("temperature = 0", [], "greedy"),
@@ -145,4 +145,4 @@ def test_imported_code_is_a_setting_only_where_a_key_takes_it(tmp_path):
     lines = ["from random import seed", "import math as model", "from pj.reward import pair_reward as reward"]
     (tmp_path / "mine.py").write_text("\n".join(lines))
     config, _ = from_command_line([str(tmp_path / "mine.py")])
-    assert (config.seed, config.model, config.reward.__name__) == (0, Config.model, "pair_reward")
+    assert (config.seed, config.model, config.reward) == (0, Config.model, "pair")

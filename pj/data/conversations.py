@@ -32,6 +32,16 @@ def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
     return [{"role": turn.role, "content": turn.text, "image_parts": turn.images} for turn in turns]
 
 
+def system_in_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Move a prompt's system message to the start of the user's turn, for a model that takes none."""
+    instructions = [part["text"] for own in messages if own["role"] == "system" for part in own["content"]]
+    others = [own for own in messages if own["role"] != "system"]
+    if not instructions or not others:
+        return messages
+    opening = {"type": "text", "text": "".join(instructions) + "\n\n"}
+    return [others[0] | {"content": [opening, *others[0]["content"]]}, *others[1:]]
+
+
 def history_of(row: dict[str, Any]) -> list[Turn]:
     """Read `history` if it holds messages, or pairs of question and answer. Anything else is ignored."""
     history = row.get("history")
@@ -74,9 +84,9 @@ def _turn(message: dict[str, Any]) -> Turn:
     images = list(message.get("image_parts", ()))
     for part in as_list(content):
         kind = part.get("type") if isinstance(part, dict) else "text"
-        text = part.get("text") if isinstance(part, dict) else part
+        text = part.get("text", part.get("value") if kind == "text" else None) if isinstance(part, dict) else part
         if kind in IMAGE_PARTS:
-            source = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
+            source = next((part[key] for key in ("image", "image_url", "url", "path", "value") if part.get(key)), None)
             images.append(source.get("url") or source if isinstance(source, dict) else source)
             texts.append(MARK)
         elif type(text) in (str, int, float):

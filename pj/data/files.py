@@ -100,7 +100,10 @@ def _rows(path: Path, suffix: str, columns: Collection[str]) -> Iterator[tuple[s
         with path.open("rb") as start:
             encoding = json.detect_encoding(start.read(4))
         with path.open(encoding=encoding) as file:
-            yield from text_rows.table_rows(file, columns) if suffix in TABLE_SUFFIXES else text_rows.json_rows(file)
+            if suffix in TABLE_SUFFIXES:
+                yield from text_rows.table_rows(file, columns)
+            else:
+                yield from text_rows.json_rows(file, may_be_one_object=suffix == ".json")
 
 
 def _arrow_rows(path: Path) -> Iterator[Any]:

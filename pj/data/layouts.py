@@ -1,25 +1,23 @@
-"""Rename other people's columns to our fields: by their synonyms, by a public layout, or by --columns."""
+"""Rename other people's columns to our fields: by their synonyms, or by a public layout.
+
+Layouts have no end, so no more are added: a `columns` function reads any other.
+"""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
-from pj.data.conversations import ASSISTANT, Turn, as_messages, history_of, turns_of
+from pj.data.conversations import ASSISTANT, ROLES, Turn, as_messages, history_of, turns_of
 from pj.data.files import as_list
-from pj.data.text_rows import as_list_cell, as_texts, column_name
+from pj.data.text_rows import as_list_cell, column_name, parse_row
 from pj.reward import LETTERS
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import UnusableRow
 
 Row = dict[str, Any]
-Columns = Mapping[str, str | Sequence[str]] | Sequence[str] | str | None  # such as "question=query responses=a,b"
 
-FIELDS = (
-    *("question", "responses", "images", "ranking", "chosen", "rejected", "rating"),
-    *("id", "source", "answer", "rubric", "reference", "caption", "completion"),
-)
 SYNONYMS = {  # the first that a row has is taken
     "question": ("question", "prompt", "query", "instruction", "problem"),
     "images": ("images", "image", "image_path", "file_name", "filename"),
@@ -34,20 +32,23 @@ SYNONYMS = {  # the first that a row has is taken
     "options": ("options", "choices"),
 }
 BUILDERS_QUESTION = ("question", "instruction", "prompt")  # a builder prefers these to --question and to the others
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 PPJD_RESPONSES = ("chosen", "rejected_perception_1", "rejected_perception_2")
 
 
-def in_our_layout(row: Row, columns: dict[str, list[str]]) -> Row:
-    """Rename a row, unless its layout is ours or verl's. Its `question` then becomes a list of messages."""
+def in_our_layout(row: Row, is_renamed: bool = False) -> Row:
+    """Rename a row, unless it came in our layout or verl's. Its `question` then becomes a list of messages."""
     ppjd = row.get("__normalized__")
     if isinstance(ppjd, dict):
         responses = [ppjd.get(key) for key in PPJD_RESPONSES]
         outer = {key: row.get(key) for key in ("id", "source", "data_source")}
         return outer | ppjd | {"images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
-    named = _with_columns(row, columns)
-    if named is row and (_is_verl(row) or _is_ours(row)):
+    if not is_renamed and (_is_verl(row) or _is_ours(row)):
         return row
-    row = {str(key).lower(): value for key, value in named.items() if is_filled(value)}
+    row = {str(key).lower(): value for key, value in row.items() if is_filled(value)}
+    packed = parse_row(row["text"]) if isinstance(row.get("text"), str) and row["text"][:1] == "{" else None
+    if isinstance(packed, dict) and "chosen" in packed:  # RLHF-V
+        row = packed | {key: value for key, value in row.items() if key != "text"}
     if "problem" in row and not row.keys() & {"response", "responses", "chosen"}:
         return _easy_r1(row)
     keys = SYNONYMS["messages"] + SYNONYMS["question"]
@@ -70,7 +71,7 @@ def is_filled(value: Any) -> bool:
 
 
 def _is_verl(row: Row) -> bool:
-    has_responses = first(row, ("responses", "response", "chosen")) is not None
+    has_responses = first(row, ("responses", "response", "chosen", "chosen_messages")) is not None
     return isinstance(row.get("prompt"), list) and (row.get("reward_model") is not None or not has_responses)
 
 
@@ -90,7 +91,7 @@ def _responses(row: Row, turns: list[Turn]) -> tuple[list[Turn], Row]:
     if "completions" in row:
         return turns, _vl_feedback(row["completions"])
     if "output1" in row:  # Multimodal RewardBench
-        ranking = _winner(row.get("better"), ["output1", "output2"])
+        ranking = winners_letter(row.get("better"), ["output1", "output2"])
         return turns, {"responses": [row["output1"], row.get("output2")], "ranking": ranking}
     if isinstance(row.get("response"), list):
         return turns, _vl_rewardbench(row)
@@ -102,7 +103,9 @@ def _chosen_and_rejected(row: Row, turns: list[Turn], last: Turn | None, rejecte
     """Read RLAIF-V, MM-RLHF, TRL, ms-swift or LLaMA-Factory. A response is a text, a message or a conversation."""
     if row.get("rejected_images") not in (None, [], row.get("images")):
         raise UnusableRow("its rejected response has `rejected_images` of its own, and a case has only one set")
-    chosen = first(row, ("chosen", "response"))
+    chosen = first(row, ("chosen", "response", "chosen_messages"))
+    if not turns and isinstance(chosen, str) and isinstance(rejected, str) and SPEAKER.match(chosen):
+        return _from_transcripts(chosen, rejected)
     better = [last] if chosen is None and last else turns_of(chosen, ASSISTANT)
     worse = turns_of(rejected, ASSISTANT)
     if not better or not worse or {better[-1].role, worse[-1].role} != {ASSISTANT}:
@@ -113,6 +116,19 @@ def _chosen_and_rejected(row: Row, turns: list[Turn], last: Turn | None, rejecte
     is_repeated = {turn.text for turn in turns} <= {turn.text for turn in context}
     labelled = {"responses": [better[-1].text, worse[-1].text], "ranking": "AB"}
     return context if is_repeated else turns + context, labelled
+
+
+def _from_transcripts(chosen: str, rejected: str) -> tuple[list[Turn], Row]:
+    """Read hh-rlhf, where each is a whole dialogue. The responses begin at the last of the turns that they share."""
+    length = next((i for i, pair in enumerate(zip(chosen, rejected, strict=False)) if pair[0] != pair[1]), None)
+    start, speaker, _ = min(chosen, rejected, key=len)[:length].rpartition("\n\nAssistant:")
+    _, *pieces = SPEAKER.split(start)  # speakers and their texts alternate
+    roles = [ROLES.get(name.lower(), ASSISTANT) for name in pieces[::2]]
+    turns = [Turn(role, text.strip()) for role, text in zip(roles, pieces[1::2], strict=True)]
+    responses = [text.removeprefix(start + speaker).strip() for text in (chosen, rejected)]
+    if not turns or any(SPEAKER.search(f".{text}") for text in responses):
+        raise UnusableRow("`chosen` and `rejected` differ before their last turns, so they answer different questions")
+    return turns, {"responses": responses, "ranking": "AB"}
 
 
 def _vl_feedback(completions: Any) -> Row:
@@ -170,51 +186,19 @@ def _by_rank(ranks: Sequence[float | None]) -> str | None:
     return ranking_with_ties(known) if len(known) == len(ranks) <= len(LETTERS) else None
 
 
-def _winner(label: Any, names: Sequence[str]) -> Any:
-    """Turn a label such as model_a, or the name of the better of two columns, into a letter."""
-    if not isinstance(label, str) or len(names) != 2:
+def winners_letter(label: Any, names: Sequence[str]) -> Any:
+    """Turn a label such as model_a, or the name of the better of two columns, into a letter by position.
+
+    Where the columns' names end in letters, as response_b and response_a do, the label's letters mean those.
+    """
+    if not isinstance(label, str):
         return label
     name = column_name(label)
-    if name in names:
+    if name in names and len(names) == 2:
         return LETTERS[names.index(name)]
-    return name[-1] if re.fullmatch(r"[a-z]+[ _][ab]", name) else label
-
-
-def parse_columns(columns: Columns) -> dict[str, list[str]]:
-    """Map each field that --columns names to its columns."""
-    entries = columns.split() if isinstance(columns, str) else columns or []
-    pairs = entries.items() if isinstance(entries, Mapping) else (entry.partition("=")[::2] for entry in entries)
-    parsed = {}
-    for key, names in pairs:
-        field = {"image": "images", "response": "responses"}.get(key, key)
-        parsed[field] = [column_name(name) for name in (names.split(",") if isinstance(names, str) else names)]
-        if field not in FIELDS or not all(parsed[field]):
-            raise UserError(f"columns: {key!r} must be FIELD=COLUMN, with a field among {', '.join(FIELDS)}")
-        if len(parsed[field]) > 1 and field not in ("responses", "images"):
-            raise UserError(f"columns: {field} takes one column. Only responses and images take several")
-    return parsed
-
-
-def _with_columns(row: Row, columns: dict[str, list[str]]) -> Row:
-    """Apply --columns. A row with none of them is returned itself, so that several layouts can be read together."""
-    cells = {column_name(str(key)): value for key, value in row.items()}
-    used = set().union(*columns.values())
-    if used.isdisjoint([*cells, *map(column_name, getattr(row, "as_typed", ()))]):  # as_typed has the empty cells too
-        return row
-    named = {key: value for key, value in cells.items() if key not in used}
-    for field, names in columns.items():
-        values: list[Any] = [cells.get(name) for name in names]
-        while len(values) > (2 if field == "responses" else 1) and not is_filled(values[-1]):
-            values.pop()
-        if len(names) == 1 and field in ("responses", "images") and isinstance(values[0], str):
-            values = as_texts(values[0]) or values
-        is_several = field in ("responses", "images") and is_filled(values[0]) and not isinstance(values[0], list)
-        named[field] = values if is_several or len(values) > 1 else values[0]
-    rivals = {key for field in ("question", "id", "source") if field in columns for key in SYNONYMS[field]}
-    if "question" in columns:
-        rivals.update(SYNONYMS["messages"])
-    if columns.keys() & {"responses", "chosen"}:
-        rivals |= {"chosen", "rejected", "completions", "output1", "response", "responses"}
-    named["ranking"] = _winner(named.get("ranking"), columns.get("responses", ()))
-    # A rival would be read in place of the column that the user named.
-    return {key: value for key, value in named.items() if key in columns or key not in rivals}
+    if re.fullmatch(r"[a-z]+[ _-][ab]", name) and len(names) == 2:
+        label = name[-1]
+    endings = "".join(re.split(r"[ _.-]", own)[-1] for own in names).upper()
+    if sorted(endings) != list(LETTERS[: len(names)]) or not re.fullmatch(r"(?i)[a-j>=,\s]+", label):
+        return label
+    return label.upper().translate(str.maketrans(endings, LETTERS[: len(names)]))

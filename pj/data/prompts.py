@@ -45,7 +45,7 @@ def read_prompts(file: str | None) -> Prompts:
     if pattern is not None or scale is not None:
         patterns = _patterns(file, pattern)
         examples = [match.groups() for task, text in content.items() for match in re.finditer(patterns[task], text)]
-        settings |= {"patterns": patterns, "scale": _scale(file, scale), "ratings": None}
+        settings |= {"patterns": patterns, "scale": _scale(file, scale), "ratings": None, "taught": ()}
         settings["prefers_letters"] = ("A",) in examples
     return Prompts(content, settings)
 

@@ -37,16 +37,18 @@ def rating_reward(completion: str, target: str, verdict_format: VerdictFormat) -
     return max(0.0, 1 - abs(scores[0] - verdict_format.score_for(float(target))) / (high - low))
 
 
-def fitted_to(ratings: Sequence[float], verdict_format: VerdictFormat) -> VerdictFormat:
-    """Stretch the ratings' range onto the judge's scale, unless they are on that scale already."""
+def fitted_to(cases: Sequence[Case], verdict_format: VerdictFormat) -> VerdictFormat:
+    """Stretch the ratings' range onto the judge's scale, unless they seem to be on that scale already."""
+    ratings = [case.rating for case in cases if case.rating is not None]
     lowest = min(ratings)
     highest = max(ratings)
-    low, high = verdict_format.ratings or verdict_format.scale
-    is_chosen = verdict_format.patterns or verdict_format.ratings  # else 1 to 5 would pass for part of our 1 to 10
-    if low <= lowest and highest <= high and (is_chosen or highest - lowest > (high - low) / 2):
-        return verdict_format
     if lowest == highest:
         raise UserError(f"every training row has the rating {lowest:g}, so there is nothing to learn")
-    low, high = verdict_format.scale
-    ranks.print0(f"the ratings, from {lowest:g} to {highest:g}, become the judge's scores from {low:g} to {high:g}")
-    return replace(verdict_format, ratings=[lowest, highest])
+    low, high = verdict_format.ratings or verdict_format.scale
+    are_verdicts = all(case.verdict and case.verdict.is_label for case in cases)
+    fills_scale = highest == high or highest - lowest >= (high - low) / 2  # 1 to 5 isn't meant as part of 1 to 10
+    if lowest < low or highest > high or not (fills_scale or are_verdicts):
+        verdict_format = replace(verdict_format, ratings=[lowest, highest])
+    scores = " to ".join(f"{verdict_format.score_for(rating):g}" for rating in (lowest, highest))
+    ranks.print0(f"the ratings, from {lowest:g} to {highest:g}, are the judge's scores from {scores}")
+    return verdict_format

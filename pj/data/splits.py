@@ -3,13 +3,17 @@
 `datasets` and the hub client are imported where they are used, so that plain files need neither.
 """
 
+import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
-from pj.data.files import BINARY_SUFFIXES, DATA_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, local_or_hub
+from pj.data.files import BINARY_SUFFIXES, DATA_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, local_or_hub, read_rows
+from pj.data.images import leaves, looks_like_image
+from pj.data.layouts import SYNONYMS, first
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line, warn
 
@@ -20,6 +24,7 @@ SPLIT_NAMES = {  # by purpose, the splits to look for. A run never validates on 
     "judging": [*HELD_OUT, "train"],
     "test": ["test", "train"],
 }
+SHARD = re.compile(r"(.*)[-_](\d+)-of-(\d+)(-\w+)?")
 SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 
 
@@ -32,7 +37,27 @@ def data_files(source: str, purpose: str) -> list[Path]:
     if any((root / file).exists() for file in SAVED_TO_DISK):
         return _saved_to_disk(source, local_or_hub(name, "dataset"), choices, purpose)
     files = _declared_in_card(source, name, root / "README.md", choices, purpose)
-    return files or _named_after_split(source, local_or_hub(name, "dataset"), choices, purpose)
+    files = files or _named_after_split(source, local_or_hub(name, "dataset"), choices, purpose)
+    _require_whole(source, files)
+    return files
+
+
+def _require_whole(source: str, files: list[Path]) -> None:
+    """Files such as train-00001-of-00003 say how many there should be."""
+    sets: dict[Path, list[tuple[int, int]]] = {}
+    for file in files:
+        if match := SHARD.fullmatch(file.stem):
+            sets.setdefault(file.parent / match[1], []).append((int(match[2]), int(match[3])))
+    for start, shards in sets.items():
+        totals = sorted({total for _, total in shards})
+        if len(totals) > 1 or len(shards) > len(set(shards)):
+            raise UserError(f"{source}: its {start.name} files are of several sets ({totals} shards). Remove the older")
+        if len(shards) < totals[0]:
+            numbers = ", ".join(str(number) for number, _ in shards)
+            raise UserError(
+                f"{source}: of the {totals[0]} shards of {start.name}, it has only the numbers {numbers:.200}. "
+                "Fetch the rest, or name the files to use"
+            )
 
 
 def _saved_to_disk(source: str, root: Path, choices: list[str], purpose: str) -> list[Path]:
@@ -74,12 +99,17 @@ def _declared_in_card(source: str, name: str, card: Path, choices: list[str], pu
             return [*map(Path, DataFilesList.from_patterns(patterns, str(local_or_hub(name, "dataset", wanted))))]
 
     files = fetched([pattern.replace("**/", "*") for pattern in patterns])
-    if all(file.suffix in BINARY_SUFFIXES for file in files):
+    if all(file.suffix in BINARY_SUFFIXES for file in files) and not _names_image_files(files[0]):
         return files
-    files = fetched(None)  # the whole set, since a text file's rows may name pictures beside it
+    files = fetched(None)  # the whole set, since the rows may name pictures beside it
     if all(file.suffix.lower() in SUFFIXES for file in files):
         return files
     return ranks.once_per_node(lambda: _converted(source, files))
+
+
+def _names_image_files(file: Path) -> bool:
+    cells = [first(row, SYNONYMS["images"]) for _, row in islice(read_rows(file), 16) if isinstance(row, dict)]
+    return looks_like_image(cells) and not any(isinstance(value, bytes) for value in leaves(cells))
 
 
 def _converted(source: str, files: list[Path]) -> list[Path]:
@@ -111,12 +141,36 @@ def _named_after_split(source: str, root: Path, choices: list[str], purpose: str
             raise _choose_a_config(source, source, sorted(configs))
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {name} split is there in several formats. Name the one file to use")
-        if len(named) > 1 and not _are_shards(named):
-            listed = ", ".join(str(path.relative_to(root)) for path in named)
-            warn(f"{source}: {listed:.500} are read as one split. If that is wrong, name one file")
+        _warn_unless_shards(source, root, named)
         if named:
             return named
-    raise UserError(f"{source}: found no {names[0]}.jsonl, .json, .parquet, .csv, .tsv or .xlsx. Name the file to use")
+    found = (
+        _found_by_datasets(source, root, names) if any(path.suffix.lower() in SUFFIXES for path in everything) else []
+    )
+    if not found:
+        raise UserError(f"{source}: found no {names[0]}{', '.join(SUFFIXES)}. Name the file to use")
+    return found
+
+
+def _found_by_datasets(source: str, root: Path, names: list[str]) -> list[Path]:
+    """It knows more names for the splits, and takes files that are named after none for `train`."""
+    from datasets.data_files import DataFilesList, get_data_patterns
+
+    with _reading(source):
+        by_split = get_data_patterns(str(root.absolute()))
+        patterns: list[str] = next((by_split[name] for name in names if name in by_split), [])
+        listed = DataFilesList.from_patterns(patterns, str(root.absolute())) if patterns else []
+    files = [Path(file) for file in listed if Path(file).suffix.lower() in SUFFIXES]
+    suffixes = Counter(file.suffix for file in files)  # as in `datasets`, the commonest kind is the data
+    files = [file for file in files if file.suffix == max(suffixes, key=lambda own: (suffixes[own], own == ".parquet"))]
+    _warn_unless_shards(source, root.absolute(), files)
+    return files
+
+
+def _warn_unless_shards(source: str, root: Path, files: list[Path]) -> None:
+    if len(files) > 1 and not _are_shards(files):
+        listed = ", ".join(os.path.relpath(path, root) for path in files)
+        warn(f"{source}: {listed:.500} are read as one split. If that is wrong, name one file")
 
 
 def _are_shards(paths: list[Path]) -> bool:

@@ -37,12 +37,19 @@ class TableRow(dict[str, Any]):
     as_typed: dict[str, str]
 
 
-def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
+def json_rows(file: IO[str], may_be_one_object: bool = False) -> Iterator[tuple[str, Any]]:
     is_array = file.read(CHUNK).lstrip().startswith("[")
     file.seek(0)
     if is_array:
         yield from ((f"row {number}", parse_row(text)) for number, text in enumerate(_array_rows(file)))
         return
+    whole = parse_row(file.read(ROW_SIZE + 1)) if may_be_one_object else None
+    if isinstance(whole, dict) and whole:
+        is_keyed = all(isinstance(row, dict) for row in whole.values()) and "__normalized__" not in whole
+        keyed = ((f"key {key!r}", {"id": key} | row) for key, row in whole.items())
+        yield from keyed if is_keyed else [("line 1", whole)]
+        return
+    file.seek(0)
     for number, line in enumerate(bounded_lines(file), 1):
         line = line.removeprefix("\ufeff")  # concatenated files keep their byte-order marks
         if line.strip() or len(line) > ROW_SIZE:

@@ -27,6 +27,7 @@ class VerdictFormat:
     thinking: bool = True  # the prompt opens <think>, and the verdict follows </think>
     prefers_letters: bool = False  # SFT names the winner, if the pattern could capture scores too
     ratings: Sequence[float] | None = None  # the ratings that the ends of the scale stand for, if they differ
+    taught: Sequence[float] = ()  # the scores in its SFT targets, if it had any
 
     def parse(self, completion: str, responses: int) -> Sequence[float] | None:
         """Read a sample of training: a score for each response, or None if the format is broken."""
@@ -75,7 +76,8 @@ class VerdictFormat:
         """Choose few scores, far apart, from the worst up: 1, 5 and 9 for a triplet. The worst fills any shortage."""
         low, high = self.scale
         count = max(responses, 3)
-        step = max((high - low) // 2 * 2 // (count - 1), 1)
+        even_span = (high - low) // 2 * 2  # so that the middle level is whole, and 10 is left out
+        step = max(even_span // (count - 1), 1)
         levels = [low + level * step for level in range(count) if low + level * step <= high]
         if self.names_winner(responses):
             levels = [high]
@@ -125,6 +127,10 @@ def _example(tree: Any, words: list[str]) -> str:
         kind = operation.name
         if kind == "LITERAL":
             text += chr(argument)
+        elif kind == "RANGE":
+            text += chr(argument[0])
+        elif kind == "CATEGORY" and argument.name in ("CATEGORY_DIGIT", "CATEGORY_WORD"):
+            text += "1"
         elif kind in ("ANY", "CATEGORY", "NOT_LITERAL", "NEGATE"):
             text += " "
         elif kind == "IN":
@@ -139,8 +145,10 @@ def _example(tree: Any, words: list[str]) -> str:
             fewest, _, part = argument
             before = len(words)
             once = _example(part, words)
-            is_needed = fewest or len(words) < before
-            text += once * max(fewest, 1) if is_needed else MAYBE_SPACE * (once == " ")
+            if fewest or len(words) < before:
+                text += once * max(fewest, 1)
+            elif once == " ":
+                text += MAYBE_SPACE
     return text
 
 

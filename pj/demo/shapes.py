@@ -187,6 +187,6 @@ def write_ratings(shapes: Path, folder: Path) -> None:
         with (shapes / f"{split}.jsonl").open() as triplets, (folder / f"{split}.jsonl").open("w") as rated:
             for row in map(json.loads, triplets):
                 for letter, check, rating in zip(row.pop("ranking"), CHECKS, RATINGS, strict=True):
-                    own = {"id": f"{row['id']}-{check}", "images": [f"../{name}" for name in row["images"]]}
+                    own: Row = {"id": f"{row['id']}-{check}", "images": [f"../{name}" for name in row["images"]]}
                     own |= {"responses": [row["responses"]["ABC".index(letter)]], "rating": rating}
                     rated.write(json.dumps(row | own) + "\n")

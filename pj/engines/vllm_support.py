@@ -1,6 +1,7 @@
 """Glue for vLLM 0.33: start-up settings, multimodal inputs, and workarounds for reloading weights."""
 
 import os
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -62,6 +64,20 @@ ON_A_CPU = {
 Weights = Iterable[tuple[str, Tensor]]
 
 
+@contextmanager
+def _keeping_random_states() -> Iterator[None]:
+    """vLLM seeds every generator as it starts, alike on all ranks. A trainer that we are inside needs its own."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@_keeping_random_states()
 def start_llm(folder: Path, **settings: Any) -> LLM:
     """Start vLLM with these settings, and with those that this model and this machine need."""
     config = read_model_config(folder)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from pj.case import Case
 from pj.data.cases import Skipped
+from pj.data.columns import Columns
 from pj.data.images import ImageSpool
-from pj.data.layouts import SYNONYMS, Columns, Row, first
+from pj.data.layouts import SYNONYMS, Row, first
 from pj.data.rows import rows_and_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import Judgment, Outcome, Probe, stratified
@@ -52,8 +53,9 @@ class Loaded(NamedTuple):
     skipped_groups: Sequence[str] = ()  # each skipped row's group, if they are known
 
 
-def usual_call(judge: Judge, probe: Probe, seed: int, options: Options) -> Call:
-    return judge.call(probe.case, seed_for(seed, probe.name, probe.row))  # so that the rows' noise is independent
+def usual_call(judge: Judge, probe: Probe, seed: int, options: Options, system: str | None = None) -> Call:
+    own_seed = seed_for(seed, probe.name, probe.row)  # so that the rows' noise is independent
+    return judge.call(probe.case, own_seed, system=system)
 
 
 def usual_scores(probe: Probe, reply: Reply, options: Options) -> Sequence[float] | None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import permutations
 from statistics import fmean
@@ -70,9 +69,7 @@ SCORE_LINE_MESSAGE = (
 
 
 def call(judge: Judge, probe: Probe, seed: int, options: Options) -> Call:
-    if options.verdict_format == "score":
-        probe = replace(probe, case=replace(probe.case, system=SCORE_LINE_MESSAGE))
-    return usual_call(judge, probe, seed, options)
+    return usual_call(judge, probe, seed, options, SCORE_LINE_MESSAGE if options.verdict_format == "score" else None)
 
 
 def scores(probe: Probe, reply: Reply, options: Options) -> Sequence[float] | None:

@@ -168,6 +168,8 @@ def _notes(benchmark: Benchmark, judge: str, result: JudgeResult) -> Iterator[st
         yield f"{judge}: the judgments don't record their images, so the intervals resample rows and may be too narrow"
     if (clusters := len({judgment.cluster for judgment in result.judgments})) < MIN_CLUSTERS:
         yield f"{clusters} distinct images or questions are too few for reliable intervals"
+    if result.settings.get("model_labels"):
+        yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
     if refused := result.settings.get("refused"):
         yield f"{judge}: the server refused the settings {refused}, so its own defaults applied"
     names = [name for own in result.by_seed.values() for name in own if not is_defined(own[name])]

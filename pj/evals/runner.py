@@ -6,8 +6,8 @@ from typing import Any
 
 from pj.config import BENCHMARKS
 from pj.data.cases import require_usable
+from pj.data.columns import Columns, is_code
 from pj.data.files import as_list
-from pj.data.layouts import Columns
 from pj.engines import Sampling
 from pj.evals.benchmark import Data, Options
 from pj.evals.benchmarks import benchmark_named
@@ -66,6 +66,8 @@ class Runner:
         settings |= {name: getattr(self.options, name) for name in (*SETTINGS, *self.benchmark.settings)}
         if judge.verdict_format.patterns:
             settings["score_format"] = [judge.verdict_format.patterns, list(judge.verdict_format.scale)]
+        if any(probe.original.verdict and probe.original.verdict.is_label for probe in self.probes):
+            settings["model_labels"] = True
         if judge.expected:
             settings["expected"] = True
         if self.skipped_by_group:  # here, so that saved judgments keep the count
@@ -101,7 +103,12 @@ def choose_data(benches: list[str] | None, data: list[str], columns: Columns, ju
             return Data([given[bench]], columns)
         if benchmark_named(bench).is_public:
             return Data([])
-        return Data(_validation_data(run, judges[-1].name), columns or run.get("columns"))
+        stored = run.get("columns")
+        if not columns and is_code(stored):
+            raise UserError(  # since evaluating a run never runs its code
+                f"{judges[-1].name} read its val_data with a `columns` function: give its file as --columns FILE.py"
+            )
+        return Data(_validation_data(run, judges[-1].name), columns or stored)
 
     return {bench: data_for(bench) for bench in chosen}
 

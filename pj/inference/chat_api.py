@@ -14,6 +14,7 @@ from pj.inference.calls import Call, Reply
 from pj.inference.expected import Token, worth_keeping
 
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")  # two names for one setting
+PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}  # all off
 MAX_PNG_BYTES = 3_500_000  # in base64, this is just under the 5 MB that the strictest servers allow an image
 FINISHED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 CUT_OFF = ("length", "max_tokens", "model_length")
@@ -58,7 +59,7 @@ def request_settings(call: Call, sampling: Sampling) -> dict[str, Any]:
     if sampling.schema:
         form = {"name": "reply", "strict": True, "schema": json.loads(sampling.schema)}
         settings["response_format"] = {"type": "json_schema", "json_schema": form}
-    settings |= {"repetition_penalty": 1.0, "skip_special_tokens": False}
+    settings |= {**PENALTIES, "min_p": 0.0, "skip_special_tokens": False}
     if sampling.top_logprobs:
         settings |= {"logprobs": True, "top_logprobs": sampling.top_logprobs}
     if call.skip_thinking:

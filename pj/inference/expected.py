@@ -1,6 +1,9 @@
 """Expected scores: the mean of the judge's distribution at each place where it wrote a score, and its confidence.
 
 The distributions come from the likeliest tokens at each place of the one reply, so nothing more is asked of the model.
+Say that it wrote 10 as the tokens "1" and "0", with "1" at 0.8 beside "9" at 0.2, and then "0" at 0.75. That gives
+10 a chance of 0.6, 9 one of 0.2, and 1 the rest. Had it written "9", nothing would show what follows a "1": `_finished`
+then has to choose between 1 and 10.
 """
 
 import math
@@ -9,6 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from pj.data.verdict_format import Span, VerdictFormat
@@ -18,6 +22,7 @@ WORD = re.compile(r"[\W_]*?(-?\d+(?:\.\d+)?|-|[a-j]|t(?:ie)?)([\W_]*)", re.IGNOR
 COMPLETED = {"-": "-1", "t": "tie"}  # a first token that is no word by itself
 
 Scores = tuple[float, ...]
+Reader = Callable[[str], Scores | None]
 
 
 class Token(NamedTuple):
@@ -46,6 +51,10 @@ class Belief:
 
     @property
     def means(self) -> list[float]:
+        """A judge that names winners may also say "tie". If that is likeliest it stands, since no mean could say so."""
+        likeliest = max(self.places[0], key=self.places[0].__getitem__)
+        if len(likeliest) > 1 and all(_leaders(likeliest)):
+            return list(likeliest)
         return [
             sum(scores[i] * chance for scores, chance in place.items())
             for place in self.places
@@ -81,20 +90,28 @@ def belief_in(conclusion: str, tokens: Sequence[Token], responses: int, verdict_
     """For a verdict that parses. None if the tokens aren't those of its text."""
     spans = verdict_format.spans(conclusion, responses)
     places = []
-    for number, (start, end) in enumerate(spans):
-
-        def scores_with(word: str, number: int = number, start: int = start, end: int = end) -> Scores | None:
-            """A word is a valid score if the verdict still parses with it in this place."""
-            scores = verdict_format.after_thinking(f"</think>{conclusion[:start]}{word}{conclusion[end:]}", responses)
-            return (tuple(scores) if len(spans) == 1 else (scores[number],)) if scores else None
-
-        path = _tokens_at(conclusion, (start, end), tokens)
+    for span in spans:
+        path = _tokens_at(conclusion, span, tokens)
         if not path:
             return None
-        chances = _chances(conclusion[start:end], path, scores_with)
+        scores_with = partial(_scores_with, conclusion, span, responses, verdict_format)
+        chances = _chances(conclusion[slice(*span)], path, scores_with, verdict_format.taught)
         total = sum(chances.values())
         places.append({scores: chance / total for scores, chance in chances.items()})
     return Belief(places)
+
+
+def _scores_with(
+    conclusion: str, span: Span, responses: int, verdict_format: VerdictFormat, word: str
+) -> Scores | None:
+    """What a word would mean in this place. None if it isn't valid there."""
+    start, end = span
+    text = conclusion[:start] + word + conclusion[end:]
+    scores = verdict_format.after_thinking(f"</think>{text}", responses)
+    spans = verdict_format.spans(text, responses)
+    if not scores or (start, start + len(word)) not in spans:
+        return None
+    return tuple(scores) if len(spans) == 1 else (scores[spans.index((start, start + len(word)))],)
 
 
 def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Token]:
@@ -112,7 +129,7 @@ def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Tok
     return path if "".join(token.text for token in path).startswith(word) else []
 
 
-def _chances(word: str, path: list[Token], scores_with: Callable[[str], Scores | None]) -> dict[Scores, float]:
+def _chances(word: str, path: list[Token], scores_with: Reader, taught: Sequence[float]) -> dict[Scores, float]:
     """Follow the written word's tokens. At each, the rivals branch off to other words."""
     chances: dict[Scores, float] = defaultdict(float)
     has_whole_numbers = any(re.search(r"\d\d", text) for text in [path[0].text, *path[0].rivals])
@@ -125,8 +142,9 @@ def _chances(word: str, path: list[Token], scores_with: Callable[[str], Scores |
         for rival, logprob in token.rivals.items():
             match = WORD.fullmatch(rival)
             if match and (not written or rival[0].isdigit()):
-                is_whole = has_whole_numbers or bool(match[2])
-                scores = _nearest(written + match[1], word, is_whole, scores_with)
+                start = COMPLETED.get(match[1].lower(), written + match[1])
+                is_whole = has_whole_numbers or match[2] or start.isalpha()
+                scores = scores_with(start) if is_whole else _finished(start, word, scores_with, taught)
                 left -= math.exp(logprob)
                 if scores:
                     chances[scores] += reach * math.exp(logprob)
@@ -144,11 +162,8 @@ def _chances(word: str, path: list[Token], scores_with: Callable[[str], Scores |
     return chances
 
 
-def _nearest(start: str, word: str, is_whole: bool, scores_with: Callable[[str], Scores | None]) -> Scores | None:
-    """Finish a word that wasn't written. A 1 may be the start of 10: it counts as the nearer to the written word."""
-    start = COMPLETED.get(start.lower(), start)
-    if is_whole or start.isalpha():
-        return scores_with(start)
+def _finished(start: str, word: str, scores_with: Reader, taught: Sequence[float]) -> Scores | None:
+    """Guess the number that these digits begin: one that SFT taught, or else the nearest to the written word."""
     written = scores_with(word) or ()
     options = filter(None, (scores_with(start + ending) for ending in ("", "0", "00", word[len(start) :])))
-    return min(options, key=lambda scores: math.dist(scores, written), default=None)
+    return min(options, key=lambda scores: (scores[0] not in taught, math.dist(scores, written)), default=None)

@@ -9,8 +9,8 @@ from typing import Any
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.cases import split_prompt
+from pj.data.columns import Columns, parse_columns
 from pj.data.images import ImageSource
-from pj.data.layouts import Columns, parse_columns
 from pj.data.orders import rotations_first
 from pj.data.prompts import asking_for, read_prompts
 from pj.data.rows import case_from_row
@@ -81,15 +81,17 @@ class Judge:
             model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
             self.address = model.endpoint.address
             if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
-                from pj.models.weights import describe_served
+                from pj.inference.local import describe_served
 
-                judge_config, self.run, weights_digest = describe_served(self.name)
-                model.identity += weights_digest
+                judge_config, self.run, weights_digest, model.lacks_system_turn = describe_served(self.name)
+                model.identity += weights_digest + " system_in_user" * model.lacks_system_turn
         self.model = model
         self._system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {})
         self.verdict_format = self._prompts.verdict_format(judge_config)
         if not self.verdict_format.thinking:
             self._system_messages = asking_for(self.verdict_format, self._system_messages)
+        replaced = judge_config.get("replaces_rows_messages", ())  # in training, by its `prompts`
+        self._overrides = {task: self._system_messages[task] for task in replaced} | self._prompts.messages
         # How many responses it was shown in training. For an export that doesn't say, its run's reward may.
         reward = REWARDS.get(self.run.get("reward", ""))
         self.at_once: int = judge_config.get("responses") or (reward and reward.responses) or 3
@@ -103,7 +105,7 @@ class Judge:
 
     def rank(self, question: Question, responses: Sequence[str], images: Images = (), **options: Any) -> Verdict:
         """Takes a `rubric`, a `reference`, and the options of `judge`. Raises UserError if the case can't be judged."""
-        [verdict] = self.judge([_row(question, images, options) | {"responses": responses}], **options)
+        [verdict] = self.judge([_row(question, images, options) | {"responses": _listed(responses)}], **options)
         if verdict.error:
             raise UserError(f"the case can't be judged: {verdict.error}")
         return verdict
@@ -119,6 +121,8 @@ class Judge:
         self, prompts: Sequence[Any], completions: Sequence[Any], at_once: int = 0, **columns: Any
     ) -> list[float | None]:
         """A reward function for TRL: each completion's mean score, or None with a warning if it got no verdict."""
+        if hasattr(self.model, "warn_if_sharing_gpu"):
+            self.model.warn_if_sharing_gpu()
         return selection.rewards(self.judge, prompts, completions, columns, at_once or self.at_once)
 
     def judge(
@@ -160,8 +164,10 @@ class Judge:
                 yield replace(verdict, row=case.row)
         next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
 
-    def call(self, case: Case, seed: int = 0, open_thinking: bool = True) -> Call:
-        messages = chat_messages(case, self._system_messages, self._prompts.messages)
+    def call(self, case: Case, seed: int = 0, open_thinking: bool = True, system: str | None = None) -> Call:
+        """`system` is a benchmark's own message, which only --prompts replaces."""
+        overrides = self._prompts.messages if system else self._overrides
+        messages = chat_messages(replace(case, system=system or case.system), self._system_messages, overrides)
         thinks = self.verdict_format.thinking
         return Call(messages, case.images, seed, open_thinking and thinks, case.where, skip_thinking=not thinks)
 
@@ -193,6 +199,8 @@ class Judge:
             f"{expected or '<answer>N</answer> for each response, with N from 1 to 10, after any </think>'}. "
             "If it was cut off, raise --max_response_tokens. For another format, give a `pattern` in --prompts"
         )
+        if self.at_once == 1:
+            message += ". It was trained to score one response at a time, so give it no more in a case"
         if self.address and not Path(self.name).is_dir():
             raise UserError(message)
         warn(message)
@@ -207,7 +215,12 @@ class Judge:
 def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:
     """Takes the case's own fields out of `options`."""
     guides: dict[str, Any] = {name: options.pop(name) for name in ("rubric", "reference") if name in options}
-    return {"question": question, "images": images, **guides}
+    return {"question": question, "images": _listed(images), **guides}
+
+
+def _listed(values: Any) -> Any:
+    """numpy's and pandas' sequences become lists."""
+    return values.tolist() if hasattr(values, "tolist") and getattr(values, "ndim", 1) == 1 else values
 
 
 def _id_of(row: Any, number: int) -> str | int:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
@@ -15,7 +16,15 @@ from pj.inference.expected import Token, worth_keeping
 from pj.models.families import why_unsupported
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, content_digest, is_quantized, read_model_config, tensor_parallel_sizes
+from pj.models.weights import (
+    StoredWeights,
+    content_digest,
+    find_ckpt,
+    is_quantized,
+    read_judge_file,
+    read_model_config,
+    tensor_parallel_sizes,
+)
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UnusableRow, UserError, warn
 
@@ -53,16 +62,25 @@ class LocalModel:
         self.options = replace(options, name=self.engine_name, tensor_parallel=tensor_parallel, max_images=MAX_IMAGES)
         self.max_prompt_tokens = max_prompt_tokens
         judge_config = weights.judge_config()
-        self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"))
+        adapters = [adapter.folder for adapter in weights.adapters]
+        self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"), adapters)
         self._spelled = cache(self.encoder.tokenizer.decode)  # a token's own text
         self.has_judge_config = bool(judge_config)
         self.always_thinks = self.encoder.template_opens_thinking()
-        folders = [weights.folder, *(adapter.folder for adapter in weights.adapters)]
-        self.identity = f"{content_digest(folders)} {max_pixels}{' stop_loops' if stop_loops else ''}"
+        self.identity = f"{content_digest([weights.folder, *adapters])} {max_pixels}"
+        self.identity += " stop_loops" * stop_loops + " system_in_user" * self.encoder.lacks_system_turn
         self.stop_loops = stop_loops
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
             _vllm.register(self)
+
+    def warn_if_sharing_gpu(self) -> None:
+        """For a judge inside another trainer."""
+        if self.engine_name == "vllm" and devices.gpu_count() and _vllm.engine is None:
+            warn(
+                f"this judge is about to start vLLM, which takes {self.options.memory:.0%} of the GPU for good. "
+                "Beside a trainer, serve the judge on another GPU and give its `endpoint`, or lower engine_memory"
+            )
 
     @property
     def ranks_per_engine(self) -> int:
@@ -124,6 +142,18 @@ class LocalModel:
             rivals = ((self._spelled(rival), value) for rival, value in top.items())  # read only after the thinking
             tokens.append((self._spelled(token), logprob, rivals))
         return worth_keeping(tokens, text)
+
+
+def describe_served(folder: str) -> tuple[dict[str, Any], dict[str, Any], str, bool]:
+    """For a model that is served from this folder: its judge.json, its run's config and a digest of its weights.
+
+    Also whether its chat template lacks a system turn, which a server would drop without a word.
+    """
+    found, run = find_ckpt(folder)
+    lacks_system_turn = False
+    with suppress(UserError):  # a server may read what we can't
+        lacks_system_turn = PromptEncoder(found, {}).lacks_system_turn
+    return read_judge_file(found), run, content_digest([found]), lacks_system_turn
 
 
 @dataclass

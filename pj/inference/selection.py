@@ -6,7 +6,7 @@ The judge sees a few at once, as it did in training, and sees each of them in ev
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +21,7 @@ from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError, excerpt
 
-NOT_COLUMNS = {"completion_ids", "environments"}  # among what TRL passes
+NOT_COLUMNS = {"completion_ids", "environments", "trainer_state"}  # among what TRL passes
 JudgeCases = Callable[[list[Case]], Iterable[Verdict]]
 Group = tuple[Case, list[str]]  # a question, and its distinct responses
 
@@ -30,10 +30,11 @@ def rewards(
     judge: JudgeCases, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any], at_once: int
 ) -> list[float | None]:
     """A trainer may spread a group over its processes, so they pool their completions. Each must call this."""
-    lists = {
-        name: column for name, column in columns.items() if isinstance(column, list) and len(column) == len(prompts)
-    }
-    rows = [{name: lists[name][i] for name in lists.keys() - NOT_COLUMNS} for i in range(len(prompts))]
+    if len(completions) != len(prompts):
+        raise UserError(f"there are {len(prompts)} prompts, but {len(completions)} completions")
+    given = {name: column for name, column in columns.items() if name not in NOT_COLUMNS and not callable(column)}
+    lists = {name: _per_row(name, column, len(prompts)) for name, column in given.items()}
+    rows = [{name: column[i] for name, column in lists.items()} for i in range(len(prompts))]
     pooled = ranks.all_gather([(ranks.rank(), *entry) for entry in zip(prompts, completions, rows, strict=True)])
     groups: dict[str, Group] = {}
     mine = []
@@ -50,19 +51,31 @@ def rewards(
     scored, problem = mean_scores(judge, [(case, _mixed(case, texts)) for case, texts in groups.values()], at_once)
     by_key = dict(zip(groups, scored, strict=True))
     found = [by_key[key].get(text) for key, text in mine]
-    if callable(columns.get("log_metric")):
+    if found and callable(columns.get("log_metric")):
         columns["log_metric"]("judge/unscored", found.count(None) / len(found))
     if None in found:
         warnings.warn(f"{found.count(None)} of {len(found)} completions get a reward of None: {problem}", stacklevel=3)
     return found
 
 
+def _per_row(name: str, column: Any, rows: int) -> list[Any]:
+    """A column is any sequence with a value for each row. A single value is for all of them."""
+    if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
+        return [column] * rows
+    values = column.tolist() if hasattr(column, "tolist") else list(column)
+    if not isinstance(values, list):  # a scalar of numpy's
+        return [values] * rows
+    if len(values) != rows:
+        raise UserError(f"`{name}` has {len(values)} values for {rows} completions. Give one for each")
+    return values
+
+
 def best(judge: JudgeCases, row: dict[str, Any], responses: Sequence[str], at_once: int) -> int:
     """A knockout. The draw depends on the responses' texts, so the order given has no effect."""
-    if isinstance(responses, str) or not responses or at_once < 1:
+    if isinstance(responses, str) or not len(responses) or at_once < 1:
         raise UserError("`best` needs a list of one response or more, and at_once of 1 or more")
     try:
-        cases = [_one_response(row, response) for response in responses]
+        cases = [_one_response(row, response) for response in _per_row("responses", responses, len(responses))]
     except UnusableRow as reason:
         raise UserError(f"the case can't be judged: {reason}") from None
     texts = [case.responses[0] for case in cases]

@@ -11,9 +11,10 @@ from typing import Any
 
 import openai
 
+from pj.data.conversations import system_in_user
 from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
-from pj.inference.chat_api import TOKEN_LIMITS, parse_reply, request_messages, request_settings
+from pj.inference.chat_api import PENALTIES, TOKEN_LIMITS, parse_reply, request_messages, request_settings
 from pj.inference.endpoint import TOO_MANY_TOKENS, Endpoint, body_of
 from pj.runtime.errors import UnusableRow, UserError, warn
 
@@ -23,9 +24,9 @@ MIN_TOKENS = 256  # the lowest limit to which a request is lowered
 FEWEST_TOP_LOGPROBS = 5  # for a server that refuses more
 
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
-# The way down to a plain request, if an error names no setting: vLLM's own go first.
+# The way down to a plain request, if an error names no setting. Those that a server's defaults usually match go first.
 FALLBACKS = (
-    {"top_k", "repetition_penalty", "skip_special_tokens", "chat_template_kwargs"},
+    {"top_k", "min_p", "skip_special_tokens", "chat_template_kwargs", *PENALTIES},
     {"seed", "response_format"},
     {"temperature", "top_p", *TOKEN_LIMITS},
 )
@@ -36,6 +37,10 @@ ALIASES = {  # other names that an error message may use for a setting
 }
 RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=")
 LOGPROBS = {"logprobs", "top_logprobs"}  # never left out
+SYSTEM_ERROR = re.compile(
+    r"(?i)(system|developer)\W{1,3}(role|message|prompt|instruction)s? (is |are )?not (support|allow|enabled)"
+    r"|(not support|unsupported( role)?)\W+(the )?\W*system|roles must alternate|only user and assistant"
+)
 CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 
 
@@ -49,6 +54,7 @@ class ServerModel:
         self.max_pixels, self.concurrency = max_pixels, concurrency
         self.identity = f"{name} {self.endpoint.address} {max_pixels}"
         self.has_answered = False
+        self.lacks_system_turn = False
         self.refused: set[str] = set()  # settings that this server rejects
         self.accepted: set[str] = set()
         self.max_tokens = sys.maxsize  # the most that the account may ask for
@@ -77,7 +83,7 @@ class ServerModel:
             if len(failing) >= MAX_FAILING_ROWS:
                 return Reply(error=UNTRIED, failed=True)
             try:
-                reply = self._negotiate(request_messages(call, self.max_pixels), request_settings(call, sampling))
+                reply = self._ask(call, request_settings(call, sampling))
             except UnusableRow as reason:
                 return Reply(error=str(reason))
             except UserError as error:
@@ -99,6 +105,19 @@ class ServerModel:
         with ThreadPool(self.concurrency) as pool:
             yield from pool.imap_unordered(lambda key: replace(attempt(calls[key]), key=key), keys)
 
+    def _ask(self, call: Call, settings: dict[str, Any]) -> Reply:
+        """If the server refuses a system turn, the instructions go into the user's."""
+        merged = replace(call, messages=system_in_user(call.messages))
+        if not self.lacks_system_turn:
+            try:
+                return self._negotiate(request_messages(call, self.max_pixels), settings)
+            except openai.APIStatusError as error:
+                if merged.messages is call.messages or not SYSTEM_ERROR.search(body_of(error)):
+                    raise
+        reply = self._negotiate(request_messages(merged, self.max_pixels), settings)
+        self.lacks_system_turn = True
+        return reply
+
     def _negotiate(self, messages: list[Any], settings: dict[str, Any]) -> Reply:
         """Send the request, and ask for less each time that the server rejects it."""
         refused, asked = set(self.refused), settings["max_tokens"]
@@ -113,6 +132,8 @@ class ServerModel:
             except openai.APIStatusError as error:
                 said, status = body_of(error), error.status_code
                 if self.endpoint.fatal_message(error, self.has_answered) and status != 402:
+                    raise
+                if SYSTEM_ERROR.search(said) and messages[0]["role"] == "system":
                     raise
                 is_invalid = status in (400, 422)
                 is_too_high = status in (402, 413, 429) or (is_invalid and RANGE_ERROR.search(said))

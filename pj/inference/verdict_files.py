@@ -19,7 +19,7 @@ from pj.case import Case
 from pj.data.images import ImageSource, LazyImage
 from pj.data.layouts import as_number
 from pj.data.text_rows import column_name
-from pj.data.verdict_rows import FIELDS, FORMAT, FORMULA
+from pj.data.verdict_rows import FIELDS, FORMAT, FORMULA, RENAMED, is_verdict
 from pj.inference.verdicts import Verdict
 from pj.runtime.storage import catch_disk_errors
 
@@ -39,6 +39,8 @@ def verdict_writer(
     columns = dict.fromkeys(key for case in cases for key in case.row if key != "id")
     spellings = {key: column_name(str(key)) if separator else str(key) for key in columns}  # a table ignores case
     reserved = {*fields, *score_columns, "shown"}
+    if is_verdict(columns):  # or an earlier judge's figures would pass for this one's
+        reserved |= {name for name in map(str, columns) if RENAMED.fullmatch(f"row_{name}") and name[:4] != "row_"}
     names = {key: _unused(name, reserved, set(columns)) if name in reserved else key for key, name in spellings.items()}
     header = [*fields[:4], *score_columns, *names.values(), *fields[4:], "shown"]
     table = csv.writer(file, delimiter=separator or ",")

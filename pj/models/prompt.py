@@ -14,17 +14,20 @@ from jinja2 import TemplateError
 from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import AutoProcessor, GenerationConfig
 
 from pj.case import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
+from pj.data.conversations import system_in_user
 from pj.data.images import ImageSource, load_image, scaled_down
 from pj.data.verdict_format import VerdictFormat
 from pj.models.families import Pixels, family_of, why_unsupported
+from pj.models.processor import load_processor
 from pj.models.weights import has_tower, read_judge_file, read_model_config
 from pj.runtime.errors import UnusableRow, UserError, first_line, warn
 
 THINK = "<think>\n"
 END_THINK = "\n</think>\n\n"
+FORMAT_TAGS = ("<think>", "</think>", "<answer>", "</answer>")  # a target may hold them, even as special tokens
+PROBE = Case(system="Judge them fairly.", question="Which fox jumps?", responses=("The quick one.", "A lazy dog, 42."))
 USUAL_CONTEXT = 4096  # for a config that doesn't say
 BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
 
@@ -79,27 +82,23 @@ def share_start(prompts: Sequence[Prompt]) -> None:
 class PromptEncoder:
     """A model's tokenizer, chat template and image processor."""
 
-    def __init__(self, folder: Path, system_messages: dict[str, str], max_pixels: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        system_messages: dict[str, str],
+        max_pixels: int | None = None,
+        adapters: Sequence[Path] = (),
+    ) -> None:
         judge_config = read_judge_file(folder)
         config = read_model_config(folder)
-        try:
-            ours = {"mistral_format": False} if (folder / "tekken.json").exists() else {}  # that has no chat template
-            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False, **ours)
-            has_defaults = (folder / "generation_config.json").exists()
-            stops = GenerationConfig.from_pretrained(folder).eos_token_id if has_defaults else None
-        except (OSError, ValueError) as error:
-            raise UserError(f"{folder}: its processor or generation config is unusable: {first_line(error)}") from None
-        if not getattr(self.processor, "chat_template", None):
-            raise UserError(
-                f"{folder} has no chat template: use an instruction-tuned model, or add chat_template.jinja"
-            )
+        self.processor, self.stop_tokens = load_processor(folder, adapters)
         self.folder = folder
         self.family = family_of(config)
         self.sees = has_tower(config)
         self.is_supported = why_unsupported(config) is None
         self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", USUAL_CONTEXT)
         self.system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {}) | system_messages
-        self._overrides = system_messages  # from the user; these replace even a finished prompt's
+        self.overrides = system_messages  # from the user; these replace even a finished prompt's
         self.verdict_format = VerdictFormat(**judge_config.get("verdict_format", {}))
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)  # a text-only model has no more than that
         self.image_token = getattr(self.processor, "image_token_id", None)
@@ -107,9 +106,6 @@ class PromptEncoder:
         self.pixel_limit: dict[str, Any] = {}
         if max_pixels and self.sees:
             self._limit_pixels(max_pixels)
-
-        # Only the stop tokens are taken from the model's generation defaults.
-        self.stop_tokens = {self.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
 
         # A processor adds the start token that its template may lack. A text-only model's template has its own.
         self._start = [
@@ -119,12 +115,47 @@ class PromptEncoder:
         self._markup_ids = {token.content: number for number, token in added.items()}
         self._markup = _any_of(self._markup_ids)
         self._tags = _any_of(filter(str.strip, self._markup_ids))  # Gemma's line breaks are added tokens too
-        self._control = _any_of(token.content for token in added.values() if token.special)
+        self._control = _any_of(
+            token.content for token in added.values() if token.special and token.content not in FORMAT_TAGS
+        )
         backend = self.tokenizer.backend_tokenizer
         self._plain = Tokenizer(backend.model)  # the same tokenizer, without its added tokens
         self._plain.pre_tokenizer = backend.pre_tokenizer
         if backend.normalizer is not None:
             self._plain.normalizer = backend.normalizer
+
+        self.lacks_system_turn = False  # then the instructions begin the user's turn
+        self.lacks_system_turn = not self._keeps_system_turn()
+        self._require_whole_prompt(adapters[-1] if adapters else folder)
+
+    def _keeps_system_turn(self) -> bool:
+        try:
+            return str(PROBE.system) in self._render(chat_messages(PROBE, {}), None)
+        except UserError:
+            return False
+
+    def _require_whole_prompt(self, name: Path) -> None:
+        """Check that the judge would get all that it is meant to, and that it would then be its turn to write."""
+        messages = chat_messages(PROBE.with_images([b""] * self.sees), {})
+        text = self._render(messages, None)
+        tokens = self._tokenize(text)
+        decoded = "".join(self.tokenizer.decode(tokens).lower().split())
+        parts = {"instructions": PROBE.system, "question": PROBE.question}
+        parts |= {f"response {number}": response for number, response in enumerate(PROBE.responses, 1)}
+        lost = [part for part, words in parts.items() if "".join(str(words).lower().split()) not in decoded]
+        if self.sees and self.is_supported and self.image_token not in tokens:
+            lost.append("image")
+        if lost:
+            raise UserError(
+                f"{name}: a prompt loses its {', '.join(lost)} in the chat template, or in the tokenizer of "
+                f"{len(self.tokenizer):,} tokens. Restore chat_template.jinja or tokenizer.json"
+            )
+        if text == self._render(messages, None, add_generation_prompt=False):  # in Mistral's, the turn's end is the cue
+            reply = {"role": "assistant", "content": [{"type": "text", "text": BREAK}]}
+            with_reply = self._render([*messages, reply], None, add_generation_prompt=False)
+            before_reply = with_reply.partition(BREAK)[0].rstrip()
+            if before_reply.startswith(text.rstrip()) and before_reply != text.rstrip():
+                raise UserError(f"{name}: its chat template has no generation prompt. Add one to chat_template.jinja")
 
     def _limit_pixels(self, max_pixels: int) -> None:
         """Set on the processor itself, so that the limit is saved with an export."""
@@ -140,11 +171,11 @@ class PromptEncoder:
         counts = Counter(
             (task_of(case.size), text) for case in cases for role, text in case.messages if role == "system"
         )
-        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self._overrides
+        self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self.overrides
 
     def prompt(self, case: Case) -> Prompt:
         """The prompt as in training. It ends with an opened <think>, if the verdict format has thinking."""
-        messages = chat_messages(case, self.system_messages, self._overrides)
+        messages = chat_messages(case, self.system_messages, self.overrides)
         return self.encode(messages, case.images, self.verdict_format.thinking)
 
     def encode(self, messages: Messages, sources: Sequence[ImageSource], thinking: bool | None) -> Prompt:
@@ -209,14 +240,18 @@ class PromptEncoder:
     def stopped(self, tokens: list[int]) -> bool:
         return tokens[-1] in self.stop_tokens
 
-    def _render(self, messages: Messages, thinking: bool | None) -> str:
+    def _render(self, messages: Messages, thinking: bool | None, add_generation_prompt: bool = True) -> str:
         has_switch = "enable_thinking" in self.processor.chat_template
         switch = {"enable_thinking": thinking} if has_switch and thinking is not None else {}
+        if self.lacks_system_turn:
+            messages = system_in_user(messages)
         if not self.sees:  # its template takes plain strings
             messages = [own | {"content": "".join(part["text"] for part in own["content"])} for own in messages]
         try:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **switch)
-        except TemplateError as error:
+            return self.processor.apply_chat_template(
+                messages, add_generation_prompt=add_generation_prompt, tokenize=False, **switch
+            )
+        except (TemplateError, TypeError) as error:
             raise UserError(f"{self.folder}: its chat template fails: {first_line(error)}. Restore it") from None
 
     def _tokenize(self, text: str) -> list[int]:
@@ -237,7 +272,7 @@ class PromptEncoder:
 
 
 def _any_of(words: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True)))})")
+    return re.compile(f"({'|'.join(map(re.escape, sorted(words, key=len, reverse=True))) or '(?!)'})")
 
 
 def _escape(markup: re.Pattern[str], text: str) -> str:

@@ -5,7 +5,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig, PreTraine
 from pj.data.files import local_or_hub
 from pj.models.families import family_of, name_in_memory
 from pj.models.lora import Adapter, is_adapter, stochastic_round
-from pj.runtime import devices, ranks
+from pj.runtime import devices
 from pj.runtime.errors import UserError, first_line, warn
-from pj.runtime.storage import checkpoints_in, is_run_folder, read_progress, read_run_config, read_stored
+from pj.runtime.storage import checkpoints_in, file_digests, is_run_folder, read_progress, read_run_config, read_stored
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -33,8 +32,14 @@ MODEL_FILES = [*SMALL_FILES, "*.safetensors"]
 
 
 def model_folder(name: str, patterns: list[str] = MODEL_FILES) -> Path:
-    """For a model on the hub, only the files that match `patterns` are fetched."""
-    return local_or_hub(name, "model", patterns)
+    """For a model on the hub, only the files that match `patterns` are fetched. A run stands for its final/."""
+    folder = local_or_hub(name, "model", patterns)
+    if (folder / "progress.json").exists():
+        raise UserError(
+            f"{name} is a checkpoint, which only its run can read. Give the run's folder, or its final/ or best/. "
+            "To export its latest checkpoint, run its training command with that step as --max_steps"
+        )
+    return _final_export(folder) if is_run_folder(folder) else folder
 
 
 def read_model_config(folder: Path) -> PretrainedConfig:
@@ -77,12 +82,17 @@ def read_judge_file(folder: Path) -> dict[str, Any]:
     return read_stored(folder / JUDGE_FILE, JUDGE_FORMAT) if (folder / JUDGE_FILE).exists() else {}
 
 
+def judge_config_of(folders: Sequence[Path]) -> dict[str, Any]:
+    """How a model was last trained to judge: an adapter's judge.json overrides its base's."""
+    return {key: value for folder in folders for key, value in read_judge_file(folder).items()}
+
+
 class StoredWeights:
     """A model on disk, with `adapters` merged in on reading. The files are memory-mapped, so loading is lazy."""
 
     def __init__(self, model: str | Path, adapters: Sequence[str] = ()) -> None:
         self.folder = folder = model_folder(str(model))
-        self.name = str(folder.resolve()) if folder == Path(model).expanduser() else str(model)  # valid from anywhere
+        self.name = str(folder.resolve()) if Path(model).expanduser().exists() else str(model)  # valid from anywhere
         try:
             index = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
             files = sorted(set(index.values())) or [SINGLE]
@@ -149,9 +159,7 @@ class StoredWeights:
         return stochastic_round(weight, name) if is_adapted else weight.to(devices.compute_dtype())
 
     def judge_config(self) -> dict[str, Any]:
-        """How the model was last trained to judge: an adapter's judge.json overrides its base's."""
-        folders = [self.folder, *(adapter.folder for adapter in self.adapters)]
-        return {key: value for folder in folders for key, value in read_judge_file(folder).items()}
+        return judge_config_of([self.folder, *(adapter.folder for adapter in self.adapters)])
 
     def fingerprint(self, merged: bool = True) -> str:
         """A hash of the first values of each weight, independent of the model's path, file layout and dtype."""
@@ -207,8 +215,6 @@ def _refuse_adapter_inside(folder: Path) -> None:
 def find_ckpt(ckpt: str) -> tuple[Path, dict[str, Any]]:
     """The model's or adapter's own folder, and its run's config if it has a run."""
     folder = model_folder(ckpt)
-    if is_run_folder(folder):
-        folder = _final_export(folder)
     return folder, run_config(folder)
 
 
@@ -239,23 +245,10 @@ def locate(ckpt: str, base: str | None = None, base_adapter: str | None = None) 
     return StoredWeights(base, [base_adapter, ckpt] if base_adapter else [ckpt]), run
 
 
-def describe_served(folder: str) -> tuple[dict[str, Any], dict[str, Any], str]:
-    """For a model that is served from this folder: its judge.json, its run's config, and a digest of its weights."""
-    found, run = find_ckpt(folder)
-    return read_judge_file(found), run, content_digest([found])
-
-
 def content_digest(folders: Sequence[Path]) -> str:
-    """Hash every byte of the files, since a small update may change only a few. The ranks share the work."""
+    """Hash every byte of the files, since a small update may change only a few. Every rank must call this."""
     files = [path for folder in folders for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
-
-    def numbered_digest(index: int) -> tuple[int, str]:
-        with files[index].open("rb") as file:
-            return index, hashlib.file_digest(file, "sha256").hexdigest()
-
-    with ThreadPoolExecutor(4) as pool:
-        digests = list(pool.map(numbered_digest, ranks.shard(range(len(files)))))
-    return hashlib.sha256(repr(sorted(ranks.all_gather(digests))).encode()).hexdigest()
+    return hashlib.sha256(repr(list(enumerate(file_digests(files)))).encode()).hexdigest()
 
 
 def _final_export(run: Path) -> Path:

@@ -2,11 +2,13 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -18,7 +20,8 @@ from pj.runtime.errors import UserError, first_line, warn
 
 DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 3  # 2 has no pool.json; 1 also has frozen weights, and no best step or unfinished validation
+# 3 has no digests.json; 2 also has no pool.json; 1 also has frozen weights, and no best step or unfinished validation.
+CHECKPOINT_FORMAT = 4
 
 
 @contextmanager
@@ -125,6 +128,18 @@ def require_writable(folder: Path) -> None:
     nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"{folder} can't be written, as {nearest} is not a writable folder. Choose another")
+
+
+def file_digests(files: Sequence[Path]) -> list[str]:
+    """Hash every byte of each file. The ranks share the work, so all must call this."""
+
+    def numbered_digest(index: int) -> tuple[int, str]:
+        with files[index].open("rb") as file:
+            return index, hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(4) as pool:
+        digests = list(pool.map(numbered_digest, ranks.shard(range(len(files)))))
+    return [digest for _, digest in sorted(ranks.all_gather(digests))]
 
 
 def read_stored(path: Path, newest_format: int) -> dict[str, Any]:

@@ -3,12 +3,19 @@
 import inspect
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pj.runtime import ranks
 from pj.runtime.errors import FunctionError, excerpt
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_VALUE = 1e15  # so that its square is finite in fp32
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -51,44 +58,77 @@ def lr_factor(lr_schedule: Callable[[int, int], float], step: int, steps: int) -
         return factor
 
 
-def checked(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `advantages` or `policy_loss`, which must return a finite tensor of their first argument's shape."""
-    from torch import Tensor, autograd
-
-    def require_finite(values: Tensor, what: str) -> None:
-        others = values[~values.isfinite()]
-        if len(others):
-            raise ValueError(f"{what} {others[0].item()}")
+def checked_advantages(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `advantages`, which must return a finite tensor of the rewards' shape."""
 
     @wraps(function)  # which keeps the names of its parameters
-    def call(*arguments: Any, **extras: Tensor) -> Tensor:
-        first = arguments[0]
-        inputs = f"on rewards of {first.tolist()}" if key == "advantages" else f"on a sample of {len(first)} tokens"
-        with _blaming(key, function, inputs, f"It must return a finite tensor of shape {list(first.shape)}"):
+    def call(rewards: "Tensor", **extras: "Tensor") -> "Tensor":
+        with _blaming("advantages", function, f"on rewards of {rewards.tolist()}", _remedy(rewards)):
             # Copies, so that it may work in place.
-            copies = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
-            result = function(*copies, **{name: value.clone() for name, value in extras.items()})
-            if not isinstance(result, Tensor):
-                raise TypeError(f"it returned a {type(result).__name__}")
-            if result.shape != first.shape:
-                raise ValueError(f"it returned the shape {list(result.shape)}")
-            if first.isfinite().all():  # else the fault is the model's
-                require_finite(result, "it returned")
-                if first.requires_grad and result.requires_grad:
-                    [gradient] = autograd.grad(result.sum(), first, retain_graph=True, materialize_grads=True)
-                    require_finite(gradient, "its gradient is")
-            return result.to(first)
+            result = function(rewards.clone(), **{name: value.clone() for name, value in extras.items()})
+            _require_shape(result, rewards)
+            for value in result.tolist():
+                _finite(value)
+            return result.to(rewards)
 
     return call
 
 
-def _finite(value: Any, what: str = "") -> float:
+class CheckedLoss:
+    """Wraps `policy_loss`. Its values stay on the device until an update ends, so that the GPU needn't wait."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.sums: dict[str, list[Tensor]] = defaultdict(list)  # one that isn't finite has such a term
+        self.has_advantage = False
+        self.has_gradient = False
+
+    def __call__(self, logprobs: "Tensor", old_logprobs: "Tensor", advantage: float) -> "Tensor":
+        own = logprobs.clone()  # copies, so that it may work in place
+        if own.requires_grad:
+            own.register_hook(lambda gradient: self.sums["gradient"].append(gradient.abs().sum()))
+        with _blaming("policy_loss", self.function, f"on a sample of {len(logprobs)} tokens", _remedy(logprobs)):
+            result = self.function(own, old_logprobs.clone(), advantage)
+            _require_shape(result, logprobs)
+        self.sums["logprobs"].append(logprobs.detach().sum())
+        self.sums["result"].append(result.detach().sum().to(logprobs))
+        self.has_advantage |= advantage != 0
+        return result.to(logprobs) if result.requires_grad else result.to(logprobs) + 0 * logprobs  # keeps a graph
+
+    def check_update(self) -> None:
+        """Call this on every rank, after an update's backward passes and before its optimizer step."""
+        totals = {name: float(sum(self.sums[name])) for name in ("logprobs", "result", "gradient")}
+        self.sums.clear()
+        with _blaming("policy_loss", self.function, "in an update", "It must return finite losses, made from logprobs"):
+            if math.isfinite(totals["logprobs"]):  # else the fault is the model's
+                _finite(totals["result"], limit=math.inf)
+                if not math.isfinite(totals["gradient"]):
+                    raise ValueError(f"its gradient is {totals['gradient']}")
+            if not self.has_gradient:
+                self.has_gradient = any(ranks.all_gather([totals["gradient"] != 0]))
+                if not self.has_gradient and any(ranks.all_gather([self.has_advantage])):
+                    raise ValueError("it has no gradient")
+
+
+def _remedy(like: "Tensor") -> str:
+    return f"It must return a finite tensor of shape {list(like.shape)}"
+
+
+def _require_shape(result: Any, like: "Tensor") -> None:
+    if not isinstance(result, type(like)):
+        raise TypeError(f"it returned a {type(result).__name__}")
+    if result.shape != like.shape:
+        raise ValueError(f"it returned the shape {list(result.shape)}")
+
+
+def _finite(value: Any, what: str = "", limit: float = MAX_VALUE) -> float:
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"it returned {value!r:.100}{what}")
+    if not abs(number) < limit:
+        too_large = f", which is over {limit:.0e}" if math.isfinite(number) else ""
+        raise ValueError(f"it returned {value!r:.100}{what}{too_large}")
     return number
 
 
@@ -96,7 +136,7 @@ def _finite(value: Any, what: str = "") -> float:
 def _blaming(key: str, function: Callable[..., Any], inputs: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
         own = [frame for frame in frames if frame.filename == frames[0].filename]  # and not a library's that it called
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

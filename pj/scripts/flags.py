@@ -48,7 +48,7 @@ def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
         "--prompts", metavar="FILE", help="system messages in place of the judge's own; its score format"
     )
     judge.add_argument("--expected", action="store_true", help="mean scores from the log-probs, and a confidence")
-    naming = "the fields of a table in no known layout, as in question=query responses=a,b"
+    naming = "any other layout's fields, as in question=query responses=a,b; or a FILE.py with columns(row)"
     parser.add_argument("--columns", nargs="+", action="extend", metavar="FIELD=COLUMN", help=naming)
     local = add_model_flags(parser, judge)
     local.add_argument("--ranks", type=positive_int, help="processes to start, without torchrun (default: one per GPU)")

@@ -10,6 +10,13 @@ from pj.runtime.errors import UserError, warn
 OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
 
 
+def are_comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two of Best's records hold the same metric, on the same rows."""
+    if not one or not other:
+        return False
+    return not Best(other.get("metric", Config.best_metric), other["rows"], one).why_not_comparable()
+
+
 class Best:
     def __init__(self, metric: str, validation_rows: str, saved: dict[str, Any]) -> None:
         """`validation_rows` is their fingerprint, and `saved` a checkpoint's copy of `record`."""

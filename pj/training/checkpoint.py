@@ -21,6 +21,8 @@ from pj.runtime.storage import (
     atomic_write,
     checkpoints_in,
     disk_error,
+    file_digests,
+    read_progress,
     read_stored,
     write_json,
 )
@@ -37,6 +39,8 @@ SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickle
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),  # its module in Python 3.13
 }
+DIGESTS = "digests.json"
+FIRST_WITH_DIGESTS = 4  # of the formats
 POOL = "pool.json"  # the groups in flight, and how many have been skipped
 
 
@@ -57,6 +61,27 @@ def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: di
             ]
             with atomic_write(partial / POOL) as file:
                 file.write(json.dumps({"format": CHECKPOINT_FORMAT, "carried": groups, "skipped": pool.skipped}))
+        ranks.barrier()
+        digests = _digests(partial)
+        if ranks.is_main():
+            write_json(partial / DIGESTS, {"format": CHECKPOINT_FORMAT, "sha256": digests})
+
+
+def _digests(checkpoint: Path) -> dict[str, str]:
+    """Hash the files that never change. Rank 0 lists them, as a network disk may show each node another list."""
+    listed = sorted(file.name for pattern in ("*.distcp", ".metadata", POOL) for file in checkpoint.glob(pattern))
+    names = ranks.all_gather([listed])[0]
+    return dict(zip(names, file_digests([checkpoint / name for name in names]), strict=True))
+
+
+def _verify(checkpoint: Path) -> None:
+    if read_progress(checkpoint)["format"] < FIRST_WITH_DIGESTS:
+        return
+    saved = read_stored(checkpoint / DIGESTS, CHECKPOINT_FORMAT)["sha256"]
+    found = _digests(checkpoint)
+    for name, digest in saved.items():
+        if found.get(name) != digest:
+            raise _load_error(checkpoint, ValueError(f"its {name} is missing, or has changed since it was saved"))
 
 
 def _stored(sample: Sample) -> dict[str, Any]:
@@ -71,6 +96,7 @@ def read_pool(checkpoint: Path) -> Pool:
 
 def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None) -> None:
     """Load in place. Unlike torch's default reader and planner, this never runs code from the checkpoint."""
+    _verify(checkpoint)
     try:
         dcp.load(_state(policy, optimizer), storage_reader=_Reader(checkpoint), planner=_TensorsOnly())
     except dcp.CheckpointException as error:
@@ -79,7 +105,9 @@ def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None
 
 def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
     if ranks.is_main():
-        write_json(checkpoint / "progress.json", {"format": CHECKPOINT_FORMAT, **progress})
+        file = checkpoint / "progress.json"
+        version = read_progress(checkpoint)["format"] if file.exists() else CHECKPOINT_FORMAT  # that of its other files
+        write_json(file, progress | {"format": version})
 
 
 def prune(folder: Path, last: int, best_step: int | None) -> None:
@@ -127,7 +155,9 @@ class _TensorsOnly(dcp.DefaultLoadPlanner):
 
 
 def _load_error(checkpoint: Path, cause: BaseException) -> UserError:
-    return UserError(f"{checkpoint} can't be loaded ({first_line(cause)}). Move it away to resume from the one before")
+    earlier = [path.name for path in checkpoints_in(checkpoint.parent) if path < checkpoint]
+    then = f"resume from {earlier[-1]}" if earlier else "begin again, as there is no earlier one"
+    return UserError(f"{checkpoint} can't be loaded ({first_line(cause)}). Move it away to {then}")
 
 
 def _cause(error: dcp.CheckpointException) -> BaseException:

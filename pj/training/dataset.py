@@ -16,8 +16,10 @@ from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.reward import TIE
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import UnusableRow, UserError, warn
 from pj.runtime.user_functions import takes
+
+IDENTICAL = "its label prefers one of two identical responses"
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Dataset:
     validation: list[Case]  # each case in all of its `orders`
     skipped: list[Skipped]
     config: Config
+    with_identical: list[Case]  # `train` as older versions had it, for resuming their runs; empty if it is the same
 
     @property
     def steps(self) -> int:
@@ -81,7 +84,12 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
         return usable_cases(sources, split, check, config) if sources else ([], [])
 
-    train, skipped = load(config.train_data, "train")
+    usable, skipped = load(config.train_data, "train")
+    train = [case for case in usable if not _prefers_a_copy(case)]
+    skipped += [Skipped(case.where, IDENTICAL) for case in usable if _prefers_a_copy(case)]
+    if len(train) < len(usable):
+        require_usable(str(config.train_data), len(train), skipped)
+        warn(f"{config.train_data}: {len(usable) - len(train)} rows are skipped for this reason: {IDENTICAL}")
     if len(train) * config.orders < config.prompts_per_step:
         raise UserError(
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
@@ -93,13 +101,33 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
             f"{unranked} training rows have no ranking. The reward reads the case, so it gets them with no target"
         )
     validation, also_skipped = load(config.val_data, "validation")
+    if repeated := _count_repeated(validation, train):
+        warn(f"{repeated} of the {len(validation)} validation cases are also training cases, which flatters best/")
     validation = [only_the_best(case, reward_of(config.reward).responses) for case in validation]
     if config.orders > 1:
         refuse_closing_line(train, config.train_data)
         refuse_closing_line(validation, config.val_data)
     validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
     validation = [shown for case in validation for shown in in_orders(case, config.orders)]
-    return Dataset(train, validation, skipped + also_skipped, config)
+    return Dataset(train, validation, skipped + also_skipped, config, usable if len(usable) > len(train) else [])
+
+
+def _prefers_a_copy(case: Case) -> bool:
+    return len(set(zip(case.responses, case.ranks or (), strict=False))) > len(set(case.responses))
+
+
+def _count_repeated(validation: list[Case], train: list[Case]) -> int:
+    """Count the validation cases with a training case's texts and images. Only those with its texts are hashed."""
+
+    def texts(case: Case) -> tuple[object, ...]:
+        return case.question, case.history, case.messages, frozenset(case.responses)
+
+    def keys(cases: list[Case], among: set[tuple[object, ...]]) -> list[tuple[object, ...]]:
+        return [(texts(case), *by_digest(case.images)) for case in cases if texts(case) in among]
+
+    shared = set(map(texts, validation)) & set(map(texts, train))
+    trained = set(keys(train, shared))
+    return sum(key in trained for key in keys(validation, shared))
 
 
 def usable_cases(

@@ -32,7 +32,8 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
         raise UnusableRow("its `text` is not in this run's verdict format: train with the `prompts` that it was given")
     order = verdict.order or _order_from(scores, verdict.scores)
     shown = case if order == list(range(case.size)) else reordered(case, order)
-    if not verdict.is_label and not _agrees(scores, shown, verdict_format):
+    is_own_rating = verdict.is_label and case.size == 1  # the text of one vote may still contradict a mean ranking
+    if not is_own_rating and not _agrees(scores, shown, verdict_format):
         raise UnusableRow(DISAGREES)
     return replace(shown, completion=completion)
 

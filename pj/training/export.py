@@ -34,24 +34,24 @@ def export(
     source: StoredWeights,
     target: Path,
     config: Config,
-    responses: int,  # the most that it was shown at once
-    step: int = 0,
-    validation: dict[str, float] | None = None,  # that step's metrics
+    record: dict[str, Any],  # for judge.json: `responses`, the most that it was shown at once, and any `step` of GRPO
+    metrics: dict[str, float] | None = None,  # that step's
 ) -> None:
     """Save the policy with any adapter merged in. A trained adapter is also saved on its own, in adapter/."""
-    judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": step}
-    judge |= {"verdict_format": asdict(encoder.verdict_format), "responses": responses}
-    judge |= {"max_response_tokens": config.max_response_tokens}
+    judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": 0, **record}
+    judge |= {"verdict_format": asdict(encoder.verdict_format), "max_response_tokens": config.max_response_tokens}
+    judge |= {"replaces_rows_messages": list(encoder.overrides)}
     if config.max_pixels and not encoder.pixel_limit:  # the processor can't store it
         judge["max_pixels"] = config.max_pixels
     with atomic_folder(target) as folder:
         _write_weights(policy, source, folder)
         trained = {name: lora.full_update(layer) for name, layer in lora.layers(policy.model).items()}
         if ranks.is_main():
-            _copy_configs(source.folder, folder)
+            _copy_configs(source, encoder, folder)
             _write_processor(encoder, folder)
             write_json(folder / JUDGE_FILE, judge)
-            facts = {"config": config.to_json(), "validation": validation, "task": task_of(responses)}
+            validation = {name: value for name, value in (metrics or {}).items() if name.startswith("val/")}
+            facts = {"config": config.to_json(), "validation": validation, "task": task_of(record["responses"])}
             write_page(folder / "README.md", "training/card.md", **judge, **facts, name=target, as_list=as_list)
         if ranks.is_main() and trained:
             lora.write_adapter(folder / "adapter", source.name, source.adapters, trained)
@@ -94,11 +94,15 @@ def _write_processor(encoder: PromptEncoder, folder: Path) -> None:
         template.write_text(ENABLE_THINKING + text if has_own_switch else text + THINK_SWITCH, "utf-8")
 
 
-def _copy_configs(source: Path, folder: Path) -> None:
-    config = json.loads((source / "config.json").read_bytes())
+def _copy_configs(source: StoredWeights, encoder: PromptEncoder, folder: Path) -> None:
+    config = json.loads((source.folder / "config.json").read_bytes())
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
         section["dtype"] = str(devices.compute_dtype()).removeprefix("torch.")
     write_json(folder / "config.json", config)
-    if (source / "generation_config.json").exists():
-        shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+    if (source.folder / "generation_config.json").exists():
+        shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
+    if source.adapters:  # which may have brought their own stop tokens
+        path = folder / "generation_config.json"
+        defaults = json.loads(path.read_bytes()) if path.exists() else {}
+        write_json(path, defaults | {"eos_token_id": sorted(encoder.stop_tokens)})

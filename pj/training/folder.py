@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pj.config import TYPES, Config, with_current_keys
-from pj.models.weights import read_judge_file
+from pj.models.weights import StoredWeights, read_judge_file
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
 from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
+from pj.training import checkpoint
 from pj.training.dataset import Dataset, fingerprint, without_guides
 from pj.training.inputs import Inputs
-from pj.training.logs import ROLLOUTS, SKIPPED, Logs
+from pj.training.logs import GRPO_LOGS, ROLLOUTS, SKIPPED, Logs
 from pj.training.lowest_rewards import LowestRewards
 from pj.training.report import write_report
 from pj.training.sources import Sources
@@ -22,6 +23,15 @@ MAY_CHANGE_ON_RESUME = {
     *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
     *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
+
+
+def require_unchanged(saved: dict[str, Any], now: dict[str, Any], output: Path) -> None:
+    """Refuse to reuse an output whose inputs' fingerprints have changed."""
+    for name, fingerprint_then in saved.items():
+        if fingerprint_then != now.get(name, fingerprint_then):
+            raise UserError(
+                f"the {name} have changed since {output} was saved. Restore them, or choose another out_dir"
+            )
 
 
 class RunFolder:
@@ -50,16 +60,16 @@ class RunFolder:
             self._refuse_other_settings()
         if read_judge_file(self.final_export).get("step") and not self.latest:
             raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
+        if self.latest and config.sft_steps and not self.sft_export.exists():
+            raise UserError(
+                f"{self.sft_export} is gone, and is this run's reference model. Restore it, or choose another out_dir"
+            )
 
     def begin(self, inputs: Inputs) -> None:
         """Check that the checkpoint had these inputs. Then store the config, and cut the logs back to that step."""
         self._keep_original_rows(inputs.data)
         self.fingerprints = inputs.fingerprints()
-        for name, saved in self.progress.get("inputs", {}).items():
-            if saved != self.fingerprints.get(name, saved):
-                raise UserError(
-                    f"the {name} have changed since {self.path} was saved. Restore them, or choose another out_dir"
-                )
+        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.path)
         steps = inputs.data.steps
         if self.step > steps:
             raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
@@ -67,13 +77,18 @@ class RunFolder:
             ranks.print0(f"resuming after step {self.step} of {steps}")
             self._warn_if_rescheduled(steps)
             self.sources.warn_of_changes(self.progress.get("sources", {}), self.step)
+        if self.latest and self.step == steps and inputs.data.validation:
+            self._reopen_last_step(self.latest)
         if not ranks.is_main():
             return
         run_id = self.stored_config.get("run_id") or uuid.uuid4().hex[:12]
         stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
         write_json(self.path / "config.json", stored)
         self.sources.copy_configs(self.path / "sources")
-        self.logs.truncate(self.progress.get("log_bytes", {}))
+        is_logged = self.latest and self.progress.get("unlogged") is None
+        for name in GRPO_LOGS:
+            last_step = self.step if is_logged or name == ROLLOUTS else self.step - 1
+            self.logs.truncate(name, self.progress.get("log_bytes", {}).get(name, 0), last_step)
         if not self.latest and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
             (self.path / SKIPPED).unlink(missing_ok=True)
         self.logs.add_skipped(inputs.data.skipped)
@@ -85,6 +100,19 @@ class RunFolder:
         if ranks.is_main():
             write_report(self.path, inputs, self.lowest_rewards)
 
+    def require_same_reference(self, weights: StoredWeights) -> None:
+        """Check that the SFT stage's result, which is the reference model, is the one that the checkpoint had."""
+        name = f"weights in {self.sft_export.name}/"
+        self.fingerprints[name] = weights.fingerprint()
+        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.path)
+
+    def _reopen_last_step(self, latest: Path) -> None:
+        """A lower max_steps can make a step the last that was logged without validation. Then it is logged again."""
+        logged = ranks.all_gather([self.logs.metrics_at(self.step)])[0]
+        if self.progress.get("unlogged") is None and logged and "val/reward" not in logged:
+            self.progress["unlogged"] = logged
+            checkpoint.write_progress(latest, self.progress)
+
     def _has_work(self) -> bool:
         has_export = any(folder.exists() for folder in (self.sft_export, self.final_export, self.best_export))
         has_checkpoint = bool(self.latest or checkpoints_in(self.sft_checkpoints))
@@ -93,9 +121,12 @@ class RunFolder:
     def _refuse_other_settings(self) -> None:
         stored = with_current_keys(self.stored_config, str(self.path / "config.json"))
         before = Config().to_json() | stored  # a key that didn't exist then had its default
+        now = self.config.to_json()
+        if before["reward"] == f"{now['reward']}_reward" and not callable(self.config.reward):  # as it was once stored
+            before["reward"] = now["reward"]
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in self.config.to_json().items()
+            for key, value in now.items()
             if key in TYPES and key not in MAY_CHANGE_ON_RESUME and before[key] != value
         ]
         if changes:
@@ -108,6 +139,10 @@ class RunFolder:
         """On resume, skip the same rows as before, even if usable now. Adding one would change the whole data order."""
         saved = self.progress.get("inputs", {}).get("training rows")
         if saved in (None, fingerprint(data.train)):
+            return
+        if data.with_identical and fingerprint(data.with_identical) == saved:
+            ranks.print0("the rows whose responses are identical stay in, as when this run began")
+            data.train = data.with_identical
             return
         bare = [without_guides(case) for case in data.train]
         if fingerprint(bare) == saved:
@@ -123,7 +158,7 @@ class RunFolder:
         elif refused:
             raise UserError(
                 f"the training rows have changed since {self.path} was saved. Rows that it didn't skip are unusable "
-                f"now ({len(refused)}), such as {refused[0]}. Fix them (docs/training.md), or choose another out_dir"
+                f"now ({len(refused)}), such as {refused[0]}. Fix them, or choose another out_dir"
             )
 
     def _warn_if_rescheduled(self, steps: int) -> None:

@@ -13,10 +13,10 @@ from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.layers import empty_model
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import SMALL_FILES, StoredWeights, model_folder, read_judge_file, refuse_quantized
+from pj.models.weights import SMALL_FILES, StoredWeights, judge_config_of, model_folder, refuse_quantized
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError
-from pj.runtime.user_functions import lr_factor
+from pj.runtime.errors import UserError, warn
+from pj.runtime.user_functions import lr_factor, takes
 from pj.training.dataset import Dataset, fingerprint, images_fingerprint, load_dataset
 from pj.training.memory import print_plan
 
@@ -39,14 +39,14 @@ class Inputs:
         if self.data.config.reward == "rating":
             fingerprints["training ratings"] = digest(ascii([case.rating for case in cases]).encode())
         if any(case.row for case in cases):  # they count only while the reward reads them
-            fingerprints["training rows' own columns"] = digest(ascii([case.row for case in cases]).encode())
+            fingerprints["training rows' columns"] = digest(ascii([case.row for case in cases]).encode())
         return fingerprints
 
     def model_fingerprints(self) -> dict[str, Any]:
         """Those that the SFT stage has in common with GRPO."""
         return {
             "system messages": self.encoder.system_messages,
-            "verdict format's settings": json.dumps(asdict(self.encoder.verdict_format)),
+            "verdict format's settings": json.dumps(asdict(self.encoder.verdict_format) | {"taught": None}),
             "starting weights": self.weights.fingerprint(),
         }
 
@@ -66,14 +66,20 @@ def load_inputs(config: Config) -> Inputs:
     ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
     print_plan(config, folder, engine)
 
+    adapters = [model_folder(config.base_adapter, SMALL_FILES)] if config.base_adapter else []
     prompts = read_prompts(config.prompts)
-    encoder = PromptEncoder(folder, prompts.messages, config.max_pixels)
-    encoder.verdict_format = prompts.verdict_format(read_judge_file(folder))
+    encoder = PromptEncoder(folder, prompts.messages, config.max_pixels, adapters)
+    encoder.verdict_format = prompts.verdict_format(judge_config_of([folder, *adapters]))
     encoder.system_messages = asking_for(encoder.verdict_format, encoder.system_messages)
     data = load_dataset(config, encoder)
     encoder.adopt_system_messages(data.train)
     if config.reward == "rating":
-        encoder.verdict_format = fitted_to([case.rating or 0 for case in data.train], encoder.verdict_format)
+        encoder.verdict_format = fitted_to(data.train, encoder.verdict_format)
+    is_other_format = encoder.verdict_format.patterns or not encoder.verdict_format.thinking
+    if is_other_format and callable(config.reward) and not takes(config.reward, "parse_verdict"):
+        warn(
+            "the reward doesn't take `parse_verdict`, so it must read this verdict format itself: see docs/algorithm.md"
+        )
     for step in range(1, data.steps + 1):  # so that a mistake in it shows now, and not hours into the run
         lr_factor(config.lr_schedule, step, data.steps)
 

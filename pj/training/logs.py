@@ -2,9 +2,10 @@
 
 import json
 import math
+import mmap
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -38,13 +39,16 @@ class Logs:
         paths = [self.folder / name for name in names]
         return {path.name: path.stat().st_size if path.exists() else 0 for path in paths}
 
-    def truncate(self, sizes: dict[str, int], names: Sequence[str] = GRPO_LOGS) -> None:
-        """Cut the logs back to a checkpoint's `sizes`. The steps after it will be done, and logged, again."""
+    def truncate(self, name: str, size: int, last_step: int) -> None:
+        """Cut a log back to a checkpoint. The steps after it will be done, and logged, again.
+
+        Its size alone won't do, since the log may have been deleted and begun anew.
+        """
         if not ranks.is_main():
             return
-        for name in names:
-            with catch_disk_errors(self.folder / name), open(self.folder / name, "ab") as log:
-                log.truncate(min(log.tell(), sizes.get(name, 0)))
+        with catch_disk_errors(self.folder / name), open(self.folder / name, "ab") as log:
+            log.truncate(min(log.tell(), size))
+            log.truncate(next((end for end, line in backwards(self.folder / name) if line["step"] <= last_step), 0))
 
     def add_skipped(self, rows: list[Skipped]) -> None:
         path = self.folder / SKIPPED
@@ -57,9 +61,10 @@ class Logs:
         path = self.folder / SKIPPED
         return {json.loads(line)["where"] for line in path.read_text().splitlines()} if path.exists() else set()
 
-    def validation_at(self, step: int) -> dict[str, float]:
-        lines = [line for line in read_lines(self.folder / METRICS) if line["step"] == step]
-        return {name: value for line in lines for name, value in line.items() if name.startswith("val/")}
+    def metrics_at(self, step: int) -> dict[str, float]:
+        """Read back what was logged for a step."""
+        line = next((line for line in read_lines(self.folder / METRICS) if line["step"] == step), {})
+        return {name: math.nan if value is None else value for name, value in line.items() if name != "step"}
 
     def add_metrics(self, step: int, steps: int, metrics: dict[str, float]) -> None:
         self.append(METRICS, [_as_line(step, metrics)])
@@ -125,6 +130,18 @@ class Logs:
 def read_lines(log: Path) -> list[dict[str, Any]]:
     """Read a log, without a last line that a kill has cut short."""
     return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+def backwards(log: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield a log's whole lines from the last, each with the offset of its end. It may have gigabytes."""
+    if not log.stat().st_size:
+        return
+    with open(log, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = content.rfind(b"\n") + 1
+        while end:
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            yield end, json.loads(content[start:end])
+            end = start
 
 
 def _as_line(step: int, metrics: dict[str, float]) -> dict[str, float | None]:

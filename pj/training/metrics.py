@@ -14,19 +14,22 @@ from pj.case import Group
 from pj.config import Config
 from pj.data.rankings import best_wins
 from pj.data.rewards import reward_of
-from pj.data.verdict_format import VerdictFormat
+from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.packing import Batch, Logprobs
 from pj.policy import Policy
 from pj.rollout import Rollout, by_case
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt, warn
+from pj.runtime.user_functions import CheckedLoss
 from pj.training import position_bias
 from pj.training.balance import micro_batches, split_by_advantage
 from pj.training.pool import PooledRollout
 
 
-def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, config: Config) -> dict[str, float]:
+def verdict_metrics(
+    groups: Sequence[Group], verdict_format: VerdictFormat = ANSWER_TAGS, is_rating: bool = False
+) -> dict[str, float]:
     """Means over all ranks' samples. Accuracy is how often the correct response scores above the misreading one."""
     mine = []
     for case, sample in [(group.case, sample) for group in groups for sample in group.samples]:
@@ -34,7 +37,7 @@ def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, conf
         figures = {"reward": sample.reward}
         if case.ranking and case.size > 1:
             figures["accuracy"] = best_wins(scores, case.ranking)
-        if scores and config.reward == "rating":
+        if scores and is_rating:
             figures["mean_error"] = abs(verdict_format.rating_for(scores[0]) - (case.rating or 0))
         if case.source:
             figures |= {f"source/{case.source}/{name}": value for name, value in figures.items()}
@@ -65,7 +68,7 @@ def _mean_ranks(values: Sequence[float]) -> list[float]:
 
 
 def describe_validation(
-    step: int, verdicts: list[Group], encoder: PromptEncoder, config: Config
+    step: int, verdicts: list[Group], config: Config, verdict_format: VerdictFormat = ANSWER_TAGS
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """All ranks' verdicts as lines of val_verdicts.jsonl, in the data's order, and their metrics."""
     mine: list[dict[str, Any]] = [
@@ -83,7 +86,7 @@ def describe_validation(
         for sample in group.samples
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["number"])
-    metrics = verdict_metrics(verdicts, encoder.verdict_format, config)
+    metrics = verdict_metrics(verdicts, verdict_format, config.reward == "rating")
     if config.orders > 1:
         consistent = [position_bias.is_consistent(case) for case in by_case(verdicts, config.orders)]
         metrics["order_consistency"] = fmean(ranks.all_gather(consistent))
@@ -115,7 +118,7 @@ def describe_rollouts(
     ]
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
     stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
-    metrics = verdict_metrics(rollout.groups, encoder.verdict_format, config) | {
+    metrics = verdict_metrics(rollout.groups, encoder.verdict_format, config.reward == "rating") | {
         "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
         "mixed_groups": fmean(ranks.all_gather([bool(group.is_mixed) for group in rollout.groups])),
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
@@ -173,6 +176,11 @@ class UpdateMetrics:
         gaps = differences.abs().split(batch.lengths)
         self.values["gap"] += [gap[sample.stale_tokens :] for gap, sample in zip(gaps, batch.samples, strict=True)]
         self.values["entropy"].append(new.entropy)
+
+    def check_own_loss(self) -> None:
+        """Stop before the optimizer's step if the config's own policy_loss has gone wrong."""
+        if isinstance(self.config.policy_loss, CheckedLoss):
+            self.config.policy_loss.check_update()
 
     def means(self, lr: float) -> dict[str, float]:
         def joined(name: str) -> Tensor:

@@ -71,7 +71,7 @@ class CollapseWatch:
             warn(
                 f"the policy has collapsed to one ranking of positions, {ranking}. "
                 f"It gives that in {share:.0%} of the recent verdicts where the truth differs, so it has little left "
-                "to explore. Start from SFT with sft_labels, and use orders: see docs/training.md#position-bias"
+                "to explore. Start from SFT with sft_labels, and use orders: see docs/troubleshooting.md"
             )
         self.is_collapsed = share >= COLLAPSED_SHARE
 

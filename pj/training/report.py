@@ -1,7 +1,5 @@
 """A run's report.html: its curves, a few of the latest groups and the hardest cases, from the logs after each step."""
 
-import json
-import mmap
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +15,7 @@ from pj.reward import LETTERS
 from pj.rollout import RolloutOptions, cases_at
 from pj.runtime.errors import UnusableRow
 from pj.training.inputs import Inputs
-from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, read_lines
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, backwards, read_lines
 from pj.training.lowest_rewards import LowestRewards
 
 Line = dict[str, Any]  # of a log
@@ -101,21 +99,10 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
 
 
 def _last_groups(rollouts: Path) -> dict[int, list[Line]]:
-    """By number. The file grows to gigabytes, so it is read from its end."""
-    if not rollouts.stat().st_size:
-        return {}
-    with open(rollouts, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        numbered = takewhile(lambda line: "number" in line, _backwards(content))  # older versions logged none
-        lines = next((list(lines) for _, lines in groupby(numbered, lambda line: line["step"])), [])
+    """By number."""
+    numbered = takewhile(lambda line: "number" in line, (line for _, line in backwards(rollouts)))  # older logs lack it
+    lines = next((list(lines) for _, lines in groupby(numbered, lambda line: line["step"])), [])
     return {number: list(group) for number, group in groupby(reversed(lines), lambda line: line["number"])}
-
-
-def _backwards(content: mmap.mmap) -> Iterator[Line]:
-    end = len(content)
-    while end:
-        start = content.rfind(b"\n", 0, end - 1) + 1
-        yield json.loads(content[start:end])
-        end = start
 
 
 def _picture(image: ImageSource) -> str | None:

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch.optim import Optimizer
 
 from pj.case import Case, Group
-from pj.models.weights import StoredWeights
+from pj.models.weights import StoredWeights, read_judge_file
 from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
 from pj.runtime.errors import FunctionError, NoMixedGroups, warn
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint
-from pj.training.best import Best
+from pj.training.best import Best, are_comparable
 from pj.training.dataset import fingerprint, responses_shown
 from pj.training.export import export
 from pj.training.folder import RunFolder
@@ -96,7 +97,9 @@ class Run:
             return
         metrics = dict(self.unlogged)
         if validated is not None:
-            lines, val_metrics = describe_validation(self.step, validated, self.inputs.encoder, self.config)
+            lines, val_metrics = describe_validation(
+                self.step, validated, self.config, self.inputs.encoder.verdict_format
+            )
             self.folder.logs.append(VERDICTS, lines)
             metrics |= val_metrics
         is_best = self.best.update(self.step, metrics)
@@ -113,34 +116,56 @@ class Run:
         responses = responses_shown(self.inputs.data.train, self.config)
         if not self.step:  # so it has had SFT at most
             responses = source.judge_config().get("responses") or responses
+        data = self.inputs.data
+        model_labels = any(case.verdict and case.verdict.is_label for case in data.train + data.validation)
 
-        def export_step(step: int, target: Path) -> None:
-            validation = folder.logs.validation_at(step)
-            export(self.policy, self.inputs.encoder, source, target, self.config, responses, step, validation)
+        def export_step(target: Path, step: int, **record: Any) -> None:
+            record |= {"step": step, "responses": responses, "model_labels": model_labels}
+            export(self.policy, self.inputs.encoder, source, target, self.config, record, folder.logs.metrics_at(step))
 
-        export_step(self.step, folder.final_export)
+        export_step(folder.final_export, self.step)
         ranks.print0(f"the judge is in {folder.final_export}")
         if step := self.best.step:
-            checkpoint.load(self._checkpoint(step), self.policy)
-            export_step(step, folder.best_export)
+            if self._exported_best(self.best.record) != self.best.record:
+                checkpoint.load(self._checkpoint(step), self.policy)
+                self._set_aside_incomparable_best()
+                export_step(folder.best_export, step, best=self.best.record)
             ranks.print0(
                 f"of the trained steps, {step} had the best {self.best.recorded_metric}: see {folder.best_export}"
             )
         folder.logs.close()
 
     def _restore_best(self) -> Best:
+        """Take the checkpoint's best step, or that of best/ if it is no worse or if the other's weights are gone."""
         saved = self.folder.progress.get("best", {})
-        if saved and not self._checkpoint(saved["step"]).exists():
-            saved = {}
+        exported = self._exported_best(saved)
+        is_gone = not saved or not self._checkpoint(saved["step"]).exists()
+        if is_gone or (are_comparable(exported, saved) and exported["reward"] >= saved["reward"]):
+            saved = exported
         validation = self.inputs.data.validation
         best = Best(self.config.best_metric, fingerprint(validation), saved)
         will_be_logged = validation or not best.metric.startswith("val/")
         if will_be_logged and (change := best.why_not_comparable()):
             warn(
                 f"{change}, so from the next validation step {best.step} no longer counts as the best. "
-                "Copy its checkpoint now if you want to keep it"
+                f"If best/ holds it, that becomes best-step-{best.step}/"
             )
         return best
+
+    def _exported_best(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record of the step in best/. An older export has none, and is known by its step."""
+        judge = read_judge_file(self.folder.best_export)
+        return judge.get("best") or (record if judge and judge["step"] == record.get("step") else {})
+
+    def _set_aside_incomparable_best(self) -> None:
+        """Only a step that is known to be better may replace best/."""
+        best = self.folder.best_export
+        exported = self._exported_best(self.folder.progress.get("best", {}))
+        ranks.barrier()
+        if ranks.is_main() and best.exists() and not are_comparable(exported, self.best.record):
+            kept = best.with_name(f"best-step-{read_judge_file(best)['step']}")
+            if not kept.exists():
+                best.rename(kept)
 
     def _checkpoint(self, step: int) -> Path:
         return checkpoint.path_for(self.folder.checkpoints, step)

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ from torch.optim import AdamW
 
 from pj.case import Case, Group, Sample, chat_messages
 from pj.config import Config
-from pj.data.cases import split_prompt
+from pj.data.cases import Skipped, split_prompt, untied
+from pj.data.images import digest
+from pj.data.verdict_format import VerdictFormat
 from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights
+from pj.models.weights import StoredWeights, read_judge_file
 from pj.policy import Policy, PolicyOptions
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError
 from pj.runtime.ranks import permutation
 from pj.runtime.storage import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
@@ -34,7 +36,7 @@ from pj.training.dataset import (
 )
 from pj.training.distillation import describe_distillation, distilled
 from pj.training.export import export
-from pj.training.folder import RunFolder
+from pj.training.folder import RunFolder, require_unchanged
 from pj.training.inputs import Inputs
 from pj.training.logs import SFT_METRICS
 from pj.training.pool import Pool
@@ -47,28 +49,50 @@ GENERATION_BATCH = 32  # on each rank
 
 def sft_stage(inputs: Inputs, folder: RunFolder, config: Config) -> StoredWeights:
     """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
-    if not folder.sft_export.exists():
+    if folder.sft_export.exists():
+        made_from = read_judge_file(folder.sft_export).get("sft_inputs")
+        if made_from:  # which older versions didn't record
+            require_unchanged(made_from, _fingerprints(_cases(inputs.encoder, config)[0], inputs), folder.sft_export)
+    else:
         run_sft(inputs.weights, folder.sft_export, inputs.encoder, config, SftRun(folder, inputs))
     if ranks.is_main():
         shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
-    return StoredWeights(folder.sft_export)
+    weights = StoredWeights(folder.sft_export)
+    inputs.encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
+    folder.require_same_reference(weights)
+    return weights
+
+
+def _cases(encoder: PromptEncoder, config: Config) -> tuple[list[Case], list[Skipped]]:
+    def check(case: Case) -> None:
+        require_target(case, config, encoder.verdict_format)
+        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+
+    data = config.sft_data or config.train_data
+    prepare = untied if config.sft_labels else partial(distilled, verdict_format=encoder.verdict_format)
+    cases, skipped = usable_cases(data, "train", check, config, prepare)
+    if config.sft_labels:
+        refuse_closing_line([case for case in cases if case.completion is None], data)
+    else:
+        describe_distillation(cases, skipped, data)
+    return cases, skipped
+
+
+def _fingerprints(cases: list[Case], inputs: Inputs) -> dict[str, Any]:
+    return {
+        "SFT rows": fingerprint(cases),
+        "SFT targets": targets_fingerprint(cases),
+        "SFT ratings": digest(ascii([case.rating for case in cases]).encode()),
+        "SFT images": images_fingerprint(cases),
+        **inputs.model_fingerprints(),
+    }
 
 
 def run_sft(
     source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config, run: "SftRun | None" = None
 ) -> None:
     """Fine-tune `source`, and export it to `target`. Without a `run`, nothing else is written."""
-    verdict_format = encoder.verdict_format
-
-    def check(case: Case) -> None:
-        require_target(case, config, verdict_format)
-        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
-
-    data = config.sft_data or config.train_data
-    cases, skipped = usable_cases(data, "train", check, config, lambda case: distilled(case, verdict_format))
-    describe_distillation(cases, skipped, data)
-    if config.sft_labels:
-        refuse_closing_line([case for case in cases if case.completion is None], data)
+    cases, skipped = _cases(encoder, config)
     steps = config.sft_steps
     size = config.sft_batch_size
     epochs = range(steps * size // len(cases) + 1)
@@ -86,11 +110,14 @@ def run_sft(
     optimizer = make_optimizer(policy, config.sft_lr, config.offload_optimizer)
     done = run.restore(policy, optimizer) if run else 0
 
+    def example(number: int) -> Case:
+        return with_target(cases[rows[number]], config, number, answers.get(rows[number]), encoder.verdict_format)
+
     with deferred_signals() if run else nullcontext():
         for step in range(done + 1, steps + 1):
             began = devices.now()
             numbers = ranks.shard(range((step - 1) * size, step * size))
-            examples = [with_target(cases[rows[n]], config, n, answers.get(rows[n]), verdict_format) for n in numbers]
+            examples = [example(number) for number in numbers]
             # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
             lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
             optimizer.param_groups[0]["lr"] = lr
@@ -100,7 +127,12 @@ def run_sft(
             if run:
                 run.logs.add_sft_metrics(step, metrics | {"lr": lr, "seconds": devices.now() - began})
                 run.save_if_due(step, policy, optimizer, config.save_every)
-        export(policy, encoder, source, target, config, responses_shown(cases, config))
+        targets = map(example, range(len(rows)))
+        verdicts = (encoder.verdict_format.parse(str(case.completion), case.size) for case in targets if case.size)
+        taught = sorted({score for scores in verdicts for score in scores or ()})
+        encoder.verdict_format = replace(encoder.verdict_format, taught=taught)
+        record = {"responses": responses_shown(cases, config), "sft_inputs": run and run.fingerprints}
+        export(policy, encoder, source, target, config, record)
 
 
 def sft_update(
@@ -148,26 +180,17 @@ class SftRun:
 
     def check_inputs(self, cases: list[Case]) -> None:
         """Refuse to go on from a checkpoint that was trained on anything else."""
-        self.fingerprints = {
-            "SFT rows": fingerprint(cases),
-            "SFT targets": targets_fingerprint(cases),
-            "SFT images": images_fingerprint(cases),
-            **self.inputs.model_fingerprints(),
-        }
-        for name, saved in self.progress.get("inputs", {}).items():
-            if saved != self.fingerprints[name]:
-                raise UserError(
-                    f"the {name} have changed since {self.latest} was saved. "
-                    "Restore them, or delete that folder to begin SFT again"
-                )
+        self.fingerprints = _fingerprints(cases, self.inputs)
+        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.latest or Path())
 
     def restore(self, policy: Policy, optimizer: AdamW) -> int:
         """Load the checkpoint, if there is one, and return its step."""
         if self.latest:
             checkpoint.load(self.latest, policy, optimizer)
             ranks.print0(f"resuming SFT after step {self.progress['step']}")
-        self.logs.truncate(self.progress.get("log_bytes", {}), [SFT_METRICS])
-        return self.progress.get("step", 0)
+        step = self.progress.get("step", 0)
+        self.logs.truncate(SFT_METRICS, self.progress.get("log_bytes", {}).get(SFT_METRICS, 0), step)
+        return step
 
     def save_if_due(self, step: int, policy: Policy, optimizer: AdamW, save_every: int) -> None:
         """Also saves, and then stops, if a signal has reached any rank."""

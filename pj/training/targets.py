@@ -31,6 +31,9 @@ def require_target(case: Case, config: Config, verdict_format: VerdictFormat = A
     if config.sft_labels and (case.ranks is None or case.size < 2) and (case.rating is None or case.size > 1):
         label = "a `rating`" if config.reward == "rating" else "a `ranking` of its responses"
         raise UnusableRow(f"it has no `completion`, and sft_labels needs {label} to write one")
+    if not config.sft_labels and not verdict_format.names_winner(case.size):  # any score may be drawn
+        for end in verdict_format.scale:
+            verdict_format.write([end] * case.size)
     with_target(case, config, 0, "" if config.sft_own_answers else None, verdict_format)  # which may be impossible
 
 
@@ -78,14 +81,14 @@ def _verdict(case: Case, scores: list[float], answer: str | None, is_true: bool,
     bare = ("\n" if verdict_format.patterns else "").join(pieces)
     if not verdict_format.thinking:
         return bare
-    if answer is None:
-        return f"{PLAIN_THINKING}\n</think>\n\n{bare}"
-    quotes = [_conclusion(response) * is_true + _claim(response) for response in split_prompt(case).responses]
-    lines = map(str.__add__, quotes, pieces) if len(pieces) == len(quotes) else [*map(str.strip, quotes), bare]
-    plain = f"{answer}</think>\n{bare}"
-    itemized = f"{answer}</think>\n" + "\n".join(lines)
-    is_misread = verdict_format.parse(itemized, case.size) != verdict_format.parse(plain, case.size)
-    return plain if is_misread else itemized  # a loose pattern may match inside a quote
+    target = f"{PLAIN_THINKING}\n</think>\n\n{bare}"
+    if answer is not None:
+        responses = split_prompt(case).responses
+        quotes = [(_conclusion(response) if is_true else "") + _claim(response) for response in responses]
+        lines = map(str.__add__, quotes, pieces) if len(pieces) == len(quotes) else [*map(str.strip, quotes), bare]
+        target = f"{answer}</think>\n" + "\n".join(lines)
+    plain = f"{answer or PLAIN_THINKING}</think>{bare}"  # for a pattern that is anchored, or matches inside a quote
+    return target if verdict_format.parse(target, case.size) == verdict_format.parse(plain, case.size) else plain
 
 
 def _claim(response: str) -> str:

@@ -190,7 +190,7 @@ def test_a_folder_never_validates_on_its_training_file(tmp_path):
     for name in ("train", "train_val", "train_old", "cases"):
         write_lines(tmp_path / f"{name}.jsonl", [ROW])
     (tmp_path / "data").mkdir()
-    write_lines(tmp_path / "data/train-00001-of-00002.jsonl", [ROW])
+    write_lines(tmp_path / "data/train-00000-of-00001.jsonl", [ROW])
     assert len(read_cases(str(tmp_path), "train")[0]) == 2
     with pytest.raises(UserError, match=r"no validation\.jsonl"):
         read_cases(str(tmp_path), "validation")

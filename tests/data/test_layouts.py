@@ -5,13 +5,15 @@ import shlex
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scripted
 import stand_in_hub
 from huggingface_hub import constants
 from layouts import LAYOUTS, message, pairs, rated, write_layout, write_rows
 from scripted import serving
-from support import checksum, evaluated, launch, read_lines, shared, small_config, write_lines
+from support import checksum, evaluated, launch, noise, read_lines, shared, small_config, write_lines
 
 import train
 from pj.case import SYSTEM_MESSAGES, chat_messages
@@ -222,6 +224,19 @@ def test_configs_and_splits_are_named_or_the_default_or_else_listed(tmp_path):
     assert questions(f"{tmp_path}:de") == ["de/hard"]
     with pytest.raises(UserError, match="has the configs de, en"):
         questions(tmp_path)
+
+
+def test_a_set_whose_parquet_rows_name_pictures_is_fetched_with_them(tmp_path):
+    (tmp_path / "set/images").mkdir(parents=True)
+    (tmp_path / "set/data").mkdir()
+    noise(8, 8).save(tmp_path / "set/images/1.png")
+    rows = [{"question": "Q", "responses": ["a"], "image": "1.png"}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "set/data/test-00000-of-00001.parquet")
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: test, path: data/test-*}\n---\n"
+    (tmp_path / "set/README.md").write_text(card)
+    code = "from pj.data.rows import read_cases; print(read_cases('some/set', 'test')[0][0].images[0].exists())"
+    with stand_in_hub.serving({"some/set": tmp_path / "set"}) as (hub, _):
+        assert launch("-c", code, env=hub | {"HF_HUB_CACHE": str(tmp_path)}).stdout == "True\n"
 
 
 def test_only_the_split_in_use_is_fetched_and_then_no_network_is_needed(tmp_path, monkeypatch):

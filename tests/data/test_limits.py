@@ -191,6 +191,7 @@ class Touch:
 def test_a_checkpoints_pickles_are_not_run(tmp_path):
     layer, saved, mark = torch.nn.Linear(2, 2, bias=False), tmp_path / "step", tmp_path / "ran"
     dcp.save({"model": {"weight": Touch(mark)}}, checkpoint_id=saved)
+    (saved / "progress.json").write_text('{"format": 3}')  # which has no digests to fail first
     with pytest.raises(UserError, match="can't be loaded"):
         checkpoint.load(saved, layer)
     (saved / ".metadata").write_bytes(pickle.dumps(Touch(mark)))

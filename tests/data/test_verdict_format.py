@@ -11,7 +11,7 @@ from pj.data.rewards import fitted_to, reward_of
 from pj.data.verdict_format import ANSWER_TAGS
 from pj.reward import ranking_reward
 from pj.runtime.errors import UnusableRow, UserError
-from pj.training.targets import with_target
+from pj.training.targets import require_target, with_target
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def format_of(tmp_path):
         (r"(?<=Grade )(\d\.\d)", [4], ["Grade 4.0"]),
         (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4], ["A=3, B=4"]),
         (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4, 5], ["A=3, B=4, C=5"]),
+        (r"Assistant \d: (\d+)", [3], ["Assistant 1: 3"]),
         (r"#{3} Score.*?(\d)", [3], ["### Score 3"]),
     ],
 )
@@ -61,6 +62,7 @@ def test_a_verdict_that_cannot_be_written_is_refused(pattern, scores, format_of)
         ({"pattern": r"\[\[([AB])]]"}, "pair", {"ranking": "BCA"}),
         ({"pattern": r"(\d)", "scale": [1, 5]}, "ranking", {"ranking": "BCA"}),  # it matches inside the responses
         ({"pattern": r"p=([\d.]+)", "scale": [0, 1]}, "ranking", {"ranking": "BCA"}),
+        ({"pattern": r"^(\d+) (\d+)"}, "pair", {"ranking": "BCA"}),
         ({"thinking": False}, "ranking", {"ranking": "BCA"}),
         ({"scale": [0, 100]}, "rating", {"responses": ("a",), "rating": 35}),
     ],
@@ -76,6 +78,11 @@ def test_sfts_true_verdicts_earn_the_whole_reward(content, reward, labels, answe
         assert ("</think>" in shown.completion) == verdict_format.thinking
         untrue = with_target(case, Config(reward=reward), number, answer, verdict_format)
         assert verdict_format.parse(untrue.completion, untrue.size)
+
+
+def test_sft_refuses_at_the_start_a_scale_that_the_pattern_cannot_write(format_of):
+    with pytest.raises(UnusableRow, match=r"can't write the scores \[10\]"):
+        require_target(Case(responses=("a",)), Config(), format_of(r"Score: (\d)"))
 
 
 def test_a_verdict_inside_the_thinking_earns_nothing(format_of):
@@ -101,11 +108,14 @@ def test_a_configs_own_reward_can_read_the_format(format_of):
         (None, [1, 5], [6 / 9, 3 / 9]),
         (None, [2, 9], [7 / 9, 4 / 9]),
         ([1, 5], [4, 5], [1, 0.75]),
+        ([0, 10], [0, 1], [0.6, 0.4]),
         ([1, 5], [-1.5, 0.25], [0.25, 0.75]),
     ],
 )
 def test_ratings_are_stretched_unless_they_are_on_the_judges_scale(scale, ratings, rewards, format_of):
-    reward = reward_of("rating", fitted_to(ratings, format_of(scale=scale))).function
+    reward = reward_of(
+        "rating", fitted_to([Case(rating=rating) for rating in ratings], format_of(scale=scale))
+    ).function
     assert [reward("</think><answer>4</answer>", str(rating)) for rating in ratings] == pytest.approx(rewards)
     assert reward("</think>", "4") == 0
 

@@ -3,6 +3,7 @@
 import openpyxl
 import pytest
 from PIL import Image
+from support import launch
 
 from pj import UserError
 from pj.data.rows import read_cases
@@ -43,3 +44,31 @@ def test_a_second_table_or_a_pasted_picture_is_never_ignored(tmp_path):
     book.save(tmp_path / "b.xlsx")
     with pytest.raises(UserError, match="pictures"):
         read_cases(str(tmp_path / "b.xlsx"), "judging")
+
+
+def test_merged_cells_give_their_value_and_broken_ones_skip_their_rows(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["Title"], ["question", "image", "response_1", "response_2", "mean"], ["Q", "a.png", "a", "b", "#N/A"]]
+    rows += [["Q", None, "a", "b", "=1+1"]] * 2
+    rows += [["Q", "#N/A", "a", "b"], ["Q", '="a"&".png"', "a", "b"], ["Q", "b.png", "a", "#DIV/0!"]]
+    for row in rows:
+        book.active.append(row)
+    book.active.merge_cells("A1:E1")
+    book.active.merge_cells("B3:B5")
+    book.save(tmp_path / "a.xlsx")
+    cases, skipped = read_cases(str(tmp_path / "a.xlsx"), "judging")
+    assert [image.name for case in cases for image in case.images] == ["a.png"] * 3
+    assert [(row.where[-5:], row.reason.partition(":")[0]) for row in skipped] == [
+        ("row 6", "its `image` cell holds the error #N/A"),
+        ("row 7", "its `image` cell is a formula with no value"),
+        ("row 8", "its `response_2` cell holds the error #DIV/0!"),
+    ]
+
+
+def test_a_stray_cell_far_away_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    book = openpyxl.load_workbook(write(tmp_path / "a.xlsx", cases=TABLE, notes=[]))
+    book["notes"]["ZZ200000"] = "x"
+    book.save(tmp_path / "a.xlsx")
+    code = "from resource import *\nsetrlimit(RLIMIT_DATA, (2**29, 2**29))\nsetrlimit(RLIMIT_CPU, (20, 20))\n"
+    code += f"from pj.data.rows import read_cases\nread_cases({str(tmp_path / 'a.xlsx')!r}, 'train')"
+    assert "sheet notes reaches row 200,000 and column 702" in launch("-c", code, check=False).stderr

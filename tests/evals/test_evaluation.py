@@ -156,7 +156,7 @@ def test_mistakes_exit_with_2_before_any_call(flags, message, tmp_path, monkeypa
     write_patches(tmp_path)
     for name in ("theirs", "m_0_pair"):
         write_lines(tmp_path / f"{name}.jsonl", [{"text": "", "gt": "A", "dataset": "x"}])
-    write_lines(tmp_path / "newer.jsonl", [{"format": 3}])
+    write_lines(tmp_path / "newer.jsonl", [{"format": 99}])
     with serving(scripted.first) as (endpoint, log), pytest.raises(SystemExit, match="2"):
         evaluated(tmp_path, *flags.split(), "--endpoint", endpoint)
     assert message in capsys.readouterr().err and not log

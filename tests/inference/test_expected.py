@@ -8,9 +8,10 @@ import plain
 import pytest
 from scripted import refusal, serving, verdict, with_logprobs
 from small_models import sft_on_unsure_scores
-from support import ROOT, Page, evaluated, read_lines, run_script, write_lines
+from support import ROOT, Page, evaluated, read_lines, run_script, small_config, write_lines
 
 import sample
+import train
 from pj import Judge, UserError
 from pj.data.rows import read_cases
 
@@ -60,6 +61,19 @@ def test_a_winners_letter_gives_its_probability(tmp_path):
     reply = with_logprobs("A is good. ", "[[", {"B": 0.6, "A": 0.2, "C": 0.1, "D": 0.1}, "]]")
     found, _ = judged(reply, 2, tmp_path, WINNER)
     assert (*found.scores, found.confidence) == pytest.approx((2.5 / 9, 6.5 / 9, 6 / 9))
+
+
+def test_a_likely_tie_stays_one_and_an_invalid_letter_counts_for_nothing(tmp_path):
+    tie, _ = judged(with_logprobs("[[", {"C": 0.9, "A": 0.1}, "]]"), 2, tmp_path, WINNER)
+    assert (tie.winner, tie.confidence) == (None, pytest.approx(0.9))
+    reply = with_logprobs("Not [[B]] but [[", {"A": 0.45, "C": 0.5, "B": 0.05}, "]]")
+    assert judged(reply, 2, tmp_path, {"pattern": r"\[\[([AB])]]"})[0].confidence == pytest.approx(0.9)
+
+
+def test_an_unwritten_one_is_a_score_that_sft_taught(models, cases_file, tmp_path):
+    train.train(small_config(models("shallow"), cases_file, tmp_path, sft_steps=1, sft_labels=True, max_steps=0))
+    with serving(lambda asked: with_logprobs(*tagged({"9": 0.75, "1": 0.25}))) as (endpoint, _):
+        assert Judge(tmp_path, endpoint=endpoint, expected=True).score("Q", "a").scores == pytest.approx([7])
 
 
 def test_a_judge_that_always_names_the_first_is_unsure_over_both_orders(tmp_path):

@@ -38,7 +38,8 @@ def taught(models, tmp_path_factory):
             (model / file.name).symlink_to(file)
     options = {"sft_steps": 60, "sft_batch_size": 2, "sft_lr": 3e-3, "prompts": str(folder / "prompts.txt")}
     options |= {"prompts_per_step": 2, "max_response_tokens": 24, "val_data": data, "lr": 1e-6, "reward": "pair"}
-    train.train(small_config(model, data, folder / "run", **options))
+    ties = write_lines(folder / "ties.jsonl", [row | {"ranking": "tie"} for row in rows])  # as the responses are alike
+    train.train(small_config(model, ties, folder / "run", **options))
     return folder
 
 

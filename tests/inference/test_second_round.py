@@ -102,6 +102,32 @@ def test_a_label_that_is_mended_in_the_file_wins(tmp_path):
     assert essentials(verdicts, "ranking=row_ranking") == essentials(verdicts)
 
 
+@pytest.mark.parametrize("dropped", [["text"], ["winner", "id", "shown"], ["scores"]])
+def test_the_rows_label_wins_without_some_of_the_verdicts_fields(dropped, tmp_path):
+    verdicts = judged(write_data(tmp_path, "ours"), tmp_path / "in/verdicts.jsonl")
+    write_lines(verdicts, [{k: v for k, v in line.items() if k not in dropped} for line in read_lines(verdicts)])
+    assert {ranking for _, _, ranking, *_ in essentials(verdicts)} == {"BA"}
+
+
+def test_a_persons_correction_of_a_verdict_is_a_label_unless_the_row_has_another(tmp_path, capsys):
+    row = {"question": "Q", "responses": ["bad", GOOD], "votes": "3-2", "reference": "三" * 2000}
+    verdicts = judged(write_lines(tmp_path / "rows.jsonl", [row, row, row | {"ranking": "B"}]), tmp_path / "out.jsonl")
+    edits = [{"ranking": "AB"}, {"winner": "A"}, {"ranking": "AB"}]
+    write_lines(verdicts, [line | edit for line, edit in zip(read_lines(verdicts), edits, strict=True)])
+    cases, [skipped] = read_cases(str(verdicts), "train")
+    assert [(case.ranking, case.reference) for case in cases] == [("AB", row["reference"])] * 2
+    assert "mend that label" in skipped.reason and "a model's" not in capsys.readouterr().err
+
+
+def test_an_earlier_judges_figures_are_renamed_and_its_labels_are_noted(tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [{"question": "Q", "responses": ["bad", GOOD]}])
+    [line] = read_lines(judged(judged(data, tmp_path / "one.jsonl", "--orders", 2), tmp_path / "two.jsonl"))
+    assert line["row_agreement"] == 1 and not line.keys() & {"agreement", "votes"}
+    with serving(teacher) as (endpoint, _):
+        notes = evaluated(tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--data", tmp_path / "two.jsonl")["notes"]
+    assert any("labels are a model's verdicts" in note for note in notes)
+
+
 def test_without_a_label_the_verdict_is_one_and_that_is_said(tmp_path, capsys):
     rows = [{"question": "Q", "responses": responses} for responses in (["bad", GOOD], ["bad", "bad"], [GOOD], ["?"])]
     verdicts = judged(

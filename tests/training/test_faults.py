@@ -317,7 +317,9 @@ def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
     assert plain.relative_error(stored_tensors(tmp_path / "run/final"), stored_tensors(tmp_path / "new/final")) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "changes"), [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER)])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER), ("checkpoint-4", {})]
+)
 def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch):
     """Each is step 2 of a LoRA run on format 1's model. The one in format 3 has groups in flight."""
     for archive in ("format-1", name):

@@ -51,6 +51,9 @@ def test_a_judge_of_winners_is_trained_exported_and_used_with_no_flag(models, tm
     # A server is told not to think, and its template then ends the prompt as training did.
     with serving(lambda asked: "[[A]]") as (endpoint, log):
         assert Judge(away, endpoint=endpoint).compare("Q", "yes", "no").winner == "A"
+        finished = [{"role": "system", "content": "The row's own."}, {"role": "user", "content": "Which?"}]
+        list(Judge(away, endpoint=endpoint).judge([{"prompt": finished, "reward_model": {"ground_truth": "AB"}}]))
+    assert log[1].system == "Choose."
     messages, switches = log[0].body["messages"], log[0].body["chat_template_kwargs"]
     processor = plain.load(away)[1]
     served = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **switches)

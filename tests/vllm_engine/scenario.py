@@ -5,6 +5,7 @@ A script, because a process can start only one engine.
 
 import json
 import logging
+import random
 import re
 import sys
 from contextlib import ExitStack, closing
@@ -14,6 +15,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from support import generate, small_config
 
@@ -38,8 +40,14 @@ def scenario(folder, data, lora_rank):
         StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank).subset(PolicyOptions)
     )
     limits = {"max_length": 1024, "max_images": 2, "memory": 0.3}
+    random.seed(1), np.random.seed(1), torch.manual_seed(1)
     engine = start_engine(StoredWeights(folder), encoder, EngineOptions("vllm", **limits, will_sync=bool(lora_rank)))
     llm, results = engine.llm, {}
+    results["seeds"] = [
+        random.getstate() == random.Random(1).getstate(),
+        int(np.random.get_state()[1][0]),
+        torch.initial_seed(),
+    ]
     settings = llm.llm_engine.vllm_config
     results["loaded"], results["most running"] = (
         settings.load_config.load_format,
@@ -101,6 +109,13 @@ def scenario(folder, data, lora_rank):
     next(stream := engine.stream(iter(streamed)))
     [[whole]] = generate(engine, prompts[1:2], [[0]], Sampling(9))
     results["put aside"] = [len(job.sample.tokens) for job in stream], len(whole.tokens)
+    # The real scheduler must free aborted requests in our order, which all of an engine's ranks share.
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    with patch.object(scheduler, "_free_request", wraps=scheduler._free_request) as free_request:
+        jobs = [Job(prompts[1], seed, Sampling(99, 1.0), Sample([], [])) for seed in range(12)]
+        with closing(engine.decode(jobs, pausable=True)) as decoding:
+            list(islice(decoding, 2))
+    results["freed"] = [int(call.args[0].request_id.partition("-")[0]) for call in free_request.call_args_list]
     encoder.stop_tokens = stop_tokens
 
     move()

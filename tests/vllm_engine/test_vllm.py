@@ -28,6 +28,8 @@ def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, lora_rank, mod
     assert results["complaints"] == [] and results["most running"] == 320
     assert all(2 < length <= 7 for length in results["paused at"]) and results["stopped loop"] == 32
     assert results["put aside"] == [[9], 9]
+    assert len(results["freed"]) == 12 and results["freed"] == sorted(results["freed"])
+    assert results["seeds"] == [True, 1, 1]
     assert results["loaded"] == ("dummy" if lora_rank else "safetensors")
     assert results["no sync"] > ROUNDING and results["answered in a crowd"] == 40
     if not torch.cuda.is_available():  # bf16's rounding would hide these

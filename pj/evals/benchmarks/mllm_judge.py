@@ -230,7 +230,7 @@ def _predicted_score(judgment: Judgment) -> float:
     """Map the judge's 1 to 10 onto the human scale of 1 to 5. An expected score isn't rounded."""
     numbers = judgment.scores or ()
     if numbers and judgment.confidence is not None:
-        return numbers[0] / 2 + 0.25  # on average, rounding up adds a quarter
+        return numbers[0] / 2 + 0.25  # the paper's ceil() below adds a quarter on average
     return math.ceil(numbers[0] / 2) if numbers and numbers[0] <= 10 else -1
 
 
