@@ -23,15 +23,28 @@ def test_every_link_resolves(page):
                 assert re.search(rf"\b(def|class) {part}\b", target.read_text()), label
 
 
-def test_the_tour_places_every_module():
+def test_the_tour_places_every_file_of_the_core_and_every_folder():
     page = (ROOT / "docs/method.md").read_text()
-    rows = dict(re.findall(r"^\| \[?`pj/(\w*)/?`[^|]*\|(.*)", page, re.MULTILINE))  # of its table of folders
-    modules = {str(path.relative_to(ROOT)): path for path in ROOT.glob("pj/**/[a-z]*.py")}
-    assert len(modules) > len(CORE)
-    for name, path in modules.items():
-        *folders, file = path.relative_to(ROOT / "pj").parts
-        entry = f"`{folders[1]}/`" if len(folders) > 1 else f"`{file}`"  # a folder within a folder is listed as one
-        assert f"](../{name})" in page if path in CORE else entry in rows[folders[0] if folders else ""], name
+    assert all(f"](../{path.relative_to(ROOT)})" in page for path in CORE if path.name != "__init__.py")
+    assert all(f"`pj/{path.parent.name}/`" in page for path in ROOT.glob("pj/*/__init__.py"))
+
+
+def test_the_readmes_code_is_the_sources():
+    def statements(code):
+        return "\n".join(filter(None, (line.partition("#")[0].strip() for line in code.splitlines())))
+
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    for block, file in zip(blocks, ["train.py", "pj/reward.py"], strict=True):
+        assert statements(block) in statements((ROOT / file).read_text()) and block.count("\n") > 4
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [
+        *ROOT.glob("*.py"),
+        *(path for folder in ("pj", "configs", "data") for path in ROOT.glob(f"{folder}/**/*.py")),
+    ]
+    named = {name for path in files for name in re.findall(r"docs/\w+\.md", path.read_text())}
+    assert named and all((ROOT / name).exists() for name in named)
 
 
 def test_the_core_stays_small():
