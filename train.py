@@ -65,7 +65,7 @@ def train(config: Config) -> None:
         max_length=config.max_prompt_tokens + config.max_response_tokens,
         max_images=inputs.data.max_images,
         will_sync=True,
-        logprob_temperature=config.temperature if config.importance_cap else 1.0,  # the cap needs them tempered
+        logprob_temperature=config.temperature if config.importance_cap else 1.0,  # only for that option
     )
     engine = start_engine(weights, inputs.encoder, engine_options)
     engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
@@ -102,13 +102,13 @@ def train(config: Config) -> None:
             minibatches: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
             for group in rollout.groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
-            ref = ref_model if step > 1 else None  # in step 1 the old policy is the reference, which saves a pass
+            ref = ref_model if step > 1 else None  # in step 1 the reference equals the old policy: skip its pass
             metrics = update_policy(policy, ref, optimizer, minibatches, config)
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
 
-            # Log this step, unless it must wait for its validation. If it is a 30th or the last, save it either way.
+            # Log this step, unless its validation is due first. Every 30th step and the last are saved at once.
             run.record(step, rollout, metrics)
             run.log_and_save()
 
@@ -124,8 +124,8 @@ def update_policy(
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     objective = config.subset(grpo.Objective)
     metrics = UpdateMetrics(config)
-    sizes = [size_per_rank(groups) for groups in minibatches]  # with any groups that the next line skips
-    minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # a KL term gives every group a gradient
+    sizes = [size_per_rank(groups) for groups in minibatches]  # skipped groups still count in the mean
+    minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # only without a KL term
 
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no samples.
@@ -150,7 +150,7 @@ def update_policy(
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
             metrics.add(batch, new, batch.old, loss)
             loss.total.backward()
-        metrics.check_own_loss()
+        metrics.check_own_loss()  # if the config has one
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])
 

@@ -14,6 +14,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields, replace
+from itertools import dropwhile
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
@@ -227,13 +228,14 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
     given = {key: text for key, text in vars(arguments).items() if key in ACCEPTED and text is not None}
     overrides = with_current_keys({key: _parse(text, ACCEPTED[key]) for key, text in given.items()}, "the command line")
-    in_files = _read_with_bases(arguments.config, arguments.base)
+    layers, paths = _read_with_bases(arguments.config, arguments.base)
+    layers.insert(0, overrides)
     try:
-        config = Config(**in_files | overrides)
+        config = Config(**ChainMap(*layers), files=tuple(paths))
     except UserError as error:
         raise UserError(f"{arguments.config}{' with its overrides' if overrides else ''}: {error}") from None
-    recipes_data = Config.train_data if config.val_data == Config.val_data else in_files.get("train_data")
-    if config.val_data and "val_data" not in overrides and config.train_data != recipes_data:
+    where_val_is_set = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers))
+    if config.val_data and ChainMap(*layers).get("train_data") != where_val_is_set.get("train_data"):
         warn(f"it trains on {config.train_data}, but validates on {config.val_data}. Set val_data too, or to None")
     return config, arguments.dry_run
 
@@ -246,8 +248,8 @@ def with_current_keys(settings: dict[str, Any], where: str) -> dict[str, Any]:
     return {OLDER_KEYS.get(key, key): value for key, value in settings.items()}
 
 
-def _read_with_bases(name: str, recipe: str | None) -> dict[str, Any]:
-    """A config's `base` names another, whose settings it starts from. `recipe` replaces the last of the bases."""
+def _read_with_bases(name: str, recipe: str | None) -> tuple[list[dict[str, Any]], list[Path]]:
+    """Give the settings of a config and then of each `base`, and their files. `recipe` replaces the last base."""
     paths = [_find(name, Path())]
     files = [_read_file(str(paths[0]))]
     while (base := files[-1].pop("base", None)) is not None:
@@ -259,8 +261,9 @@ def _read_with_bases(name: str, recipe: str | None) -> dict[str, Any]:
             raise UserError(f"{' builds on '.join(map(str, paths))}, which is a circle: change a `base`")
         files.append(_read_file(str(paths[-1])))
     if recipe:
-        files = [*(files[:-1] or files), _read_with_bases(recipe, None)]
-    return dict(ChainMap(*files)) | {"files": (*paths, *files[-1].get("files", ()))}
+        bases, more_paths = _read_with_bases(recipe, None)
+        return [*(files[:-1] or files), *bases], paths + more_paths
+    return files, paths
 
 
 def _find(name: str, folder: Path) -> Path:

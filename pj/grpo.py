@@ -20,7 +20,7 @@ MAX_KL = 10.0  # per token
 
 
 def advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
-    """[G] rewards -> [G] how much better each sample is than its group: (rewards - mean) / std, with G - 1."""
+    """[G] rewards -> [G] how much better each sample is than its group: (rewards - mean) / unbiased std."""
     shifted = rewards - rewards[0]  # makes equal rewards exactly 0, so that no rounding error is scaled up
     return (shifted - shifted.mean()) / (shifted.std() + 1e-6 if divide_by_std else 1)
 

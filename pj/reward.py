@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pj.case import Case
 
 LETTERS = "ABCDEFGHIJ"
-TIE = "C"  # the target for two equally good responses
+TIE = "C"  # the target for a pair of equally good responses, where no response is C
 ANSWER = re.compile(r"<answer>\s*0*([1-9]|10)\s*</answer>")
 
 Parser = Callable[[str, int], Sequence[float] | None]  # parse_scores, unless the config's `prompts` gives a pattern

@@ -48,6 +48,7 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOpti
     """Find the cases of these groups. A run numbers its groups from 0, on through all epochs.
 
     Each epoch shuffles the cases, drops the last partial step, and shuffles each case's responses afresh.
+    In the paper, `orders` is 1.
     """
     cases_per_step = options.prompts_per_step // options.orders
     epoch_size = len(cases) - len(cases) % cases_per_step
@@ -140,7 +141,7 @@ def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, key: str | 
         target = reward.target(group.case)
         for sample in group.samples:
             sample.text = encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
-            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)
+            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)  # for the logs
             # This is reward.function(text, target), with checks on a config's own function.
             sample.reward, sample.parts = call_reward(reward.function, sample.text, target, group.case, sample.tokens)
         group.is_mixed = len({sample.reward for sample in group.samples}) > 1

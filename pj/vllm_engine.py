@@ -97,7 +97,7 @@ class VllmEngine:
     def _run(self, jobs: Iterator[Job], max_in_flight: int, pausable: bool) -> Generator[list[Job], None, None]:
         running: dict[str, Job] = {}  # a request per sample, since vLLM's `n` would seed them s, s + 1, ...
         try:
-            for step in count():
+            for passes in count():
                 for job in islice(jobs, max_in_flight - len(running)):
                     request_id = str(next(self.request_ids))
                     running[request_id] = job
@@ -106,7 +106,7 @@ class VllmEngine:
                     self.llm.llm_engine.add_request(request_id, prompt, self._sampling_params(job, pausable))
                 if not running:
                     return
-                if step % STOP_CHECK_EVERY == 0 and vllm_support.must_stop(self.peers):
+                if passes % STOP_CHECK_EVERY == 0 and vllm_support.must_stop(self.peers):
                     raise Stopped
                 for output in self.llm.llm_engine.step():
                     self._extend(output)
@@ -135,7 +135,7 @@ class VllmEngine:
         sampling = job.sampling
         written = len(job.sample.tokens)  # 0, unless carry_over has paused it
         return SamplingParams(
-            temperature=sampling.temperature / self.logprob_temperature,
+            temperature=sampling.temperature / self.logprob_temperature,  # see divide_logits
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             max_tokens=sampling.max_tokens - written,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pj.data.files import as_list
-from pj.data.images import looks_like_image
+from pj.data.images import leaves, looks_like_image
 from pj.data.layouts import SYNONYMS, Row, is_filled, winners_letter
 from pj.data.text_rows import as_texts, column_name
 from pj.runtime.errors import UnusableRow, UserError
@@ -67,7 +67,7 @@ def renamed(row: Row, naming: Naming) -> Row | None:
     named = {key: value for key, value in cells.items() if key not in names_in(columns)}
     for field, names in columns.items():
         value = _value(field, [cells.get(name) for name in names])
-        if is_filled(value) or field != "images":  # an empty cell mustn't hide a picture in the row's own `images`
+        if is_filled(value) or field not in ("images", "rubric", "reference"):  # an empty cell mustn't hide those
             named[field] = value
     rivals = {key for field in ("question", "id", "source") if field in columns for key in SYNONYMS[field]}
     if "question" in columns:
@@ -93,16 +93,19 @@ def _value(field: str, values: list[Any]) -> Any:
 def _converted(row: Row, function: Converter) -> Row:
     try:
         result = function(dict(getattr(row, "as_typed", row)))
-    except Exception as error:  # it is the user's own code
+    except (Exception, SystemExit) as error:  # it is the user's own code
         raise UnusableRow(f"the `columns` function failed on it: {error!r:.200}") from None
     if result is None:
         raise UnusableRow("the `columns` function skips it")
     if not isinstance(result, Mapping):
         raise UnusableRow(f"the `columns` function returned a {type(result).__name__}, and not a dict or None")
-    if result.keys() & SYNONYMS["images"] or looks_like_image(result):
-        return dict(result)
+    filled = {key: value for key, value in result.items() if is_filled(value)}
+    if filled.keys() & SYNONYMS["images"]:
+        return filled
     # Columns that may hold a picture stay, to be read or refused as in any other row.
-    return {key: cell for key, cell in row.items() if key in SYNONYMS["images"] or looks_like_image(cell)} | {**result}
+    texts = {text for text in leaves([filled.get("question"), filled.get("responses")]) if isinstance(text, str)}
+    others = {key: cell for key, cell in row.items() if not (isinstance(cell, str) and cell in texts)}
+    return {key: cell for key, cell in others.items() if key in SYNONYMS["images"] or looks_like_image(cell)} | filled
 
 
 def _function_in(path: str) -> Converter:

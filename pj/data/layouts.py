@@ -32,6 +32,7 @@ SYNONYMS = {  # the first that a row has is taken
     "options": ("options", "choices"),
 }
 BUILDERS_QUESTION = ("question", "instruction", "prompt")  # a builder prefers these to --question and to the others
+ANY_CASE = ("ranking", "rating", "rubric", "reference")  # even in a row whose other names are ours
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 PPJD_RESPONSES = ("chosen", "rejected_perception_1", "rejected_perception_2")
 
@@ -44,7 +45,7 @@ def in_our_layout(row: Row, is_renamed: bool = False) -> Row:
         outer = {key: row.get(key) for key in ("id", "source", "data_source")}
         return outer | ppjd | {"images": ppjd.get("image_path"), "responses": responses, "ranking": "ABC"}
     if not is_renamed and (_is_verl(row) or _is_ours(row)):
-        return row
+        return {key.lower(): value for key, value in row.items() if str(key).lower() in ANY_CASE} | row
     row = {str(key).lower(): value for key, value in row.items() if is_filled(value)}
     packed = parse_row(row["text"]) if isinstance(row.get("text"), str) and row["text"][:1] == "{" else None
     if isinstance(packed, dict) and "chosen" in packed:  # RLHF-V
@@ -189,7 +190,7 @@ def _by_rank(ranks: Sequence[float | None]) -> str | None:
 def winners_letter(label: Any, names: Sequence[str]) -> Any:
     """Turn a label such as model_a, or the name of the better of two columns, into a letter by position.
 
-    Where the columns' names end in letters, as response_b and response_a do, the label's letters mean those.
+    Where the columns' names differ by a letter, as response_b and response_a do, the label's letters mean those.
     """
     if not isinstance(label, str):
         return label
@@ -198,7 +199,10 @@ def winners_letter(label: Any, names: Sequence[str]) -> Any:
         return LETTERS[names.index(name)]
     if re.fullmatch(r"[a-z]+[ _-][ab]", name) and len(names) == 2:
         label = name[-1]
-    endings = "".join(re.split(r"[ _.-]", own)[-1] for own in names).upper()
-    if sorted(endings) != list(LETTERS[: len(names)]) or not re.fullmatch(r"(?i)[a-j>=,\s]+", label):
+    differing = [letters for letters in zip(*names, strict=False) if len(set(letters)) > 1]
+    own_letters = "".join(
+        differing[0] if len(differing) == 1 else (re.split(r"[ _.-]", own)[-1] for own in names)
+    ).upper()
+    if sorted(own_letters) != list(LETTERS[: len(names)]) or not re.fullmatch(r"(?i)[a-j>=,\s]+", label):
         return label
-    return label.upper().translate(str.maketrans(endings, LETTERS[: len(names)]))
+    return label.upper().translate(str.maketrans(own_letters, LETTERS[: len(names)]))

@@ -4,12 +4,15 @@ import re
 from collections import Counter
 
 from pj.case import Case
+from pj.data.conversations import MARK
 from pj.data.images import leaves, looks_like_image
-from pj.data.layouts import Row
+from pj.data.layouts import Row, is_filled
 from pj.runtime.errors import warn
 
 ROWS_SEARCHED = 500  # for unread text. A column that matters is filled in some of them
-PROSE = re.compile(r"[^\W\d_]{2}\W? +\w*[^\W\d_]{2}|[^\x00-\u2e7f]{4}")  # two words, or a script without spaces
+CONTEXT = re.compile(r"(?i)input|context|passage|hint|options|choices|system(_prompt)?|rubrics?|references?|criteria")
+BUILDERS_NOTES = ("labelled", "origin", "facts", "changed_facts")
+PROSE = re.compile(r"([^\W\d_]{1,30}[,.]? ){3}[^\W\d_]|[^\x00-\u2e7f]{4}")  # four words, or a script without spaces
 WORD = re.compile(r"[^\W\d_]{2,}")
 STRUCTURE = {"role", "content", "user", "assistant", "system", "human", "gpt", "from", "value", "type", "text", "image"}
 
@@ -43,14 +46,18 @@ class Notices:
 
 
 def _unread_columns(cells: Row, case: Case) -> list[str]:
-    """Go by the words, which works for any layout: most of a column that was read is somewhere in the case."""
+    """Find prose whose words are mostly not in the case, which works for any layout, and context that isn't shown."""
+    shown = "\n".join(text for text in leaves([case.question, case.history, case.rubric, case.reference]) if text)
     fields = [case.question, case.responses, case.history, case.rubric, case.reference, case.completion]
     read = STRUCTURE | _words([*fields, case.answer, case.caption, case.source, str(case.id)])
     unread = []
     for key, cell in cells.items():
-        prose = [text for text in leaves(cell) if isinstance(text, str) and PROSE.search(text[:1000])]
-        words = _words([text for text in prose if not looks_like_image(text)])
-        if len(words - read) > len(words) / 2 and not re.fullmatch(r"(?i)tie \(\w+\)|model [ab]", str(cell)):
+        texts = [str(text).replace(MARK, "").strip() for text in leaves(cell) if is_filled(text)]
+        words = _words([text for text in texts if PROSE.search(text[:1000]) and not looks_like_image(text)])
+        is_lost = any(text not in shown and text not in case.responses for text in texts)
+        is_guide = str(key).lower() in ("rubric", "reference") and getattr(case, str(key).lower())  # maybe as JSON
+        is_lost_context = CONTEXT.fullmatch(str(key)) and is_lost and not is_guide
+        if is_lost_context or (len(words - read) > len(words) / 2 and key not in BUILDERS_NOTES):
             unread.append(str(key))
     return unread
 

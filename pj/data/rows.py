@@ -131,7 +131,7 @@ def _with_responses(case: Case, row: Row, turns: list[Turn]) -> Case:
     fewest = 0 if case.completion else 1  # an SFT row may ask the question directly
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
-    if all(isinstance(text, str) and as_texts(text) for text in (question, *responses)):
+    if all(isinstance(text, str) and (as_texts(text) or text == "[null]") for text in (question, *responses)):
         raise UnusableRow(
             "its question and responses are all lists written as text, and their meaning can't be guessed"
         )

@@ -141,7 +141,9 @@ def _named_after_split(source: str, root: Path, choices: list[str], purpose: str
             raise _choose_a_config(source, source, sorted(configs))
         if len({path.suffix for path in named}) > 1:
             raise UserError(f"{source}: its {name} split is there in several formats. Name the one file to use")
-        _warn_unless_shards(source, root, named)
+        if len(named) > 1 and not _are_shards(named):
+            listed = ", ".join(str(path.relative_to(root)) for path in named)
+            warn(f"{source}: {listed:.500} are read as one split. If that is wrong, name one file")
         if named:
             return named
     found = (
@@ -162,15 +164,16 @@ def _found_by_datasets(source: str, root: Path, names: list[str]) -> list[Path]:
         listed = DataFilesList.from_patterns(patterns, str(root.absolute())) if patterns else []
     files = [Path(file) for file in listed if Path(file).suffix.lower() in SUFFIXES]
     suffixes = Counter(file.suffix for file in files)  # as in `datasets`, the commonest kind is the data
-    files = [file for file in files if file.suffix == max(suffixes, key=lambda own: (suffixes[own], own == ".parquet"))]
-    _warn_unless_shards(source, root.absolute(), files)
-    return files
-
-
-def _warn_unless_shards(source: str, root: Path, files: list[Path]) -> None:
-    if len(files) > 1 and not _are_shards(files):
-        listed = ", ".join(os.path.relpath(path, root) for path in files)
-        warn(f"{source}: {listed:.500} are read as one split. If that is wrong, name one file")
+    if not files:
+        return []
+    kind = max(suffixes, key=lambda own: (suffixes[own], own == ".parquet"))
+    chosen = [file for file in files if file.suffix == kind]
+    found = ", ".join(os.path.relpath(file, root) for file in files)
+    if not _are_shards(chosen) and len(files) > 1:
+        raise UserError(f"{source}: no file is named {names[0]}, and it has {found:.500}. Name the files to use")
+    if not _are_shards(chosen):
+        warn(f"{source}: no file is named {names[0]}, so {found} is read")
+    return chosen
 
 
 def _are_shards(paths: list[Path]) -> bool:

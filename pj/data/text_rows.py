@@ -43,17 +43,29 @@ def json_rows(file: IO[str], may_be_one_object: bool = False) -> Iterator[tuple[
     if is_array:
         yield from ((f"row {number}", parse_row(text)) for number, text in enumerate(_array_rows(file)))
         return
-    whole = parse_row(file.read(ROW_SIZE + 1)) if may_be_one_object else None
-    if isinstance(whole, dict) and whole:
-        is_keyed = all(isinstance(row, dict) for row in whole.values()) and "__normalized__" not in whole
-        keyed = ((f"key {key!r}", {"id": key} | row) for key, row in whole.items())
-        yield from keyed if is_keyed else [("line 1", whole)]
+    rows = _rows_of_object(file.read(ROW_SIZE + 1)) if may_be_one_object else None
+    if rows:
+        yield from rows
         return
     file.seek(0)
     for number, line in enumerate(bounded_lines(file), 1):
         line = line.removeprefix("\ufeff")  # concatenated files keep their byte-order marks
         if line.strip() or len(line) > ROW_SIZE:
             yield f"line {number}", parse_row(line)
+
+
+def _rows_of_object(text: str) -> list[tuple[str, Any]] | None:
+    """Read a file that is one JSON object: of rows by their ids, or else a row itself. None if it is JSON Lines."""
+    whole = parse_row(text)
+    if isinstance(whole, UnusableRow) and re.match(r"\s*\{\s*\n\s", text):
+        raise ValueError(str(whole).replace("the line", "it").partition(";")[0])
+    if not isinstance(whole, dict):
+        return None
+    if not whole or "__normalized__" in whole or not all(isinstance(row, dict) for row in whole.values()):
+        return [("line 1", whole)]
+    if len(json.loads(text, object_pairs_hook=list)) > len(whole):
+        raise ValueError("two of its rows have the same key; give each its own")
+    return [(f"key {key!r}", {"id": key} | row) for key, row in whole.items()]
 
 
 def bounded_lines(file: IO[AnyStr]) -> Iterator[AnyStr]:

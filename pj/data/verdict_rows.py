@@ -49,12 +49,16 @@ def is_verdict(columns: Collection[str]) -> bool:
 def without_verdict(line: Row, columns: Naming) -> Judged:
     """Give the row as sample.py read it. Any other row is returned as it is."""
     cells = getattr(line, "as_typed", line)
+    if isinstance(line, TableRow):  # a table's names have no case
+        cells = {column_name(key) if RENAMED.fullmatch(f"row_{column_name(key)}") else key: cells[key] for key in cells}
     if not is_verdict(cells):
         return Judged(line, columns)
     is_table = isinstance(line, TableRow)
     if is_table:
         cells = {key: cell[1:] if cell[:1] == "'" and FORMULA.match(cell[1:]) else cell for key, cell in cells.items()}
     shown = _nested(cells.get("shown"))
+    if isinstance(shown, str) and '"order"' in shown:
+        raise UnusableRow("it is a verdict, but its `shown` is not valid JSON")
     shown = shown if isinstance(shown, dict) and "order" in shown else {}
     if "scores" not in cells and not shown:  # a column of the user's own by that name
         return Judged(line, columns)

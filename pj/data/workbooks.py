@@ -10,16 +10,17 @@ from zipfile import BadZipFile, ZipFile
 
 from python_calamine import CalamineError, CalamineWorkbook
 
+from pj.data.columns import FIELDS
+from pj.data.layouts import SYNONYMS
+from pj.data.row_images import IMAGE_KEY
 from pj.data.text_rows import MAX_TITLE_LINES, column_name, filled, is_header, named_rows
 from pj.runtime.errors import UnusableRow
 
 Line = tuple[int, list[str]]  # the row's number in the sheet, and its cells
 
 MAX_CELLS = 10_000_000  # from A1 to a sheet's last row and column, since the reader holds the empty ones too
-MAY_BE_READ = re.compile(
-    r"question|prompt|instruction|input|query|messages|history|response|chosen|rejected|output|completion"
-    r"|image|img|pic|photo|file|rank|rating|rubric|reference|answer"
-)
+RESPONSE_COLUMN = re.compile(r"responses?(_\d+)?|chosen|rejected|output[12]")
+OTHER_COLUMNS = {*FIELDS, *SYNONYMS["question"], *SYNONYMS["images"], "input", "history", "messages", "better"}
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Survey:
     """What the reader of values doesn't tell about a sheet. Rows and columns count from 1."""
 
     broken: dict[int, dict[int, str]] = field(default_factory=dict)  # by row and column, what is wrong with a cell
-    merged: list[tuple[int, int, int, int]] = field(default_factory=list)  # top, left, bottom, right
+    merged: list[tuple[int, int, int]] = field(default_factory=list)  # top row, first column, bottom row
 
 
 def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -48,11 +49,19 @@ def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
     survey = surveys[name]
     _fill_merged(dict(records), survey)
     names = dict(enumerate(map(column_name, header), 1))
-    read = {column for column, own in names.items() if own in columns or MAY_BE_READ.search(own)}
+    read = {column for column, own in names.items() if _may_be_read(own, columns)}
+    if not columns and not any(map(RESPONSE_COLUMN.fullmatch, names.values())):  # a function may read any of them
+        read = set(names)
     for (number, _), (_, row) in zip(records, named_rows(header, iter(records)), strict=True):
         for column in read & survey.broken.get(number, {}).keys():
             row = UnusableRow(f"its `{names[column]}` cell {survey.broken[number][column]}")
         yield f"row {number}", row
+
+
+def _may_be_read(name: str, columns: Collection[str]) -> bool:
+    return (
+        name in columns or name in OTHER_COLUMNS or bool(RESPONSE_COLUMN.fullmatch(name) or IMAGE_KEY.fullmatch(name))
+    )
 
 
 def _sheet_files(archive: ZipFile) -> dict[str, str]:
@@ -68,7 +77,7 @@ def _survey(name: str, file: IO[bytes]) -> Survey:
     for _, element in ElementTree.iterparse(file):
         if element.tag.endswith("}mergeCell"):
             start, _, end = element.attrib["ref"].partition(":")
-            survey.merged.append((*_place(start), *_place(end or start)))
+            survey.merged.append((*_place(start), _place(end or start)[0]))
         if not element.tag.endswith("}row"):
             continue
         number = int(element.get("r") or number + 1)
@@ -100,16 +109,15 @@ def _place(reference: str) -> tuple[int, int]:
 
 
 def _fill_merged(rows: dict[int, list[str]], survey: Survey) -> None:
-    """Only the first cell of a merged range holds its value, or its error."""
+    """A cell that is merged over several rows is each one's. Across columns, merging is only layout."""
     last_row = max(rows, default=0)
-    for top, left, bottom, right in survey.merged:
+    for top, left, bottom in survey.merged:
         if top not in rows or left > len(rows[top]):
             continue
         for number in filter(rows.__contains__, range(top, min(bottom, last_row) + 1)):
-            for column in range(left, min(right, len(rows[number])) + 1):
-                rows[number][column - 1] = rows[top][left - 1]
-                if left in survey.broken.get(top, {}):
-                    survey.broken.setdefault(number, {})[column] = survey.broken[top][left]
+            rows[number][left - 1] = rows[top][left - 1]
+            if left in survey.broken.get(top, {}):
+                survey.broken.setdefault(number, {})[left] = survey.broken[top][left]
 
 
 def _lines(rows: list[list[Any]]) -> list[Line]:

@@ -3,7 +3,7 @@
 from pj.config import Config
 
 DATA = "data/shapes"
-RATED = f"{DATA}/rated"
+RATED = "data/shapes-rated"  # not inside DATA, whose training split it would join
 MODEL = "runs/tiny-start"
 
 

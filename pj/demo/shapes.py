@@ -182,11 +182,14 @@ def write_shapes(folder: Path, seed: int, variant: Variant) -> None:
 
 
 def write_ratings(shapes: Path, folder: Path) -> None:
-    """Make a row of each response of the triplets, with a rating from 1 to 5. `folder` lies in `shapes`."""
+    """Make a row of each response of the triplets, with a rating from 1 to 5. `folder` lies beside `shapes`."""
     for split in ("train", "validation"):
         with (shapes / f"{split}.jsonl").open() as triplets, (folder / f"{split}.jsonl").open("w") as rated:
             for row in map(json.loads, triplets):
                 for letter, check, rating in zip(row.pop("ranking"), CHECKS, RATINGS, strict=True):
-                    own: Row = {"id": f"{row['id']}-{check}", "images": [f"../{name}" for name in row["images"]]}
+                    own: Row = {
+                        "id": f"{row['id']}-{check}",
+                        "images": [f"../{shapes.name}/{name}" for name in row["images"]],
+                    }
                     own |= {"responses": [row["responses"]["ABC".index(letter)]], "rating": rating}
                     rated.write(json.dumps(row | own) + "\n")

@@ -105,7 +105,7 @@ def prepare(config: Config) -> None:
     data = Path(DATA)
     model = Path(MODEL)
     sources = [Path(name) for name in as_list(config.train_data) + as_list(config.val_data)]
-    if config.model != MODEL and not any(source.is_relative_to(data) for source in sources):
+    if config.model != MODEL and not any(source.is_relative_to(data) or source == Path(RATED) for source in sources):
         return
     model.parent.mkdir(exist_ok=True)
     with open(model.with_name(f".{model.name}.lock"), "w") as lock:

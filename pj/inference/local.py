@@ -151,7 +151,7 @@ def describe_served(folder: str) -> tuple[dict[str, Any], dict[str, Any], str, b
     """
     found, run = find_ckpt(folder)
     lacks_system_turn = False
-    with suppress(UserError):  # a server may read what we can't
+    with suppress(Exception):  # a server may read files that fail here, in any way
         lacks_system_turn = PromptEncoder(found, {}).lacks_system_turn
     return read_judge_file(found), run, content_digest([found]), lacks_system_turn
 

@@ -15,6 +15,7 @@ from typing import Any
 from pj.case import Case
 from pj.data.conversations import ASSISTANT, as_messages, turns_of
 from pj.data.images import digest
+from pj.data.notices import CONTEXT
 from pj.data.rows import case_from_row
 from pj.inference.verdicts import Verdict
 from pj.reward import LETTERS
@@ -33,6 +34,10 @@ def rewards(
     if len(completions) != len(prompts):
         raise UserError(f"there are {len(prompts)} prompts, but {len(completions)} completions")
     given = {name: column for name, column in columns.items() if name not in NOT_COLUMNS and not callable(column)}
+    if unread := [name for name in given if CONTEXT.fullmatch(name) and name not in ("rubric", "reference")]:
+        warnings.warn(f"the judge isn't shown {', '.join(unread)}: put it in the prompts, or in `rubric`", stacklevel=3)
+    prompts = _per_row("prompts", prompts, len(prompts))
+    completions = _per_row("completions", completions, len(prompts))
     lists = {name: _per_row(name, column, len(prompts)) for name, column in given.items()}
     rows = [{name: column[i] for name, column in lists.items()} for i in range(len(prompts))]
     pooled = ranks.all_gather([(ranks.rank(), *entry) for entry in zip(prompts, completions, rows, strict=True)])

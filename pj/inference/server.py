@@ -39,7 +39,8 @@ RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(le
 LOGPROBS = {"logprobs", "top_logprobs"}  # never left out
 SYSTEM_ERROR = re.compile(
     r"(?i)(system|developer)\W{1,3}(role|message|prompt|instruction)s? (is |are )?not (support|allow|enabled)"
-    r"|(not support|unsupported( role)?)\W+(the )?\W*system|roles must alternate|only user and assistant"
+    r"|(n.t support|unsupported( role)?|incompatible with)\W+(the )?\W*system"
+    r"|roles must alternate|only user and assistant"
 )
 CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 

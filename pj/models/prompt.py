@@ -128,15 +128,19 @@ class PromptEncoder:
         self.lacks_system_turn = not self._keeps_system_turn()
         self._require_whole_prompt(adapters[-1] if adapters else folder)
 
+    def _probe(self) -> Messages:
+        """With an image, since some templates take a system turn only without one."""
+        return chat_messages(PROBE.with_images([b""] if self.sees else []), {})
+
     def _keeps_system_turn(self) -> bool:
         try:
-            return str(PROBE.system) in self._render(chat_messages(PROBE, {}), None)
+            return str(PROBE.system) in self._render(self._probe(), None)
         except UserError:
             return False
 
     def _require_whole_prompt(self, name: Path) -> None:
         """Check that the judge would get all that it is meant to, and that it would then be its turn to write."""
-        messages = chat_messages(PROBE.with_images([b""] * self.sees), {})
+        messages = self._probe()
         text = self._render(messages, None)
         tokens = self._tokenize(text)
         decoded = "".join(self.tokenizer.decode(tokens).lower().split())

@@ -85,8 +85,8 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
         return usable_cases(sources, split, check, config) if sources else ([], [])
 
     usable, skipped = load(config.train_data, "train")
-    train = [case for case in usable if not _prefers_a_copy(case)]
-    skipped += [Skipped(case.where, IDENTICAL) for case in usable if _prefers_a_copy(case)]
+    train = [case for case in usable if not prefers_a_copy(case)]
+    skipped += [Skipped(case.where, IDENTICAL) for case in usable if prefers_a_copy(case)]
     if len(train) < len(usable):
         require_usable(str(config.train_data), len(train), skipped)
         warn(f"{config.train_data}: {len(usable) - len(train)} rows are skipped for this reason: {IDENTICAL}")
@@ -112,7 +112,7 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
     return Dataset(train, validation, skipped + also_skipped, config, usable if len(usable) > len(train) else [])
 
 
-def _prefers_a_copy(case: Case) -> bool:
+def prefers_a_copy(case: Case) -> bool:
     return len(set(zip(case.responses, case.ranks or (), strict=False))) > len(set(case.responses))
 
 

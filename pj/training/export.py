@@ -55,6 +55,9 @@ def export(
             write_page(folder / "README.md", "training/card.md", **judge, **facts, name=target, as_list=as_list)
         if ranks.is_main() and trained:
             lora.write_adapter(folder / "adapter", source.name, source.adapters, trained)
+            if source.adapters:  # whose template and stop tokens its base lacks
+                encoder.processor.save_pretrained(folder / "adapter")
+                shutil.copy(folder / "generation_config.json", folder / "adapter")
             judge |= {"max_pixels": config.max_pixels, "base_fingerprint": source.fingerprint(merged=False)}
             write_json(folder / "adapter" / JUDGE_FILE, judge)
 

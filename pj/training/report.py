@@ -40,6 +40,7 @@ PANELS = {  # title: the metrics that it shows
     "Learning rate": r"lr",
     "Engine against trainer": r"engine_gap",
     "Seconds per step": r"seconds|sample_seconds",
+    "Waiting, and stale tokens": r"idle_share|stale_share",
 }
 PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at the extremes
     "the most varied rewards": lambda group: pstdev(line["reward"] for line in group),

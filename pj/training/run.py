@@ -136,14 +136,15 @@ class Run:
         folder.logs.close()
 
     def _restore_best(self) -> Best:
-        """Take the checkpoint's best step, or that of best/ if it is no worse or if the other's weights are gone."""
+        """Take the better of the checkpoint's best step and best/'s, among those whose weights are still there."""
         saved = self.folder.progress.get("best", {})
-        exported = self._exported_best(saved)
-        is_gone = not saved or not self._checkpoint(saved["step"]).exists()
-        if is_gone or (are_comparable(exported, saved) and exported["reward"] >= saved["reward"]):
-            saved = exported
+        records = [self._exported_best(saved), saved if saved and self._checkpoint(saved["step"]).exists() else {}]
         validation = self.inputs.data.validation
-        best = Best(self.config.best_metric, fingerprint(validation), saved)
+        rows = fingerprint(validation)
+        candidates = [Best(self.config.best_metric, rows, record) for record in records if record]
+        comparable = [best for best in candidates if not best.why_not_comparable()]
+        latest = candidates[-1] if candidates else Best(self.config.best_metric, rows, {})
+        best = max(comparable, key=lambda best: best.record["reward"], default=latest)
         will_be_logged = validation or not best.metric.startswith("val/")
         if will_be_logged and (change := best.why_not_comparable()):
             warn(

@@ -13,7 +13,7 @@ from pj.data.rewards import reward_of
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
-from pj.training.dataset import check_size
+from pj.training.dataset import IDENTICAL, check_size, prefers_a_copy
 
 PLAIN_THINKING = "I check each answer against the image."
 DIRECT_EVERY = 5  # every 5th example is the bare question with no verdict, as evaluation also asks it directly
@@ -28,6 +28,8 @@ def require_target(case: Case, config: Config, verdict_format: VerdictFormat = A
     if not 1 <= case.size <= 10:
         raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
     check_size(case, config)
+    if config.sft_labels and prefers_a_copy(case):
+        raise UnusableRow(IDENTICAL)
     if config.sft_labels and (case.ranks is None or case.size < 2) and (case.rating is None or case.size > 1):
         label = "a `rating`" if config.reward == "rating" else "a `ranking` of its responses"
         raise UnusableRow(f"it has no `completion`, and sft_labels needs {label} to write one")

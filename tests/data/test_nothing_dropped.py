@@ -122,7 +122,9 @@ def test_a_file_without_the_named_column_keeps_its_own(tmp_path):
     ("extra", "told"),
     [
         ({"input": "Good night"}, "input"),
-        ({"options": ["a red one", "a blue one"], "model": "gpt-4o", "file": "x"}, "options"),
+        ({"input": "5, 3"}, "input"),
+        ({"story": "It was a dark night", "license": "CC BY 4.0", "labelled": "by a rule, not by people"}, "story"),
+        ({"options": ["red", "blue"], "model": "gpt-4o", "file": "x"}, "options"),
         ({"上下文": "这是一段背景"}, "上下文"),
         ({"winner": "tie (bothbad)", "image": "my photo.png"}, None),
     ],
@@ -162,7 +164,8 @@ def test_a_rewards_columns_may_be_any_sequence_or_one_value(wrap, tmp_path):
 )
 def test_a_labels_letter_means_the_column_of_that_letter(label, best, tmp_path):
     row = {"question": "Q", "response_a": "a", "response_b": "b", "winner": label}
-    for order in ("response_a,response_b", "response_b,response_a"):
+    row |= {"a_text": "a", "b_text": "b"}
+    for order in ("response_a,response_b", "response_b,response_a", "b_text,a_text"):
         [case], _ = read(tmp_path, [row], f"responses={order} ranking=winner")
         assert case.responses[case.ranks.index(0)] == best if best else case.ranking == "C"
 
@@ -219,6 +222,23 @@ def test_a_file_of_verdicts_or_a_run_never_starts_the_function_that_read_it(tmp_
     assert read_cases(str(tmp_path / "out.jsonl"), "train", columns=str(script))[0][0].rating == 5
 
 
+def test_a_function_cannot_lose_the_picture_by_naming_a_file_in_a_text(tmp_path):
+    def columns(row):
+        return {"question": row["q"], "responses": ["logo.png"], "images": None}
+
+    cases, _ = read(tmp_path, [{"q": "What is photo.jpg", "image": "x.png"}, {"q": "What is photo.jpg"}], columns)
+    assert [[image.name for image in case.images] for case in cases] == [["x.png"], []]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"a": ROW, "a": ROW}', "the same key"), ('{\n "a": ROW,\n}', "it is not valid JSON")]
+)
+def test_a_broken_object_of_rows_is_refused_whole(text, message, tmp_path):
+    (tmp_path / "a.json").write_text(text.replace("ROW", json.dumps(PAIR)))
+    with pytest.raises(UserError, match=message):
+        read_cases(str(tmp_path / "a.json"), "train")
+
+
 def write_parquet(folder, *names, row=PAIR):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -244,6 +264,8 @@ def test_files_that_are_named_after_no_split_are_for_training(tmp_path):
     assert len(read_cases(source, "train")[0]) == 2
     with pytest.raises(UserError, match="found no validation"):
         read_cases(source, "validation")
+    with pytest.raises(UserError, match=r"it has heldout\.parquet, pairs\.parquet"):
+        read_cases(write_parquet(tmp_path / "other", "pairs", "heldout"), "train")
 
 
 def test_a_sets_pictures_may_lie_in_its_images_folder(tmp_path):

@@ -48,17 +48,22 @@ def test_a_second_table_or_a_pasted_picture_is_never_ignored(tmp_path):
 
 def test_merged_cells_give_their_value_and_broken_ones_skip_their_rows(tmp_path):
     book = openpyxl.Workbook()
-    rows = [["Title"], ["question", "image", "response_1", "response_2", "mean"], ["Q", "a.png", "a", "b", "#N/A"]]
+    rows = [
+        ["Title"],
+        ["question", "image", "response_1", "response_2", "response_length"],
+        ["Q", "a.png", "a", "b", "#N/A"],
+    ]
     rows += [["Q", None, "a", "b", "=1+1"]] * 2
-    rows += [["Q", "#N/A", "a", "b"], ["Q", '="a"&".png"', "a", "b"], ["Q", "b.png", "a", "#DIV/0!"]]
+    rows += [["Q", "#N/A", "a", "b"], ["Q", '="a"&".png"', "a", "b"], ["Q", "b.png", "a", "#DIV/0!"], ["Section two"]]
     for row in rows:
         book.active.append(row)
     book.active.merge_cells("A1:E1")
     book.active.merge_cells("B3:B5")
+    book.active.merge_cells("A9:E9")
     book.save(tmp_path / "a.xlsx")
     cases, skipped = read_cases(str(tmp_path / "a.xlsx"), "judging")
-    assert [image.name for case in cases for image in case.images] == ["a.png"] * 3
-    assert [(row.where[-5:], row.reason.partition(":")[0]) for row in skipped] == [
+    assert [image.name for case in cases for image in case.images] == ["a.png"] * 3 and len(cases) == 3
+    assert [(row.where[-5:], row.reason.partition(":")[0]) for row in skipped[:3]] == [
         ("row 6", "its `image` cell holds the error #N/A"),
         ("row 7", "its `image` cell is a formula with no value"),
         ("row 8", "its `response_2` cell holds the error #DIV/0!"),

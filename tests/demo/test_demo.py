@@ -9,6 +9,7 @@ from support import ROOT, launch, read_lines
 
 import train
 from pj.config import from_command_line
+from pj.data.rows import read_cases
 from pj.demo import tiny_model
 from pj.demo.shapes import COLOURS, CORNERS, COUNTS, FILES, Variant, write_shapes
 from pj.reward import parse_scores
@@ -101,6 +102,16 @@ def test_the_tiny_config_makes_its_data_and_model_once(tmp_path, monkeypatch, ca
     assert capsys.readouterr().out.count("training a starting model") == 1
     assert read_lines("one/rollouts.jsonl") == read_lines("two/rollouts.jsonl") != []
     assert [path.name for path in (tmp_path / "runs").iterdir() if path.is_dir()] == ["tiny-start"]
+
+
+@pytest.mark.parametrize("name", ["tiny_pairwise", "tiny_rating"])
+def test_the_configs_for_other_formats_find_their_data_and_train(name, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file, (make_row, _) in FILES.items():
+        monkeypatch.setitem(FILES, file, (make_row, 16))
+    flags = [f"--model={models('shallow')}", "--sft_steps=1", "--max_steps=1", "--max_response_tokens=2"]
+    train.train(from_command_line([name, *flags])[0])
+    assert len(read_cases("data/shapes", "train")[0]) == 16 and not list(tmp_path.glob("runs/*/skipped.jsonl"))
 
 
 def test_prepare_makes_nothing_for_a_run_on_other_data_and_another_model(tmp_path, monkeypatch):

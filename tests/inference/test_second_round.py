@@ -95,6 +95,14 @@ def test_a_judge_is_not_measured_against_its_own_verdicts(tmp_path):
         assert evaluated(tmp_path, *flags)["metrics"]["preference/accuracy"] == 6 / 8
 
 
+def test_a_tables_header_may_have_been_capitalized(tmp_path):
+    verdicts = judged(write_data(tmp_path, "ours"), tmp_path / "verdicts.csv")
+    before = essentials(verdicts)
+    header, _, rest = verdicts.read_text().partition("\n")
+    verdicts.write_text(f"{header.title()}\n{rest}")
+    assert essentials(verdicts) == before
+
+
 def test_a_label_that_is_mended_in_the_file_wins(tmp_path):
     verdicts = judged(write_data(tmp_path, "ours"), tmp_path / "verdicts.jsonl")
     write_lines(verdicts, [line | {"row_ranking": "AB"} for line in read_lines(verdicts)])

@@ -112,8 +112,10 @@ def test_an_adapters_own_template_and_stop_token_are_used_and_exported(folder, c
     processor.chat_template = "Mine. " + CHAT_TEMPLATE
     processor.tokenizer.eos_token = "<|video_pad|>"
     processor.save_pretrained(adapter)
-    train.train(small_config(folder, cases_file, tmp_path / "run", base_adapter=str(adapter), max_steps=0))
-    for encoder in (Judge(adapter).model.encoder, PromptEncoder(tmp_path / "run/final", {})):
+    train.train(small_config(folder, cases_file, tmp_path / "run", base_adapter=str(adapter), max_steps=0, lora_rank=2))
+    for encoder in (
+        Judge(own).model.encoder for own in (adapter, tmp_path / "run/final", tmp_path / "run/final/adapter")
+    ):
         assert text_of(encoder).startswith("Mine. ")
         assert encoder.completion("a")[-1] == processor.tokenizer.eos_token_id in encoder.stop_tokens
     assert processor.tokenizer.eos_token_id in GenerationConfig.from_pretrained(tmp_path / "run/final").eos_token_id

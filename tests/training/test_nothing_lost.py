@@ -41,6 +41,15 @@ def test_best_is_kept_when_its_checkpoint_has_been_deleted(is_older_export, conf
     assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-4")] == [5, 4]
 
 
+def test_best_is_kept_when_its_metric_comes_back_after_an_unfinished_change(config, tmp_path):
+    config = replace(config, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
+    train.train(config)
+    with patch.object(Run, "export", side_effect=MemoryError), pytest.raises(MemoryError):
+        train.train(replace(config, max_steps=3, best_metric="reward"))
+    train.train(replace(config, max_steps=4))
+    assert step_of(tmp_path / "run/best") == 1
+
+
 def test_the_sft_stage_is_reused_only_for_the_same_inputs(config, tmp_path):
     rows = read_lines(tmp_path / "data/cases.jsonl")
     sft_data = write_lines(tmp_path / "data/sft.jsonl", rows)
@@ -120,7 +129,7 @@ def test_the_pair_reward_as_a_function_is_the_same_run_as_by_name(config):
 def test_identical_responses_are_skipped_unless_the_run_began_with_them(config, tmp_path, capsys):
     rows = [{"question": i, "chosen": "a", "rejected": "ab"[i > 0]} for i in range(9)]
     config = replace(config, train_data=str(write_lines(tmp_path / "pairs.jsonl", rows)))
-    with patch.object(dataset, "_prefers_a_copy", return_value=False):
+    with patch.object(dataset, "prefers_a_copy", return_value=False):
         train.train(replace(config, max_steps=1))
     train.train(config)
     assert "stay in, as when this run began" in capsys.readouterr().out
@@ -143,6 +152,7 @@ def test_validation_cases_that_are_trained_on_are_counted(config, tmp_path, caps
         ("qwen3_4b --train_data=mine", True),
         ("tiny --train_data=mine", True),
         ("tiny_rating", False),
+        ("dapo --base=qwen3_4b", False),
         ("qwen3_4b --train_data=mine --val_data=None", False),
     ],
 )
