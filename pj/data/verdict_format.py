@@ -64,7 +64,7 @@ class VerdictFormat:
                 return pieces
         raise UnusableRow(
             f"SFT can't write the scores {list(scores)} to match the pattern {self._pattern(len(scores))}. "
-            "Simplify the `pattern`, or give the row a `completion`"
+            "Its groups must capture any score on the `scale`, or a winner's letter such as A"
         )
 
     def names_winner(self, responses: int) -> bool:

@@ -139,7 +139,7 @@ def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
     if metrics["parsed"] > 0.5 or callable(config.reward):
         return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
     if metrics["truncated"] > 0.5:
-        return f"{metrics['truncated']:.0%} of the samples were cut off: raise max_response_tokens, or set sft_steps."
+        return f"{metrics['truncated']:.0%} of the samples were cut off: set sft_steps, or raise max_response_tokens."
     return "Most samples lack the verdict format: set sft_steps to teach it, or give the model's own in `prompts`."
 
 

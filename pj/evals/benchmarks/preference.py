@@ -100,7 +100,7 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
 
 def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
-        yield "a judge was trained on pairs, so of more responses only the best two are shown"
+        yield "a judge was trained on pairs, so any case with more responses shows only its best two"
 
 
 def is_valid(j: Judgment) -> bool:
