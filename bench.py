@@ -118,7 +118,7 @@ def main() -> None:
             else:
                 results[row] = measure(row, Path(folder), results)
                 print(*(line(row, name, results[row][name]) for name in PRINTED[row]), sep="\n", flush=True)
-            if arguments.json:  # after each row, since all of them take over half an hour
+            if arguments.json:  # after each row, since all of them take over an hour
                 write_json(arguments.json, results)
 
 
