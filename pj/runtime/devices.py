@@ -29,7 +29,8 @@ NEEDS_GPU_PARAMETERS = 3e9  # a model this large needs a GPU
 MIN_DRIVER = {12: 525, 13: 580}  # by CUDA major version
 PLENTIFUL_BELOW = 0.25  # the process's peak, over its share of the host's memory
 M_TRIM_THRESHOLD = -1  # this and the next are from malloc.h
-M_MMAP_MAX = -4
+M_MMAP_THRESHOLD = -3
+LARGEST_KEPT_BYTES = 2**25
 SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
@@ -115,19 +116,19 @@ def memory_per_rank() -> float:
 
 
 def manage_heap() -> None:
-    """On a CPU, have glibc keep freed activations while memory is plentiful, and return them once it isn't.
+    """On a CPU, have glibc keep small freed activations while memory is plentiful, and return them once it isn't.
 
     Fresh pages can take half of a pass's time. But what glibc keeps is fragmented, and adds to the peak.
+    Large blocks always go back: a small one splits the hole that each leaves, so a pass would keep all its logits.
     """
     libc = ctypes.CDLL(None)
     if torch.cuda.is_available() or not hasattr(libc, "malloc_trim"):
         return
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if peak_bytes < PLENTIFUL_BELOW * memory_per_rank():
-        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
     else:
-        libc.mallopt(M_MMAP_MAX, 65536)  # glibc's default
         libc.malloc_trim(0)
 
 
