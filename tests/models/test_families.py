@@ -22,6 +22,7 @@ import train
 from pj import Judge, UserError
 from pj.case import Group, Sample
 from pj.data.rows import read_cases
+from pj.data.verdict_format import VerdictFormat
 from pj.fsdp import load_policy
 from pj.models.delta_net import DeltaNet
 from pj.models.layers import empty_model, engine_weights
@@ -56,7 +57,8 @@ def policy_of(folder):
 def test_packed_logprobs_equal_transformers(any_model, models, data_for):
     """Three groups in one row: with one image, none and two."""
     folder = models(any_model) if any_model in ALL else Path(any_model)
-    encoder, cases = PromptEncoder(folder, {}), read_cases(data_for(folder), "train")[0][:3]
+    encoder, cases = PromptEncoder(folder, plain.SYSTEM_MESSAGES), read_cases(data_for(folder), "train")[0][:3]
+    encoder.verdict_format = VerdictFormat()  # an export has its own prompt, which `plain` doesn't read
     ours = policy_of(folder)(pack([Group(encoder.prompt(case), samples_of(row)) for row, case in enumerate(cases)]))
     model, processor = plain.load(folder)
     inputs = [plain.encode(processor, case) for case in cases]
