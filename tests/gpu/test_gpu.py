@@ -266,7 +266,8 @@ def test_one_vllm_engine_spans_two_gpus(models, cases_file, tmp_path, run):
 
 def test_the_4b_trains_in_full_with_the_torch_engine(qwen3_4b, tmp_path, run):
     noise(*[1024 if GPUS else 64] * 2).save(tmp_path / "a.png")
-    row = {"image": "a.png", "question": "Q", "responses": ["Check the image. " * 25] * 3, "ranking": "ABC"}
+    responses = ["Check the image. " * 25 + letter for letter in "abc"]
+    row = {"image": "a.png", "question": "Q", "responses": responses, "ranking": "ABC"}
     data = write_lines(tmp_path / "cases.jsonl", [row] * 8)
     config = small_config(qwen3_4b, data, tmp_path / "run", group_size=5, max_response_tokens=200, lr=7.5e-7, **OFFLOAD)
     unsaved = ["from pj.training import checkpoint", "checkpoint.save = lambda *arguments: None"]  # it would take 53 GB
