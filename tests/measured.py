@@ -41,8 +41,12 @@ def peak_of_tensors(work, model):
     return changes.cumsum(0).max().item()
 
 
+def status_bytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def peak_of_process():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return status_bytes("VmHWM")
 
 
 def learn_from(folder, config, lengths, side=64, updates=1):
@@ -68,14 +72,11 @@ def long_response(folder, length):
 
 
 def kept_of_a_freed_tensor(size):
-    def resident():
-        return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
     devices.PLENTIFUL_BELOW = 1
     devices.manage_heap()
-    before = resident()
+    before = status_bytes("VmRSS")
     torch.ones(int(size), dtype=torch.uint8)
-    return {"kept": resident() - before}
+    return {"kept": status_bytes("VmRSS") - before}
 
 
 def estimate_and_peak(folder, changes):

@@ -116,10 +116,10 @@ def memory_per_rank() -> float:
 
 
 def manage_heap() -> None:
-    """On a CPU, have glibc keep small freed activations while memory is plentiful, and return them once it isn't.
+    """On a CPU, have glibc keep small freed tensors while memory is plentiful, and return them when memory is short.
 
     Fresh pages can take half of a pass's time. But what glibc keeps is fragmented, and adds to the peak.
-    Large blocks always go back: a small one splits the hole that each leaves, so a pass would keep all its logits.
+    Large tensors are always returned: small ones would split the freed space, and each chunk of logits would need more.
     """
     libc = ctypes.CDLL(None)
     if torch.cuda.is_available() or not hasattr(libc, "malloc_trim"):
