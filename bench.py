@@ -22,6 +22,7 @@ PRINTED = {  # by row. --json has all of its figures
     "vs_trl": ["speedup", "memory_ratio", "times_the_floor"],
     "frozen": ["speedup", "memory_ratio", "times_the_floor"],
     "long": ["speedup", "memory_ratio", "times_the_floor"],
+    "vs_trl_gpu": ["speedup", "memory_ratio", "times_the_floor"],
     "passes": ["speedup", "mfu"],
     "passes_qwen35": ["speedup", "memory_ratio"],
     "engine": ["speedup"],
@@ -37,8 +38,8 @@ PRINTED = {  # by row. --json has all of its figures
     "on_paper": ["seconds", "sampling_share", "idle_share"],
     "run_on_paper": ["exact_speedup", "fast_speedup", "validating_often"],
 }
-NEED_TRL = ("vs_trl", "frozen", "long")
-NEED_A_GPU = ("passes", "engine_gpu", "long_tail_gpu")
+NEED_TRL = ("vs_trl", "frozen", "long", "vs_trl_gpu")
+NEED_A_GPU = ("vs_trl_gpu", "passes", "engine_gpu", "long_tail_gpu")
 
 
 def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +49,7 @@ def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         "vs_trl": lambda: rows.against_trl(rows.SHORT, folder),
         "frozen": lambda: rows.against_trl(rows.FROZEN, folder),
         "long": lambda: rows.against_trl(rows.LONG, folder),
+        "vs_trl_gpu": lambda: rows.against_trl(rows.WHOLE_STEP_GPU, folder),
         "passes": lambda: rows.against_padding(rows.FULL_SIZE, folder),
         "passes_qwen35": lambda: rows.against_padding(rows.RECURRENT, folder),
         "engine": lambda: rows.against_generate(rows.SHORT, folder),

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import subprocess
+import sys
 import time
 
 import pytest
@@ -13,6 +14,10 @@ from pj.runtime import devices
 LONGEST_COMMAND = 300  # seconds; one that takes longer has hung
 WINDING_DOWN = 75  # seconds, for the imports before the clock starts and for a command that is cut short to end
 HANG = 50  # seconds past the deadline, within WINDING_DOWN
+# NCCL refuses two ranks on one GPU. So each poses as a node of its own, and they talk over loopback.
+AS_A_NODE = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 NCCL_HOSTID=$RANK NCCL_NET=Socket GLOO_SOCKET_IFNAME=lo"
+
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def pytest_addoption(parser):
@@ -89,8 +94,11 @@ def run(request):
 
     def run(*arguments, ranks=None, env=None):
         seconds = max(1, min(LONGEST_COMMAND, checklist.seconds_left()))
+        shares_a_gpu = 0 < devices.gpu_count() < (ranks or 0)
+        wrapper = ["--no-python", "sh", "-c", f'{AS_A_NODE} exec "$@"', "sh", sys.executable] if shares_a_gpu else []
         # By SIGTERM first, so that torchrun takes its ranks with it.
-        command = ["timeout", "--foreground", "--kill-after=35", str(seconds), *command_for(*arguments, ranks=ranks)]
+        time_limit = ["timeout", "--foreground", "--kill-after=35", str(seconds)]
+        command = [*time_limit, *command_for(*wrapper, *arguments, ranks=ranks)]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         result = subprocess.run(command, cwd=ROOT, env=environment(**env or {}), **output)
         if result.returncode and checklist.seconds_left() < 0:

@@ -51,7 +51,6 @@ def long_tailed_run(workload: Workload, folder: Path, engine: str, ranks: int, c
         max_steps=None,
         max_response_tokens=longest_response(workload.response_tokens),
         micro_batch_tokens=Config.micro_batch_tokens // 2,
-        activation_checkpointing=workload.on_gpu,
         lora_rank=8 * workload.on_gpu,  # so that it fits one GPU, and saves little
         engine=engine,  # type: ignore[arg-type]
         carry_over=carry_over,

@@ -12,6 +12,7 @@ from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
 from pj.data.images import load_image
 from pj.fsdp import MAX_GRAD_NORM
+from pj.runtime import devices
 from tools.bench.measure import median_gap, now, peak_bytes
 from tools.bench.workloads import Workload
 
@@ -23,9 +24,9 @@ def make_trainer(config: Config, cases: list[Case], **changes: Any) -> GRPOTrain
 
     settings = {
         "output_dir": f"{config.out_dir}-trl",
-        "use_cpu": True,
-        "bf16": False,
-        "model_init_kwargs": {"dtype": torch.float32},  # for the reference
+        "use_cpu": not devices.gpu_count(),
+        "bf16": devices.compute_dtype() == torch.bfloat16,
+        "model_init_kwargs": {"dtype": devices.compute_dtype()},  # for the reference
         "gradient_checkpointing": config.activation_checkpointing,
         "max_steps": config.max_steps,
         "num_generations": config.group_size,
@@ -73,7 +74,7 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
             stamps.append(now())
 
     trainer = make_trainer(config, workload.cases(folder))
-    assert trainer.ref_model.dtype == trainer.model.dtype == torch.float32
+    assert (trainer.model.dtype, trainer.ref_model.dtype) == (torch.float32, devices.compute_dtype())  # as ours are
     trainer.add_callback(Stamp)
     trainer.train()
     first, *_, last = (line for line in trainer.state.log_history if "reward" in line)

@@ -36,13 +36,24 @@ from pj.runtime import devices
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORDS = ("the", "image", "answer", "question", "claim", "detail", "number", "order", "score", "style")  # a token each
 
+TOWER = {
+    "depth": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_heads": 16,
+    "deepstack_visual_indexes": [5, 11, 17],
+}
 # Qwen3-VL-4B-Thinking's sizes, and a hundredth of it with about the same shares in the tower, the layers and the head.
 QWEN3_SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "qwen3-4b": (
         {"num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728, "vocab_size": 151936}
         | {"num_attention_heads": 32, "num_key_value_heads": 8},
-        {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
-        | {"deepstack_visual_indexes": [5, 11, 17]},
+        TOWER,
+    ),
+    "qwen3-2b": (  # small enough that TRL can train all of it on one GPU
+        {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936}
+        | {"num_attention_heads": 16, "num_key_value_heads": 8},
+        TOWER,
     ),
     "qwen3-1m": (  # for runs of many steps
         {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1024}
@@ -75,7 +86,7 @@ class Workload:
     on_gpu: bool = False
 
     def config(self, folder: Path) -> Config:
-        """One update a step, a group in each micro-batch, no activation checkpointing. The rest is the paper's."""
+        """One update a step, a group in each micro-batch, checkpointing only on a GPU. The rest is the paper's."""
         return Config(
             model=str(folder / self.model),
             train_data=str(folder / f"{self.model}-{self.image_side}-{self.prompt_tokens}-{self.rows}.parquet"),
@@ -87,7 +98,7 @@ class Workload:
             prompts_per_update=self.prompts,
             max_response_tokens=self.response_tokens,
             micro_batch_tokens=self.prompt_tokens + Config.group_size * self.response_tokens,
-            activation_checkpointing=False,
+            activation_checkpointing=self.on_gpu,
             freeze_vision=self.freeze_vision,
             reward=checksum,
         )
