@@ -107,11 +107,18 @@ def _rows(path: Path, suffix: str, columns: Collection[str]) -> Iterator[tuple[s
 
 
 def _arrow_rows(path: Path) -> Iterator[Any]:
-    """Read the file as a stream. Mapping it, as `datasets` does, would keep its pictures in memory."""
+    """Read a batch at a time. Mapping the file, as `datasets` does, would keep its pictures in memory."""
     import pyarrow
 
     with pyarrow.OSFile(str(path)) as file:
-        yield from _rows_of(pyarrow.ipc.open_stream(file), text_rows.ROW_SIZE)
+        is_feather = file.read(6) == b"ARROW1"  # as pandas writes it; `datasets` writes a stream
+        file.seek(0)
+        if is_feather:
+            reader = pyarrow.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        yield from _rows_of(batches, text_rows.ROW_SIZE)
 
 
 def _parquet_rows(path: Path) -> Iterator[Any]:

@@ -5,6 +5,7 @@ import json
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 from support import noise, write_lines
@@ -70,6 +71,15 @@ def test_every_way_of_saving_gives_the_same_cases(name, tmp_path):
             cases, skipped = read_cases(str(tmp_path / name), "train")
             assert [(c.id, c.question, c.responses, c.images, c.ranking, c.answer) for c in cases] == [expected] * 2
             assert not skipped
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])  # that of `datasets`, and that of pandas
+def test_both_arrow_formats_give_the_same_cases(writer, tmp_path):
+    rows = pa.Table.from_pylist([ROW | {"id": number} for number in range(5)])
+    with writer(tmp_path / "a.arrow", rows.schema) as file:
+        file.write_table(rows, max_chunksize=2)
+    cases, skipped = read_cases(str(tmp_path / "a.arrow"), "train")
+    assert [(case.id, case.question) for case in cases] == [(number, QUESTION) for number in range(5)] and not skipped
 
 
 def test_a_tables_cells_stay_as_typed_and_its_columns_count_as_numbers(tmp_path):
