@@ -11,6 +11,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.initialization import no_init_weights
 from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_vision
 
 from pj.models import onednn
@@ -41,8 +42,9 @@ def empty_model(folder: Path) -> PreTrainedModel:
         )
     kind = AutoModelForImageTextToText if has_tower(config) else AutoModelForCausalLM
     attention = {"": "sdpa", "vision_config": "sdpa", "text_config": DELEGATED} if has_tower(config) else DELEGATED
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with register_module_parameter_registration_hook(to_meta), no_init_weights():  # type: ignore[arg-type]
         model = kind.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    model.tie_weights()  # which no_init_weights skips too
     for module in model.modules():
         if type(module) is DeltaNet.__base__:
             module.__class__ = DeltaNet

@@ -5,7 +5,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from copy import deepcopy
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +47,22 @@ def read_model_config(folder: Path) -> PretrainedConfig:
     if is_adapter(folder) and not (folder / "config.json").exists():
         raise UserError(f"{folder} is a LoRA adapter: give it as base_adapter, and its base as the model")
     try:
-        stored = json.loads((folder / "config.json").read_bytes())
-        if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING:
-            raise UserError(
-                f"{folder}: its model_type {stored.get('model_type')!r} needs its own code, which is never run here. "
-                "Use its conversion to transformers (often named -hf), or serve it with vLLM and give --endpoint"
-            )
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        config.update(
-            {key: getattr(config.text_config, key) for key in family_of(config).inherited if key not in stored}
-        )
-        return config
+        return deepcopy(_parse_config(folder, (folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{folder} is not a Hugging Face model folder: {first_line(error)}") from None
+
+
+@cache  # transformers is slow at this, and a run asks a dozen times
+def _parse_config(folder: Path, content: bytes) -> PretrainedConfig:
+    stored = json.loads(content)
+    if "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING:
+        raise UserError(
+            f"{folder}: its model_type {stored.get('model_type')!r} needs its own code, which is never run here. "
+            "Use its conversion to transformers (often named -hf), or serve it with vLLM and give --endpoint"
+        )
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.update({key: getattr(config.text_config, key) for key in family_of(config).inherited if key not in stored})
+    return config
 
 
 def has_tower(config: PretrainedConfig) -> bool:
