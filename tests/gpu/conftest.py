@@ -94,7 +94,7 @@ def run(request):
 
     def run(*arguments, ranks=None, env=None):
         seconds = max(1, min(LONGEST_COMMAND, checklist.seconds_left()))
-        shares_a_gpu = 0 < devices.gpu_count() < (ranks or 0)
+        shares_a_gpu = devices.gpu_count() < (ranks or 0)  # in a rehearsal too
         wrapper = ["--no-python", "sh", "-c", f'{AS_A_NODE} exec "$@"', "sh", sys.executable] if shares_a_gpu else []
         # By SIGTERM first, so that torchrun takes its ranks with it.
         time_limit = ["timeout", "--foreground", "--kill-after=35", str(seconds)]
