@@ -71,11 +71,11 @@ def write_summary(
     print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 
-def no_triplets_error(out: Path, store: Store, problem: str, page: str) -> UserError:
+def no_triplets_error(out: Path, store: Store, problem: str) -> UserError:
     if ranks.is_main():
         _write_dropped(out, store)
     reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
-    return UserError(f"{problem}. See {out / 'dropped.jsonl'} and docs/{page}.md{reasons}")
+    return UserError(f"{problem}. See {out / 'dropped.jsonl'} and docs/building.md{reasons}")
 
 
 def shortcut_credit(responses: Sequence[str]) -> dict[str, float]:

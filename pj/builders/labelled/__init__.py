@@ -60,8 +60,7 @@ def build(
         store.add(example for example in examples if example.dropped)
         store.assign_splits(lambda example: example.split)
         if not triplets["train"]:
-            problem = f"{source} needs two training images with different answers"
-            raise no_triplets_error(out, store, problem, "labelled")
+            raise no_triplets_error(out, store, f"{source} needs two training images with different answers")
 
         for split in SPLITS:
             write_cases(out / f"{split}.jsonl", triplets[split])

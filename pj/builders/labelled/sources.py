@@ -27,7 +27,8 @@ MAX_ANSWER_CHARACTERS = 100
 HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # name prefixes of what operating systems leave behind
 SPLIT_OF = dict.fromkeys(["train", "training"], "train")
 SPLIT_OF |= dict.fromkeys([*SPLIT_NAMES["validation"], "testing"], "validation")
-STRAY, EMPTY = "it is not a photo in a class folder", "the folder holds no photo"
+STRAY = "it is not a photo in a class folder"
+EMPTY = "the folder holds no photo"
 HEIC = "it is in HEIC, which can't be read: convert it to JPEG"
 
 

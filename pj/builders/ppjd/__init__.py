@@ -71,9 +71,9 @@ def build(
             failures = 0 if kept else store.reasons()[0][1]  # for the most common reason
             if 0 < patience <= failures:
                 problem = f"{source}: {failures} rows failed for the same reason, and none has passed (see --patience)"
-                raise no_triplets_error(out, store, problem, "building")
+                raise no_triplets_error(out, store, problem)
         if not kept:
-            raise no_triplets_error(out, store, f"{source}: no row gave a triplet", "building")
+            raise no_triplets_error(out, store, f"{source}: no row gave a triplet")
 
         if ranks.is_main():
             write_splits(out, store, validation_share)
