@@ -39,6 +39,8 @@ def convert(source: Path, out: Path) -> None:
             splits["train" if number % VALIDATION_EVERY else "validation"] += pairs(row, source.parent)
         except (KeyError, TypeError) as error:
             raise UserError(f"{where} is not a graded row ({error!r}). --help has the layout") from None
+    if not any(splits.values()):
+        raise UserError(f"{source} gives no pair: a row needs both a correct response and a wrong one")
     for split, cases in splits.items():
         with atomic_write(out / f"{split}.jsonl") as file:
             file.writelines(json.dumps(case) + "\n" for case in cases)
