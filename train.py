@@ -75,8 +75,8 @@ def train(config: Config) -> None:
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops)
     sampler = Sampler(engine, policy, inputs.data.train, sampling, config.subset(RolloutOptions))
 
-    # A checkpoint is written every 30 steps, after the last step, and at a new best validation reward. The last two and
-    # the best are kept. A signal lets any updates under way finish, and then saves the last whole step.
+    # log_and_save writes a checkpoint of the policy and the optimizer every 30 steps, after the last step, and at a new
+    # best validation reward. A signal lets any updates under way finish, and then saves the last whole step.
     with run.saving_when_stopped():
         for step in range(run.step + 1, run.steps + 1):
             # Generate: 5 samples for each of the step's 64 cases, of which this rank gets its share.
@@ -114,7 +114,7 @@ def train(config: Config) -> None:
 
         # The last step's validation has no batch to share.
         run.log_and_save(Validation(sampler, run.cases_to_validate()).finish())
-    run.export(weights)
+    run.export(weights)  # final/ and best/, laid out like the starting weights
 
 
 @timed("update")
@@ -124,8 +124,8 @@ def update_policy(
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     objective = config.subset(grpo.Objective)
     metrics = UpdateMetrics(config)
-    sizes = [size_per_rank(groups) for groups in minibatches]  # skipped groups still count in the mean
-    minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # only without a KL term
+    sizes = [size_per_rank(groups) for groups in minibatches]  # groups skipped below still count
+    minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # equal rewards, with no KL term
 
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
     # work, but each stays whole and occurs once. A rank that is left with none gets a batch with no samples.
@@ -150,7 +150,7 @@ def update_policy(
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
             metrics.add(batch, new, batch.old, loss)
             loss.total.backward()
-        metrics.check_own_loss()  # if the config has one
+        metrics.check_own_loss()  # a config's own policy_loss must be finite
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])
 

@@ -1,11 +1,11 @@
 """A case is a question with the responses to judge. This is how the judge is shown it, and what it writes back.
 
-The prompt is the model's own chat template around two messages, and ends with an opened <think>:
+The prompt is the model's own chat template around `chat_messages`, and ends with <think> and a line break:
 
     system   SYSTEM_MESSAGES["rank"], unless the config's `prompts` or the row replaces it
     user     (the images) [Question] ... [Assistant 1's Answer] ... [Assistant 2's Answer] ...
 
-The paper's released data holds these messages ready-made. Such a "finished prompt" is used verbatim.
+The paper's released data holds these messages ready-made. Such a "finished prompt" keeps its text and its order.
 """
 
 from __future__ import annotations

@@ -47,8 +47,8 @@ class Rollout:
 def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOptions) -> list[Case]:
     """Find the cases of these groups. A run numbers its groups from 0, on through all epochs.
 
-    Each epoch shuffles the cases, drops the last partial step, and shuffles each case's responses afresh.
-    In the paper, `orders` is 1.
+    Each epoch shuffles the cases, drops the last partial step, and shuffles each case's responses afresh (but not a
+    finished prompt's). In the paper, `orders` is 1.
     """
     cases_per_step = options.prompts_per_step // options.orders
     epoch_size = len(cases) - len(cases) % cases_per_step
