@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import signal
 import sys
 from unittest.mock import patch
 
@@ -14,6 +15,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # pj sets it too, but a test may i
 
 # gloo's thread spins on a lock whose holder it has preempted. Under this policy, which children inherit, it can't.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These run only when named: `make test-vllm`, `make test-gpu`, `make test-install`.
 collect_ignore = ["vllm_engine", "gpu", "installed"]
