@@ -92,10 +92,9 @@ def run(request):
     """Like support.launch, but it keeps to the time limit, and returns all that the command printed."""
     checklist = request.config.pluginmanager.get_plugin("checklist")
 
-    def run(*arguments, ranks=None, env=None):
+    def run(*arguments, ranks=None, env=None, share_a_gpu=False):
         seconds = max(1, min(LONGEST_COMMAND, checklist.seconds_left()))
-        shares_a_gpu = devices.gpu_count() < (ranks or 0)  # in a rehearsal too
-        wrapper = ["--no-python", "sh", "-c", f'{AS_A_NODE} exec "$@"', "sh", sys.executable] if shares_a_gpu else []
+        wrapper = ["--no-python", "sh", "-c", f'{AS_A_NODE} exec "$@"', "sh", sys.executable] if share_a_gpu else []
         # By SIGTERM first, so that torchrun takes its ranks with it.
         time_limit = ["timeout", "--foreground", "--kill-after=35", str(seconds)]
         command = [*time_limit, *command_for(*wrapper, *arguments, ranks=ranks)]

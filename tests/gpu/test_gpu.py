@@ -252,7 +252,7 @@ def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
 
 def test_uneven_ranks_give_one_ranks_gradient(models, cases_file, tmp_path, run):
     job = (str(models("qwen3")), str(cases_file), {}, str(tmp_path / "result.pt"))
-    run("tests/two_updates.py", json.dumps([job]), ranks=2)
+    run("tests/two_updates.py", json.dumps([job]), ranks=2, share_a_gpu=GPUS < 2)
     two, one = torch.load(tmp_path / "result.pt")[1][0], record(models("qwen3"), cases_file)[1][0]
     assert plain.relative_error(two["gradients"], one["gradients"]) < 0.05
 
@@ -260,7 +260,7 @@ def test_uneven_ranks_give_one_ranks_gradient(models, cases_file, tmp_path, run)
 def test_two_ranks_save_a_run_that_one_resumes(models, cases_file, tmp_path, run):
     options = {"val_data": str(cases_file), "sft_steps": 2, "carry_over": 2, "importance_cap": 2.0, "epochs": 2}
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", **options)
-    run("train.py", write_config(tmp_path / "config.py", config), "--max_steps=2", ranks=2)
+    run("train.py", write_config(tmp_path / "config.py", config), "--max_steps=2", ranks=2, share_a_gpu=GPUS < 2)
     train.train(config)
     gaps = gaps_in(tmp_path / "run")
     assert len(gaps) == 4 and max(gaps) < 0.03
