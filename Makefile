@@ -44,7 +44,7 @@ test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu -q -rN --tb=short --disable-warnings --minutes $(MINUTES)
 
 bench-gpu:
-	$(GPU_PYTHON) bench.py --only passes engine_gpu long_tail_gpu on_paper --json bench.json
+	$(GPU_PYTHON) bench.py --only passes engine_gpu long_tail_gpu drafts_gpu fp8_cache_gpu all_reduce_gpu flash_attn_gpu --json bench.json
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

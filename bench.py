@@ -35,14 +35,17 @@ PRINTED = {  # by row. --json has all of its figures
     "long_tail": ["fewer_passes", "sampling_speedup", "speedup"],
     "long_tail_gpu": ["fewer_passes", "sampling_speedup", "speedup"],
     "stale_demo": ["accuracy_lost", "at_equal_steps", "stale_share", "reward_lost_early", "reward_lost_late"],
-    "on_paper": ["seconds", "sampling_share", "idle_share"],
-    "run_on_paper": ["exact_speedup", "fast_speedup", "validating_often"],
+    "drafts_gpu": ["sampling_speedup", "if_repetitive", "engine_gap"],
+    "fp8_cache_gpu": ["sampling_speedup", "engine_gap"],
+    "all_reduce_gpu": ["sampling_speedup", "engine_gap"],
+    "flash_attn_gpu": ["speedup"],
+    "on_paper": ["hours", "sampling_share", "two_gpu_engines", "four_gpu_engines", "fast_recipe", "8192_tokens"],
 }
 NEED_TRL = ("vs_trl", "frozen", "long", "vs_trl_gpu")
-NEED_A_GPU = ("vs_trl_gpu", "passes", "engine_gpu", "long_tail_gpu")
+NEED_VLLM = ("long_tail", "drafts_gpu", "fp8_cache_gpu", "all_reduce_gpu")
 
 
-def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
+def measure(row: str, folder: Path) -> dict[str, Any]:
     from tools.bench import rows
 
     return {
@@ -59,29 +62,36 @@ def measure(row: str, folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
         "outside": lambda: rows.outside_the_model(folder),
         "more_data": lambda: rows.tenfold(replace(rows.LONG, response_tokens=8, rows=500), "rows", folder),
         "longer": lambda: rows.tenfold(replace(rows.LONG, response_tokens=100, prompts=1), "response_tokens", folder),
-        "long_tail": lambda: rows.long_tail(rows.LONG_TAIL, folder, "vllm", ranks=2),
-        "long_tail_gpu": lambda: rows.long_tail(rows.LONG_TAIL_GPU, folder, "auto", ranks=1),
+        "long_tail": lambda: rows.with_carry_over(rows.LONG_TAIL, folder, "vllm", ranks=2),
+        "long_tail_gpu": lambda: rows.with_carry_over(rows.LONG_TAIL_GPU, folder, "auto", ranks=1),
         "stale_demo": lambda: rows.stale_demo(folder),
-        "on_paper": lambda: rows.on_paper(earlier.get("passes", {}).get("mfu")),
-        "run_on_paper": rows.run_on_paper,
+        "drafts_gpu": lambda: rows.with_drafts(folder),
+        "fp8_cache_gpu": lambda: rows.with_vllm_args(rows.FP8_CACHE, folder),
+        "all_reduce_gpu": lambda: rows.with_vllm_args(rows.FAST_ALL_REDUCE, folder, ranks=2),
+        "flash_attn_gpu": lambda: rows.against_torchs_kernel(rows.FULL_SIZE, folder),
+        "on_paper": rows.on_paper,
     }[row]()
 
 
 def lacking(row: str, gpu: str | None) -> str | None:
+    from pj.runtime import devices
+
     if row in NEED_TRL and find_spec("trl") is None:
         return "it needs TRL: run `make setup-bench`"
-    if row == "long_tail" and find_spec("vllm") is None:
-        return "it needs vLLM: run it with .venv-vllm/bin/python, which `make test-vllm` creates"
-    if row in NEED_A_GPU and not gpu:
-        from pj.runtime import devices
-
+    if (row.endswith("_gpu") or row == "passes") and not gpu:
         return "it needs a GPU of 80 GB" + ("" if devices.gpu_count() else f", and {devices.why_no_gpu()}")
+    if row in NEED_VLLM and find_spec("vllm") is None:
+        return "it needs vLLM: run it with .venv-vllm/bin/python, which `make test-vllm` creates"
+    if row == "all_reduce_gpu" and devices.gpu_count() < 2:
+        return "it needs two GPUs"
+    if row == "flash_attn_gpu" and find_spec("flash_attn") is None:
+        return "it needs flash-attn"
     return None
 
 
 def line(row: str, name: str, value: float | None) -> str:
     figure = "too small to measure" if value is None else f"{value:>9.3f}"
-    return f"{row:<13} {name:<17} {figure}"
+    return f"{row:<14} {name:<17} {figure}"
 
 
 def describe_machine() -> dict[str, Any]:
@@ -108,17 +118,17 @@ def main() -> None:
 
     with exit_on_user_error(), tempfile.TemporaryDirectory() as folder:
         results: dict[str, Any] = {"format": FORMAT, **describe_machine()}
-        for row in arguments.only or ():
-            if reason := lacking(row, results["gpu"]):
-                raise UserError(f"{row} can't be measured here: {reason}")
+        chosen = arguments.only or list(PRINTED)
+        if all(lacking(row, results["gpu"]) for row in chosen):
+            raise UserError(f"{chosen[0]} can't be measured here: {lacking(chosen[0], results['gpu'])}")
         if arguments.json and not os.access(arguments.json.parent, os.W_OK):
             raise UserError(f"{arguments.json} can't be written: choose a file in a folder that exists")
-        for row in arguments.only or PRINTED:
+        for row in chosen:
             if reason := lacking(row, results["gpu"]):
                 results[row] = {"not_measured": reason}
-                print(f"{row:<13} not measured: {reason}", flush=True)
+                print(f"{row:<14} not measured: {reason}", flush=True)
             else:
-                results[row] = measure(row, Path(folder), results)
+                results[row] = measure(row, Path(folder))
                 print(*(line(row, name, results[row][name]) for name in PRINTED[row]), sep="\n", flush=True)
             if arguments.json:  # after each row, since all of them take over an hour
                 write_json(arguments.json, results)

@@ -9,6 +9,8 @@ python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
 """
 
 import argparse
+import re
+import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,11 @@ from pj.evals import report, results, saved_judgments
 from pj.evals.benchmark import Options
 from pj.evals.judgments import Judgment, failed_calls, left_out
 from pj.evals.results import usable
-from pj.evals.runner import Runner, choose_data
+from pj.evals.runner import Runner, choose_data, expected_format
 from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
+from pj.runtime.outputs import record_output, require_replaceable
 from pj.runtime.storage import require_writable, write_json
 from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.scripts.launcher import launch, ranks_to_start
@@ -63,6 +66,14 @@ def default_out(ckpt: Path) -> Path:
     return Path("results", "-".join(parts))
 
 
+def is_result(path: Path) -> bool:
+    """Recognise an evaluation's file by its content. A report is recognised by the results beside it."""
+    if path.suffix == ".html":
+        return (path.parent / "results.json").exists()
+    with path.open("rb") as file:
+        return bool(re.match(rb'{\s*"format": \d', file.read(32)))
+
+
 def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     """With several judges, --base and --base_adapter apply only to those that are adapters."""
     options = judge_options(arguments)
@@ -89,12 +100,21 @@ def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[
     return kept, skipped
 
 
+def announce_calls(runners: list[Runner], judges: int) -> None:
+    total = judges * sum(runner.most_calls() for runner in runners)
+    parts = ", ".join(f"{runner.most_calls():,} for {runner.name}" for runner in runners)
+    each = f", by each of {judges} judges" if judges > 1 else ""
+    if ranks.is_main():
+        print(f"making at most {total:,} calls ({parts}{each}); saved replies are reused", file=sys.stderr, flush=True)
+
+
 def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list[Judgment], list[Skipped], str | None]:
     """The judgments, the rows skipped, and the first benchmark's data."""
     data = choose_data(arguments.bench, arguments.data or [], arguments.columns, judges)
     flags: dict[str, Any] = vars(arguments) | {"in_pairs": any(judge.at_once == 2 for judge in judges)}
     options = Options(**{field.name: flags[field.name] for field in fields(Options)})
     runners = [Runner(name, source, options) for name, source in data.items()]
+    announce_calls(runners, len(judges))
     judgments = []
     for judge in judges:
         for runner in runners:
@@ -112,7 +132,9 @@ def write_results(
     main_judge = usable(judgments)[-1].judge
     usage = {judge.name: {key: n for key, n in judge.usage.items() if not key.startswith("new_")} for judge in served}
     write_json(out / "results.json", report.as_json(scored, main_judge, data, skipped, failed, usage))
+    record_output(out / "results.json", "evaluate.py")
     report.write_html(out / "report.html", scored, skipped, failed)
+    record_output(out / "report.html", "evaluate.py")
 
     print(*map(report.as_table, scored), sep="\n\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
@@ -130,6 +152,11 @@ def evaluate(arguments: argparse.Namespace) -> None:
     judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
     inputs = [path.resolve() for path in saved_judgments.files_at(arguments.judgments or [])]
     is_in_place = (out / saved_judgments.FILE).resolve() in inputs
+    outputs = [out / "results.json", out / "report.html"]
+    if not is_in_place:
+        outputs.append(out / saved_judgments.FILE)
+    for path in outputs:
+        require_replaceable(path, "evaluate.py", is_result)
     data, judges = None, []
     if arguments.ckpt:
         if is_in_place:
@@ -141,12 +168,12 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if ranks.is_main():
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)
+            record_output(out / saved_judgments.FILE, "evaluate.py")
         write_results(judgments, skipped, data, judges if arguments.endpoint else [], out)
         for judge in judges:
             verdicts = [j for j in usable(judgments) if j.judge == judge.name and j.probe != "direct"]
             if not any(j.scores for j in verdicts):
-                expected = "a last line `### Score: N`" if arguments.verdict_format == "score" else None
-                judge.complain_of_format(verdicts[0].text, expected)
+                judge.complain_of_format(verdicts[0].text, expected_format(arguments.verdict_format))
 
 
 def main() -> None:

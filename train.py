@@ -16,6 +16,7 @@ packing.py, policy.py, fsdp.py and vllm_engine.py.
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
 
+import math
 from itertools import chain
 
 import torch
@@ -33,13 +34,14 @@ from pj.runtime.errors import exit_on_user_error
 from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
 from pj.training.balance import micro_batches
+from pj.training.dry_run import dry_run
 from pj.training.folder import RunFolder
 from pj.training.inputs import load_inputs
-from pj.training.memory import print_dry_run
 from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
 from pj.training.pool import generate_from_pool
 from pj.training.run import Run
 from pj.training.sft import sft_stage
+from pj.training.sync_check import max_engine_gap, sync_and_check
 from pj.training.validation import Validation
 
 
@@ -66,14 +68,14 @@ def train(config: Config) -> None:
         max_images=inputs.data.max_images,
         will_sync=True,
         logprob_temperature=config.temperature if config.importance_cap else 1.0,  # only for that option
+        vllm_args=config.vllm_args,
     )
     engine = start_engine(weights, inputs.encoder, engine_options)
-    engine.sleep()  # so that a run finds out now, not after its first rollout, whether sleep and sync work
-    engine.sync(full_weights(policy))
 
     # 32,768 tokens at most, temperature 1, top-p 0.95, top-k 20.
     sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops)
     sampler = Sampler(engine, policy, inputs.data.train, sampling, config.subset(RolloutOptions))
+    sync_and_check(sampler, config, run.step)  # so that a broken sync stops the run before its first rollout
 
     # log_and_save writes a checkpoint of the policy and the optimizer every 30 steps, after the last step, and at a new
     # best validation reward. A signal lets any updates under way finish, and then saves the last whole step.
@@ -103,7 +105,7 @@ def train(config: Config) -> None:
             for group in rollout.groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
             ref = ref_model if step > 1 else None  # in step 1 the reference equals the old policy: skip its pass
-            metrics = update_policy(policy, ref, optimizer, minibatches, config)
+            metrics = update_policy(policy, ref, optimizer, minibatches, config, max_engine_gap())
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
@@ -119,7 +121,12 @@ def train(config: Config) -> None:
 
 @timed("update")
 def update_policy(
-    policy: Policy, ref_model: RefModel | None, optimizer: AdamW, minibatches: list[list[Group]], config: Config
+    policy: Policy,
+    ref_model: RefModel | None,
+    optimizer: AdamW,
+    minibatches: list[list[Group]],
+    config: Config,
+    max_gap: float = math.inf,
 ) -> dict[str, float]:
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     objective = config.subset(grpo.Objective)
@@ -150,6 +157,8 @@ def update_policy(
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
             metrics.add(batch, new, batch.old, loss)
             loss.total.backward()
+        if not metrics.grad_norms:  # before the first update, the weights are still those of a whole step
+            metrics.check_engine(max_gap)
         metrics.check_own_loss()  # a config's own policy_loss must be finite
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])
@@ -159,7 +168,7 @@ def main() -> None:
     with exit_on_user_error():
         config, is_dry_run = from_command_line()
         if is_dry_run:
-            print_dry_run(config)
+            dry_run(config)
             return
         with process_group(), watch(), lock_folder(config.out_dir):
             train(config)

@@ -24,8 +24,10 @@ from pj.reward import REWARDS
 from pj.runtime import HOME
 from pj.runtime.errors import UserError, warn
 from pj.runtime.user_functions import CheckedLoss, checked_advantages, name_of, parameters_of
+from pj.runtime.vllm_args import check_vllm_args
 
 T = TypeVar("T")
+Names = str | list[str]
 
 BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
     *("perception", "audit", "preference", "compare"),  # on your own cases
@@ -44,7 +46,7 @@ class Config:
     base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
     train_data: str | list[str] = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: str | list[str] | None = "sjpark5800/PPJD_3k"  # None turns validation off
-    columns: dict[str, Any] | list[str] | str | Callable[..., Any] | None = None  # "question=query", or f(row)
+    columns: dict[str, Names] | list[str] | str | Callable[..., Any] | None = None  # "question=query", or f(row)
     prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
     prepare: Callable[["Config"], None] | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
@@ -67,6 +69,7 @@ class Config:
     engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM where it is installed and there is a GPU
     engine_memory: float = 0.5  # the engine's share of each GPU's memory while it samples
     tensor_parallel: int = 1  # GPUs per vLLM engine
+    vllm_args: dict[str, Any] | None = None  # further arguments for vllm.LLM, such as drafts or an FP8 cache
     prompts_per_step: int = 64
     group_size: int = 5  # samples per prompt
     orders: int = 1  # show each case in so many orders of its responses, in one update. Each counts as a prompt
@@ -116,6 +119,8 @@ class Config:
                 setattr(self, key, list(getattr(self, key)))
         if not callable(self.columns):
             self.columns = json.loads(json.dumps(self.columns))  # the same, for tuples inside it
+        if self.vllm_args:
+            check_vllm_args(self.vllm_args, will_sync=True)
         names: dict[int, Any] = {id(reward.function): name for name, reward in REWARDS.items()}
         self.reward = names.get(id(self.reward), self.reward)  # pair_reward means "pair"
         for keys, is_valid, expected in LIMITS:
@@ -185,7 +190,7 @@ TYPE_NAMES: dict[Any, str] = {
     str: "a string",
     bool: "True or False",
     list: "a list of names",
-    dict: "a dict of names",
+    dict: "a dict",
     Callable: "a function in the config file",
     types.NoneType: "None",
 }
@@ -216,7 +221,9 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     )
     parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
-    parser.add_argument("--dry_run", action="store_true", help="print the resolved config as JSON and stop")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="check the data, estimate the memory and the time, and stop"
+    )
     for key, kind in ACCEPTED.items():
         bare = {"nargs": "?", "const": "True"} if kind is bool else {"nargs": "+"} if key == "columns" else {}
         parser.add_argument(f"--{key}", help=argparse.SUPPRESS, **bare)  # type: ignore[arg-type]
@@ -321,6 +328,8 @@ def _parse(text: Any, kind: Any) -> Any:
     if get_origin(kind) is list or could_be_a_list:
         return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
     try:
+        if dict[str, Any] in options:
+            return json.loads(text)
         return int(text) if int in options else float(text) if float in options else text
     except ValueError:
         return text
@@ -337,7 +346,9 @@ def _fits(value: Any, kind: Any) -> bool:
     if get_origin(kind) is list:
         return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
     if get_origin(kind) is dict:
-        return isinstance(value, dict) and all(_fits(names, str | list[str]) for names in value.values())
+        return isinstance(value, dict) and all(_fits(item, get_args(kind)[1]) for item in value.values())
+    if kind is Any:
+        return True
     if kind is float:
         return type(value) in (int, float) and math.isfinite(value)
     return type(value) is kind and value != ""

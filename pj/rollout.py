@@ -110,7 +110,9 @@ class Sampler:
 
     def jobs(self, groups: Iterable[Group], greedy: bool = False) -> list[Job]:
         """Make a job for each sample. Its seed depends on its place in the run, and not on the rank or the batch."""
-        sampling = replace(self.sampling, temperature=0.0) if greedy else self.sampling
+        sampling = self.sampling
+        if greedy:  # for validation. Greedy decoding rarely leaves a loop, and every GPU would wait for its end
+            sampling = replace(sampling, temperature=0.0, stop_loops=True)
         jobs = []
         for group in groups:
             steps_before, place = divmod(group.number, self.options.prompts_per_step)

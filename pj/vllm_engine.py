@@ -40,6 +40,7 @@ class VllmEngine:
         needs_sync = options.will_sync or bool(weights.adapters)  # then vLLM starts with random weights
         self.llm = vllm_support.start_llm(  # vllm.LLM, with workarounds
             weights.folder,
+            options.vllm_args or {},
             dtype=devices.compute_dtype(),
             # These make it colocated: it starts no workers, and takes turns with the trainer for the GPU's memory.
             distributed_executor_backend="external_launcher" if ranks.world_size() > 1 else "uni",
@@ -121,6 +122,8 @@ class VllmEngine:
         for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
             job.append(token, logprobs[token].logprob, self.encoder.stop_tokens)
             job.note_rivals((rival, entry.logprob) for rival, entry in logprobs.items())  # only for judging
+            if job.sample.finished:  # with drafts, a pass gives several tokens
+                break
         job.sample.finished |= output.finished  # the context may be full
         if job.sample.finished:  # vLLM would go on with a sample that stop_loops has ended
             self._forget([output.request_id])

@@ -24,6 +24,7 @@ from pj.engines import Job
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+NGRAM_DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2}}
 
 
 def shared(name):

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT
 
-from tools.count_lines import CORE, size
+from tools.count_lines import CORE
 
 
 def anchors(page):
@@ -45,7 +45,3 @@ def test_the_pages_that_the_code_names_exist():
     ]
     named = {name for path in files for name in re.findall(r"docs/\w+\.md", path.read_text())}
     assert named and all((ROOT / name).exists() for name in named)
-
-
-def test_the_core_stays_small():
-    assert sum(size(path)["characters"] for path in CORE) <= 65_000

@@ -6,15 +6,17 @@ from pathlib import Path
 from pj.builders.draft import Draft
 from pj.builders.duplicates import NearDuplicates, fingerprint
 from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.outputs import require_replaceable
 from pj.runtime.storage import read_stored, require_writable
 
 FORMAT = 1
+BUILDER = "a data builder"  # the writer that the splits' records name
 SPLITS = ("train", "validation")
 MAX_VALIDATION_IMAGES = 1000  # every row is compared with all of them
 
 
 def check_out(out: Path, source: str | Path, is_ours: Callable[[Path], bool]) -> None:
-    """Refuse a folder that can't be written, or holds files that this builder didn't build from this source."""
+    """Refuse a folder that can't be written, or holds files that aren't as this builder left them for this source."""
     require_writable(out)
     if (out / "summary.json").exists():
         built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
@@ -24,6 +26,7 @@ def check_out(out: Path, source: str | Path, is_ours: Callable[[Path], bool]) ->
         for path in out.glob(f"{split}.*"):
             if path.suffix != ".partial" and not (path.is_file() and is_ours(path)):
                 raise UserError(f"{path} was not built by this command: move it, or choose another --out")
+            require_replaceable(path, BUILDER, is_ours=lambda path: True)
 
 
 def choose_split(draft: Draft, held_out: NearDuplicates) -> str:

@@ -4,7 +4,6 @@ import runpy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pj.data.files import as_list
 from pj.data.images import leaves, looks_like_image
 from pj.data.layouts import SYNONYMS, Row, is_filled, winners_letter
 from pj.data.text_rows import as_texts, column_name
@@ -26,7 +25,7 @@ Where names aren't enough, as for labels that are numbers, write a function in y
 
 
 def parse_columns(columns: Columns) -> Naming:
-    """Map each field that --columns names to its columns, or find the function."""
+    """Read the user's own flag or config key, which may name a file to run. Never pass it a stored value."""
     if callable(columns):
         return columns
     if isinstance(columns, str):
@@ -34,6 +33,19 @@ def parse_columns(columns: Columns) -> Naming:
     entries = columns or []
     if not isinstance(entries, Mapping) and len(entries) == 1 and entries[0].endswith(".py"):
         return _function_in(entries[0])
+    return _parse_names(entries)
+
+
+def stored_columns(stored: Any) -> dict[str, list[str]] | None:
+    """Read the `columns` that a run or a verdict has recorded, only ever as names. None if they are anything else."""
+    try:
+        return _parse_names(stored.split() if isinstance(stored, str) else stored or [])
+    except (UserError, TypeError, AttributeError):
+        return None
+
+
+def _parse_names(entries: Mapping[str, str | Sequence[str]] | Sequence[str]) -> dict[str, list[str]]:
+    """Map each field to its columns."""
     pairs = entries.items() if isinstance(entries, Mapping) else (entry.partition("=")[::2] for entry in entries)
     parsed = {}
     for key, names in pairs:
@@ -44,11 +56,6 @@ def parse_columns(columns: Columns) -> Naming:
         if len(parsed[field]) > 1 and field not in ("responses", "images"):
             raise UserError(f"columns: {field} takes one column. Only responses and images take several")
     return parsed
-
-
-def is_code(stored: Any) -> bool:
-    """Whether a run's stored `columns` is a function's name or a file's."""
-    return any(isinstance(entry, str) and ("=" not in entry or entry.endswith(".py")) for entry in as_list(stored))
 
 
 def names_in(naming: Naming) -> set[str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pj.data import text_rows
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.runtime.errors import HubUnreachable, UnusableRow, UserError, first_line
 
 BINARY_SUFFIXES = (".parquet", ".arrow")
 DATA_SUFFIXES = (".jsonl", ".json", *BINARY_SUFFIXES)
@@ -33,13 +33,15 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.suffix in SUFFIXES:
         raise UserError(f"{name}: no such file or folder. Check the path; a {kind} on the hub is named owner/name")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RepositoryNotFoundError
 
     # A model's subfolders hold other formats, or whole checkpoints. Only an adapter_config.json there matters.
     subfolders = ["*/[!a]*", "*/*.safetensors", "consolidated*"] if kind == "model" else None
     try:
         return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns, ignore_patterns=subfolders))
     except Exception as error:  # the hub client passes on its HTTP library's errors, which vary by version
-        raise UserError(
+        is_wrong_name = isinstance(error, RepositoryNotFoundError) or path.parent.is_dir()  # as in data/typo
+        raise (UserError if is_wrong_name else HubUnreachable)(
             f"{name}: no such file or folder, and the hub gave no {kind} of that name ({first_line(error)}). "
             "Check the name, the network, HF_TOKEN and the free space in HF_HOME"
         ) from None

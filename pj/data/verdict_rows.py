@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pj.data.columns import Naming, is_code, names_in, parse_columns
+from pj.data.columns import Naming, names_in, stored_columns
 from pj.data.files import as_object
 from pj.data.layouts import Row
 from pj.data.rankings import ranking_from
@@ -69,8 +69,8 @@ def without_verdict(line: Row, columns: Naming) -> Judged:
     if is_table or shown.get("table"):
         row = _as_table_row(row)
     is_named = callable(columns) or named & {column_name(str(key)) for key in getattr(row, "as_typed", row)}
-    if not is_named:  # a file of data may name columns, but never code to run
-        columns = {} if is_code(shown.get("columns")) else parse_columns(shown.get("columns"))
+    if not is_named:
+        columns = stored_columns(shown.get("columns")) or {}
     earlier = without_verdict(row, columns)  # a file of verdicts may itself have been judged
     return Judged(earlier.row, earlier.columns, shown.get("images"), verdict)
 

@@ -11,3 +11,6 @@ def prepare(config: Config) -> None:
     from pj.demo import tiny_model  # only now, so that reading a config needs no torch
 
     tiny_model.prepare(config)
+
+
+prepare.makes = (DATA, MODEL)  # type: ignore[attr-defined]  # so that a dry run still reports any other missing path

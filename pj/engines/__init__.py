@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pj.runtime.errors import UserError
+from pj.runtime.errors import UserError, warn
 
 if TYPE_CHECKING:  # a judge on a server needs Sampling, but no torch
     from torch import Tensor
@@ -34,6 +34,7 @@ class EngineOptions:
     max_images: int = 1  # in one prompt
     will_sync: bool = False  # a sync comes before the first sample, so the engine needn't read the weights
     logprob_temperature: float = 1.0  # at which log-probs are reported, whatever temperature samples are drawn at
+    vllm_args: dict[str, Any] | None = None  # the user's further arguments for vllm.LLM
 
 
 @dataclass(frozen=True)
@@ -121,4 +122,6 @@ def start_engine(weights: StoredWeights, encoder: PromptEncoder, options: Engine
         return VllmEngine(weights, encoder, options)
     from pj.engines.torch_engine import TorchEngine
 
+    if options.vllm_args:
+        warn("vllm_args have no effect, since the engine is torch")
     return TorchEngine(weights, encoder, options)

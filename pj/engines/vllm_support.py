@@ -2,8 +2,10 @@
 
 import os
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -51,6 +53,7 @@ from vllm.multimodal.inputs import (
     MultiModalKwargsItems,
     PlaceholderRange,
 )
+from vllm.v1.sample import rejection_sampler
 
 # vLLM's faster all-reduces share buffers between processes, and are untested with sleep mode and FSDP.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
@@ -78,8 +81,8 @@ def _keeping_random_states() -> Iterator[None]:
 
 
 @_keeping_random_states()
-def start_llm(folder: Path, **settings: Any) -> LLM:
-    """Start vLLM with these settings, and with those that this model and this machine need."""
+def start_llm(folder: Path, vllm_args: dict[str, Any], **settings: Any) -> LLM:
+    """Start vLLM with these settings, those that this model and this machine need, and last the user's own."""
     config = read_model_config(folder)
     is_recurrent = "linear_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
     if is_recurrent and devices.compute_dtype() == torch.float32:
@@ -91,6 +94,7 @@ def start_llm(folder: Path, **settings: Any) -> LLM:
     if not torch.cuda.is_available():
         del settings["gpu_memory_utilization"], settings["enable_sleep_mode"]
         settings |= ON_A_CPU
+        rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
         if is_recurrent:  # their states can be cached only between chunks
             settings["enable_prefix_caching"] = False
     try:
@@ -101,16 +105,28 @@ def start_llm(folder: Path, **settings: Any) -> LLM:
             hf_overrides={key: getattr(config, key) for key in family_of(config).inherited},
             config_format="hf",  # and not Mistral's own files, where a repository has both
             tokenizer_mode="hf",
-            use_tqdm_on_load=False,
-            **settings,
+            **{"use_tqdm_on_load": False} | settings | deepcopy(vllm_args),  # vLLM writes into nested arguments
         )
-    except ValueError as error:  # too little memory, or a setting that it can't meet
+    except Exception as error:
+        if not isinstance(error, ValueError) and not vllm_args:  # a ValueError is too little memory, or a bad setting
+            raise
         raise UserError(
-            f"vLLM did not start: {' '.join(str(error).split()):.400} "
+            f"vLLM did not start: {' '.join(str(error).split()):.400} {'Check vllm_args. ' if vllm_args else ''}"
             "If it lacks memory, change engine_memory, or lower max_prompt_tokens and max_response_tokens"
         ) from None
+    if ranks.is_main():
+        capacity = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
+        print(f"each vLLM engine's KV cache holds {capacity:,} tokens", file=sys.stderr, flush=True)
     devices.shutdown_hooks.callback(llm.llm_engine.engine_core.shutdown)
     return llm
+
+
+def _expand_batch_to_tokens(
+    x: Tensor, cu_num_tokens: Tensor, num_tokens: int, replace_from: int = 0, replace_to: int = 0
+) -> Tensor:
+    """Repeat a request's temperature, top-k or top-p for each draft. vLLM's CPU version leaves the result unwritten."""
+    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+    return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
 
 
 def peer_group(tensor_parallel: int) -> ProcessGroup | None:

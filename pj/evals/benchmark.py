@@ -79,6 +79,7 @@ class Benchmark:
     seeds: Sequence[int] = (0,)
     temperature: float | None = None  # None: 1 for several seeds, and otherwise greedy
     max_tokens: int | None = None  # None: the judge's own limit
+    most_calls: Callable[[list[Probe], int, Options], int] = lambda probes, seeds, options: len(probes) * seeds
     call: Callable[[Judge, Probe, int, Options], Call] = usual_call
     scores: Callable[[Probe, Reply, Options], Sequence[float] | None] = usual_scores
     settings: Sequence[str] = ()  # any options that only this benchmark uses. They are saved with its judgments

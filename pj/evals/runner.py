@@ -1,12 +1,13 @@
 """Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
 
+import random
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from pj.config import BENCHMARKS
 from pj.data.cases import require_usable
-from pj.data.columns import Columns, is_code
+from pj.data.columns import Columns, stored_columns
 from pj.data.files import as_list
 from pj.engines import Sampling
 from pj.evals.benchmark import Data, Options
@@ -18,6 +19,8 @@ from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 
 SETTINGS = ("limit", "max_pixels", "prompts", "stop_loops")  # the options that bear on every benchmark's results
+TRIAL_VERDICTS = 20  # are asked for first, at random. If none of them parses, the other calls are not made
+MIN_VERDICTS_FOR_TRIAL = 100  # a smaller benchmark is cheap enough to run whole
 
 
 class Runner:
@@ -28,20 +31,23 @@ class Runner:
         self.benchmark = benchmark_named(name)
         self.options = options
         self.source = data.name
+        self.seeds = list(dict.fromkeys(options.seeds or self.benchmark.seeds))
         self.probes, self.skipped, groups = self.benchmark.load(data, options)
         self.skipped_by_group = Counter(groups or [""] * len(self.skipped))
         require_usable(self.source or name, len(self.probes), self.skipped, "docs/evaluation.md")
+
+    def most_calls(self) -> int:
+        """For one judge. Identical calls are made once, and those with a saved reply not at all."""
+        return self.benchmark.most_calls(self.probes, len(self.seeds), self.options)
 
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes
         if self.benchmark.prepare:
             probes, skipped, _ = self.benchmark.prepare(judge, probes, self.options)
             self.skipped += skipped
-        seeds = list(dict.fromkeys(self.options.seeds or self.benchmark.seeds))
-        sampling = self._sampling(judge, len(seeds))
-        requests = [(seed, probe) for seed in seeds for probe in probes]
-        calls = [self.benchmark.call(judge, probe, seed, self.options) for seed, probe in requests]
-        replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.name}"))
+        sampling = self._sampling(judge, len(self.seeds))
+        requests = [(seed, probe) for seed in self.seeds for probe in probes]
+        replies = self._replies(judge, requests, sampling)
 
         common = {"bench": self.name, "judge": judge.name, "settings": self._settings(judge, sampling, replies)}
         judgments = [
@@ -53,6 +59,33 @@ class Runner:
         reasons = [*left_out(judgments), *self.skipped]
         require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
         return judgments
+
+    def _replies(self, judge: Judge, requests: list[tuple[int, Probe]], sampling: Sampling) -> list[Reply]:
+        """Try a few verdicts before the rest, so that a wrong format costs little."""
+
+        def ask_for(indices: list[int], task: str) -> dict[int, Reply]:
+            chosen = [requests[index] for index in indices]
+            calls = [self.benchmark.call(judge, probe, seed, self.options) for seed, probe in chosen]
+            return dict(zip(indices, judge.ask(calls, sampling, task), strict=True))
+
+        task = f"{judge.name}, {self.name}"
+        verdicts = [index for index, (_, probe) in enumerate(requests) if probe.case.size]
+        replies = {}
+        if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL:
+            replies = ask_for(sorted(random.Random(0).sample(verdicts, TRIAL_VERDICTS)), f"{task}, first verdicts")
+            self._require_a_verdict(judge, [(requests[index][1], reply) for index, reply in replies.items()])
+        replies |= ask_for([index for index in range(len(requests)) if index not in replies], task)
+        return [replies[index] for index in range(len(requests))]
+
+    def _require_a_verdict(self, judge: Judge, trial: list[tuple[Probe, Reply]]) -> None:
+        answered = [(probe, reply) for probe, reply in trial if not reply.error]
+        if len(answered) < TRIAL_VERDICTS / 2 or any(self._verdict(judge, *pair)["scores"] for pair in answered):
+            return
+        _, example = answered[0]
+        raise UserError(
+            f"--bench {self.name} has stopped after its first {len(answered)} verdicts, since "
+            + judge.format_complaint(example.text, expected_format(self.options.verdict_format))
+        )
 
     def _sampling(self, judge: Judge, seeds: int) -> Sampling:
         """A flag comes first, then the benchmark's protocol, then the default."""
@@ -89,13 +122,18 @@ class Runner:
         }
 
 
+def expected_format(verdict_format: str) -> str | None:
+    """Describe what --verdict_format asks for. None stands for the judge's own format."""
+    return "a last line `### Score: N`" if verdict_format == "score" else None
+
+
 def choose_data(benches: list[str] | None, data: list[str], columns: Columns, judges: list[Judge]) -> dict[str, Data]:
     """Each benchmark to run, with its data."""
     run = next((judge.run for judge in reversed(judges) if judge.run), {})
     defaults = run.get("benchmarks", ["mllm-judge"])
     given = _assign_paths(data, benches, defaults)
     chosen = benches or list(given) or defaults
-    if not chosen or given.keys() - set(chosen):
+    if not chosen or given.keys() - set(chosen) or set(chosen) - set(BENCHMARKS):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
 
     def data_for(bench: str) -> Data:
@@ -103,8 +141,8 @@ def choose_data(benches: list[str] | None, data: list[str], columns: Columns, ju
             return Data([given[bench]], columns)
         if benchmark_named(bench).is_public:
             return Data([])
-        stored = run.get("columns")
-        if not columns and is_code(stored):
+        stored = stored_columns(run.get("columns"))
+        if not columns and stored is None:
             raise UserError(  # since evaluating a run never runs its code
                 f"{judges[-1].name} read its val_data with a `columns` function: give its file as --columns FILE.py"
             )

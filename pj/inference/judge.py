@@ -22,6 +22,7 @@ from pj.inference.verdicts import Verdict, from_replies
 from pj.reward import REWARDS
 from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
 from pj.runtime.ranks import permutation, seed_for
+from pj.runtime.vllm_args import check_vllm_args
 
 Question = str | list[dict[str, Any]]  # or chat messages that end with it
 Images = ImageSource | str | Sequence[ImageSource | str]
@@ -40,6 +41,7 @@ class Judge:
         engine: str = "auto",
         engine_memory: float = 0.8,
         tensor_parallel: int | None = None,
+        vllm_args: dict[str, Any] | None = None,
         prompts: str | Path | None = None,
         max_pixels: int | None = None,
         max_prompt_tokens: int = 16384,
@@ -69,7 +71,10 @@ class Judge:
             weights, self.run = locate(self.name, base, base_adapter)
             judge_config = weights.judge_config()
             longest = max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
-            options = EngineOptions(engine, engine_memory, tensor_parallel or 0, max_prompt_tokens + longest)
+            if vllm_args is not None:
+                check_vllm_args(vllm_args, will_sync=bool(weights.adapters))
+            max_length = max_prompt_tokens + longest
+            options = EngineOptions(engine, engine_memory, tensor_parallel or 0, max_length, vllm_args=vllm_args)
             model = LocalModel(weights, options, self.run, max_pixels, max_prompt_tokens, stop_loops)
         else:
             from pj.inference.server import ServerModel
@@ -78,6 +83,8 @@ class Judge:
                 raise UserError("--base and --base_adapter are for a local adapter: a server has its own weights")
             if stop_loops:
                 raise UserError("--stop_loops is for a local model. On a server, lower --max_response_tokens instead")
+            if vllm_args:
+                raise UserError("--vllm_args is for a local model. Give a server its arguments when you start it")
             model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
             self.address = model.endpoint.address
             if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
@@ -192,6 +199,12 @@ class Judge:
 
     def complain_of_format(self, reply: str, expected: str | None = None) -> None:
         """For when no verdict has parsed. A checkpoint on this disk may simply not have learnt the format yet."""
+        message = self.format_complaint(reply, expected)
+        if self.address and not Path(self.name).is_dir():
+            raise UserError(message)
+        warn(message)
+
+    def format_complaint(self, reply: str, expected: str | None) -> str:
         if patterns := self.verdict_format.patterns:
             expected = f"the `pattern` of its prompts, {' or '.join(dict.fromkeys(patterns.values()))}"
         message = (
@@ -201,9 +214,7 @@ class Judge:
         )
         if self.at_once == 1:
             message += ". It was trained to score one response at a time, so give it no more in a case"
-        if self.address and not Path(self.name).is_dir():
-            raise UserError(message)
-        warn(message)
+        return message
 
     def describe_usage(self) -> str:
         text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"

@@ -1,5 +1,6 @@
 """A model in this process, behind either of the trainer's engines. The engine starts only if there is work for it."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -69,6 +70,8 @@ class LocalModel:
         self.always_thinks = self.encoder.template_opens_thinking()
         self.identity = f"{content_digest([weights.folder, *adapters])} {max_pixels}"
         self.identity += " stop_loops" * stop_loops + " system_in_user" * self.encoder.lacks_system_turn
+        if options.vllm_args:
+            self.identity += json.dumps(options.vllm_args, sort_keys=True)
         self.stop_loops = stop_loops
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
@@ -170,11 +173,11 @@ class _SharedVllm:
         config = _without_metadata(read_model_config(model.weights.folder).to_dict())
         images = model.encoder.processor.image_processor.to_json_string() if model.encoder.sees else None
         own_weights = model.identity if model.needs_vllm else None  # we can't sync such a model
-        signature = (config, images, model.encoder.stop_tokens, own_weights)
+        signature = (config, images, model.encoder.stop_tokens, own_weights, model.options.vllm_args or None)
         if self.signature not in (None, signature) or (self.engine and model.options.max_length > self.max_length):
             raise UserError(
                 f"vLLM starts only once in a process, and {model.weights.name} differs from the judge before it in "
-                "architecture, image size or length limits, or only vLLM can load it. Give both the same "
+                "architecture, image size, length limits or vllm_args, or only vLLM can load it. Give both the same "
                 "--max_pixels, or evaluate each alone and compare their --out folders with --judgments A B"
             )
         self.signature = signature

@@ -12,6 +12,14 @@ class UserError(Exception):
     """Ends the command. The message names the file, row or key, the cause and the remedy."""
 
 
+class HubUnreachable(UserError):
+    """The hub gave no answer about a name, so the name may be right."""
+
+
+class BrokenSync(UserError):
+    """The engine is not sampling from the policy. Every rank raises this at the same point."""
+
+
 class FunctionError(UserError):
     """The config's function of that `key` has raised, or has returned something unusable."""
 

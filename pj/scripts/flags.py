@@ -1,6 +1,7 @@
 """Command-line flags and start-up code shared by the scripts that run a judge or a generator."""
 
 import argparse
+import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from pj.runtime.errors import exit_on_user_error
 JUDGE_OPTIONS = (
     *("prompts", "expected", "max_pixels", "max_response_tokens"),
     *("base", "base_adapter", "engine", "engine_memory", "tensor_parallel", "max_prompt_tokens", "stop_loops"),
-    *("endpoint", "concurrency", "timeout", "retries"),
+    *("vllm_args", "endpoint", "concurrency", "timeout", "retries"),
 )
 
 
@@ -34,6 +35,13 @@ share = _number(float, lambda x: 0 < x <= 1, "more than 0 and at most 1")
 fraction = _number(float, lambda x: 0 <= x < 1, "0 or more, and less than 1")
 seconds = _number(float, lambda x: 0 < x < math.inf, "more than 0 seconds")
 temperature = _number(float, lambda x: x == 0 or 0.01 <= x <= 2, "0 for greedy decoding, or from 0.01 to 2")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f'expected a JSON object, such as {{"kv_cache_dtype": "fp8"}}, not {text!r}')
 
 
 def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
@@ -68,6 +76,7 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
     local.add_argument(
         "--tensor_parallel", type=positive_int, help="GPUs per vLLM engine (default: as in training, or else 1)"
     )
+    local.add_argument("--vllm_args", type=json_object, metavar="JSON", help="further arguments for vllm.LLM")
     local.add_argument("--max_prompt_tokens", type=positive_int, help="skip longer cases (default: 16384)")
     local.add_argument("--stop_loops", action="store_true", help="cut off a reply that keeps repeating itself")
 

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 from pj.case import Case
 from pj.config import Config
 from pj.data.cases import Skipped, only_the_best, require_usable, untied
-from pj.data.images import ImageSpool, by_digest
+from pj.data.images import ImageSpool, by_digest, load_image
 from pj.data.orders import closing_line, in_orders
-from pj.data.rewards import reward_of
+from pj.data.rewards import fitted_to, reward_of
 from pj.data.rows import as_list, read_cases
 from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
@@ -29,6 +30,8 @@ class Dataset:
     skipped: list[Skipped]
     config: Config
     with_identical: list[Case]  # `train` as older versions had it, for resuming their runs; empty if it is the same
+    verdict_format: VerdictFormat  # for ratings, fitted to the training rows' range
+    prompt_tokens: float  # the mean over the rows that this rank has checked, or 0 if there was no tokenizer
 
     @property
     def steps(self) -> int:
@@ -75,11 +78,24 @@ def without_guides(case: Case) -> Case:
     return replace(case, history=(), rubric=None, reference=None)
 
 
-def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
+def checked_prompt_tokens(case: Case, config: Config, encoder: PromptEncoder | None) -> int:
+    """Raise UnusableRow if the case makes no prompt. A dry run may lack the encoder: then only the images are read."""
+    if encoder is None:
+        for image in case.images:
+            load_image(image)
+        return 0
+    prompt = encoder.prompt(case)
+    encoder.check_length(prompt, config.max_prompt_tokens)
+    return len(prompt.tokens)
+
+
+def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat) -> Dataset:
+    lengths = []
+
     def check(case: Case) -> None:
-        _check_target(case, config, encoder.verdict_format)
+        _check_target(case, config, verdict_format)
         in_orders(case, config.orders)  # a finished prompt may not allow it
-        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+        lengths.append(checked_prompt_tokens(case, config, encoder))
 
     def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
         return usable_cases(sources, split, check, config) if sources else ([], [])
@@ -109,7 +125,11 @@ def load_dataset(config: Config, encoder: PromptEncoder) -> Dataset:
         refuse_closing_line(validation, config.val_data)
     validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
     validation = [shown for case in validation for shown in in_orders(case, config.orders)]
-    return Dataset(train, validation, skipped + also_skipped, config, usable if len(usable) > len(train) else [])
+    if config.reward == "rating":
+        verdict_format = fitted_to(train, verdict_format)
+    with_identical = usable if len(usable) > len(train) else []
+    prompt_tokens = fmean(lengths or [0])
+    return Dataset(train, validation, skipped + also_skipped, config, with_identical, verdict_format, prompt_tokens)
 
 
 def prefers_a_copy(case: Case) -> bool:

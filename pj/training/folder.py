@@ -20,7 +20,7 @@ from pj.training.sources import Sources
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
-    *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel", "vllm_args"),
     *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
 

@@ -3,12 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from pj.config import Config
 from pj.data.images import digest
 from pj.data.prompts import asking_for, read_prompts
-from pj.data.rewards import fitted_to
 from pj.engines import choose_engine
 from pj.models.features import FeatureCache
 from pj.models.layers import empty_model
@@ -66,26 +66,35 @@ def load_inputs(config: Config) -> Inputs:
     ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
     print_plan(config, folder, engine)
 
+    encoder = make_encoder(config, folder)
+    data = load_dataset(config, encoder, encoder.verdict_format)
+    encoder.adopt_system_messages(data.train)
+    encoder.verdict_format = data.verdict_format
+    check_functions(config, data)
+
+    weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
+    weights.require_fit(architecture)
+    return Inputs(encoder, data, weights)
+
+
+def make_encoder(config: Config, folder: Path) -> PromptEncoder:
     adapters = [model_folder(config.base_adapter, SMALL_FILES)] if config.base_adapter else []
     prompts = read_prompts(config.prompts)
     encoder = PromptEncoder(folder, prompts.messages, config.max_pixels, adapters)
     encoder.verdict_format = prompts.verdict_format(judge_config_of([folder, *adapters]))
     encoder.system_messages = asking_for(encoder.verdict_format, encoder.system_messages)
-    data = load_dataset(config, encoder)
-    encoder.adopt_system_messages(data.train)
-    if config.reward == "rating":
-        encoder.verdict_format = fitted_to(data.train, encoder.verdict_format)
-    is_other_format = encoder.verdict_format.patterns or not encoder.verdict_format.thinking
+    return encoder
+
+
+def check_functions(config: Config, data: Dataset) -> None:
+    """Look for mistakes in the config's own functions now, and not hours into the run."""
+    is_other_format = data.verdict_format.patterns or not data.verdict_format.thinking
     if is_other_format and callable(config.reward) and not takes(config.reward, "parse_verdict"):
         warn(
             "the reward doesn't take `parse_verdict`, so it must read this verdict format itself: see docs/algorithm.md"
         )
-    for step in range(1, data.steps + 1):  # so that a mistake in it shows now, and not hours into the run
+    for step in range(1, data.steps + 1):
         lr_factor(config.lr_schedule, step, data.steps)
-
-    weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
-    weights.require_fit(architecture)
-    return Inputs(encoder, data, weights)
 
 
 def require_gpu(config: Config, parameters: int) -> None:

@@ -11,12 +11,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pj.config import Config
 from pj.data.cases import Skipped
-from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, first_line, warn
+from pj.runtime import ranks
+from pj.runtime.errors import UserError, first_line
 from pj.runtime.storage import catch_disk_errors
 
 METRICS = "metrics.jsonl"
@@ -26,7 +24,6 @@ VERDICTS = "val_verdicts.jsonl"
 SFT_METRICS = "sft_metrics.jsonl"
 GRPO_LOGS = (METRICS, ROLLOUTS, VERDICTS)
 SHOWN_OF_VALIDATION = ("reward", "accuracy", "order_consistency", "spearman", "mean_error")
-MAX_ENGINE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # several times what rounding gives
 
 
 class Logs:
@@ -71,8 +68,6 @@ class Logs:
         if self.wandb:
             self.wandb.log({"step": step, **metrics})
         ranks.print0(self._status_line(step, steps, metrics))
-        if metrics.get("engine_gap", 0) > MAX_ENGINE_GAP[devices.compute_dtype()]:
-            warn("the engine's log-probs are far from the trainer's, so it isn't sampling from this policy")
 
     def add_sft_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self.append(SFT_METRICS, [_as_line(step, metrics)])

@@ -3,9 +3,7 @@
 It needs only the model's config, so it comes before any weights are fetched. All sizes are in bytes.
 """
 
-import json
 import os
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -16,11 +14,11 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from pj.config import Config
-from pj.engines import CPU_CACHE_BYTES, choose_engine
+from pj.engines import CPU_CACHE_BYTES
 from pj.fsdp import layers_of
 from pj.models.families import family_of
 from pj.models.layers import attention_layers, recurrent_layers
-from pj.models.weights import model_folder, tensor_parallel_sizes
+from pj.models.weights import tensor_parallel_sizes
 from pj.policy import HEAD_CHUNK, PolicyOptions, empty_policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, warn
@@ -200,53 +198,21 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
 
 
 def print_plan(config: Config, folder: Path, engine: str) -> None:
-    world, local_ranks = _launched_ranks(default=1)
+    world, local_ranks = launched_ranks(default=1)
     if torch.cuda.is_available():
         machine = Machine(world, torch.cuda.get_device_properties().total_memory)
     else:
         machine = Machine(world, devices.memory_per_rank(), is_gpu=False)
-    plan, warnings = _plan(config, folder, engine, machine, local_ranks)
-    ranks.print0(plan)
-    for message in warnings:
-        warn(message)
+    print_plan_for(config, folder, engine, machine, local_ranks)
 
 
-def print_dry_run(config: Config) -> None:
-    """Print the config on stdout. On stderr, plan for the GPUs here, or else for the paper's. It never fails."""
-    if int(os.environ.get("RANK", 0)):
-        return
-    print(json.dumps(config.to_json(), indent=2), flush=True)
-    world, local_ranks = _launched_ranks(default=devices.gpu_count() or PAPER_MACHINE.ranks)
-    if torch.cuda.is_available():
-        machine = Machine(world, torch.cuda.get_device_properties().total_memory)
-    else:
-        machine = Machine(world, PAPER_MACHINE.memory)
-        print(
-            f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})", file=sys.stderr
-        )
-    try:
-        engine = choose_engine(config.engine)
-    except UserError as error:
-        engine = config.engine
-        warn(str(error))
-    try:
-        plan, warnings = _plan(config, model_folder(config.model, ["config.json"]), engine, machine, local_ranks)
-    except UserError as error:
-        print(f"no memory estimate: {error}", file=sys.stderr)
-        return
-    print(plan, file=sys.stderr)
-    for message in warnings:
-        warn(message)
-
-
-def _launched_ranks(default: int) -> tuple[int, int]:
+def launched_ranks(default: int) -> tuple[int, int]:
     """The world size, and the number of ranks on this node."""
     world = int(os.environ.get("WORLD_SIZE", default))
     return world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
 
 
-def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> tuple[str, list[str]]:
-    """The estimate as text, and any warnings."""
+def print_plan_for(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> None:
     if engine != "vllm":  # the torch engine never spans ranks
         config = replace(config, tensor_parallel=1)
     elif config.tensor_parallel not in (sizes := tensor_parallel_sizes(folder, local_ranks)):
@@ -257,7 +223,7 @@ def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ran
     arch = architecture(folder, config)
     peak = estimate(arch, config, machine)
     kind = "GPU" if machine.is_gpu else "rank"
-    plan = (
+    ranks.print0(
         f"estimated peak memory per {kind}, on {machine.ranks} x {_gib(machine.memory)}, "
         f"training {arch.model.trained / 1e6:,.1f}M of {arch.model.total / 1e6:,.1f}M parameters:\n"
         f"  rollout {_gib(peak.rollout):>10}  of which the engine has {_gib(peak.engine)}; it needs "
@@ -265,18 +231,17 @@ def _plan(config: Config, folder: Path, engine: str, machine: Machine, local_ran
         f"  update  {_gib(peak.update):>10}  for {config.micro_batch_tokens:,} tokens, and {_gib(peak.longest_update)} "
         f"for the longest sample of {config.max_prompt_tokens + config.max_response_tokens:,}"
     )
-    warnings = _disk_warnings(arch, config, machine)
+    _warn_if_disk_is_small(arch, config, machine)
     if not machine.is_gpu and arch.model.total >= devices.NEEDS_GPU_PARAMETERS:
-        warnings.append(devices.slow_cpu_warning(config.model))
+        warn(devices.slow_cpu_warning(config.model))
     if peak.excess(machine):
-        warnings.append(f"this is unlikely to fit. {REMEDIES}")
+        warn(f"this is unlikely to fit. {REMEDIES}")
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     if is_torchrun and arch.checkpoint_bytes >= GIB and "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" not in os.environ:
-        warnings.append(SHUTDOWN)
-    return plan, warnings
+        warn(SHUTDOWN)
 
 
-def _disk_warnings(arch: Architecture, config: Config, machine: Machine) -> list[str]:
+def _warn_if_disk_is_small(arch: Architecture, config: Config, machine: Machine) -> None:
     has_best = config.val_data is not None
     checkpoints = config.keep_checkpoints + has_best + 1  # a new one is written before an old one is deleted
     exports = 1 + has_best + bool(config.sft_steps)
@@ -284,12 +249,11 @@ def _disk_warnings(arch: Architecture, config: Config, machine: Machine) -> list
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
     available = used + free_bytes(folder)
-    if needed <= available:
-        return []
-    return [
-        f"checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for {_gib(available)}. "
-        "Choose another out_dir, or lower keep_checkpoints"
-    ]
+    if needed > available:
+        warn(
+            f"checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for {_gib(available)}. "
+            "Choose another out_dir, or lower keep_checkpoints"
+        )
 
 
 def _gib(size: float) -> str:

@@ -20,7 +20,7 @@ from pj.packing import Batch, Logprobs
 from pj.policy import Policy
 from pj.rollout import Rollout, by_case
 from pj.runtime import devices, ranks
-from pj.runtime.errors import excerpt, warn
+from pj.runtime.errors import BrokenSync, excerpt, warn
 from pj.runtime.user_functions import CheckedLoss
 from pj.training import position_bias
 from pj.training.balance import micro_batches, split_by_advantage
@@ -177,26 +177,37 @@ class UpdateMetrics:
         self.values["gap"] += [gap[sample.stale_tokens :] for gap, sample in zip(gaps, batch.samples, strict=True)]
         self.values["entropy"].append(new.entropy)
 
+    def check_engine(self, max_gap: float) -> None:
+        """Stop before the optimizer's step if the samples so far are not the policy's."""
+        gap = ranks.all_mean(self._joined("gap"))
+        if not gap <= max_gap:  # NaN too
+            raise BrokenSync(
+                f"the engine isn't sampling from the policy: their log-probs differ by {gap:.2g} on average, and "
+                f"rounding stays below {max_gap:g}. The weight sync is broken, or vllm_args cost too much precision. "
+                "Nothing was trained on these samples. Go on without vllm_args, or with another engine"
+            )
+
     def check_own_loss(self) -> None:
         """Stop before the optimizer's step if the config's own policy_loss has gone wrong."""
         if isinstance(self.config.policy_loss, CheckedLoss):
             self.config.policy_loss.check_update()
 
     def means(self, lr: float) -> dict[str, float]:
-        def joined(name: str) -> Tensor:
-            return torch.cat(self.values[name]) if self.values[name] else torch.zeros(0)
-
         updates = len(self.grad_norms)
-        entropies = joined("entropy")
+        entropies = self._joined("entropy")
         return {
-            "loss": ranks.all_mean(joined("loss").sum()) / updates,
-            "kl": ranks.all_mean(joined("kl").sum()) / updates if self.config.kl_coef else 0.0,
+            "loss": ranks.all_mean(self._joined("loss").sum()) / updates,
+            "kl": ranks.all_mean(self._joined("kl").sum()) / updates if self.config.kl_coef else 0.0,
             "grad_norm": fmean(self.grad_norms),
-            "engine_gap": ranks.all_mean(joined("gap")),
+            "engine_gap": ranks.all_mean(self._joined("gap")),
             "entropy": ranks.all_mean(entropies),
-            "clip_fraction": ranks.all_mean(joined("clipped").sum()) / ranks.all_mean(torch.tensor(len(entropies))),
+            "clip_fraction": ranks.all_mean(self._joined("clipped").sum())
+            / ranks.all_mean(torch.tensor(len(entropies))),
             "lr": lr,
         }
+
+    def _joined(self, name: str) -> Tensor:
+        return torch.cat(self.values[name]) if self.values[name] else torch.zeros(0)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from pj.models.weights import StoredWeights, read_judge_file
 from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
-from pj.runtime.errors import FunctionError, NoMixedGroups, warn
+from pj.runtime.errors import BrokenSync, FunctionError, NoMixedGroups, warn
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.training import checkpoint
 from pj.training.best import Best, are_comparable
@@ -56,7 +56,7 @@ class Run:
         with deferred_signals():
             try:
                 yield
-            except (Stopped, NoMixedGroups, FunctionError) as stop:
+            except (Stopped, BrokenSync, NoMixedGroups, FunctionError) as stop:
                 if isinstance(stop, FunctionError) and stop.key == "policy_loss":  # on one rank, amid the updates
                     raise
                 if self.step:

@@ -27,6 +27,7 @@ from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
 from pj.training import checkpoint
 from pj.training.balance import micro_batches
 from pj.training.dataset import (
+    checked_prompt_tokens,
     fingerprint,
     images_fingerprint,
     refuse_closing_line,
@@ -52,7 +53,8 @@ def sft_stage(inputs: Inputs, folder: RunFolder, config: Config) -> StoredWeight
     if folder.sft_export.exists():
         made_from = read_judge_file(folder.sft_export).get("sft_inputs")
         if made_from:  # which older versions didn't record
-            require_unchanged(made_from, _fingerprints(_cases(inputs.encoder, config)[0], inputs), folder.sft_export)
+            cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+            require_unchanged(made_from, _fingerprints(cases, inputs), folder.sft_export)
     else:
         run_sft(inputs.weights, folder.sft_export, inputs.encoder, config, SftRun(folder, inputs))
     if ranks.is_main():
@@ -63,13 +65,15 @@ def sft_stage(inputs: Inputs, folder: RunFolder, config: Config) -> StoredWeight
     return weights
 
 
-def _cases(encoder: PromptEncoder, config: Config) -> tuple[list[Case], list[Skipped]]:
+def sft_cases(
+    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat
+) -> tuple[list[Case], list[Skipped]]:
     def check(case: Case) -> None:
-        require_target(case, config, encoder.verdict_format)
-        encoder.check_length(encoder.prompt(case), config.max_prompt_tokens)
+        require_target(case, config, verdict_format)
+        checked_prompt_tokens(case, config, encoder)
 
     data = config.sft_data or config.train_data
-    prepare = untied if config.sft_labels else partial(distilled, verdict_format=encoder.verdict_format)
+    prepare = untied if config.sft_labels else partial(distilled, verdict_format=verdict_format)
     cases, skipped = usable_cases(data, "train", check, config, prepare)
     if config.sft_labels:
         refuse_closing_line([case for case in cases if case.completion is None], data)
@@ -92,7 +96,7 @@ def run_sft(
     source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config, run: "SftRun | None" = None
 ) -> None:
     """Fine-tune `source`, and export it to `target`. Without a `run`, nothing else is written."""
-    cases, skipped = _cases(encoder, config)
+    cases, skipped = sft_cases(config, encoder, encoder.verdict_format)
     steps = config.sft_steps
     size = config.sft_batch_size
     epochs = range(steps * size // len(cases) + 1)

@@ -41,7 +41,7 @@ def cases_for(data, step):
 def dataset(models, path, **changes):
     config = small_config(models("shallow"), path, "unused", **{"reward": "ranking", "prompts_per_step": 2, **changes})
     encoder = PromptEncoder(models("shallow"), {}, config.max_pixels)
-    return load_dataset(config, encoder), encoder
+    return load_dataset(config, encoder, encoder.verdict_format), encoder
 
 
 def test_every_container_gives_the_same_case(tmp_path):

@@ -3,9 +3,10 @@
 import random
 
 import pytest
-from support import read_lines, shared
+from support import read_lines, shared, small_config
 from transformers import AutoTokenizer
 
+import train
 from pj import Judge, UserError
 from pj.case import Sample
 from pj.engines import Job, Sampling, torch_engine
@@ -39,6 +40,14 @@ def test_real_responses_raise_no_false_alarm():
     # These two do repeat themselves to their very end, and never reach an answer.
     assert len(responses) == 480 and [name for name, _ in stopped] == ["228", "237"]
     assert all(text.count(text[-60:]) > 20 and "boxed" not in text for _, text in stopped)
+
+
+def test_validation_stops_a_loop_though_training_does_not(models, cases_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch_engine, "pick_tokens", lambda logits, *_: logits.argmax(-1) * 0 + 40)
+    options = {"val_data": str(cases_file), "max_response_tokens": 140, "max_steps": 1, "group_size": 2}
+    train.train(small_config(models("shallow"), cases_file, tmp_path, **options))
+    before, after = read_lines(tmp_path / "metrics.jsonl")
+    assert (before["val/response_tokens"], after["val/response_tokens"], after["response_tokens"]) == (128, 128, 140)
 
 
 def test_a_judge_stops_a_loop_only_if_asked_and_saves_that_reply_apart(models, tmp_path, monkeypatch):

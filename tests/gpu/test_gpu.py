@@ -14,7 +14,7 @@ import pytest
 import small_models
 import torch
 from small_models import FAMILIES
-from support import noise, read_lines, results_in, small_config, write_config, write_lines
+from support import NGRAM_DRAFTS, noise, read_lines, results_in, small_config, write_config, write_lines
 from test_exactness import assert_equals_plain
 from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
@@ -184,10 +184,10 @@ def write_4b_config(path, config, *lines):
     return path
 
 
-def train_with_vllm(model, cases_file, folder, run, tensor_parallel):
+def train_with_vllm(model, cases_file, folder, run, tensor_parallel, **changes):
     """LoRA keeps the checkpoint small, and lets the 4B fit on a single GPU."""
     options = {"engine": "vllm", "tensor_parallel": tensor_parallel, "lora_rank": 32, "max_response_tokens": 200}
-    config = small_config(model, cases_file, folder / "run", lr=1e-4, **options)
+    config = small_config(model, cases_file, folder / "run", lr=1e-4, **options, **changes)
     run("train.py", write_4b_config(folder / "config.py", config), ranks=RANKS - RANKS % tensor_parallel)
     assert all(0 < gap < 0.1 for gap in gaps_in(folder / "run"))
 
@@ -195,6 +195,47 @@ def train_with_vllm(model, cases_file, folder, run, tensor_parallel):
 @needs_vllm
 def test_the_4b_trains_with_vllm_on_every_gpu(qwen3_4b, cases_file, tmp_path, run):
     train_with_vllm(qwen3_4b, cases_file, tmp_path, run, tensor_parallel=1)
+
+
+PREEMPTIONS = """
+from vllm.v1.core.sched.scheduler import Scheduler
+
+def _announced(*arguments, preempt=Scheduler._preempt_request, **options):
+    print("preempted", flush=True)
+    return preempt(*arguments, **options)
+
+Scheduler._preempt_request = _announced
+"""
+UNSAVED = ["from pj.training import checkpoint", "checkpoint.save = lambda *arguments: None"]  # the 4B's takes 53 GB
+
+
+@needs_vllm
+def test_the_4b_trains_in_full_with_vllm_and_a_cache_that_overflows(qwen3_4b, cases_file, tmp_path, run):
+    """Under LoRA vLLM never runs its own tower. Here it does, and it has to compute preempted samples again."""
+    small_cache = {"block_size": 32, "num_gpu_blocks_override": 20}
+    options = {"engine": "vllm", "engine_memory": 0.25, "vllm_args": small_cache, "group_size": 5, "lr": 7.5e-7}
+    options |= {"max_prompt_tokens": 400, "max_response_tokens": 200, "max_steps": 1} | OFFLOAD
+    config = small_config(qwen3_4b, cases_file, tmp_path / "run", **options)
+    path = write_4b_config(tmp_path / "config.py", config, "import pj.vllm_engine", PREEMPTIONS, *UNSAVED)
+    output = run("train.py", path, ranks=RANKS)
+    assert "preempted" in output and "KV cache holds 640 tokens" in output
+    assert 0 < gaps_in(tmp_path / "run")[0] < 0.1
+
+
+@needs_vllm
+@pytest.mark.parametrize("name", ["drafts", "fp8 cache", "faster all-reduce"])
+def test_vllm_args_survive_sleep_and_sync(name, models, cases_file, tmp_path, run, record_property):
+    arguments, tensor_parallel = {
+        "drafts": (NGRAM_DRAFTS, 1),
+        "fp8 cache": ({"kv_cache_dtype": "fp8"}, 1),
+        "faster all-reduce": ({"disable_custom_all_reduce": False}, 2),
+    }[name]
+    if tensor_parallel > RANKS:
+        pytest.skip("there is only one GPU")
+    if name == "fp8 cache" and not GPUS:
+        pytest.skip("our CPU build of vLLM has no FP8 kernels")
+    train_with_vllm(models("qwen2.5"), cases_file, tmp_path, run, tensor_parallel, vllm_args=arguments)
+    record_property("engine_gap", f"{max(gaps_in(tmp_path / 'run')):.1e}")
 
 
 def test_the_4b_fits_as_estimated_at_the_papers_lengths(qwen3_4b, run, record_property):
@@ -278,7 +319,6 @@ def test_the_4b_trains_in_full_with_the_torch_engine(qwen3_4b, tmp_path, run):
     row = {"image": "a.png", "question": "Q", "responses": responses, "ranking": "ABC"}
     data = write_lines(tmp_path / "cases.jsonl", [row] * 8)
     config = small_config(qwen3_4b, data, tmp_path / "run", group_size=5, max_response_tokens=200, lr=7.5e-7, **OFFLOAD)
-    unsaved = ["from pj.training import checkpoint", "checkpoint.save = lambda *arguments: None"]  # it would take 53 GB
-    run("train.py", write_4b_config(tmp_path / "config.py", config, *unsaved), ranks=RANKS)
+    run("train.py", write_4b_config(tmp_path / "config.py", config, *UNSAVED), ranks=RANKS)
     steps = read_lines(tmp_path / "run/metrics.jsonl")
     assert all(0 < line["engine_gap"] < 0.1 and 0 < line["grad_norm"] < float("inf") for line in steps)

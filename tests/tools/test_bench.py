@@ -1,7 +1,6 @@
 """The benchmark's sides must do the same job. Nothing here depends on how long they take."""
 
 import json
-import random
 from dataclasses import replace
 
 import plain
@@ -14,7 +13,7 @@ from transformers import TrainerCallback
 import bench
 import train
 from pj.case import Group, Sample
-from pj.config import Config, from_command_line
+from pj.config import from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -22,8 +21,8 @@ from pj.packing import pack
 from pj.policy import PolicyOptions
 from pj.rollout import Sampler
 from pj.runtime import devices
-from tools.bench import arithmetic, carry_over, eight_gpus, generation, own_step, passes, rows, whole_run, workloads
-from tools.bench.workloads import Workload, write_inputs
+from tools.bench import arithmetic, generation, own_step, passes, real_runs, rows, workloads
+from tools.bench.workloads import Workload
 
 SMALL = Workload("qwen3-small", image_side=64, prompt_tokens=220, response_tokens=10, rows=4)
 
@@ -176,35 +175,16 @@ def test_growth_leaves_out_the_fixed_cost(monkeypatch):
     assert figures["startup_ratio"] == 2.5
 
 
-def test_on_paper_equal_lengths_leave_no_rank_idle(monkeypatch):
-    monkeypatch.setattr(eight_gpus, "STEPS", 2)  # without any spread, all steps are the same
-    phases = eight_gpus.mean_step(eight_gpus.Assumed(sigma=0.0))
-    reading = (2000 * 8e9 + 40 * 2000 * 2500 * 147456) / 2.01e12
-    assert phases["idle"] == pytest.approx(0, abs=1e-9)
-    assert phases["generate"] == pytest.approx(reading + 8 * (1500 * 8e9 + 4.3e12) / (0.35 * 989e12))
-
-
-def test_on_paper_a_run_of_equal_lengths_is_its_steps_and_validations(monkeypatch):
-    monkeypatch.setattr(whole_run, "TRAINING_CASES", 128)
-    monkeypatch.setattr(whole_run, "VALIDATION_CASES", 8)
-    assumed = eight_gpus.Assumed(sigma=0.0)
-    step, weights = sum(eight_gpus.step(assumed, random.Random(0)).values()), 2000 * 8e9 / 2.01e12
-    validation = weights + 2000 * 2500 * 147456 / 2.01e12 + (1500 * 8e9 + 4.3e12) / (0.35 * 989e12)
-    apart, shared = (whole_run.run(Config(), assumed, 0, shares)["seconds"] for shares in (False, True))
-    assert apart == pytest.approx(2 * step + 2 * validation) and shared == pytest.approx(apart - weights)
-    carried = whole_run.run(Config(carry_over=64), assumed, 0)  # both steps' groups finish in the first
-    assert (carried["decode_passes"], carried["stale_share"]) == (2000, 0.5)
-
-
 def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, monkeypatch):
     def launch(script, ranks):
         monkeypatch.setattr(Sampler, "jobs", jobs)  # the config patches it
         train.train(from_command_line()[0])
 
     jobs, workload = Sampler.jobs, replace(SMALL, response_tokens=2, prompts=2, rows=8)
-    write_inputs(workload, folder)
-    monkeypatch.setattr(carry_over, "launch", launch)
-    plain, ours = (carry_over.long_tailed_run(workload, folder, "torch", 1, extra) for extra in (0, 2))
+    monkeypatch.setattr(real_runs, "launch", launch)
+    monkeypatch.setattr(rows, "in_own_process", lambda work, *arguments, gpu: work(*arguments))
+    figures = rows.with_carry_over(workload, folder, "torch", ranks=1)
+    plain, ours = figures["peer"], figures["ours"]
     assert ours["tokens"] == plain["tokens"] and ours["decode_passes"] < plain["decode_passes"]
     assert plain["stale_share"] == 0 < ours["stale_share"]
 

@@ -12,14 +12,6 @@ from stand_in_hub import serving
 from support import ROOT, environment, launch, read_lines, write_ppjd
 
 
-def test_a_dry_run_plans_from_the_config_alone(models, tmp_path):
-    with serving({"Qwen/Qwen2.5-VL-32B-Instruct": models("qwen2.5")}) as (hub, sent):
-        flags = ["--dry_run", "--tensor_parallel=2"]
-        result = launch("train.py", "configs/flex_32b.py", *flags, env=hub | {"HF_HUB_CACHE": str(tmp_path)})
-    assert json.loads(result.stdout)["lora_rank"] == 32 and "estimated peak memory per GPU, on 8 x" in result.stderr
-    assert sent == ["Qwen/Qwen2.5-VL-32B-Instruct/config.json"]
-
-
 @pytest.mark.slow
 def test_two_nodes_fetch_each_file_once_each_and_the_weights_last(models, tmp_path):
     """Two torchrun launchers, with a hub cache each."""

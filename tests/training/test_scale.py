@@ -7,6 +7,7 @@ import re
 import shutil
 from contextlib import redirect_stderr
 from dataclasses import replace
+from unittest.mock import patch
 
 import forked
 import plain
@@ -181,8 +182,8 @@ def test_what_will_not_fit_is_warned_of_and_a_listed_remedy_helps(name, override
 
 
 def dry_run(config):
-    with redirect_stderr(io.StringIO()) as plan:
-        memory.print_dry_run(config)
+    with redirect_stderr(io.StringIO()) as plan, patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        train.dry_run(config)
     return plan.getvalue()
 
 

@@ -28,13 +28,13 @@ from pj.engines import Sampling
 
 def _counted(self, jobs, max_in_flight, pausable, run=vllm_engine.VllmEngine._run, calls=[]):
     calls.append(1)
-    print(f"rollout {{len(calls)}} has {{max_in_flight}} requests\\n", end="", flush=True)
-    if len(calls) == 3:
+    print(f"rollout {{len(calls) - 1}} has {{max_in_flight}} requests\\n", end="", flush=True)  # 0 checks the sync
+    if len(calls) == 4:
         jobs, self.encoder.stop_tokens = (replace(job, sampling=Sampling(3000)) for job in jobs), set()
         if os.environ["RANK"] == "3":
             os.kill(os.getpid(), signal.SIGTERM)
     outputs = list(run(self, jobs, max_in_flight, pausable))
-    assert len(calls) < 3, "the signal did not cut the rollout short"
+    assert len(calls) < 4, "the signal did not cut the rollout short"
     return outputs
 
 vllm_engine.VllmEngine._run = _counted

@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +81,11 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
         "mfu": 3 * len(groups) * sum(group) / update / arithmetic.peak_rate(),
         "mean_logprob": torch.cat([old for old, _ in fixed.values()]).mean().item(),
     }
+
+
+def without_flash_attn(workload: Workload, folder: Path) -> dict[str, Any]:
+    with patch("pj.models.layers.flash_attn", None):
+        return ours(workload, folder)
 
 
 def plain(workload: Workload, folder: Path) -> dict[str, Any]:

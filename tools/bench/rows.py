@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from pj.config import Config, from_command_line
-from tools.bench import arithmetic, carry_over, eight_gpus, generation, judging, own_step, passes, whole_run
+from pj.training.duration import Sizes, seconds_by_phase
+from tools.bench import arithmetic, generation, judging, own_step, passes, real_runs
 from tools.bench.measure import in_own_process
 from tools.bench.workloads import SMOLVLM, Workload, write_inputs
 
@@ -22,6 +23,10 @@ WHOLE_STEP_GPU = replace(FULL_SIZE, model="qwen3-2b", response_tokens=256, promp
 RECURRENT = Workload("qwen3.5-44m", image_side=384, prompt_tokens=450, response_tokens=150, prompts=1)
 LONG_TAIL = Workload("qwen3-1m", image_side=64, prompt_tokens=200, response_tokens=32, prompts=64, rows=64 * 24)
 LONG_TAIL_GPU = replace(FULL_SIZE, image_side=256, prompt_tokens=300, response_tokens=16, prompts=16, rows=16 * 8)
+DECODING_GPU = replace(FULL_SIZE, response_tokens=256, prompts=8, rows=8 * 3)  # one GPU's share of three steps
+DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2}}
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+FAST_ALL_REDUCE = {"disable_custom_all_reduce": False}
 DEMO_SEEDS = range(5)
 SIDES = ("plain", "carry_over")
 
@@ -83,22 +88,43 @@ def tenfold(job: Workload, key: str, folder: Path) -> Figures:
     return figures
 
 
-def long_tail(workload: Workload, folder: Path, engine: str, ranks: int) -> Figures:
+def long_tail(workload: Workload, folder: Path, ranks: int, change: Figures, **common: Any) -> Figures:
+    """Two runs on the same long-tailed lengths, with the config keys `common`: without `change`, and with it."""
     in_own_process(write_inputs, workload, folder, gpu=workload.on_gpu)
     plain, ours = (
-        in_own_process(carry_over.long_tailed_run, workload, folder, engine, ranks, extra, gpu=workload.on_gpu)
-        for extra in (0, workload.prompts)
+        in_own_process(real_runs.long_tailed_run, workload, folder, ranks, settings, gpu=workload.on_gpu)
+        for settings in (common, common | change)
     )
     if ours["tokens"] != plain["tokens"]:
         raise RuntimeError(f"the sides did different jobs: {ours['tokens']} tokens for ours, and {plain['tokens']}")
     keys = {"fewer_passes": "decode_passes", "sampling_speedup": "sample_seconds", "speedup": "seconds"}
-    settings = asdict(workload) | {"engine": engine, "ranks": ranks}
     ratios = {name: plain[key] / ours[key] for name, key in keys.items()}
-    return ratios | {"settings": settings, "ours": ours, "peer": plain}
+    settings = asdict(workload) | common | change | {"ranks": ranks}
+    return ratios | {"engine_gap": ours["largest_engine_gap"], "settings": settings, "ours": ours, "peer": plain}
+
+
+def with_carry_over(workload: Workload, folder: Path, engine: str, ranks: int) -> Figures:
+    return long_tail(workload, folder, ranks, {"carry_over": workload.prompts, "importance_cap": 2.0}, engine=engine)
+
+
+def with_vllm_args(vllm_args: Figures, folder: Path, ranks: int = 1, **common: Any) -> Figures:
+    change = {"vllm_args": vllm_args}
+    return long_tail(DECODING_GPU, folder, ranks, change, engine="vllm", tensor_parallel=ranks, **common)
+
+
+def with_drafts(folder: Path) -> Figures:
+    """Random weights bound the gain. Sampled, they accept almost no draft. Nearly greedy, they tend to loop."""
+    looping = with_vllm_args(DRAFTS, folder, temperature=0.01)
+    return with_vllm_args(DRAFTS, folder) | {"if_repetitive": looping["sampling_speedup"], "repetitive": looping}
+
+
+def against_torchs_kernel(workload: Workload, folder: Path) -> Figures:
+    ours = run(passes.ours, workload, folder)
+    return compared(workload, ours, run(passes.without_flash_attn, workload, folder))
 
 
 def stale_demo(folder: Path) -> Figures:
-    seeds = [in_own_process(carry_over.uneven_demo, seed, folder) for seed in DEMO_SEEDS]
+    seeds = [in_own_process(real_runs.uneven_demo, seed, folder) for seed in DEMO_SEEDS]
 
     def accuracy(side: str, step: int) -> float:
         return fmean(runs[side]["accuracy"][step] for runs in seeds)
@@ -107,8 +133,8 @@ def stale_demo(folder: Path) -> Figures:
         plain, ours = (fmean(r for runs in seeds for r in runs[side]["rewards"][first - 1 : last]) for side in SIDES)
         return plain - ours
 
-    steps = carry_over.DEMO_STEPS
-    more_steps = carry_over.DEMO_STEPS + carry_over.EXTRA_STEPS
+    steps = real_runs.DEMO_STEPS
+    more_steps = real_runs.DEMO_STEPS + real_runs.EXTRA_STEPS
     return {
         "accuracy_lost": accuracy("plain", steps) - accuracy("carry_over", more_steps),
         "at_equal_steps": accuracy("plain", steps) - accuracy("carry_over", steps),
@@ -119,25 +145,15 @@ def stale_demo(folder: Path) -> Figures:
     }
 
 
-def on_paper(measured_mfu: float | None) -> Figures:
-    assumed = eight_gpus.Assumed(mfu=measured_mfu) if measured_mfu else eight_gpus.Assumed()
-    phases = eight_gpus.mean_step(assumed)
+def on_paper() -> Figures:
+    """The 4B recipe's whole run on eight H100s, by the model that --dry_run uses, and what each change would gain."""
+    changes = {
+        "two_gpu_engines": Config(tensor_parallel=2),
+        "four_gpu_engines": Config(tensor_parallel=4),
+        "fast_recipe": from_command_line(["qwen3_4b_fast"])[0],
+        "8192_tokens": Config(max_response_tokens=8192),
+    }
+    phases = seconds_by_phase(Config(), Sizes())
     total = sum(phases.values())
-    return {
-        "seconds": total,
-        "sampling_share": (phases["generate"] + phases["idle"]) / total,
-        "idle_share": phases["idle"] / total,
-        "phases": phases,
-        "speedups": eight_gpus.speedups(assumed),
-        "settings": asdict(assumed),
-    }
-
-
-def run_on_paper() -> Figures:
-    runs = whole_run.compare(from_command_line(["qwen3_4b_fast"])[0], eight_gpus.Assumed())
-    return {
-        "exact_speedup": runs["validating apart"]["seconds"] / runs["qwen3_4b"]["seconds"],
-        "fast_speedup": runs["validating apart"]["seconds"] / runs["qwen3_4b_fast"]["seconds"],
-        "validating_often": runs["validating apart"]["seconds"] / runs["qwen3_4b_fast, validating as often"]["seconds"],
-        "runs": runs,
-    }
+    speedups = {name: total / sum(seconds_by_phase(config, Sizes()).values()) for name, config in changes.items()}
+    return speedups | {"hours": total / 3600, "sampling_share": phases["sampling"] / total, "settings": asdict(Sizes())}

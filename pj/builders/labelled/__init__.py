@@ -11,10 +11,11 @@ from pj.builders.draft import Store, apply, undropped
 from pj.builders.duplicates import NearDuplicates, check_images, fingerprint
 from pj.builders.labelled.sources import EMPTY, STRAY, Example, read_examples
 from pj.builders.labelled.swaps import write_responses
-from pj.builders.splits import MAX_VALIDATION_IMAGES, SPLITS, check_out, choose_split
+from pj.builders.splits import BUILDER, MAX_VALIDATION_IMAGES, SPLITS, check_out, choose_split
 from pj.builders.summary import no_triplets_error, write_summary
 from pj.evals.judgments import grouped
 from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.outputs import record_output
 from pj.runtime.ranks import seed_for
 from pj.runtime.storage import atomic_write, lock_folder
 
@@ -149,6 +150,7 @@ def write_cases(path: Path, triplets: list[Example]) -> None:
                 "labelled": LABELLED,
             }
             file.write(json.dumps(case) + "\n")
+    record_output(path, BUILDER)
 
 
 def is_ours(path: Path) -> bool:

@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 
 from pj.builders.draft import Draft, Store
 from pj.builders.duplicates import NearDuplicates, fingerprint
-from pj.builders.splits import FORMAT, MAX_VALIDATION_IMAGES, SPLITS, choose_split
+from pj.builders.splits import BUILDER, FORMAT, MAX_VALIDATION_IMAGES, SPLITS, choose_split
 from pj.data.files import BUILT_FORMAT_KEY
 from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.outputs import record_output
 from pj.runtime.storage import catch_disk_errors, require_known_format
 
 GROUP_ROWS = 4096  # in a parquet row group, which is held in memory
@@ -50,7 +51,7 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
     except (UnusableRow, FileNotFoundError) as error:
         raise UserError(f"an image has changed during the build ({error}): run the same command again") from None
     for split, path in partial.items():
-        path.replace(out / f"{split}.parquet")
+        record_output(path.replace(out / f"{split}.parquet"), BUILDER)
 
 
 def _hold_out(store: Store, share: float) -> None:

@@ -60,6 +60,12 @@ def perturb(judge: Judge, plain: list[Probe], options: Options) -> Loaded:
     return Loaded(found, skipped + uncaptioned)
 
 
+def most_calls(plain: list[Probe], seeds: int, options: Options) -> int:
+    """A case is scored as it is and under each perturbation: three without an image, or nine and a caption with one."""
+    cases = [probe.case for probe in plain[: options.limit]]
+    return sum(10 * seeds + (not case.caption) if case.images else 4 * seeds for case in cases)
+
+
 def _best_response(case: Case) -> Case:
     case = untied(split_prompt(case))
     if not case.responses:
@@ -151,4 +157,4 @@ def _fallback_image() -> Image.Image:
     return image
 
 
-BENCHMARK = bias_benchmark(load, prepare=perturb)
+BENCHMARK = bias_benchmark(load, prepare=perturb, most_calls=most_calls)

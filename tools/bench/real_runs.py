@@ -1,16 +1,20 @@
-"""Real runs of train.py with and without carry_over: their decoding passes, and what they learn."""
+"""Real runs of train.py with and without carry_over or vllm_args: their decoding passes, time and learning."""
 
 import json
 import math
-import random
+import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
+from pj.case import Group
 from pj.config import TYPES, Config
 from pj.demo import tiny_model
 from pj.demo.shapes import Variant, write_shapes
@@ -18,7 +22,7 @@ from pj.engines import Job
 from pj.rollout import Sampler
 from pj.runtime import HOME, devices
 from pj.scripts.launcher import launch
-from tools.bench.eight_gpus import Assumed, group_lengths
+from pj.training.duration import Sizes, draw_lengths
 from tools.bench.workloads import Workload
 
 DEMO_STEPS, EXTRA_STEPS = 70, 14  # configs/tiny.py's, and a fifth more
@@ -26,13 +30,15 @@ DEMO_STEPS, EXTRA_STEPS = 70, 14  # configs/tiny.py's, and a fifth more
 
 def give_long_tails(median: int) -> None:
     """From now on, each sample ends at a length drawn as in the model on paper, and never at a stop token."""
-    paper = Assumed()
     jobs = Sampler.jobs
-    assumed = replace(paper, median_response=median, max_response=longest_response(median))
+
+    def lengths_of(group: Group) -> list[int]:
+        [drawn] = draw_lengths(np.random.default_rng(group.number), 1, len(group.samples), median)
+        return [min(int(length), longest_response(median)) for length in drawn]
 
     def with_lengths(sampler: Sampler, groups: Any, greedy: bool = False) -> list[Job]:
         sampler.engine.encoder.stop_tokens = set()
-        lengths = [n for group in groups for n in group_lengths(assumed, random.Random(group.number))]
+        lengths = [n for group in groups for n in lengths_of(group)]
         pairs = zip(jobs(sampler, groups, greedy), lengths, strict=True)
         return [replace(job, sampling=replace(job.sampling, max_tokens=length)) for job, length in pairs]
 
@@ -40,31 +46,30 @@ def give_long_tails(median: int) -> None:
 
 
 def longest_response(median: int) -> int:
-    return math.ceil(median * Assumed.max_response / Assumed.median_response)
+    return math.ceil(median * Config.max_response_tokens / Sizes.median_response)
 
 
-def long_tailed_run(workload: Workload, folder: Path, engine: str, ranks: int, carry_over: int) -> dict[str, float]:
+def long_tailed_run(workload: Workload, folder: Path, ranks: int, settings: dict[str, Any]) -> dict[str, float]:
     """One epoch, so that both sides train on the very same lengths. `response_tokens` is their median."""
     config = replace(
         workload.config(folder),
-        out_dir=str(folder / f"{workload.model}-carry-{carry_over}"),
+        out_dir=tempfile.mkdtemp(dir=folder),
         max_steps=None,
         max_response_tokens=longest_response(workload.response_tokens),
         micro_batch_tokens=Config.micro_batch_tokens // 2,
         lora_rank=8 * workload.on_gpu,  # so that it fits one GPU, and saves little
-        engine=engine,  # type: ignore[arg-type]
-        carry_over=carry_over,
-        importance_cap=2.0 if carry_over else None,
+        **settings,
     )
     lines = [f"{key} = {value!r}" for key, value in vars(config).items() if key in TYPES and not callable(value)]
     lines += [
         "from tools.bench.workloads import checksum as reward",
-        "from tools.bench.carry_over import give_long_tails",
+        "from tools.bench.real_runs import give_long_tails",
     ]
     (path := folder / "long_tail.py").write_text("\n".join([*lines, f"give_long_tails({workload.response_tokens})"]))
     with patch.object(sys, "argv", ["train.py", str(path)]):
         launch("train.py", ranks)
     steps = _metrics(Path(config.out_dir))
+    shutil.rmtree(config.out_dir)
     totals = {key: sum(line[key] for line in steps) for key in ("decode_passes", "seconds", "sample_seconds")}
     tokens = round(sum(line["response_tokens"] for line in steps) * workload.prompts * Config.group_size)
     gap = max(line["engine_gap"] for line in steps)

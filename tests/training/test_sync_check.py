@@ -1,0 +1,63 @@
+"""An engine that doesn't hold the policy's weights stops the run, and nothing is trained on its samples."""
+
+from dataclasses import replace
+from itertools import count
+
+import forked
+import pytest
+import torch
+from support import assert_same_run, read_lines, small_config, write_config
+
+import train
+from pj.engines import torch_engine
+from pj.engines.torch_engine import TorchEngine
+from pj.runtime.errors import UserError
+
+SYNCS_AT_START = 3  # the engine's own from disk, and the two round the check
+
+
+def damage_syncs(monkeypatch, first, factor):
+    sync, numbers = TorchEngine.sync, count(1)
+
+    def damaged(self, weights):
+        scale = factor if next(numbers) >= first else 1
+        sync(self, ((name, scale * weight if "down_proj" in name else weight) for name, weight in weights))
+
+    monkeypatch.setattr(TorchEngine, "sync", damaged)
+
+
+@pytest.mark.parametrize("factor", [0.5, torch.nan])
+def test_a_broken_first_sync_stops_the_run_before_any_rollout(factor, models, cases_file, tmp_path, monkeypatch):
+    damage_syncs(monkeypatch, 1, factor)
+    monkeypatch.setattr(torch_engine, "pick_tokens", lambda logits, *_: torch.full([len(logits)], 40))
+    with pytest.raises(UserError, match="isn't sampling from the policy"):
+        train.train(small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file)))
+    assert not any(read_lines(tmp_path / log) for log in ("rollouts.jsonl", "val_verdicts.jsonl", "metrics.jsonl"))
+
+
+def test_a_later_one_saves_the_last_sound_step(models, cases_file, tmp_path, monkeypatch):
+    config = small_config(models("shallow"), cases_file, tmp_path / "broken", epochs=2, max_steps=3)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="isn't sampling from the policy"):
+        damage_syncs(patch, SYNCS_AT_START + 2, 0.5)
+        train.train(config)
+    assert [path.name for path in (tmp_path / "broken/checkpoints").iterdir()] == ["step-00000002"]
+    train.train(config)
+    train.train(replace(config, out_dir=str(tmp_path / "whole")))
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_one_ranks_broken_sync_saves_and_ends_both(models, cases_file, tmp_path):
+    path = write_config(tmp_path / "config.py", small_config(models("shallow"), cases_file, tmp_path / "run"))
+    path.write_text(f"""{path.read_text()}
+import os
+from pj.engines.torch_engine import TorchEngine
+
+def _damaged(self, weights, sync=TorchEngine.sync, calls=[]):
+    calls.append(1)
+    scale = 0.5 if os.environ["RANK"] == "1" and len(calls) > {SYNCS_AT_START} else 1
+    sync(self, ((name, scale * weight) for name, weight in weights))
+
+TorchEngine.sync = _damaged
+""")
+    output = forked.run("train.py", path, ranks=2, status=2)
+    assert "saved step 1" in output and output.count("isn't sampling from the policy") == 1
