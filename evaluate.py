@@ -21,7 +21,7 @@ from pj.evals import report, results, saved_judgments
 from pj.evals.benchmark import Options
 from pj.evals.judgments import Judgment, failed_calls, left_out
 from pj.evals.results import usable
-from pj.evals.runner import Runner, choose_data, expected_format
+from pj.evals.runner import NoVerdicts, Runner, choose_data, expected_format
 from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
@@ -74,6 +74,12 @@ def is_result(path: Path) -> bool:
         return bool(re.match(rb'{\s*"format": \d', file.read(32)))
 
 
+def require_own_results(out: Path, keeps_judgments: bool) -> None:
+    names = ["results.json", "report.html"] + ([] if keeps_judgments else [saved_judgments.FILE])
+    for name in names:
+        require_replaceable(out / name, "evaluate.py", is_result)
+
+
 def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
     """With several judges, --base and --base_adapter apply only to those that are adapters."""
     options = judge_options(arguments)
@@ -108,8 +114,10 @@ def announce_calls(runners: list[Runner], judges: int) -> None:
         print(f"making at most {total:,} calls ({parts}{each}); saved replies are reused", file=sys.stderr, flush=True)
 
 
-def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list[Judgment], list[Skipped], str | None]:
-    """The judgments, the rows skipped, and the first benchmark's data."""
+def run_judges(
+    arguments: argparse.Namespace, judges: list[Judge], complaints: dict[Judge, str]
+) -> tuple[list[Judgment], list[Skipped], str | None]:
+    """The judgments, the rows skipped, and the first benchmark's data. A judge that is stopped gets a complaint."""
     data = choose_data(arguments.bench, arguments.data or [], arguments.columns, judges)
     flags: dict[str, Any] = vars(arguments) | {"in_pairs": any(judge.at_once == 2 for judge in judges)}
     options = Options(**{field.name: flags[field.name] for field in fields(Options)})
@@ -118,8 +126,16 @@ def run_judges(arguments: argparse.Namespace, judges: list[Judge]) -> tuple[list
     judgments = []
     for judge in judges:
         for runner in runners:
-            judgments += runner.ask(judge)
+            try:
+                judgments += runner.ask(judge)
+            except NoVerdicts as error:  # the other judges and benchmarks still get their results
+                complaints[judge] = str(error)
+                runner.skipped.append(
+                    Skipped(f"{judge.name}, all of {runner.name}", "its first verdicts did not parse")
+                )
         judge.model.release()
+    if not judgments:
+        raise UserError(complaints[judges[0]])
     return judgments, [row for runner in runners for row in runner.skipped], runners[0].source
 
 
@@ -152,27 +168,27 @@ def evaluate(arguments: argparse.Namespace) -> None:
     judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
     inputs = [path.resolve() for path in saved_judgments.files_at(arguments.judgments or [])]
     is_in_place = (out / saved_judgments.FILE).resolve() in inputs
-    outputs = [out / "results.json", out / "report.html"]
-    if not is_in_place:
-        outputs.append(out / saved_judgments.FILE)
-    for path in outputs:
-        require_replaceable(path, "evaluate.py", is_result)
+    require_own_results(out, is_in_place)
     data, judges = None, []
+    complaints: dict[Judge, str] = {}
     if arguments.ckpt:
         if is_in_place:
             raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
         judges = load_judges(arguments, out)
-        fresh, unusable, data = run_judges(arguments, judges)
+        fresh, unusable, data = run_judges(arguments, judges, complaints)
         judgments += fresh
         skipped += unusable
     if ranks.is_main():
+        require_own_results(out, is_in_place)  # again, since they may have been edited while the judges ran
         if not is_in_place:
             saved_judgments.write(out / saved_judgments.FILE, judgments)
             record_output(out / saved_judgments.FILE, "evaluate.py")
         write_results(judgments, skipped, data, judges if arguments.endpoint else [], out)
         for judge in judges:
             verdicts = [j for j in usable(judgments) if j.judge == judge.name and j.probe != "direct"]
-            if not any(j.scores for j in verdicts):
+            if judge in complaints:
+                judge.complain(complaints[judge])
+            elif not any(j.scores for j in verdicts):
                 judge.complain_of_format(verdicts[0].text, expected_format(arguments.verdict_format))
 
 

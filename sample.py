@@ -6,13 +6,11 @@ python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.js
 """
 
 import argparse
-import filecmp
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from pj.case import Case
 from pj.data.cases import Skipped, require_usable
@@ -26,8 +24,7 @@ from pj.inference.verdicts import Verdict
 from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
-from pj.runtime.outputs import record_output, require_replaceable
-from pj.runtime.storage import atomic_write
+from pj.runtime.outputs import output_file, require_replaceable
 from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
 from pj.scripts.launcher import launch, ranks_to_start
 
@@ -100,23 +97,13 @@ def as_text(verdict: Verdict) -> str:
     return "\n".join(lines)
 
 
-@contextmanager
-def verdict_file(path: Path) -> Iterator[TextIO]:
-    """Check the file again just before it is replaced, since it may have been edited while the judge ran."""
-    with atomic_write(path) as file:
-        yield file
-        file.flush()
-        require_replaceable(path, "sample.py", is_ours=lambda old: filecmp.cmp(old, file.name, shallow=False))
-    record_output(path, "sample.py")
-
-
 def sample(arguments: argparse.Namespace) -> None:
     cases, skipped = cases_to_judge(arguments)
     if arguments.shuffle:
         cases = [replace(case, order_is_label=True) for case in cases]
     path: Path | None = arguments.out
     replies = f"{path}.replies" if path and arguments.data else None
-    if path:  # a file with saved replies but no record is compared with the new verdicts, once those are known
+    if path:  # without a record, a file of verdicts is recognised by the saved replies beside it
         require_replaceable(path, "sample.py", is_ours=lambda old: Path(f"{old}.replies").exists())
     judge = Judge(arguments.ckpt, replies=replies, **judge_options(arguments))
     averaging = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed")}
@@ -129,7 +116,7 @@ def sample(arguments: argparse.Namespace) -> None:
         return
 
     judged, unparsed, text = 0, 0, ""
-    with verdict_file(path) if path else nullcontext(sys.stdout) as out:
+    with output_file(path, "sample.py") if path else nullcontext(sys.stdout) as out:
         write = verdict_writer(out, path, cases, extras, how_it_was_read(arguments))
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:

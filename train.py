@@ -16,7 +16,6 @@ packing.py, policy.py, fsdp.py and vllm_engine.py.
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
 
-import math
 from itertools import chain
 
 import torch
@@ -41,7 +40,7 @@ from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
 from pj.training.pool import generate_from_pool
 from pj.training.run import Run
 from pj.training.sft import sft_stage
-from pj.training.sync_check import max_engine_gap, sync_and_check
+from pj.training.sync_check import require_small_gap, sync_and_check
 from pj.training.validation import Validation
 
 
@@ -83,7 +82,7 @@ def train(config: Config) -> None:
         for step in range(run.step + 1, run.steps + 1):
             # Generate: 5 samples for each of the step's 64 cases, of which this rank gets its share.
             # Every 2 steps, the previous step's validation shares this batch, since both use the same weights.
-            validation = Validation(sampler, run.cases_to_validate())
+            validation = Validation(sampler, run.cases_to_validate(), config)
             if not config.carry_over and not config.skip_equal_groups:  # neither is in the paper
                 rollout = sampler.generate(step, validation.jobs)
             else:
@@ -105,7 +104,7 @@ def train(config: Config) -> None:
             for group in rollout.groups:
                 minibatches[group.index // config.prompts_per_update].append(group)
             ref = ref_model if step > 1 else None  # in step 1 the reference equals the old policy: skip its pass
-            metrics = update_policy(policy, ref, optimizer, minibatches, config, max_engine_gap())
+            metrics = update_policy(policy, ref, optimizer, minibatches, config, check_engine=True)
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
@@ -115,7 +114,7 @@ def train(config: Config) -> None:
             run.log_and_save()
 
         # The last step's validation has no batch to share.
-        run.log_and_save(Validation(sampler, run.cases_to_validate()).finish())
+        run.log_and_save(Validation(sampler, run.cases_to_validate(), config).finish())
     run.export(weights)  # final/ and best/, laid out like the starting weights
 
 
@@ -126,7 +125,7 @@ def update_policy(
     optimizer: AdamW,
     minibatches: list[list[Group]],
     config: Config,
-    max_gap: float = math.inf,
+    check_engine: bool = False,
 ) -> dict[str, float]:
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     objective = config.subset(grpo.Objective)
@@ -142,6 +141,7 @@ def update_policy(
     with torch.no_grad(), timed("old"):
         for batch in chain(*updates[1:]):
             batch.old = policy(batch)
+            metrics.add_gaps(batch, batch.old)
     if ref_model:
         with torch.no_grad(), timed("reference"):
             for batch in chain(*updates):
@@ -152,13 +152,14 @@ def update_policy(
             new = policy(batch)
             if batch.old is None:  # in a step's first update, the policy is still the old one
                 batch.old = new.detach()
+                metrics.add_gaps(batch, batch.old)
             if batch.ref is None:  # in step 1, or with no KL term
                 batch.ref = batch.old
             loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
-            metrics.add(batch, new, batch.old, loss)
+            metrics.add(batch, new, loss)
             loss.total.backward()
-        if not metrics.grad_norms:  # before the first update, the weights are still those of a whole step
-            metrics.check_engine(max_gap)
+        if check_engine and batches is updates[0]:  # the last moment at which the weights are those of a whole step
+            require_small_gap(metrics.engine_gap(), config)
         metrics.check_own_loss()  # a config's own policy_loss must be finite
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])

@@ -13,8 +13,7 @@ from typing import Any
 from pj.data.files import read_rows
 from pj.reward import LETTERS
 from pj.runtime.errors import UserError, exit_on_user_error
-from pj.runtime.outputs import record_output, require_replaceable
-from pj.runtime.storage import atomic_write
+from pj.runtime.outputs import output_file
 
 VALIDATION_EVERY = 5  # one question in five is held out, with all of its pairs
 
@@ -42,12 +41,9 @@ def convert(source: Path, out: Path) -> None:
             raise UserError(f"{where} is not a graded row ({error!r}). --help has the layout") from None
     if not any(splits.values()):
         raise UserError(f"{source} gives no pair: a row needs both a correct response and a wrong one")
-    for split in splits:
-        require_replaceable(out / f"{split}.jsonl", "mathvision.py")
     for split, cases in splits.items():
-        with atomic_write(out / f"{split}.jsonl") as file:
+        with output_file(out / f"{split}.jsonl", "mathvision.py") as file:
             file.writelines(json.dumps(case) + "\n" for case in cases)
-        record_output(out / f"{split}.jsonl", "mathvision.py")
         print(f"{out / split}.jsonl: {len(cases)} pairs")
 
 

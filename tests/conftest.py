@@ -77,6 +77,16 @@ def isolated():
         yield
 
 
+@pytest.fixture
+def unchecked_sync(monkeypatch):
+    """For tests that count the steps' passes: leave out the check of the first sync, which makes some of its own."""
+    import train
+
+    monkeypatch.setattr(
+        train, "sync_and_check", lambda sampler, *_: sampler.engine.sync(train.full_weights(sampler.policy))
+    )
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(name) is the folder of a small model from small_models.py, built on first use."""

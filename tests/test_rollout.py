@@ -32,7 +32,8 @@ from pj.training.validation import Validation
 CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_response_tokens": 40}
 
 
-def test_validation_metrics_for_a_scripted_engine(models):
+def test_validation_metrics_for_a_scripted_engine(models, monkeypatch):
+    monkeypatch.setattr("pj.training.validation.check_first_tokens", lambda *_: None)
     encoder = PromptEncoder(models("shallow"), {})
     scores = [(9, 5, 1), (5, 4, 9), (5, 9, 1), (9, 9, 1), ()]  # rewards 1, 1/3, 2/3, 0, 0; the first two are accurate
     texts = ["</think>" + "".join(f"<answer>{score}</answer>" for score in verdict) for verdict in scores]
@@ -46,12 +47,13 @@ def test_validation_metrics_for_a_scripted_engine(models):
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
     metrics = verdict_metrics(
-        Validation(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5).finish()
+        Validation(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5, Config()).finish()
     )
     assert [metrics[name] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
 @pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["plain", "carry-over"])
+@pytest.mark.usefixtures("unchecked_sync")
 def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, models, cases_file, tmp_path, monkeypatch):
     config = small_config(models("shallow"), cases_file, tmp_path / "run", max_steps=2, eval_every=1, **changes)
     train.train(replace(config, out_dir=str(tmp_path / "unvalidated")))
@@ -184,6 +186,7 @@ def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, c
     assert stored_tensors(tmp_path / "final")
 
 
+@pytest.mark.usefixtures("unchecked_sync")
 def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cases_file, tmp_path, monkeypatch):
     """Each token's sampler is found by watching the engine, and its probability by running those weights again."""
     cap, temperature, kl_coef = 1.3, 0.7, 0.3

@@ -24,7 +24,7 @@ def check_out(out: Path, source: str | Path, is_ours: Callable[[Path], bool]) ->
             raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
     for split in SPLITS:
         for path in out.glob(f"{split}.*"):
-            if path.suffix != ".partial" and not (path.is_file() and is_ours(path)):
+            if path.suffix not in (".partial", ".old") and not (path.is_file() and is_ours(path)):
                 raise UserError(f"{path} was not built by this command: move it, or choose another --out")
             require_replaceable(path, BUILDER, is_ours=lambda path: True)
 

@@ -13,4 +13,5 @@ def prepare(config: Config) -> None:
     tiny_model.prepare(config)
 
 
-prepare.makes = (DATA, MODEL)  # type: ignore[attr-defined]  # so that a dry run still reports any other missing path
+# So that a dry run still reports any other path that is missing.
+prepare.makes = (DATA, RATED, MODEL)  # type: ignore[attr-defined]

@@ -105,11 +105,9 @@ def start_llm(folder: Path, vllm_args: dict[str, Any], **settings: Any) -> LLM:
             hf_overrides={key: getattr(config, key) for key in family_of(config).inherited},
             config_format="hf",  # and not Mistral's own files, where a repository has both
             tokenizer_mode="hf",
-            **{"use_tqdm_on_load": False} | settings | deepcopy(vllm_args),  # vLLM writes into nested arguments
+            **_merged({"use_tqdm_on_load": False} | settings, vllm_args),
         )
-    except Exception as error:
-        if not isinstance(error, ValueError) and not vllm_args:  # a ValueError is too little memory, or a bad setting
-            raise
+    except (ValueError, TypeError) as error:  # too little memory, a setting that it can't meet, or an unknown one
         raise UserError(
             f"vLLM did not start: {' '.join(str(error).split()):.400} {'Check vllm_args. ' if vllm_args else ''}"
             "If it lacks memory, change engine_memory, or lower max_prompt_tokens and max_response_tokens"
@@ -119,6 +117,15 @@ def start_llm(folder: Path, vllm_args: dict[str, Any], **settings: Any) -> LLM:
         print(f"each vLLM engine's KV cache holds {capacity:,} tokens", file=sys.stderr, flush=True)
     devices.shutdown_hooks.callback(llm.llm_engine.engine_core.shutdown)
     return llm
+
+
+def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Override our settings key by key, in nested ones too. The result is a copy, since vLLM writes into it."""
+    merged = deepcopy(ours | theirs)
+    for key in ours.keys() & theirs.keys():
+        if isinstance(ours[key], dict) and isinstance(theirs[key], dict):
+            merged[key] = _merged(ours[key], theirs[key])
+    return merged
 
 
 def _expand_batch_to_tokens(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pj.case import Case
 from pj.data.cases import Skipped
@@ -33,6 +33,7 @@ class Options:
     max_pixels: int | None
     prompts: str | None
     stop_loops: bool
+    vllm_args: dict[str, Any] | None
     verdict_format: str
     restricted_images: Path | None
     in_pairs: bool  # not a flag: one of the judges was trained only on pairs

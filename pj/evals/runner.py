@@ -18,9 +18,19 @@ from pj.inference.calls import Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 
-SETTINGS = ("limit", "max_pixels", "prompts", "stop_loops")  # the options that bear on every benchmark's results
+SETTINGS = (
+    "limit",
+    "max_pixels",
+    "prompts",
+    "stop_loops",
+    "vllm_args",
+)  # the options that bear on every benchmark's results
 TRIAL_VERDICTS = 20  # are asked for first, at random. If none of them parses, the other calls are not made
 MIN_VERDICTS_FOR_TRIAL = 100  # a smaller benchmark is cheap enough to run whole
+
+
+class NoVerdicts(UserError):
+    """None of a judge's first verdicts on a benchmark has parsed."""
 
 
 class Runner:
@@ -63,10 +73,12 @@ class Runner:
     def _replies(self, judge: Judge, requests: list[tuple[int, Probe]], sampling: Sampling) -> list[Reply]:
         """Try a few verdicts before the rest, so that a wrong format costs little."""
 
+        counted: set[str] = set()
+
         def ask_for(indices: list[int], task: str) -> dict[int, Reply]:
             chosen = [requests[index] for index in indices]
             calls = [self.benchmark.call(judge, probe, seed, self.options) for seed, probe in chosen]
-            return dict(zip(indices, judge.ask(calls, sampling, task), strict=True))
+            return dict(zip(indices, judge.ask(calls, sampling, task, counted), strict=True))
 
         task = f"{judge.name}, {self.name}"
         verdicts = [index for index, (_, probe) in enumerate(requests) if probe.case.size]
@@ -82,7 +94,7 @@ class Runner:
         if len(answered) < TRIAL_VERDICTS / 2 or any(self._verdict(judge, *pair)["scores"] for pair in answered):
             return
         _, example = answered[0]
-        raise UserError(
+        raise NoVerdicts(
             f"--bench {self.name} has stopped after its first {len(answered)} verdicts, since "
             + judge.format_complaint(example.text, expected_format(self.options.verdict_format))
         )

@@ -178,8 +178,11 @@ class Judge:
         thinks = self.verdict_format.thinking
         return Call(messages, case.images, seed, open_thinking and thinks, case.where, skip_thinking=not thinks)
 
-    def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
-        counted = set()  # identical calls are made once
+    def ask(
+        self, calls: Sequence[Call], sampling: Sampling, task: str, counted: set[str] | None = None
+    ) -> Iterator[Reply]:
+        """Identical calls count once in `usage`. To extend that over several batches, give each the same `counted`."""
+        counted = set() if counted is None else counted
         if self.expected:
             sampling = replace(sampling, top_logprobs=TOP_LOGPROBS)
         for reply in ask(self.model, calls, sampling, self._saved, task):
@@ -199,7 +202,9 @@ class Judge:
 
     def complain_of_format(self, reply: str, expected: str | None = None) -> None:
         """For when no verdict has parsed. A checkpoint on this disk may simply not have learnt the format yet."""
-        message = self.format_complaint(reply, expected)
+        self.complain(self.format_complaint(reply, expected))
+
+    def complain(self, message: str) -> None:
         if self.address and not Path(self.name).is_dir():
             raise UserError(message)
         warn(message)

@@ -20,6 +20,7 @@ FOR_LOGPROBS = {
     *("model", "revision", "hf_overrides", "hf_config_path", "config_format", "trust_remote_code", "dtype"),
     *("tokenizer", "tokenizer_mode", "skip_tokenizer_init", "limit_mm_per_prompt", "language_model_only"),
     *("generation_config", "override_generation_config", "logits_processors", "logprobs_mode", "max_logprobs", "seed"),
+    "watermark_config",
 }
 EXACT_REJECTION_SAMPLERS = ("standard", "block")  # the others accept drafts that the model would not have sampled
 DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
@@ -28,7 +29,8 @@ DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 def check_vllm_args(arguments: Any, will_sync: bool) -> None:
     """`will_sync` is whether the engine gets its weights from this process, and not from the model's files."""
     try:
-        drafts = dict(arguments.get("speculative_config") or {})
+        given = arguments.get("speculative_config") or {}
+        drafts = {name.replace("-", "_"): value for name, value in given.items()}  # as vLLM reads them
         json.dumps(arguments)
     except (AttributeError, TypeError, ValueError):
         raise UserError(f"vllm_args = {arguments!r}: expected a dict that JSON can hold") from None
@@ -45,5 +47,5 @@ def check_vllm_args(arguments: Any, will_sync: bool) -> None:
     if has_drafts and will_sync and drafts.get("method", arguments.get("spec_method")) not in DRAFTS_WITHOUT_WEIGHTS:
         raise UserError(
             "vllm_args: a draft model's weights are not synced in training or with an adapter, so they would be "
-            f"random. Give a `method` among {', '.join(DRAFTS_WITHOUT_WEIGHTS)}"
+            "random. Give a `method` that has none, such as ngram"
         )

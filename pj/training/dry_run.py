@@ -28,7 +28,7 @@ MEDIAN_RESPONSES = (1200, 2000)  # tokens: a guess at a Thinking model's verdict
 
 
 def dry_run(config: Config) -> None:
-    """Print the config on stdout and the findings on stderr. What would stop the run raises a UserError."""
+    """Print the config on stdout and the findings on stderr. A missing or unusable input raises a UserError."""
     if int(os.environ.get("RANK", 0)):
         return
     print(json.dumps(config.to_json(), indent=2), flush=True)
@@ -62,12 +62,12 @@ def _planned_engine(config: Config) -> str:
 
 
 def _is_left_to_prepare(config: Config, name: str) -> bool:
-    """A `prepare` function may make any missing path, unless it lists the beginnings of its paths in `makes`."""
-    if not config.prepare or Path(name).expanduser().exists():
-        return False
-    if is_made := name.startswith(getattr(config.prepare, "makes", "")):
+    """A `prepare` function may make any missing path, unless its attribute `makes` lists the folders that it makes."""
+    folders = [Path(folder).expanduser() for folder in getattr(config.prepare, "makes", [name])]
+    to_be_made = [folder for folder in folders if config.prepare and not folder.exists()]
+    if is_left := any(map(Path(name).expanduser().is_relative_to, to_be_made)):
         print(f"{name} is not checked, since `prepare` has yet to make it")
-    return is_made
+    return is_left
 
 
 def _find_model(config: Config, name: str) -> Path | None:
@@ -88,14 +88,17 @@ def _has_data(config: Config, source: str, split: str) -> bool:
 
 def _check_data(config: Config, folder: Path | None) -> Dataset | None:
     """Read all the data that can be had, as the run would. None if that leaves out any of the training data."""
-    has_train = [_has_data(config, source, "train") for source in as_list(config.train_data)]
+    train_data = [source for source in as_list(config.train_data) if _has_data(config, source, "train")]
     val_data = [source for source in as_list(config.val_data) if _has_data(config, source, "validation")]
-    has_sft = config.sft_steps and (not config.sft_data or _has_data(config, config.sft_data, "train"))
+    sft_data = [
+        source for source in as_list(config.sft_data) if config.sft_steps and _has_data(config, source, "train")
+    ]
     has_adapter = not config.base_adapter or _find_model(config, config.base_adapter)
     verdict_format = read_prompts(config.prompts).verdict_format({})
-    if not all(has_train):
-        if val_data:
-            usable_cases(val_data, "validation", partial(checked_prompt_tokens, config=config, encoder=None), config)
+    if train_data != as_list(config.train_data):
+        for sources, split in [(train_data + sft_data, "train"), (val_data, "validation")]:
+            if sources:
+                usable_cases(sources, split, partial(checked_prompt_tokens, config=config, encoder=None), config)
         print("without the training data, the number of steps and the time are unknown")
         return None
 
@@ -108,7 +111,7 @@ def _check_data(config: Config, folder: Path | None) -> Dataset | None:
     available = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
     data = load_dataset(available, encoder, verdict_format)
     check_functions(config, data)
-    if has_sft:
+    if config.sft_steps and (sft_data or not config.sft_data):
         sft_cases(config, encoder, data.verdict_format)
     after_sft = f", after {config.sft_steps} of SFT" if config.sft_steps else ""
     print(f"{data.steps} steps of {config.prompts_per_step} prompts{after_sft}")
@@ -126,4 +129,4 @@ def _print_duration(config: Config, folder: Path | None, data: Dataset, gpus: in
     print(f"GRPO's time on {gpus} H100s with vLLM{unknown_model}, by a rough model and not a measurement:")
     for median in sorted({min(median, config.max_response_tokens) for median in MEDIAN_RESPONSES}):
         seconds = sum(seconds_by_phase(config, replace(sizes, median_response=median)).values())
-        print(f"  about {seconds / 3600:.2g} hours, if the median verdict has {median:,} tokens")
+        print(f"  about {max(0.1, seconds / 3600):,.1f} hours, if the median verdict has {median:,} tokens")

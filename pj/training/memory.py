@@ -191,9 +191,10 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
         FRAGMENTATION * update_tensors(arch, config, machine, tokens) + overhead
         for tokens in (config.micro_batch_tokens, longest)
     )
-    # A frozen tower runs while the engine is awake, and FSDP gathers the root for it: a buffer, and its copy.
-    image_encoding = 0 if arch.tower_is_trained else 2 * size * arch.root.total
-    rollout = resident(arch, config, machine) + engine + image_encoding + overhead
+    # A frozen tower and validation's check of the sync run while the engine is awake. FSDP gathers the root (a buffer
+    # and its copy) and two layers for them, and one layer's activations exist at a time.
+    forward = 2 * (arch.root.total + arch.layer.total) + 4 * config.max_prompt_tokens * arch.text.intermediate_size
+    rollout = resident(arch, config, machine) + engine + size * forward + overhead
     return Estimate(rollout, update, longest_update, engine, engine_minimum)
 
 

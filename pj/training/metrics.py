@@ -20,11 +20,12 @@ from pj.packing import Batch, Logprobs
 from pj.policy import Policy
 from pj.rollout import Rollout, by_case
 from pj.runtime import devices, ranks
-from pj.runtime.errors import BrokenSync, excerpt, warn
+from pj.runtime.errors import excerpt, warn
 from pj.runtime.user_functions import CheckedLoss
 from pj.training import position_bias
 from pj.training.balance import micro_batches, split_by_advantage
 from pj.training.pool import PooledRollout
+from pj.training.sync_check import engine_gaps
 
 
 def verdict_metrics(
@@ -151,9 +152,9 @@ class UpdateMetrics:
         self.values: dict[str, list[Tensor]] = defaultdict(list)
         self.grad_norms: list[float] = []
 
-    def add(self, batch: Batch, new: Logprobs, old: Logprobs, loss: grpo.Loss) -> None:
+    def add(self, batch: Batch, new: Logprobs, loss: grpo.Loss) -> None:
         """Call this before the backward pass, which frees the graph."""
-        self.add_logprobs(batch, new, old)
+        self.values["entropy"].append(new.entropy)
         self._add_clipping(batch, loss.logprobs_by_sample, loss.policy_losses)
         self.values["loss"].append(loss.total.detach()[None])
         self.values["kl"].append(loss.kl.detach()[None])
@@ -167,25 +168,12 @@ class UpdateMetrics:
         pairs = zip(gradients, batch.samples, strict=True)
         self.values["clipped"] += [(gradient == 0).sum()[None] for gradient, sample in pairs if sample.advantage]
 
-    def add_logprobs(self, batch: Batch, new: Logprobs, old: Logprobs) -> None:
-        """Note the entropy, and the gap to the engine's log-probs: rounding error, unless the sync is broken."""
-        if self.config.importance_cap:  # then the engine reports its log-probs at the sampling temperature
-            differences = self.config.temperature * (old.tempered - batch.engine_logprobs)
-        else:
-            differences = old.raw - batch.engine_logprobs
-        gaps = differences.abs().split(batch.lengths)
-        self.values["gap"] += [gap[sample.stale_tokens :] for gap, sample in zip(gaps, batch.samples, strict=True)]
-        self.values["entropy"].append(new.entropy)
+    def add_gaps(self, batch: Batch, old: Logprobs) -> None:
+        """Note the gap to the engine's log-probs: rounding error, unless the sync is broken."""
+        self.values["gap"].append(engine_gaps(batch, old, self.config))
 
-    def check_engine(self, max_gap: float) -> None:
-        """Stop before the optimizer's step if the samples so far are not the policy's."""
-        gap = ranks.all_mean(self._joined("gap"))
-        if not gap <= max_gap:  # NaN too
-            raise BrokenSync(
-                f"the engine isn't sampling from the policy: their log-probs differ by {gap:.2g} on average, and "
-                f"rounding stays below {max_gap:g}. The weight sync is broken, or vllm_args cost too much precision. "
-                "Nothing was trained on these samples. Go on without vllm_args, or with another engine"
-            )
+    def engine_gap(self) -> float:
+        return ranks.all_mean(self._joined("gap"))
 
     def check_own_loss(self) -> None:
         """Stop before the optimizer's step if the config's own policy_loss has gone wrong."""
@@ -199,7 +187,7 @@ class UpdateMetrics:
             "loss": ranks.all_mean(self._joined("loss").sum()) / updates,
             "kl": ranks.all_mean(self._joined("kl").sum()) / updates if self.config.kl_coef else 0.0,
             "grad_norm": fmean(self.grad_norms),
-            "engine_gap": ranks.all_mean(self._joined("gap")),
+            "engine_gap": self.engine_gap(),
             "entropy": ranks.all_mean(entropies),
             "clip_fraction": ranks.all_mean(self._joined("clipped").sum())
             / ranks.all_mean(torch.tensor(len(entropies))),
@@ -223,5 +211,6 @@ def skip_groups_without_gradient(
     kept, skipped = split_by_advantage(minibatches)
     for batch in micro_batches(skipped, metrics.config.micro_batch_tokens):
         logprobs = policy(batch)
-        metrics.add_logprobs(batch, logprobs, logprobs)
+        metrics.add_gaps(batch, logprobs)
+        metrics.values["entropy"].append(logprobs.entropy)
     return kept

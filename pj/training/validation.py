@@ -7,9 +7,11 @@ from dataclasses import replace
 import torch
 
 from pj.case import Case, Group
+from pj.config import Config
 from pj.models.prompt import Prompt
 from pj.rollout import Sampler, compute_rewards
 from pj.runtime import ranks
+from pj.training.sync_check import check_first_tokens
 
 BATCH_SIZE = 256  # prompts that a rank validates at once, since their pixels take memory
 
@@ -17,10 +19,11 @@ BATCH_SIZE = 256  # prompts that a rank validates at once, since their pixels ta
 class Validation:
     """The first batch's `jobs` can be decoded with the next step's samples, so that both wait for one longest."""
 
-    def __init__(self, sampler: Sampler, cases: Sequence[Case]) -> None:
+    def __init__(self, sampler: Sampler, cases: Sequence[Case], config: Config) -> None:
         orders = sampler.options.orders
         self.sampler = sampler
         self.cases = cases
+        self.config = config
         self.batch_size = math.ceil(BATCH_SIZE / orders) * orders * ranks.world_size()
         self.first_batch = self._batch(0) if cases else []
         self.jobs = sampler.jobs(self.first_batch, greedy=True)
@@ -42,5 +45,6 @@ class Validation:
 
     def _finish(self, groups: list[Group]) -> list[Group]:
         self.sampler.decode(self.sampler.jobs(groups, greedy=True))
+        check_first_tokens(groups, self.sampler.policy, self.config)  # or a broken engine's figures could choose best/
         compute_rewards(groups, self.sampler.engine.encoder, self.sampler.options.reward)
         return [replace(group, prompt=Prompt([], torch.empty(0))) for group in groups]  # without their pixels

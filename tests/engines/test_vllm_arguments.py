@@ -30,7 +30,7 @@ def test_the_flag_is_json_and_is_stored_with_the_config():
         ('{"logprobs_mode": "processed_logprobs"}', "the log-probs depend"),
         ('{"speculative_config": {"method": "eagle3", "model": "a/b"}}', "not synced"),
         ('{"spec_model": "a/b"}', "not synced"),
-        ('{"speculative_config": {"method": "ngram", "rejection_sample_method": "synthetic"}}', "what is sampled"),
+        ('{"speculative_config": {"method": "ngram", "rejection-sample-method": "synthetic"}}', "what is sampled"),
     ],
 )
 def test_what_would_break_the_run_is_refused(text, cause):

@@ -1,5 +1,6 @@
 """evaluate.py says what it will spend, and stops early on a judge whose format it can't read."""
 
+import json
 import re
 
 import pytest
@@ -40,6 +41,16 @@ def test_a_local_one_too(models, tmp_path):
     with pytest.raises(SystemExit, match="2"):
         evaluated(tmp_path, "--ckpt", models("shallow"), *flags)
     assert sum(len(read_lines(path)) for path in tmp_path.glob("out/replies/*")) == 20
+
+
+def test_the_other_judges_keep_their_results(tmp_path):
+    flags = ["--ckpt", "mute", "sound", "--bench", "preference", "--data", many_pairs(tmp_path)]
+    with serving(lambda asked: "No." if asked.body["model"] == "mute" else verdict(9, 1)) as (endpoint, asked):
+        with pytest.raises(SystemExit, match="2"):
+            evaluated(tmp_path, *flags, "--endpoint", endpoint, "--seeds", 0, 1, "--temperature", 0)
+        results = json.loads((tmp_path / "out/results.json").read_text())
+    assert list(results["judges"]) == ["sound"] and "mute" in str(results["skipped"])
+    assert results["usage"]["sound"]["calls"] == 120 and len(asked) <= 140  # greedy seeds share their calls
 
 
 def test_one_that_fails_only_on_the_files_first_half_is_asked_everything_once(tmp_path):

@@ -42,23 +42,29 @@ def test_verdicts_are_replaced_until_they_are_edited(name, judge, tmp_path):
     assert "would be overwritten" in judge(sample, "--out", out) and out.read_bytes() == corrected
 
 
-def test_an_edit_while_the_judge_runs_is_kept(judge, tmp_path):
+@pytest.mark.parametrize(
+    ("script", "flags", "name"),
+    [(sample, ["--out", "v.csv"], "v.csv"), (evaluate, ["--out", ".", "--bench", "preference"], "judgments.jsonl")],
+)
+def test_an_edit_while_the_judge_runs_is_kept(script, flags, name, judge, tmp_path, monkeypatch):
     def editing(asked):
-        out.write_text("mine")
+        (tmp_path / name).write_text("mine")
         return perfect(asked)
 
-    out = tmp_path / "v.csv"
-    assert "would be overwritten" in judge(sample, "--out", out, judge=editing) and out.read_text() == "mine"
+    monkeypatch.chdir(tmp_path)
+    judge(script, *flags)
+    assert "would be overwritten" in judge(script, *flags, judge=editing) and (tmp_path / name).read_text() == "mine"
 
 
-def test_verdicts_without_a_record_are_replaced_only_by_the_same(judge, tmp_path):
+def test_verdicts_without_a_record_are_kept_if_they_differ(judge, tmp_path):
     out, record = tmp_path / "v.csv", tmp_path / ".v.csv.sha256"
     judge(sample, "--out", out)
     record.unlink()
-    assert judge(sample, "--out", out) == 6
+    assert judge(sample, "--out", out) == 6 and not list(tmp_path.glob("*.old"))
     record.unlink()
     out.write_bytes(corrected := out.read_bytes().replace(b"ABC", b"BAC", 1))
-    assert "would be overwritten" in judge(sample, "--out", out) and out.read_bytes() == corrected
+    assert judge(sample, "--out", out) == 6
+    assert [path.read_bytes() for path in tmp_path.glob("v.csv.*.old")] == [corrected] != [out.read_bytes()]
 
 
 def test_built_rows_are_safe_from_sample_and_corrected_ones_from_the_builder(judge, tmp_path):
@@ -71,6 +77,11 @@ def test_built_rows_are_safe_from_sample_and_corrected_ones_from_the_builder(jud
     with pytest.raises(UserError, match="would be overwritten"):
         labelled.build(photos, rows.parent, "Which?")
     assert rows.read_text() == corrected
+    (rows.parent / ".train.jsonl.sha256").unlink()
+    for _ in range(2):
+        labelled.build(photos, rows.parent, "Which?")
+    assert [path.read_text() for path in rows.parent.glob("*.old")] == [corrected] and rows.read_text() == built
+    assert len(read_cases(str(rows.parent), "train")[0]) == built.count("\n")
 
 
 @pytest.mark.parametrize("name", ["results.json", "report.html", "judgments.jsonl"])

@@ -62,11 +62,14 @@ def test_it_counts_the_rows_and_steps_that_the_run_then_has(dry_run, models, tmp
         (["qwen3_4b", "--train_data=data/blind.jsonl"], "none of its 64 rows is usable"),
         (["qwen3_4b", "--train_data=data/few.jsonl"], "can't fill a step"),
         (["qwen3_4b", "--val_data=data/blind.jsonl"], "none of its 64 rows is usable"),
+        (["qwen3_4b", "--train_data=data/blind.jsonl,a/b"], "none of its 64 rows is usable"),
+        (["qwen3_4b", "--sft_steps=1", "--sft_data=data/blind.jsonl"], "none of its 64 rows is usable"),
+        (["tiny", "--train_data=data/shapes/trian.jsonl"], "trian.jsonl: no such file"),
         (["tiny", "--train_data=absent.jsonl"], "absent.jsonl: no such file"),
     ],
 )
 def test_what_would_stop_the_run_stops_the_dry_run(flags, cause, dry_run, tmp_path):
-    (tmp_path / "data").mkdir()
+    (tmp_path / "data/shapes").mkdir(parents=True)
     write_lines(tmp_path / "data/few.jsonl", [PAIR] * 3)
     (tmp_path / "data/cut.png").write_bytes(b"\x89PNG")
     write_lines(tmp_path / "data/blind.jsonl", [PAIR | {"image": "cut.png"}] * 64)

@@ -132,10 +132,15 @@ def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, change
 def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
     expected, config = unbroken
     for fault, saved, logged in [
-        ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [], []),  # validating step 0, sampling step 1
-        ("_on_call(torch_engine.TorchEngine, 'decode', 3, _terminate)", [1], [0, 1]),  # sampling step 2
+        (
+            "_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)",
+            [],
+            [],
+        ),  # checking the sync, as every start does
+        ("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)", [], []),  # validating step 0, sampling step 1
+        ("_on_call(torch_engine.TorchEngine, 'decode', 4, _terminate)", [1], [0, 1]),  # sampling step 2
         ("_on_call(pj.grpo, 'kl_penalty', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
-        ("_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)", [1, 2], [0, 1]),  # validating step 2
+        ("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)", [1, 2], [0, 1]),  # validating step 2
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=128 + signal.SIGTERM)
         assert output.count("stopped by SIGTERM") == 1 and "Traceback" not in output
@@ -163,8 +168,8 @@ def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_
 
 def test_a_signal_cuts_short_another_ranks_endless_rollout(unbroken, tmp_path):
     endless = "def _never_stop(*args): torch_engine.pick_tokens = lambda logits, *_: logits.argmax(-1) * 0 + 20"
-    faults = [endless, "_on_call(torch_engine.TorchEngine, 'decode', 2, _never_stop, rank=0)"]
-    faults.append("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)")
+    faults = [endless, "_on_call(torch_engine.TorchEngine, 'decode', 3, _never_stop, rank=0)"]
+    faults.append("_on_call(torch_engine.TorchEngine, 'decode', 3, _terminate)")
     path = config_file(unbroken[1], tmp_path, *faults, val_data=None, max_response_tokens=10**6)
     assert "saved step 1" in forked.run("train.py", path, ranks=2, status=128 + signal.SIGTERM)
 

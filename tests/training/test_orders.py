@@ -108,6 +108,7 @@ def test_two_ranks_and_a_resume_give_the_same_run_as_one_rank(changes, models, c
     assert all("".join("ABC"[line["order"].index(i)] for i in range(3)) == line["target"] for line in verdicts)
 
 
+@pytest.mark.usefixtures("unchecked_sync")
 def test_the_papers_layout_is_trained_in_orders_and_its_image_encoded_once(models, tmp_path, monkeypatch):
     encoded, prompts, encode_images, prompt = [], {}, Qwen.encode_images, PromptEncoder.prompt
 

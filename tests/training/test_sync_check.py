@@ -35,19 +35,24 @@ def test_a_broken_first_sync_stops_the_run_before_any_rollout(factor, models, ca
     assert not any(read_lines(tmp_path / log) for log in ("rollouts.jsonl", "val_verdicts.jsonl", "metrics.jsonl"))
 
 
-def test_a_later_one_saves_the_last_sound_step(models, cases_file, tmp_path, monkeypatch):
-    config = small_config(models("shallow"), cases_file, tmp_path / "broken", epochs=2, max_steps=3)
+@pytest.mark.parametrize(("is_validated", "steps"), [(False, 3), (True, 3), (True, 2)])
+def test_a_later_one_saves_the_last_sound_step(is_validated, steps, models, cases_file, tmp_path, monkeypatch):
+    """The sync after step 2 is broken. That step's validation must not be kept either, even if it is the last."""
+    options = {"epochs": 2, "max_steps": steps, "val_data": str(cases_file) if is_validated else None}
+    config = small_config(models("shallow"), cases_file, tmp_path / "broken", **options)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="isn't sampling from the policy"):
-        damage_syncs(patch, SYNCS_AT_START + 2, 0.5)
+        damage_syncs(patch, SYNCS_AT_START + 2, -3)
         train.train(config)
-    assert [path.name for path in (tmp_path / "broken/checkpoints").iterdir()] == ["step-00000002"]
+    assert max((tmp_path / "broken/checkpoints").iterdir()).name == "step-00000002"
     train.train(config)
     train.train(replace(config, out_dir=str(tmp_path / "whole")))
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
 def test_one_ranks_broken_sync_saves_and_ends_both(models, cases_file, tmp_path):
-    path = write_config(tmp_path / "config.py", small_config(models("shallow"), cases_file, tmp_path / "run"))
+    """That rank has no sample in the first minibatch."""
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", prompts_per_update=1)
+    path = write_config(tmp_path / "config.py", config)
     path.write_text(f"""{path.read_text()}
 import os
 from pj.engines.torch_engine import TorchEngine

@@ -39,6 +39,22 @@ def test_each_draft_gets_its_requests_temperature():
     assert call(expanded_for_drafts, [0.5, 0.75, 0.0, 0.25], [2, 2, 5, 6]) == [0.5, 0.5, 1, 1, 1, 0.25]
 
 
+def with_our_all_reduce_settings(vllm_args):
+    from pj.engines.vllm_support import ONLY_NCCL, _merged
+
+    return _merged(ONLY_NCCL, vllm_args)
+
+
+def test_a_nested_argument_keeps_our_settings_beside_it():
+    compilation = {"cudagraph_mode": "PIECEWISE"}
+    assert call(
+        with_our_all_reduce_settings, {"compilation_config": compilation, "disable_custom_all_reduce": False}
+    ) == {
+        "compilation_config": compilation | {"pass_config": {"fuse_allreduce_rms": False}},
+        "disable_custom_all_reduce": False,
+    }
+
+
 def test_a_sync_that_misses_one_weight_stops_the_run_before_it_samples(models, cases_file, tmp_path):
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", engine="vllm")
     path = write_config(tmp_path / "config.py", config)

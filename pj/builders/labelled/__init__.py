@@ -15,9 +15,9 @@ from pj.builders.splits import BUILDER, MAX_VALIDATION_IMAGES, SPLITS, check_out
 from pj.builders.summary import no_triplets_error, write_summary
 from pj.evals.judgments import grouped
 from pj.runtime.errors import UnusableRow, UserError
-from pj.runtime.outputs import record_output
+from pj.runtime.outputs import output_file
 from pj.runtime.ranks import seed_for
-from pj.runtime.storage import atomic_write, lock_folder
+from pj.runtime.storage import lock_folder
 
 LABELLED = "by the source's labels"  # marks every row, so that a rebuild recognises its own files
 
@@ -136,7 +136,7 @@ def swap_warnings(triplets: dict[str, list[Example]], borrowed: int) -> Iterator
 
 
 def write_cases(path: Path, triplets: list[Example]) -> None:
-    with atomic_write(path) as file:
+    with output_file(path, BUILDER) as file:
         for triplet in triplets:
             files = [image.resolve() for image in triplet.images if isinstance(image, Path)]
             case = {
@@ -150,7 +150,6 @@ def write_cases(path: Path, triplets: list[Example]) -> None:
                 "labelled": LABELLED,
             }
             file.write(json.dumps(case) + "\n")
-    record_output(path, BUILDER)
 
 
 def is_ours(path: Path) -> bool:

@@ -76,6 +76,7 @@ def build(
             raise no_triplets_error(out, store, f"{source}: no row gave a triplet")
 
         if ranks.is_main():
+            check_out(out, source, is_ours)  # again, since a build can take hours
             write_splits(out, store, validation_share)
             names = [entry.partition("?")[0] for entry in paraphrase_with]  # a URL's query may hold a key
             settings = {

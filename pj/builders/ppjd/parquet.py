@@ -51,7 +51,8 @@ def write_splits(out: Path, store: Store, validation_share: float) -> None:
     except (UnusableRow, FileNotFoundError) as error:
         raise UserError(f"an image has changed during the build ({error}): run the same command again") from None
     for split, path in partial.items():
-        record_output(path.replace(out / f"{split}.parquet"), BUILDER)
+        record_output(out / f"{split}.parquet", BUILDER, content=path)
+        path.replace(out / f"{split}.parquet")
 
 
 def _hold_out(store: Store, share: float) -> None:
