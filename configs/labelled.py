@@ -13,7 +13,7 @@ lora_rank = 16  # which also freezes the tower, so that each photo is encoded on
 sft_steps = 80
 sft_labels = True
 sft_batch_size = 4
-sft_lr = 1e-3
+sft_lr = 3e-4  # at 1e-3 it forgets more names of other things, and at 1.5e-4 it doesn't learn to score
 
 orders = 3
 max_steps = 10
