@@ -4,7 +4,7 @@ Decoding is bound by latency and memory bandwidth, and training by arithmetic. A
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,7 +51,7 @@ def seconds_by_phase(config: Config, sizes: Sizes) -> dict[str, float]:
     def draw(groups: int, samples: int) -> Lengths:
         return np.minimum(draw_lengths(rng, groups, samples, sizes.median_response), config.max_response_tokens)
 
-    seconds: dict[str, float] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
     lengths = draw(0, config.group_size)  # of the groups in flight, which carry_over keeps from step to step
     written = np.zeros(0)  # the decoding passes that each has had
     waited = np.zeros(0)  # and the steps
