@@ -23,12 +23,13 @@ from torch.optim import AdamW
 
 from pj import grpo
 from pj.case import Group
-from pj.config import Config, from_command_line
-from pj.engines import EngineOptions, Sampling, start_engine
+from pj.config import Config
+from pj.config_files import from_command_line
+from pj.engines import EngineOptions, start_engine
 from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, size_per_rank
-from pj.policy import Policy, PolicyOptions
-from pj.rollout import RolloutOptions, Sampler, compute_advantages, compute_rewards
-from pj.runtime.devices import process_group, timed
+from pj.policy import Policy
+from pj.rollout import Sampler, compute_advantages, compute_rewards
+from pj.runtime import devices
 from pj.runtime.errors import exit_on_user_error
 from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
@@ -37,27 +38,27 @@ from pj.training.dry_run import dry_run
 from pj.training.folder import RunFolder
 from pj.training.inputs import load_inputs
 from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
-from pj.training.pool import generate_from_pool
-from pj.training.run import Run
+from pj.training.pool import PoolSampler, uses_pool
+from pj.training.run import GrpoRun
 from pj.training.sft import sft_stage
 from pj.training.sync_check import require_small_gap, sync_and_check
-from pj.training.validation import Validation
+from pj.training.validation import validate_if_due
 
 
 def train(config: Config) -> None:
     folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
     inputs = load_inputs(config)  # the prompt encoder, the cases and the starting weights
     folder.begin(inputs)
-    config = config.with_checks()  # wraps any functions that the config defines, so that errors name them
+    config = config.with_checks()  # of the results of any functions that the config defines
 
     # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
-    weights = sft_stage(inputs, folder, config) if config.sft_steps else inputs.weights
+    weights = sft_stage(folder, config) if config.sft_steps else inputs.weights
 
-    options = config.subset(PolicyOptions)
-    policy = load_policy(weights, options)
-    ref_model = load_ref_model(weights, policy, options) if config.kl_coef else None
+    policy = load_policy(weights, config)
+    policy.feature_cache = inputs.feature_cache
+    ref_model = load_ref_model(weights, policy, config) if config.kl_coef else None
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # lr: 7.5e-7
-    run = Run(folder, inputs, policy, optimizer)  # loads the checkpoint into the policy and the optimizer
+    run = GrpoRun(folder, policy, optimizer)  # loads the checkpoint into the policy and the optimizer
 
     engine_options = EngineOptions(
         name=config.engine,
@@ -71,25 +72,20 @@ def train(config: Config) -> None:
     )
     engine = start_engine(weights, inputs.encoder, engine_options)
 
-    # 32,768 tokens at most, temperature 1, top-p 0.95, top-k 20.
-    sampling = Sampling(config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops)
-    sampler = Sampler(engine, policy, inputs.data.train, sampling, config.subset(RolloutOptions))
-    sync_and_check(sampler, config, run.step)  # so that a broken sync stops the run before its first rollout
+    sampler = Sampler(engine, policy, inputs.data.train, config)
+    if uses_pool(config):  # for carry_over or skip_equal_groups, neither of which is in the paper
+        sampler = PoolSampler(engine, policy, inputs.data.train, config, run.pools)
+    sync_and_check(sampler, run.step)  # so that a broken sync stops the run before its first rollout
 
-    # log_and_save writes a checkpoint of the policy and the optimizer every 30 steps, after the last step, and at a new
-    # best validation reward. A signal lets any updates under way finish, and then saves the last whole step.
-    with run.saving_when_stopped():
+    with run.saving_when_stopped():  # a signal lets any updates under way finish, and saves the last whole step
+        validate_if_due(run, sampler)  # step 0, or the step at which a stopped run had yet to be validated
+        run.save_if_due()
+
         for step in range(run.step + 1, run.steps + 1):
-            # Generate: 5 samples for each of the step's 64 cases, of which this rank gets its share.
-            # Every 2 steps, the previous step's validation shares this batch, since both use the same weights.
-            validation = Validation(sampler, run.cases_to_validate(), config)
-            if not config.carry_over and not config.skip_equal_groups:  # neither is in the paper
-                rollout = sampler.generate(step, validation.jobs)
-            else:
-                rollout = generate_from_pool(sampler, step, run.pool, validation.jobs)
+            devices.start_timing()
 
-            # Log the previous step, if it was validated just now. Save it if it is the new best.
-            run.log_and_save(validation.finish())
+            # Generate: 5 samples for each of the step's 64 cases, of which this rank gets its share.
+            rollout = sampler.generate(step)
 
             # Reward: do a sample's scores put the responses in their true order?
             compute_rewards(rollout.groups, inputs.encoder, config.reward)
@@ -100,35 +96,34 @@ def train(config: Config) -> None:
             # Update: one optimizer step per minibatch of 16 groups, in memory that the sleeping engine has freed.
             engine.sleep()
             optimizer.param_groups[0]["lr"] = config.lr * float(config.lr_schedule(step, run.steps))
-            minibatches: list[list[Group]] = [[] for _ in range(config.prompts_per_step // config.prompts_per_update)]
-            for group in rollout.groups:
-                minibatches[group.index // config.prompts_per_update].append(group)
-            ref = ref_model if step > 1 else None  # in step 1 the reference equals the old policy: skip its pass
-            metrics = update_policy(policy, ref, optimizer, minibatches, config, check_engine=True)
+            metrics = update_policy(policy, ref_model, optimizer, minibatches_of(rollout.groups, config), config, step)
 
             # Sync: the engine wakes with the new weights.
             engine.sync(full_weights(policy))
 
-            # Log this step, unless its validation is due first. Every 30th step and the last are saved at once.
-            run.record(step, rollout, metrics)
-            run.log_and_save()
-
-        # The last step's validation has no batch to share.
-        run.log_and_save(Validation(sampler, run.cases_to_validate(), config).finish())
+            run.log(step, rollout, metrics)
+            validate_if_due(run, sampler)  # every 10 steps, and at the last
+            run.save_if_due()  # every 30 steps, at the last, and at a new best validation reward
     run.export(weights)  # final/ and best/, laid out like the starting weights
 
 
-@timed("update")
+def minibatches_of(groups: list[Group], config: Config) -> list[list[Group]]:
+    """Split this rank's groups among the step's updates. It may have none for some of them."""
+    size = config.prompts_per_update
+    updates = range(config.prompts_per_step // size)
+    return [[group for group in groups if group.index // size == update] for update in updates]
+
+
+@devices.timed("update")
 def update_policy(
     policy: Policy,
     ref_model: RefModel | None,
     optimizer: AdamW,
     minibatches: list[list[Group]],
     config: Config,
-    check_engine: bool = False,
+    step: int,
 ) -> dict[str, float]:
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
-    objective = config.subset(grpo.Objective)
     metrics = UpdateMetrics(config)
     sizes = [size_per_rank(groups) for groups in minibatches]  # groups skipped below still count
     minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # equal rewards, with no KL term
@@ -138,12 +133,12 @@ def update_policy(
     updates = [micro_batches(groups, config.micro_batch_tokens) for groups in minibatches]
 
     # The old policy is the one that sampled, so its log-probs are taken now. The first update needs no such pass.
-    with torch.no_grad(), timed("old"):
+    with torch.no_grad(), devices.timed("old"):
         for batch in chain(*updates[1:]):
             batch.old = policy(batch)
             metrics.add_gaps(batch, batch.old)
-    if ref_model:
-        with torch.no_grad(), timed("reference"):
+    if ref_model and step > 1:  # in step 1 the reference equals the old policy, and needs no pass
+        with torch.no_grad(), devices.timed("reference"):
             for batch in chain(*updates):
                 batch.ref = ref_model(batch)
 
@@ -155,10 +150,10 @@ def update_policy(
                 metrics.add_gaps(batch, batch.old)
             if batch.ref is None:  # in step 1, or with no KL term
                 batch.ref = batch.old
-            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, objective)
+            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, config)
             metrics.add(batch, new, loss)
             loss.total.backward()
-        if check_engine and batches is updates[0]:  # the last moment at which the weights are those of a whole step
+        if batches is updates[0]:  # the last moment at which the weights are those of a whole step
             require_small_gap(metrics.engine_gap(), config)
         metrics.check_own_loss()  # a config's own policy_loss must be finite
         metrics.grad_norms.append(clip_and_step(optimizer))
@@ -171,7 +166,7 @@ def main() -> None:
         if is_dry_run:
             dry_run(config)
             return
-        with process_group(), watch(), lock_folder(config.out_dir):
+        with devices.process_group(), watch(), lock_folder(config.out_dir):
             train(config)
 
 

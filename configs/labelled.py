@@ -17,7 +17,6 @@ sft_lr = 3e-4  # at 1e-3 it forgets more names of other things, and at 1.5e-4 it
 
 orders = 3
 max_steps = 10
-eval_every = 10
 prompts_per_step = 6  # two cases
 prompts_per_update = 6
 group_size = 4

@@ -8,4 +8,3 @@ engine_memory = 0.7  # twice the groups, and the longer ones at that, need a lar
 max_staleness = 4
 importance_cap = 2.0
 stop_loops = True
-eval_every = 10  # a validation waits for its longest verdict, which no carry-over can spare

@@ -10,7 +10,6 @@ out_dir = "runs/tiny"
 
 epochs = 10
 max_steps = 70  # solved by about 40; long past that, the samples can degrade
-eval_every = 10
 save_every = 35
 
 engine = "torch"

@@ -15,11 +15,12 @@ from torch.optim import AdamW
 from transformers import GradientCheckpointingLayer
 
 from pj.case import Group
+from pj.config import Config
 from pj.grpo import Size
 from pj.models import lora
 from pj.models.weights import StoredWeights
 from pj.packing import Batch, Logprobs
-from pj.policy import Policy, PolicyOptions, empty_policy
+from pj.policy import Policy, empty_policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import warn
 from pj.runtime.offload import MOMENTS, OffloadedAdamW, placement
@@ -30,10 +31,10 @@ MAX_GRAD_NORM = 1.0
 
 
 @torch.no_grad()
-def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool = True) -> Policy:
+def load_policy(weights: StoredWeights, config: Config, trainable: bool = True) -> Policy:
     """Build the policy empty, shard it, and have each rank read its own rows. No rank ever holds the whole model."""
-    policy = empty_policy(weights.folder, options, trainable, weights.is_bf16)
-    offload = options.offload_reference and not trainable  # to host memory
+    policy = empty_policy(weights.folder, config, trainable, weights.is_bf16)
+    offload = config.offload_reference and not trainable  # to host memory
     apply_fsdp(policy, offload)
     buffers = dict(policy.named_buffers(remove_duplicate=False))
     policy.to_empty(device="cpu" if offload else devices.device())
@@ -45,16 +46,16 @@ def load_policy(weights: StoredWeights, options: PolicyOptions, trainable: bool 
         per_rank = math.ceil(len(parameter) / ranks.world_size())  # as FSDP splits them: the last ranks may get fewer
         rows = slice(ranks.rank() * per_rank, (ranks.rank() + 1) * per_rank)
         if lora.is_adapter_weight(name):
-            shard = lora.initial_weight(name, parameter.shape, options.seed)[rows]
+            shard = lora.initial_weight(name, parameter.shape, config.seed)[rows]
         else:
             shard = weights.read(name.replace(".base_layer.", "."), parameter.shape, rows)
         parameter.to_local().copy_(shard)
     return policy
 
 
-def load_ref_model(weights: StoredWeights, policy: Policy, options: PolicyOptions) -> RefModel:
+def load_ref_model(weights: StoredWeights, policy: Policy, config: Config) -> RefModel:
     """The policy as the run began, frozen. The KL term keeps the policy near it."""
-    return policy.without_adapter if options.lora_rank else load_policy(weights, options, trainable=False)
+    return policy.without_adapter if config.lora_rank else load_policy(weights, config, trainable=False)
 
 
 def apply_fsdp(policy: Policy, offload: bool = False) -> None:

@@ -7,8 +7,7 @@ G counts the samples of a group, L the tokens of a sample, and N the tokens of a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # so that reading a config doesn't wait for torch
     from torch import Tensor
@@ -25,15 +24,16 @@ def advantages(rewards: Tensor, divide_by_std: bool = True) -> Tensor:
     return (shifted - shifted.mean()) / (shifted.std() + 1e-6 if divide_by_std else 1)
 
 
-@dataclass(frozen=True)
-class Objective:
-    """The config's keys of these names."""
+class Objective(Protocol):
+    """The keys of the Config that the loss reads."""
 
-    policy_loss: Callable[[Tensor, Tensor, float], Tensor]  # the function below, unless the config has its own
     kl_coef: float  # 0.01
-    loss_mean: str  # "tokens"
+    loss_mean: Literal["tokens", "samples", "constant"]  # "tokens"
     importance_cap: float | None  # None
     max_response_tokens: int
+
+    @property
+    def policy_loss(self) -> Callable[..., Tensor]: ...  # the function below, unless the config has its own
 
 
 class Size(NamedTuple):
@@ -51,7 +51,7 @@ class Loss(NamedTuple):
 
 
 def loss(
-    logprobs: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, batch: Batch, size: Size, objective: Objective
+    logprobs: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, batch: Batch, size: Size, config: Objective
 ) -> Loss:
     """Compute a micro-batch's part of its minibatch's loss, from [N] log-probs under each of three policies.
 
@@ -60,13 +60,13 @@ def loss(
     by_sample = logprobs.split(batch.lengths)
     policy_losses = logprobs.new_zeros(len(logprobs))
     for sample, span, own_logprobs in zip(batch.samples, batch.spans, by_sample, strict=True):
-        policy_losses[span] = objective.policy_loss(own_logprobs, old_logprobs[span], sample.advantage)
-    if objective.importance_cap:  # not in the paper. It corrects for a sampler with older weights or other rounding
-        weights = (old_logprobs - batch.engine_logprobs).exp().clamp(max=objective.importance_cap)
+        policy_losses[span] = config.policy_loss(own_logprobs, old_logprobs[span], sample.advantage)
+    if config.importance_cap:  # not in the paper. It corrects for a sampler with older weights or other rounding
+        weights = (old_logprobs - batch.engine_logprobs).exp().clamp(max=config.importance_cap)
         policy_losses = weights * policy_losses
 
-    kl = mean(kl_penalty(logprobs, ref_logprobs), batch.lengths, size, objective)
-    total = mean(policy_losses, batch.lengths, size, objective) + objective.kl_coef * kl
+    kl = mean(kl_penalty(logprobs, ref_logprobs), batch.lengths, size, config)
+    total = mean(policy_losses, batch.lengths, size, config) + config.kl_coef * kl
     return Loss(total, kl, policy_losses, by_sample)
 
 
@@ -91,12 +91,12 @@ def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     return (d.expm1() - d).clamp(max=MAX_KL)
 
 
-def mean(losses: Tensor, lengths: list[int], size: Size, objective: Objective) -> Tensor:
+def mean(losses: Tensor, lengths: list[int], size: Size, config: Objective) -> Tensor:
     """[N] losses, of samples of these lengths -> their part in the mean over the whole minibatch."""
-    if objective.loss_mean == "tokens":  # the paper's: every token counts the same
+    if config.loss_mean == "tokens":  # the paper's: every token counts the same
         return losses.sum() / size.tokens
-    if objective.loss_mean == "constant":  # the divisor doesn't depend on what was sampled
-        return losses.sum() / (size.samples * objective.max_response_tokens)
+    if config.loss_mean == "constant":  # the divisor doesn't depend on what was sampled
+        return losses.sum() / (size.samples * config.max_response_tokens)
     if not lengths:  # a batch with no samples must still go through the backward pass
         return losses.sum()
     # "samples": every sample counts the same, so a long one's tokens count less.

@@ -1,7 +1,6 @@
 """A packed row -> the log-prob of each sampled token. The model is transformers' own, run with packing's attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from pj.config import Config
 from pj.models import lora
 from pj.models.delta_net import Recur
 from pj.models.families import Pixels, concat_pixels, family_of
@@ -98,29 +98,16 @@ def hidden_states(model: PreTrainedModel, batch: Batch, features: list[Tensor], 
     ).last_hidden_state.squeeze(0)
 
 
-@dataclass(frozen=True)
-class PolicyOptions:
-    """The config's keys of these names. By default every weight is trained, the vision tower's too."""
-
-    temperature: float
-    freeze_vision: bool
-    lora_rank: int  # above 0, only an adapter on the language model's linear layers is trained
-    lora_alpha: float | None
-    seed: int  # of the adapter's first weights
-    activation_checkpointing: bool
-    offload_reference: bool
-
-
-def empty_policy(folder: Path, options: PolicyOptions, trainable: bool = True, is_bf16: bool = False) -> Policy:
+def empty_policy(folder: Path, config: Config, trainable: bool = True, is_bf16: bool = False) -> Policy:
     """Build the policy without weights. Trained ones will be fp32, as bf16 would round small updates away."""
     model = empty_model(folder)
-    policy = Policy(model, options.temperature, frozen_tower=options.freeze_vision or options.lora_rank > 0)
-    model.requires_grad_(trainable and not options.freeze_vision)
+    policy = Policy(model, config.temperature, frozen_tower=config.freeze_vision or config.lora_rank > 0)
+    model.requires_grad_(trainable and not config.freeze_vision)
     for module in (model.get_decoder(), model.lm_head):
         module.requires_grad_(trainable)
-    if trainable and options.lora_rank:
-        lora.add_adapter(model, options.lora_rank, options.lora_alpha or options.lora_rank)
-    if trainable and options.activation_checkpointing:
+    if trainable and config.lora_rank:
+        lora.add_adapter(model, config.lora_rank, config.lora_alpha or config.lora_rank)
+    if trainable and config.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only reentrant checkpointing needs it; it would backprop a frozen tower
     for parameter in model.parameters():

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pj import grpo
 from pj.case import Case, Group, Sample
+from pj.config import Config
 from pj.data.orders import in_orders
 from pj.data.rewards import reward_of
 from pj.engines import Engine, Job, Sampling
@@ -23,46 +23,32 @@ from pj.runtime.watchdog import interruptible
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class RolloutOptions:
-    """The config's keys of these names."""
-
-    seed: int
-    prompts_per_step: int  # 64
-    group_size: int  # 5
-    reward: str | Callable[..., Any]  # "ranking"
-    carry_over: int  # this and the next two are for pj/training/pool.py
-    max_staleness: int
-    skip_equal_groups: bool
-    orders: int = 1  # above 1, a case gets this many groups in a row, each with its responses in another order
-    advantages: Callable[..., torch.Tensor] = grpo.advantages
-
-
 @dataclass
 class Rollout:
     groups: list[Group]  # this rank's share of those to train on
     decode_passes: int  # how many this rank's engine ran for them
+    skipped_rewards: Sequence[float] = ()  # one for each group that skip_equal_groups has dropped
 
 
-def cases_at(cases: Sequence[Case], numbers: Sequence[int], options: RolloutOptions) -> list[Case]:
+def cases_at(cases: Sequence[Case], numbers: Sequence[int], config: Config) -> list[Case]:
     """Find the cases of these groups. A run numbers its groups from 0, on through all epochs.
 
     Each epoch shuffles the cases, drops the last partial step, and shuffles each case's responses afresh (but not a
     finished prompt's). In the paper, `orders` is 1.
     """
-    cases_per_step = options.prompts_per_step // options.orders
+    cases_per_step = config.prompts_per_step // config.orders
     epoch_size = len(cases) - len(cases) % cases_per_step
-    epochs = {number // options.orders // epoch_size for number in numbers}
-    rows = {epoch: permutation(len(cases), options.seed, "rows", epoch) for epoch in epochs}
-    count = reward_of(options.reward).responses
+    epochs = {number // config.orders // epoch_size for number in numbers}
+    rows = {epoch: permutation(len(cases), config.seed, "rows", epoch) for epoch in epochs}
+    count = reward_of(config.reward).responses
     shown = []
     for number in numbers:
-        epoch, place = divmod(number // options.orders, epoch_size)
+        epoch, place = divmod(number // config.orders, epoch_size)
         row = rows[epoch][place]
-        case = cases[row].shuffled(options.seed, "responses", epoch, row)
+        case = cases[row].shuffled(config.seed, "responses", epoch, row)
         if count and not case.messages:  # the pair reward gets two at random
             case = case.select(range(count))
-        shown.append(in_orders(case, options.orders)[number % options.orders])
+        shown.append(in_orders(case, config.orders)[number % config.orders])
     return shown
 
 
@@ -78,25 +64,23 @@ class Sampler:
     engine: Engine
     policy: Policy
     cases: Sequence[Case]
-    sampling: Sampling
-    options: RolloutOptions
+    config: Config
 
-    def generate(self, step: int, val_jobs: list[Job]) -> Rollout:
-        """Sample the groups of a step, counted from 1. Validation's jobs are finished in the same batch."""
-        size = self.options.prompts_per_step
+    def generate(self, step: int) -> Rollout:
+        """Sample the groups of a step, counted from 1."""
+        size = self.config.prompts_per_step
         groups = self.new_groups(step, range((step - 1) * size, step * size))
-        passes = self.decode(self.jobs(groups) + val_jobs)
-        return Rollout(groups, passes)
+        return Rollout(groups, decode_passes=self.decode(self.jobs(groups)))
 
     def new_groups(self, step: int, numbers: Sequence[int]) -> list[Group]:
-        cases = cases_at(self.cases, numbers, self.options)
-        return [replace(group, first_step=step) for group in self.empty_groups(cases, numbers, self.options.group_size)]
+        cases = cases_at(self.cases, numbers, self.config)
+        return [replace(group, first_step=step) for group in self.empty_groups(cases, numbers, self.config.group_size)]
 
     @timed("prepare")
     def empty_groups(self, cases: Sequence[Case], numbers: Sequence[int], size: int) -> list[Group]:
         """Encode the prompts of this rank's share of the cases: rank r of W takes r, r + W, r + 2W, and so on."""
         groups = []
-        for indices in ranks.shard(by_case(range(len(cases)), self.options.orders)):
+        for indices in ranks.shard(by_case(range(len(cases)), self.config.orders)):
             try:
                 prompts = [self.engine.encoder.prompt(cases[index]) for index in indices]
             except UnusableRow as reason:  # such as an image that has been deleted
@@ -110,26 +94,25 @@ class Sampler:
 
     def jobs(self, groups: Iterable[Group], greedy: bool = False) -> list[Job]:
         """Make a job for each sample. Its seed depends on its place in the run, and not on the rank or the batch."""
-        sampling = self.sampling
+        config = self.config  # in the paper: 32,768 tokens at most, temperature 1, top-p 0.95 and top-k 20
+        sampling = Sampling(
+            config.max_response_tokens, config.temperature, config.top_p, config.top_k, config.stop_loops
+        )
         if greedy:  # for validation. Greedy decoding rarely leaves a loop, and every GPU would wait for its end
             sampling = replace(sampling, temperature=0.0, stop_loops=True)
         jobs = []
         for group in groups:
-            steps_before, place = divmod(group.number, self.options.prompts_per_step)
+            steps_before, place = divmod(group.number, config.prompts_per_step)
             for i, sample in enumerate(group.samples):
-                seed = seed_for(self.options.seed, steps_before + 1, place, i)
+                seed = seed_for(config.seed, steps_before + 1, place, i)
                 jobs.append(Job(group.prompt, seed, sampling, sample))
         return jobs
 
     @interruptible()  # a signal may end the run here, since the work is safe to redo
     @timed("generate")
     def decode(self, jobs: list[Job]) -> int:
-        """Fill in the jobs' samples. Returns how many decoding passes the longest took, not counting validation."""
-        longest = 0
-        for passes, finished in enumerate(self.engine.decode(jobs), 1):
-            if any(job.sampling.temperature for job in finished):
-                longest = passes
-        return longest
+        """Fill in the jobs' samples, and return how many decoding passes that took."""
+        return sum(1 for _ in self.engine.decode(jobs))
 
 
 @interruptible()

@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 import torch
-from support import noise, small_config
+from support import noise, small_config, update_on_made_up_samples
 from torch.profiler import ProfilerActivity, profile
 
-import train
 from pj import packing
 from pj.case import Case, Group, Sample
 from pj.config import Config
@@ -18,7 +17,7 @@ from pj.fsdp import apply_fsdp, full_weights, load_policy, load_ref_model, make_
 from pj.models.families import name_in_memory
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.policy import PolicyOptions, empty_policy
+from pj.policy import empty_policy
 from pj.runtime import devices, ranks
 from pj.training import export, memory
 
@@ -52,8 +51,8 @@ def peak_of_process():
 def learn_from(folder, config, lengths, side=64, updates=1):
     """Load a policy and its ref_model, and train on one group with responses of these lengths."""
     weights = StoredWeights(folder)
-    policy = load_policy(weights, config.subset(PolicyOptions))
-    ref_model = load_ref_model(weights, policy, config.subset(PolicyOptions))
+    policy = load_policy(weights, config)
+    ref_model = load_ref_model(weights, policy, config)
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)
     prompt = PromptEncoder(Path(folder), {}).prompt(
         Case(question="Q", responses=("a", "b"), images=(noise(side, side),))
@@ -62,7 +61,7 @@ def learn_from(folder, config, lengths, side=64, updates=1):
     samples = [
         Sample(torch.randint(20, 250, [n]).tolist(), [0.0] * n, advantage=(-1) ** i) for i, n in enumerate(lengths)
     ]
-    return train.update_policy(policy, ref_model, optimizer, [[Group(prompt, samples)]] * updates, config)
+    return update_on_made_up_samples(policy, ref_model, optimizer, [[Group(prompt, samples)]] * updates, config)
 
 
 def long_response(folder, length):
@@ -98,7 +97,7 @@ def load_sync_and_export(folder, out):
     weights, encoder, config = StoredWeights(folder), PromptEncoder(Path(folder), {}), Config()
 
     def work():
-        policy = load_policy(weights, config.subset(PolicyOptions))
+        policy = load_policy(weights, config)
         for _ in full_weights(policy):
             pass
         export.export(policy, encoder, weights, Path(out), config, {"responses": 3})
@@ -110,7 +109,7 @@ def full_size(*folders):
     """Nothing is allocated: the weights, their shards and what is gathered are all on the meta device."""
     results = []
     for folder in map(Path, folders):
-        policy = empty_policy(folder, Config().subset(PolicyOptions))
+        policy = empty_policy(folder, Config())
         apply_fsdp(policy)
         source = StoredWeights.__new__(StoredWeights)  # no weights are here, so export can take none from the source
         source.tensors, source.name_of = {}, name_in_memory

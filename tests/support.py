@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest.mock import patch
 
 import plain
 import pyarrow.parquet
@@ -19,7 +20,8 @@ from safetensors.torch import load_file
 
 import evaluate
 from pj.case import Sample
-from pj.config import Config, from_command_line
+from pj.config import Config
+from pj.config_files import from_command_line
 from pj.engines import Job
 
 ROOT = Path(__file__).parent.parent
@@ -118,6 +120,14 @@ def generate(engine, prompts, seeds, sampling):
     return [[job.sample for job in group] for group in groups]
 
 
+def update_on_made_up_samples(*arguments):
+    """train.update_policy as in a later step. No engine wrote the samples, so there is no sync to check."""
+    import train
+
+    with patch.object(train, "require_small_gap"):
+        return train.update_policy(*arguments, step=2)
+
+
 def log_encoded_images(path):
     """From now on, this process adds its rank and a checksum to that file for each image that a Qwen tower encodes."""
     from pj.models.families import Qwen
@@ -140,6 +150,7 @@ def small_config(model, data, out_dir, **changes):
         "val_data": None,
         "out_dir": str(out_dir),
         "engine": "torch",
+        "eval_every": 2,
         "prompts_per_step": 4,
         "prompts_per_update": 2,
         "group_size": 3,

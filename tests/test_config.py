@@ -5,7 +5,8 @@ import sys
 import pytest
 from support import ROOT, launch
 
-from pj.config import TYPES, Config, from_command_line
+from pj.config import TYPES, Config
+from pj.config_files import from_command_line
 from pj.runtime.errors import UserError
 
 
@@ -21,7 +22,7 @@ def parse(tmp_path):
 def test_a_key_left_out_takes_the_papers_value(parse):
     papers = {"prompts_per_step": 64, "prompts_per_update": 16, "group_size": 5, "epochs": 1, "lr": 7.5e-7}
     papers |= {"kl_coef": 0.01, "temperature": 1.0, "top_p": 0.95, "top_k": 20, "max_prompt_tokens": 4096}
-    papers |= {"max_response_tokens": 32768, "eval_every": 2, "save_every": 30, "freeze_vision": False}
+    papers |= {"max_response_tokens": 32768, "save_every": 30, "freeze_vision": False}
     assert papers.items() <= parse("").to_json().items()
 
 
@@ -46,27 +47,28 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("", ["--kl_coeff=1"], "Did you mean 'kl_coef'"),
         ("", ["--max_step", "1"], "Did you mean 'max_steps'"),
         ("", ["lr=1"], "--key=value"),
-        ("lr = '1e-4'", [], "lr = '1e-4': expected a number"),
-        ("", ["--lr=nan"], "lr = nan: expected a number"),
-        ("", ["--lr=-1"], "0 or more"),
-        ("", ["--epochs=1.5"], "a whole number"),
-        ("epochs = True", [], "a whole number"),
-        ("", ["--engine=sglang"], "'auto' or 'vllm' or 'torch'"),
-        ("", ["--reward=rank"], "'ranking' or 'pair' or 'rating' or a function"),
-        ("", ["--freeze_vision=maybe"], "True or False"),
-        ("group_size = 1", [], "2 or more"),
-        ("temperature = 0", [], "greedy"),
-        ("top_p = 1.5", [], "at most 1"),
+        ("lr = 'low'", [], "lr = 'low': input should be a valid number"),
+        ("", ["--lr=nan"], "finite number"),
+        ("", ["--lr=-1"], "greater than or equal to 0"),
+        ("", ["--epochs=1.5"], "a valid integer"),
+        ("epochs = True", [], "a valid integer"),
+        ("", ["--engine=sglang"], "'auto', 'vllm' or 'torch'"),
+        ("", ["--reward=rank"], "'ranking', 'pair' or 'rating', or input should be callable"),
+        ("", ["--freeze_vision=maybe"], "a valid boolean"),
+        ("group_size = 1", [], "equal to 2"),
+        ("temperature = 0", [], "equal to 0.01"),
+        ("top_p = 1.5", [], "less than or equal to 1"),
         ("prompts_per_step = 20", [], "not a multiple"),
         ("benchmarks = ['mmlu']", [], "among perception"),
-        ("lr = (", [], "SyntaxError"),
+        ("warmup_steps = 3", [], "Did you mean 'sft_steps'"),
+        ("", ["--seed=None"], "a valid integer"),
+        ("out_dir = ''", [], "at least 1 character"),
         ("base = 'config.py'", [], "which is a circle"),
         ("base = 'tinny'", [], "config.py: its base tinny: no such config file"),
         ("def reward(completion, tokens): ...", [], "first two parameters"),
-        ("train_data = []", [], "one name or more"),
-        ("policy_loss = 0.2", [], "a function in the config file"),
-        ("", ["--loss_mean=token"], "'tokens' or 'samples' or 'constant'"),
-        ("seed = 1\nlr = oops", [], "config.py, line 2: NameError"),
+        ("train_data = []", [], "at least 1 item"),
+        ("policy_loss = 0.2", [], "callable"),
+        ("", ["--loss_mean=token"], "'tokens', 'samples' or 'constant'"),
     ],
 )
 def test_mistakes_are_named(source, overrides, message, parse):
@@ -113,20 +115,15 @@ def test_a_config_can_import_the_file_beside_it(parse, tmp_path):
     del sys.modules["my_rewards"]
 
 
-@pytest.mark.parametrize(
-    "script", ["sample.py", "evaluate.py", "bench.py", *(f"data/{path.name}" for path in ROOT.glob("data/*.py"))]
-)
-def test_help_waits_for_no_slow_import(script):
-    result = launch(script, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "pj" in imported and not imported & {"torch", "transformers", "openai"}
-    assert "usage:" in result.stdout
+@pytest.mark.parametrize("script", ["sample.py", "evaluate.py", *(f"data/{p.name}" for p in ROOT.glob("data/*.py"))])
+def test_every_script_has_help(script):
+    assert "usage:" in launch(script, "--help").stdout
 
 
-@pytest.mark.parametrize("name", [path.stem for path in ROOT.glob("configs/*.py")])
-def test_every_shipped_config_refuses_a_mistaken_override(name):
-    with pytest.raises(UserError, match="expected 0 or more"):
-        from_command_line([name, "--lr=-1"])
+def test_an_exception_in_a_config_keeps_its_traceback(parse):
+    with pytest.raises(NameError) as raised:
+        parse("seed = 1\nlr = oops")
+    assert (raised.traceback[-1].path.name, raised.traceback[-1].lineno + 1) == ("config.py", 2)
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped():

@@ -5,8 +5,6 @@ import re
 import pytest
 from support import ROOT
 
-from tools.count_lines import CORE
-
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
@@ -25,7 +23,7 @@ def test_every_link_resolves(page):
 
 def test_the_tour_places_every_file_of_the_core_and_every_folder():
     page = (ROOT / "docs/method.md").read_text()
-    assert all(f"](../{path.relative_to(ROOT)})" in page for path in CORE if path.name != "__init__.py")
+    assert all(f"](../{path.relative_to(ROOT)})" in page for path in ROOT.glob("pj/[a-z]*.py"))
     assert all(f"`pj/{path.parent.name}/`" in page for path in ROOT.glob("pj/*/__init__.py"))
 
 

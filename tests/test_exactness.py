@@ -25,7 +25,7 @@ from pj.models.layers import use_fast_layers
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import pack
-from pj.policy import HEAD_CHUNK, PolicyOptions
+from pj.policy import HEAD_CHUNK
 from pj.runtime import devices
 
 TOLERANCE = 1e-5
@@ -189,7 +189,7 @@ def test_the_papers_smallest_rate_moves_the_master_weights_under_bf16(models, ca
 def policy_and_prompt(models, cases_file):
     folder = models("qwen3")
     prompt = PromptEncoder(folder, {}).prompt(read_cases(str(cases_file), "train")[0][0])
-    return load_policy(StoredWeights(folder), small_config(folder, cases_file, "unused").subset(PolicyOptions)), prompt
+    return load_policy(StoredWeights(folder), small_config(folder, cases_file, "unused")), prompt
 
 
 def test_editing_a_sample_leaves_its_neighbours_unchanged(policy_and_prompt):

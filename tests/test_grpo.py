@@ -7,7 +7,6 @@ from support import small_config
 from pj import grpo
 from pj.fsdp import clip_and_step, full_weights, load_policy, make_optimizer
 from pj.models.weights import StoredWeights
-from pj.policy import PolicyOptions
 
 
 def test_advantages_use_the_unbiased_deviation():
@@ -58,7 +57,7 @@ def test_huge_log_ratios_give_finite_gradients(advantage):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_non_finite_gradient_skips_the_update(bad, models, capsys):
-    policy = load_policy(StoredWeights(models("qwen3")), small_config("m", "d", "o").subset(PolicyOptions))
+    policy = load_policy(StoredWeights(models("qwen3")), small_config("m", "d", "o"))
     before = dict((name, weight.clone()) for name, weight in full_weights(policy))
     optimizer = make_optimizer(policy, lr=1.0)
     for parameter in policy.parameters():

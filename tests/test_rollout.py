@@ -17,17 +17,15 @@ from support import checksum, read_lines, small_config, stored_tensors, without_
 import train
 from pj.case import Case
 from pj.config import Config
-from pj.engines import Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
-from pj.rollout import RolloutOptions, Sampler
+from pj.rollout import Sampler
 from pj.runtime.errors import UserError
 from pj.training.checkpoint import read_pool
-from pj.training.folder import RunFolder
 from pj.training.metrics import verdict_metrics
 from pj.training.pool import fresh_numbers, groups_to_train
-from pj.training.run import Run
-from pj.training.validation import Validation
+from pj.training.run import GrpoRun
+from pj.training.validation import validate
 
 CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_response_tokens": 40}
 
@@ -45,16 +43,14 @@ def test_validation_metrics_for_a_scripted_engine(models, monkeypatch):
         yield jobs
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
-    sampler = Sampler(engine, policy, [], Sampling(8, temperature=1.0), Config().subset(RolloutOptions))
-    metrics = verdict_metrics(
-        Validation(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5, Config()).finish()
-    )
+    sampler = Sampler(engine, policy, [], Config())
+    metrics = verdict_metrics(validate(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5))
     assert [metrics[name] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
 @pytest.mark.parametrize("changes", [{}, CARRY_OVER], ids=["plain", "carry-over"])
 @pytest.mark.usefixtures("unchecked_sync")
-def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, models, cases_file, tmp_path, monkeypatch):
+def test_validation_in_several_batches_changes_nothing(changes, models, cases_file, tmp_path, monkeypatch):
     config = small_config(models("shallow"), cases_file, tmp_path / "run", max_steps=2, eval_every=1, **changes)
     train.train(replace(config, out_dir=str(tmp_path / "unvalidated")))
     train.train(replace(config, out_dir=str(tmp_path / "alone"), val_data=str(cases_file), max_steps=1))
@@ -68,7 +64,7 @@ def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, mod
     monkeypatch.setattr(TorchEngine, "decode", recorded)
     monkeypatch.setattr("pj.training.validation.BATCH_SIZE", 5)  # of 8, so that three are left for a batch of their own
     train.train(replace(config, val_data=str(cases_file)))
-    assert [batch[0.0] for batch in batches if batch[1.0]] == [5, 5]
+    assert [batch[0.0] for batch in batches if batch[0.0]] == [5, 3] * 3
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "unvalidated/rollouts.jsonl")
     assert without_timings(tmp_path / "run")[1] == pytest.approx(without_timings(tmp_path / "alone")[1], abs=1e-6)
 
@@ -78,7 +74,8 @@ def test_validation_shares_the_next_steps_batch_and_changes_nothing(changes, mod
 def test_every_group_is_trained_once_in_its_epoch_and_none_waits_too_long(seed):
     rng = random.Random(seed)
     size, staleness, steps = rng.randint(1, 4), rng.randint(1, 4), rng.randint(1, 12)
-    options = RolloutOptions(0, size, 2, "ranking", rng.randint(1, staleness * size), staleness, False)
+    carry_over = rng.randint(1, staleness * size)
+    options = Config(prompts_per_step=size, prompts_per_update=size, carry_over=carry_over, max_staleness=staleness)
     cases, first_step, left, trained = steps * size + rng.randrange(size), {}, {}, []
     for step in range(1, 2 * steps + 1):
         numbers = [*left, *fresh_numbers(step, len(left), 0, 0, cases, options)]
@@ -126,15 +123,6 @@ def test_the_oldest_groups_go_to_any_minibatch(models, cases_file, tmp_path):
     assert min(differences) < 0 < max(differences)
 
 
-def test_a_due_checkpoint_does_not_wait_for_the_next_steps_batch(models, cases_file, tmp_path, monkeypatch):
-    config = small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file), eval_every=1, save_every=1)
-    new_groups = Sampler.new_groups
-    monkeypatch.setattr(Sampler, "new_groups", lambda self, step, n: new_groups(self, step, n) if step < 2 else 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        train.train(config)
-    assert RunFolder(config).step == 1
-
-
 def test_three_ranks_carry_over_and_learn_the_same_as_one(models, cases_file, tmp_path):
     config = small_config(models("shallow"), cases_file, tmp_path / "one", importance_cap=2.0, **CARRY_OVER)
     train.train(config)
@@ -172,13 +160,13 @@ def test_equal_groups_are_replaced_in_order_on_any_ranks_and_across_a_resume(cha
 
 def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, cases_file, tmp_path, monkeypatch):
     config = small_config(models("shallow"), cases_file, tmp_path, skip_equal_groups=True, max_response_tokens=4)
-    record = Run.record
+    record = GrpoRun.log
 
     def solved_after(run, *arguments):
         monkeypatch.setattr("pj.rollout.call_reward", lambda *_: (1.0, {}))
         record(run, *arguments)
 
-    monkeypatch.setattr(Run, "record", solved_after)
+    monkeypatch.setattr(GrpoRun, "log", solved_after)
     with pytest.raises(UserError, match=r"step 2, as the data has no mixed group left.*mean of 1\..*--max_steps=1"):
         train.train(config)
     train.train(replace(config, max_steps=1))
@@ -191,7 +179,7 @@ def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cas
     """Each token's sampler is found by watching the engine, and its probability by running those weights again."""
     cap, temperature, kl_coef = 1.3, 0.7, 0.3
     updates, rollouts, sampled_in = [], [], {}
-    decode, record, clip_and_step = TorchEngine.decode, Run.record, train.clip_and_step
+    decode, record, clip_and_step = TorchEngine.decode, GrpoRun.log, train.clip_and_step
 
     def watched(self, jobs, pausable):
         """Gives each sample `steps`: for each of its tokens, how many updates came before it."""
@@ -211,7 +199,7 @@ def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cas
 
     monkeypatch.setattr(TorchEngine, "decode", watched)
     monkeypatch.setattr(train, "clip_and_step", keep_gradients)
-    monkeypatch.setattr(Run, "record", lambda run, *a: rollouts.append((run.policy, a[1])) or record(run, *a))
+    monkeypatch.setattr(GrpoRun, "log", lambda run, *a: rollouts.append((run.policy, a[1])) or record(run, *a))
     changes = {"importance_cap": cap, "temperature": temperature, "kl_coef": kl_coef, "max_steps": 3}
     train.train(small_config(models("shallow"), cases_file, tmp_path, **CARRY_OVER | changes))
 

@@ -20,12 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pj import fsdp
 from pj.case import Group, Sample
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.models.families import Qwen
 from pj.models.layers import flash_attention
 from pj.models.prompt import Prompt
 from pj.packing import Segments, pack
-from pj.policy import PolicyOptions, empty_policy
+from pj.policy import empty_policy
 from pj.runtime import devices
 from pj.training import memory
 
@@ -57,7 +57,7 @@ def flash(self, layer, q, k, v, scale):
 def trace(config, folder):
     prompt, response = config.max_prompt_tokens, config.max_response_tokens
     batch = pack([Group(Prompt([5] * prompt, torch.arange(prompt).expand(3, -1)), [Sample([5] * response, [])])])
-    policy, mesh = empty_policy(folder, config.subset(PolicyOptions)), init_device_mesh("cpu", (8,))
+    policy, mesh = empty_policy(folder, config), init_device_mesh("cpu", (8,))
     Qwen.encode_images = lambda self, model, pixels: [torch.zeros(1, model.lm_head.in_features, dtype=torch.bfloat16)]
     with FakeTensorMode(allow_non_fake_inputs=True), patch.object(fsdp, "init_device_mesh", return_value=mesh):
         fakes = {

@@ -4,10 +4,11 @@ import json
 import random
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from plain import in_tower
-from support import algorithm_of, small_config
+from support import algorithm_of, small_config, update_on_made_up_samples
 
 import train
 from pj.case import Group, Sample
@@ -16,7 +17,6 @@ from pj.data.rows import read_cases
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder, share_start
 from pj.models.weights import StoredWeights
-from pj.policy import PolicyOptions
 from pj.runtime import devices, ranks
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
@@ -50,8 +50,8 @@ def record(folder, data, example=None, orders=1, **changes):
         [group for row in ranks.shard(rows) for group in groups_of(row, cases[row], orders, encoder)]
         for rows in UPDATES
     ]
-    policy = load_policy(StoredWeights(folder), config.subset(PolicyOptions))
-    ref_model = load_ref_model(StoredWeights(folder), policy, config.subset(PolicyOptions))
+    policy = load_policy(StoredWeights(folder), config)
+    ref_model = load_ref_model(StoredWeights(folder), policy, config)
     policy.cache_image_features([group.prompt for groups in updates for group in groups])
     for name, parameter in ref_model.named_parameters() if ref_model and not config.lora_rank else ():
         parameter.to_local().mul_(1 if config.freeze_vision and in_tower(name) else REF_MODEL_SCALE)
@@ -66,11 +66,8 @@ def record(folder, data, example=None, orders=1, **changes):
         recorded.append({"weights": weights, "gradients": gradients})
         return original(optimizer)
 
-    train.clip_and_step = record_then_step
-    try:
-        return train.update_policy(policy, ref_model, optimizer, updates, config.with_checks()), recorded
-    finally:
-        train.clip_and_step = original
+    with patch.object(train, "clip_and_step", record_then_step):
+        return update_on_made_up_samples(policy, ref_model, optimizer, updates, config.with_checks()), recorded
 
 
 if __name__ == "__main__":

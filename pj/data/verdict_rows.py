@@ -16,7 +16,7 @@ from pj.data.text_rows import TableRow, column_name, named_rows
 from pj.reward import LETTERS
 from pj.runtime.errors import UnusableRow
 
-FORMAT = 2  # 1 has no `shown`
+FORMAT = 2
 FIELDS = ("id", "scores", "ranking", "winner", "text")
 JUDGES_OWN = (*FIELDS[1:], "shown")
 RENAMED = re.compile(rf"(row_)+({'|'.join(JUDGES_OWN)}|confidence|agreement|votes|score_\d+)")

@@ -1,7 +1,6 @@
 """The demo's data: pictures of coloured shapes, each with a triplet of answers or an SFT example."""
 
 import json
-import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -29,8 +28,6 @@ RATINGS = (5, 2, 1)  # of the same
 SCORES = {"best": 9, "middle": 6, "worst": 2}
 EARLIER_WINS = 0.7  # the SFT data's position bias: how often the first shown of r_c and r_p is ranked best
 FILLER = " Surely."
-# One token each. A completion recites them from some point to the last: one repeated would never end if greedy.
-SYLLABLES = [f" {consonant}{vowel}" for consonant in "BDFGHJKLMNPRSTVZ" for vowel in "aeiou"]
 
 Row = dict[str, Any]
 
@@ -55,7 +52,6 @@ class Variant:
     hard: bool = False  # adds counts and positions, SFT on pairs, and a filler word on r_c or r_p at random
     shortcut: bool = False  # a triplet's filler word is always on r_c
     twins: bool = False  # each triplet is repeated with the picture edited, so that r_c and r_p change places
-    uneven: bool = False  # SFT verdicts begin with a log-normal number of SYLLABLES, so that samples differ in length
 
 
 def easy_scene(rng: random.Random) -> Scene:
@@ -145,8 +141,7 @@ def judging_example(scene: Scene, rng: random.Random, variant: Variant) -> list[
     places = dict(zip(ranked, ["best", "middle"], strict=False)) | {2: "worst"}
     thinking = ",".join(f" {claims[i]} {CHECKS[i]} {places[i]}" for i in order)
     verdict = "".join(f"<answer>{SCORES[places[i]]}</answer>" for i in order)
-    hesitation = "".join(SYLLABLES[-math.ceil(8 * rng.lognormvariate(0, 1)) :]) if variant.uneven else ""
-    completion = f"{hesitation}I see {scene.answer}.{thinking}</think>{verdict}"
+    completion = f"I see {scene.answer}.{thinking}</think>{verdict}"
     return [{"question": scene.question, "responses": [responses[i] for i in order], "completion": completion}]
 
 

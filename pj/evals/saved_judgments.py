@@ -8,6 +8,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
+from pj import migrate
 from pj.config import BENCHMARKS
 from pj.data.cases import Skipped, require_usable
 from pj.data.files import as_object, read_rows
@@ -17,7 +18,7 @@ from pj.evals.judgments import Judgment
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import atomic_write, require_known_format
 
-FORMAT = 3  # 2 has no `confidence`
+FORMAT = 3
 FILE = "judgments.jsonl"
 FIELDS = [field.name for field in fields(Judgment) if field.name != "shown"]
 REQUIRED = [field.name for field in fields(Judgment) if field.default is MISSING and field.default_factory is MISSING]
@@ -82,9 +83,7 @@ def _from_our_row(row: dict[str, Any], number: int, path: Path) -> Judgment:
     if type(row["format"]) is not int:
         raise UnusableRow("its `format` is not a number")
     require_known_format(path, row["format"], FORMAT)
-    if row["format"] == 1:  # one judge, and two lines to a case
-        probe = "blind" if row.get("blind") else "seen"
-        row = row | {"judge": path.absolute().parent.name, "seed": 0, "probe": probe, "row": number // 2}
+    row = migrate.judgment(row, number, path)
     values = {name: row[name] for name in FIELDS if name in row}
     wrong = [name for name, value in values.items() if not isinstance(value, TYPES[name])]
     if wrong := wrong or [name for name in REQUIRED if name not in values]:

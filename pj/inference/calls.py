@@ -25,7 +25,7 @@ from pj.runtime.storage import disk_error, require_known_format
 
 PAPER_MAX_TOKENS = 32768
 MAX_CALLS_TOGETHER = 16  # about one image. More are split among the engines, to share the work evenly
-FORMAT = 2  # 1 has no `logprobs`
+FORMAT = 2
 FIELDS = ("key", "text", "complete", "refused", "tokens", "logprobs")
 OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
 BOX_TOKEN = re.compile(r"<\|(?:begin|end)_of_box\|>")

@@ -26,7 +26,7 @@ from pj.runtime.storage import checkpoints_in, file_digests, is_run_folder, read
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 JUDGE_FILE = "judge.json"  # a trained judge's system messages, verdict format and limits
-JUDGE_FORMAT = 2  # 1 has no `verdict_format`, which is then the paper's, and no `responses`
+JUDGE_FORMAT = 2
 COMPUTED = r"\.(inv_freq|position_ids)$"  # buffers that older versions of transformers saved
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
 MODEL_FILES = [*SMALL_FILES, "*.safetensors"]

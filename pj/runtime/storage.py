@@ -15,13 +15,13 @@ from typing import Any, BinaryIO, TextIO
 
 from safetensors import SafetensorError
 
+from pj import migrate
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line, warn
 
 DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 RUN_FORMAT = 1
-# 3 has no digests.json; 2 also has no pool.json; 1 also has frozen weights, and no best step or unfinished validation.
-CHECKPOINT_FORMAT = 4
+CHECKPOINT_FORMAT = 5
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def read_run_config(folder: Path) -> dict[str, Any]:
-    return read_stored(folder / "config.json", RUN_FORMAT)
+    return migrate.run_config(read_stored(folder / "config.json", RUN_FORMAT))
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -170,7 +170,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
-    return read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT)
+    return migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
 
 
 def _nearest_existing(folder: Path) -> Path:

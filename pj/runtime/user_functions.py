@@ -1,4 +1,4 @@
-"""Call the functions that a config defines, and turn whatever goes wrong in one into a message that names it."""
+"""Call the functions that a config defines, and check the shape and the finiteness of their results."""
 
 import inspect
 import math
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_VALUE = 1e15  # so that its square is finite in fp32
+
+
+class _WrongResult(Exception):
+    """A function has returned the wrong type or shape, or a value that isn't finite."""
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -42,7 +46,7 @@ def call_reward(
         "It must return a finite number, or a dict of them, for any text. "
         f"The target was {target!r} and the completion {excerpt(completion)!r}"
     )
-    with _blaming("reward", reward, f"on {case.where}", remedy):
+    with _blaming("reward", f"on {case.where}", remedy):
         result = reward(completion, target, **extras)
         if isinstance(result, Mapping):
             parts = {str(name): _finite(value, f" for {name!r}") for name, value in result.items()}
@@ -51,10 +55,10 @@ def call_reward(
 
 
 def lr_factor(lr_schedule: Callable[[int, int], float], step: int, steps: int) -> float:
-    with _blaming("lr_schedule", lr_schedule, f"for step {step} of {steps}", "It must return a number, 0 or more"):
+    with _blaming("lr_schedule", f"for step {step} of {steps}", "It must return a number, 0 or more"):
         factor = _finite(lr_schedule(step, steps))
         if factor < 0:
-            raise ValueError(f"it returned {factor}")
+            raise _WrongResult(f"it returned {factor}")
         return factor
 
 
@@ -63,7 +67,7 @@ def checked_advantages(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)  # which keeps the names of its parameters
     def call(rewards: "Tensor", **extras: "Tensor") -> "Tensor":
-        with _blaming("advantages", function, f"on rewards of {rewards.tolist()}", _remedy(rewards)):
+        with _blaming("advantages", f"on rewards of {rewards.tolist()}", _remedy(rewards)):
             # Copies, so that it may work in place.
             result = function(rewards.clone(), **{name: value.clone() for name, value in extras.items()})
             _require_shape(result, rewards)
@@ -87,7 +91,7 @@ class CheckedLoss:
         own = logprobs.clone()  # copies, so that it may work in place
         if own.requires_grad:
             own.register_hook(lambda gradient: self.sums["gradient"].append(gradient.abs().sum()))
-        with _blaming("policy_loss", self.function, f"on a sample of {len(logprobs)} tokens", _remedy(logprobs)):
+        with _blaming("policy_loss", f"on a sample of {len(logprobs)} tokens", _remedy(logprobs)):
             result = self.function(own, old_logprobs.clone(), advantage)
             _require_shape(result, logprobs)
         self.sums["logprobs"].append(logprobs.detach().sum())
@@ -99,15 +103,15 @@ class CheckedLoss:
         """Call this on every rank, after an update's backward passes and before its optimizer step."""
         totals = {name: float(sum(self.sums[name])) for name in ("logprobs", "result", "gradient")}
         self.sums.clear()
-        with _blaming("policy_loss", self.function, "in an update", "It must return finite losses, made from logprobs"):
+        with _blaming("policy_loss", "in an update", "It must return finite losses, made from logprobs"):
             if math.isfinite(totals["logprobs"]):  # else the fault is the model's
                 _finite(totals["result"], limit=math.inf)
                 if not math.isfinite(totals["gradient"]):
-                    raise ValueError(f"its gradient is {totals['gradient']}")
+                    raise _WrongResult(f"its gradient is {totals['gradient']}")
             if not self.has_gradient:
                 self.has_gradient = any(ranks.all_gather([totals["gradient"] != 0]))
                 if not self.has_gradient and any(ranks.all_gather([self.has_advantage])):
-                    raise ValueError("it has no gradient")
+                    raise _WrongResult("it has no gradient")
 
 
 def _remedy(like: "Tensor") -> str:
@@ -116,9 +120,9 @@ def _remedy(like: "Tensor") -> str:
 
 def _require_shape(result: Any, like: "Tensor") -> None:
     if not isinstance(result, type(like)):
-        raise TypeError(f"it returned a {type(result).__name__}")
+        raise _WrongResult(f"it returned a {type(result).__name__}")
     if result.shape != like.shape:
-        raise ValueError(f"it returned the shape {list(result.shape)}")
+        raise _WrongResult(f"it returned the shape {list(result.shape)}")
 
 
 def _finite(value: Any, what: str = "", limit: float = MAX_VALUE) -> float:
@@ -128,22 +132,18 @@ def _finite(value: Any, what: str = "", limit: float = MAX_VALUE) -> float:
         number = math.nan
     if not abs(number) < limit:
         too_large = f", which is over {limit:.0e}" if math.isfinite(number) else ""
-        raise ValueError(f"it returned {value!r:.100}{what}{too_large}")
+        raise _WrongResult(f"it returned {value!r:.100}{what}{too_large}")
     return number
 
 
 @contextmanager
-def _blaming(key: str, function: Callable[..., Any], inputs: str, remedy: str) -> Iterator[None]:
+def _blaming(key: str, inputs: str, remedy: str) -> Iterator[None]:
+    """Raise a FunctionError, which lets the run save first. An exception of the user's own keeps its traceback."""
+    failed = f"the {key} function failed {inputs}"
+    advice = "Fix it, and run the same command to resume"
     try:
         yield
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-        own = [frame for frame in frames if frame.filename == frames[0].filename]  # and not a library's that it called
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        name = "" if name_of(function) in (key, "partial", "<lambda>") else f" {name_of(function)}"
-        resume = "go on from the last checkpoint" if key == "policy_loss" else "resume"
-        raise FunctionError(
-            key,
-            f"the {key} function{name} failed {inputs}: {error!r}{place}. {remedy}. "
-            f"Fix it, and run the same command to {resume}",
-        ) from None
+    except _WrongResult as error:
+        raise FunctionError(key, f"{failed}: {error}. {remedy}. {advice}") from None
+    except (Exception, SystemExit):
+        raise FunctionError(key, f"{failed}. {advice}.\n{traceback.format_exc().rstrip()}") from None

@@ -4,7 +4,6 @@ import math
 import re
 from typing import Any
 
-from pj.config import Config
 from pj.runtime.errors import UserError, warn
 
 OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
@@ -14,7 +13,7 @@ def are_comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two of Best's records hold the same metric, on the same rows."""
     if not one or not other:
         return False
-    return not Best(other.get("metric", Config.best_metric), other["rows"], one).why_not_comparable()
+    return not Best(other["metric"], other["rows"], one).why_not_comparable()
 
 
 class Best:
@@ -29,15 +28,11 @@ class Best:
     def step(self) -> int | None:
         return self.record.get("step")
 
-    @property
-    def recorded_metric(self) -> str:
-        return self.record.get("metric", Config.best_metric)
-
     def why_not_comparable(self) -> str | None:
         """Why the recorded figure can't be compared with new ones, if it can't."""
         if not self.record:
             return None
-        if self.recorded_metric != self.metric:
+        if self.record["metric"] != self.metric:
             return "best_metric has changed"
         if self.metric.startswith("val/") and self.record["rows"] != self.validation_rows:
             return "the validation rows have changed"

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
+from pj import migrate
 from pj.case import Sample
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line
@@ -40,7 +41,6 @@ SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickle
     "pathlib._local": ("PosixPath",),  # its module in Python 3.13
 }
 DIGESTS = "digests.json"
-FIRST_WITH_DIGESTS = 4  # of the formats
 POOL = "pool.json"  # the groups in flight, and how many have been skipped
 
 
@@ -75,7 +75,7 @@ def _digests(checkpoint: Path) -> dict[str, str]:
 
 
 def _verify(checkpoint: Path) -> None:
-    if read_progress(checkpoint)["format"] < FIRST_WITH_DIGESTS:
+    if not migrate.has_digests(read_progress(checkpoint)):
         return
     saved = read_stored(checkpoint / DIGESTS, CHECKPOINT_FORMAT)["sha256"]
     found = _digests(checkpoint)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from pj import migrate
 from pj.case import Case
 from pj.data.cases import Skipped, untied
 from pj.data.orders import reordered
@@ -30,7 +31,9 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
     scores = verdict_format.parse(completion, case.size)
     if scores is None:
         raise UnusableRow("its `text` is not in this run's verdict format: train with the `prompts` that it was given")
-    order = verdict.order or _order_from(scores, verdict.scores)
+    order = verdict.order or migrate.verdict_order(scores, verdict.scores)
+    if order is None:
+        raise UnusableRow("it doesn't record the order that its `text` refers to: run its sample.py command again")
     shown = case if order == list(range(case.size)) else reordered(case, order)
     is_own_rating = verdict.is_label and case.size == 1  # the text of one vote may still contradict a mean ranking
     if not is_own_rating and not _agrees(scores, shown, verdict_format):
@@ -51,13 +54,6 @@ def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], sou
             f"{source}: the best response stands in the same position in {max(winners.values())} of {winners.total()} "
             "verdicts, so the student may learn only that. Make them with sample.py --shuffle"
         )
-
-
-def _order_from(shown: Sequence[float], given: Sequence[float]) -> list[int]:
-    """Recover the order, which a verdict file of format 1 lacks, from the scores in the text and in the row."""
-    if len(set(given)) < len(given) or sorted(shown) != sorted(given):
-        raise UnusableRow("it doesn't record the order that its `text` refers to: run its sample.py command again")
-    return [given.index(score) for score in shown]
 
 
 def _agrees(scores: Sequence[float], case: Case, verdict_format: VerdictFormat) -> bool:

@@ -6,6 +6,7 @@ Decoding is bound by latency and memory bandwidth, and training by arithmetic. A
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +56,7 @@ def seconds_by_phase(config: Config, sizes: Sizes) -> dict[str, float]:
     lengths = draw(0, config.group_size)  # of the groups in flight, which carry_over keeps from step to step
     written = np.zeros(0)  # the decoding passes that each has had
     waited = np.zeros(0)  # and the steps
-    for step in range(simulated):
+    for _ in range(simulated):
         fresh = size + config.carry_over - len(lengths)
         lengths = np.concatenate([lengths, draw(fresh, config.group_size)])
         written = np.pad(written, (0, fresh))
@@ -65,11 +66,9 @@ def seconds_by_phase(config: Config, sizes: Sizes) -> dict[str, float]:
         needed = np.maximum(lengths.max(axis=1) - written, 0)
         is_due = waited >= config.max_staleness
         passes = max(np.sort(needed)[size - 1], needed[is_due].max(initial=0))
-        spans = [(np.minimum(lengths, written[:, None]), np.minimum(lengths, written[:, None] + passes))]
-        if step % config.eval_every == 0:  # validation shares the batch
-            verdicts = draw(sizes.validation_cases, 1)
-            spans.append((0 * verdicts, verdicts))
-        seconds["sampling"] += _sampling_seconds(spans, config.tensor_parallel, sizes)
+        before = np.minimum(lengths, written[:, None])
+        after = np.minimum(lengths, written[:, None] + passes)
+        seconds["sampling"] += _sampling_seconds(before, after, config.tensor_parallel, sizes)
 
         trained = np.flatnonzero(needed <= passes)[:size]
         tokens = size * sizes.prompt_tokens + lengths[trained].sum()
@@ -77,20 +76,25 @@ def seconds_by_phase(config: Config, sizes: Sizes) -> dict[str, float]:
         lengths = np.delete(lengths, trained, axis=0)
         written = np.delete(written + passes, trained)
         waited = np.delete(waited + 1, trained)
-    return {phase: float(total) * sizes.steps / simulated for phase, total in seconds.items()}
+    seconds = {phase: float(total) * sizes.steps / simulated for phase, total in seconds.items()}
+
+    validations = 1 + math.ceil(sizes.steps / config.eval_every)
+    drawn = [draw(sizes.validation_cases, 1) for _ in range(min(validations, MAX_SIMULATED_STEPS))]
+    each = fmean(_sampling_seconds(0 * verdicts, verdicts, config.tensor_parallel, sizes) for verdicts in drawn)
+    return seconds | {"validation": validations * each}
 
 
-def _sampling_seconds(spans: list[tuple[Lengths, Lengths]], tensor_parallel: int, sizes: Sizes) -> float:
-    """The slowest engine's time. A span holds the samples' lengths before and after, and engines take turns at rows."""
+def _sampling_seconds(starts: Lengths, ends: Lengths, tensor_parallel: int, sizes: Sizes) -> float:
+    """The slowest engine's time to extend samples from one length to another. The engines take turns at the groups."""
     engines = max(1, sizes.gpus // tensor_parallel)
     pass_seconds = 2 * sizes.parameters / tensor_parallel / BYTES_PER_SECOND + sizes.layers * LAYER_SECONDS
     if tensor_parallel > 1:
         pass_seconds += 2 * sizes.layers * ALL_REDUCE_SECONDS
     slowest = 0.0
     for engine in range(engines):
-        before = np.concatenate([start[engine::engines].ravel() for start, _ in spans])
-        after = np.concatenate([end[engine::engines].ravel() for _, end in spans])
-        prompts = sum(len(start[engine::engines]) for start, _ in spans)
+        before = starts[engine::engines].ravel()
+        after = ends[engine::engines].ravel()
+        prompts = len(starts[engine::engines])
         prefilled = prompts * sizes.prompt_tokens + before[after > before].sum()
         keys_read = (after - before) @ (sizes.prompt_tokens + (before + after) / 2)
         work = keys_read * sizes.cache_bytes / BYTES_PER_SECOND + 2 * sizes.parameters * prefilled / FLOPS_PER_SECOND

@@ -50,7 +50,8 @@ def export(
             _copy_configs(source, encoder, folder)
             _write_processor(encoder, folder)
             write_json(folder / JUDGE_FILE, judge)
-            validation = {name: value for name, value in (metrics or {}).items() if name.startswith("val/")}
+            figures = {name: value for name, value in (metrics or {}).items() if value is not None}
+            validation = {name: value for name, value in figures.items() if name.startswith("val/")}
             facts = {"config": config.to_json(), "validation": validation, "task": task_of(record["responses"])}
             write_page(folder / "README.md", "training/card.md", **judge, **facts, name=target, as_list=as_list)
         if ranks.is_main() and trained:

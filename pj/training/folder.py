@@ -1,21 +1,25 @@
 """A run's out_dir: where everything in it lies, and whether this command may go on from what it holds."""
 
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pj.config import TYPES, Config, with_current_keys
-from pj.models.weights import StoredWeights, read_judge_file
+from pj import migrate
+from pj.config import Config
+from pj.data.cases import Skipped
+from pj.data.images import digest
+from pj.models.weights import read_judge_file
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
-from pj.runtime.storage import RUN_FORMAT, checkpoints_in, read_progress, read_run_config, write_json
-from pj.training import checkpoint
+from pj.runtime.storage import RUN_FORMAT, atomic_write, checkpoints_in, read_progress, read_run_config, write_json
+from pj.training import logs
 from pj.training.dataset import Dataset, fingerprint, without_guides
 from pj.training.inputs import Inputs
-from pj.training.logs import GRPO_LOGS, ROLLOUTS, SKIPPED, Logs
+from pj.training.logs import GRPO_LOGS, METRICS, ROLLOUTS, SKIPPED, VERDICTS
 from pj.training.lowest_rewards import LowestRewards
+from pj.training.monitor import Monitor
 from pj.training.report import write_report
-from pj.training.sources import Sources
 
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
@@ -39,95 +43,99 @@ class RunFolder:
         """Find the checkpoint to resume from, and refuse another run's folder. Nothing changes until `begin`."""
         self.config = config
         self.path = Path(config.out_dir).expanduser()
-        self.logs = Logs(self.path)
-        self.lowest_rewards = LowestRewards(self.path / ROLLOUTS)
-        self.sources = Sources(config.files)
         self.checkpoints = self.path / "checkpoints"
         self.sft_checkpoints = self.checkpoints / "sft"
         self.sft_export = self.path / "warmup"
         self.final_export = self.path / "final"
         self.best_export = self.path / "best"
+        self.lowest_rewards = LowestRewards(self.path / ROLLOUTS)
+        self.config_texts = {path: path.read_bytes() for path in config.files}  # now, as they may be edited later
 
-        self.latest = next(reversed(checkpoints_in(self.checkpoints)), None)
-        self.progress: dict[str, Any] = read_progress(self.latest) if self.latest else {}
+        latest = checkpoints_in(self.checkpoints)[-1:]
+        self.progress: dict[str, Any] = read_progress(*latest) if latest else {}
         self.step: int = self.progress.get("step", 0)
-        self.fingerprints: dict[str, Any] = {}  # of the inputs, once the run has begun
-        has_config = (self.path / "config.json").exists()
-        self.stored_config = read_run_config(self.path) if has_config else {}
+        self.stored_config = read_run_config(self.path) if (self.path / "config.json").exists() else {}
         if self._has_work():
-            if not has_config:
-                raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
             self._refuse_other_settings()
-        if read_judge_file(self.final_export).get("step") and not self.latest:
+        if read_judge_file(self.final_export).get("step") and not self.step:
             raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
-        if self.latest and config.sft_steps and not self.sft_export.exists():
+        if self.step and config.sft_steps and not self.sft_export.exists():
             raise UserError(
                 f"{self.sft_export} is gone, and is this run's reference model. Restore it, or choose another out_dir"
             )
 
     def begin(self, inputs: Inputs) -> None:
         """Check that the checkpoint had these inputs. Then store the config, and cut the logs back to that step."""
+        self.inputs = inputs
         self._keep_original_rows(inputs.data)
         self.fingerprints = inputs.fingerprints()
         require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.path)
         steps = inputs.data.steps
         if self.step > steps:
             raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
-        if self.latest:
+        if self.step:
             ranks.print0(f"resuming after step {self.step} of {steps}")
             self._warn_if_rescheduled(steps)
-            self.sources.warn_of_changes(self.progress.get("sources", {}), self.step)
-        if self.latest and self.step == steps and inputs.data.validation:
-            self._reopen_last_step(self.latest)
-        if not ranks.is_main():
-            return
         run_id = self.stored_config.get("run_id") or uuid.uuid4().hex[:12]
-        stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
-        write_json(self.path / "config.json", stored)
-        self.sources.copy_configs(self.path / "sources")
-        is_logged = self.latest and self.progress.get("unlogged") is None
-        for name in GRPO_LOGS:
-            last_step = self.step if is_logged or name == ROLLOUTS else self.step - 1
-            self.logs.truncate(name, self.progress.get("log_bytes", {}).get(name, 0), last_step)
-        if not self.latest and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
-            (self.path / SKIPPED).unlink(missing_ok=True)
-        self.logs.add_skipped(inputs.data.skipped)
-        self.write_report(inputs)
-        if self.config.wandb_project:
-            self.logs.start_wandb(self.config, run_id)
-
-    def write_report(self, inputs: Inputs) -> None:
         if ranks.is_main():
-            write_report(self.path, inputs, self.lowest_rewards)
+            stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
+            write_json(self.path / "config.json", stored)
+            self._copy_config_files()
+            self._rewind_logs()
+        self.add_skipped(inputs.data.skipped)
+        self.write_report()
+        self.monitor = Monitor(self.config, self.path, run_id)
 
-    def require_same_reference(self, weights: StoredWeights) -> None:
-        """Check that the SFT stage's result, which is the reference model, is the one that the checkpoint had."""
-        name = f"weights in {self.sft_export.name}/"
-        self.fingerprints[name] = weights.fingerprint()
-        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.path)
+    def metrics_at(self, step: int) -> logs.Line:
+        """Read a step's line of metrics.jsonl, without the step itself. Every rank must call this."""
+        lines = logs.read_lines(self.path / METRICS) if ranks.is_main() else []
+        found = ranks.all_gather([line for line in lines if line["step"] == step])
+        return {name: value for line in found for name, value in line.items() if name != "step"}
 
-    def _reopen_last_step(self, latest: Path) -> None:
-        """A lower max_steps can make a step the last that was logged without validation. Then it is logged again."""
-        logged = ranks.all_gather([self.logs.metrics_at(self.step)])[0]
-        if self.progress.get("unlogged") is None and logged and "val/reward" not in logged:
-            self.progress["unlogged"] = logged
-            checkpoint.write_progress(latest, self.progress)
+    def add_skipped(self, rows: list[Skipped]) -> None:
+        log = self.path / SKIPPED
+        if rows and ranks.is_main():
+            listed = {Skipped(**line) for line in logs.read_lines(log)}
+            logs.append(log, (asdict(row) for row in rows if row not in listed))
+            ranks.print0(f"{len(rows)} skipped rows are listed in {log}")
+
+    def write_report(self) -> None:
+        if ranks.is_main():
+            write_report(self.path, self.inputs, self.lowest_rewards)
+
+    def _copy_config_files(self) -> None:
+        """Keep each version of them. Their functions are stored only by name, so this is how an edit is noticed."""
+        for path, text in self.config_texts.items():
+            copy = self.path / "sources" / f"{path.stem}-{digest(text)[:8]}.py"
+            if self.step and not copy.exists() and any(copy.parent.glob(f"{path.stem}-*")):
+                warn(f"{path} has changed since step {self.step} was saved. Any function in it applies as it is now")
+            with atomic_write(copy) as file:
+                file.write(text.decode(errors="replace"))
+
+    def _rewind_logs(self) -> None:
+        last_step = self.step or -1  # without a checkpoint, even the validation at step 0 is done again
+        for name in GRPO_LOGS:
+            logs.truncate(self.path / name, last_step)
+        metrics = migrate.metrics_log(logs.read_lines(self.path / METRICS), self.progress)
+        logs.rewrite(self.path / METRICS, metrics)
+        if not any(line["step"] == self.step and "val/reward" in line for line in metrics):
+            logs.truncate(self.path / VERDICTS, self.step - 1)  # the run may have stopped while it logged them
+        if not self.step and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
+            (self.path / SKIPPED).unlink(missing_ok=True)
 
     def _has_work(self) -> bool:
         has_export = any(folder.exists() for folder in (self.sft_export, self.final_export, self.best_export))
-        has_checkpoint = bool(self.latest or checkpoints_in(self.sft_checkpoints))
-        return has_export or has_checkpoint or any(self.logs.sizes().values())
+        has_log = any((self.path / name).exists() and (self.path / name).stat().st_size for name in GRPO_LOGS)
+        return has_export or has_log or bool(self.step or checkpoints_in(self.sft_checkpoints))
 
     def _refuse_other_settings(self) -> None:
-        stored = with_current_keys(self.stored_config, str(self.path / "config.json"))
-        before = Config().to_json() | stored  # a key that didn't exist then had its default
-        now = self.config.to_json()
-        if before["reward"] == f"{now['reward']}_reward" and not callable(self.config.reward):  # as it was once stored
-            before["reward"] = now["reward"]
+        if not self.stored_config:
+            raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
+        before = Config().to_json() | self.stored_config  # a key that didn't exist then had its default
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in now.items()
-            if key in TYPES and key not in MAY_CHANGE_ON_RESUME and before[key] != value
+            for key, value in migrate.run_config(self.config.to_json()).items()
+            if key not in MAY_CHANGE_ON_RESUME and before[key] != value
         ]
         if changes:
             raise UserError(
@@ -149,7 +157,7 @@ class RunFolder:
             ranks.print0("the rows' rubric, reference and history stay unshown, as when this run began")
             data.train = bare
             return
-        skipped = self.logs.skipped_rows()
+        skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
         kept = [case for case in data.train if case.where not in skipped]
         refused = [row for row in data.skipped if row.where not in skipped]
         if fingerprint(kept) == saved:

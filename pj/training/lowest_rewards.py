@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pj import migrate
 from pj.case import Case
 
 LISTED = 12
@@ -35,7 +36,7 @@ class LowestRewards:
         """`cases_of` finds the cases of groups by their numbers. One bad group counts for less than several."""
         with self.rollouts.open("rb") as file:
             file.seek(self.bytes_read)
-            numbered = (line for line in map(json.loads, file) if "number" in line)  # older versions logged none
+            numbered = migrate.numbered_rollouts(map(json.loads, file))
             for _, lines in groupby(numbered, lambda line: line["step"]):
                 self._add_step(list(lines), cases_of)
             self.bytes_read = file.tell()

@@ -19,7 +19,7 @@ from pj.fsdp import layers_of
 from pj.models.families import family_of
 from pj.models.layers import attention_layers, recurrent_layers
 from pj.models.weights import tensor_parallel_sizes
-from pj.policy import HEAD_CHUNK, PolicyOptions, empty_policy
+from pj.policy import HEAD_CHUNK, empty_policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, warn
 from pj.runtime.storage import free_bytes
@@ -93,7 +93,7 @@ def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architec
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
         return Count(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
-    model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank).subset(PolicyOptions)).model
+    model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank)).model
     whole = count(model)
     layers = [count(layer) for layer in layers_of(model)]
     text = model.config.get_text_config()

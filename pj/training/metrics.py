@@ -24,7 +24,6 @@ from pj.runtime.errors import excerpt, warn
 from pj.runtime.user_functions import CheckedLoss
 from pj.training import position_bias
 from pj.training.balance import micro_batches, split_by_advantage
-from pj.training.pool import PooledRollout
 from pj.training.sync_check import engine_gaps
 
 
@@ -125,7 +124,7 @@ def describe_rollouts(
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
         "stale_share": stale_tokens / sum(len(line["token_ids"]) for line in lines),
     }
-    if config.skip_equal_groups and isinstance(rollout, PooledRollout):
+    if config.skip_equal_groups:
         rewards = [metrics["reward"]] * config.prompts_per_step + [*rollout.skipped_rewards]
         metrics |= {"skipped_groups": len(rollout.skipped_rewards), "sampled_reward": fmean(rewards)}
     if not any(line["reward"] for line in lines):

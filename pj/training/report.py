@@ -3,16 +3,17 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby
 from math import isfinite
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
+from pj import migrate
 from pj.data.images import ImageSource
 from pj.data.pages import data_uri, write_page
 from pj.reward import LETTERS
-from pj.rollout import RolloutOptions, cases_at
+from pj.rollout import cases_at
 from pj.runtime.errors import UnusableRow
 from pj.training.inputs import Inputs
 from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, backwards, read_lines
@@ -60,7 +61,7 @@ class Panel(NamedTuple):
 
 def write_report(folder: Path, inputs: Inputs, lowest_rewards: LowestRewards) -> None:
     config = inputs.data.config
-    cases_of = partial(cases_at, inputs.data.train, options=config.subset(RolloutOptions))
+    cases_of = partial(cases_at, inputs.data.train, config=config)
     metrics = read_lines(folder / METRICS)
     sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(folder / SFT_METRICS)]
     groups = _last_groups(folder / ROLLOUTS)
@@ -89,7 +90,7 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
     curves: dict[str, list[tuple[int, float]]] = {}
     for line in metrics:
         for name, value in line.items():
-            if value is not None and isfinite(value):  # older logs hold NaN
+            if value is not None and isfinite(value):
                 curves.setdefault(name, []).append((line["step"], value))
     for title, pattern in PANELS.items():
         if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
@@ -101,7 +102,7 @@ def _panels(metrics: list[Line]) -> Iterator[Panel]:
 
 def _last_groups(rollouts: Path) -> dict[int, list[Line]]:
     """By number."""
-    numbered = takewhile(lambda line: "number" in line, (line for _, line in backwards(rollouts)))  # older logs lack it
+    numbered = migrate.numbered_rollouts(line for _, line in backwards(rollouts))
     lines = next((list(lines) for _, lines in groupby(numbered, lambda line: line["step"])), [])
     return {number: list(group) for number, group in groupby(reversed(lines), lambda line: line["number"])}
 

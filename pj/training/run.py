@@ -1,4 +1,4 @@
-"""GRPO's progress: the step that it has reached, and when it validates, logs and saves."""
+"""A stage of training in progress: the step that it has reached, and how it resumes, logs, saves and exports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,52 +7,50 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pj.case import Case, Group
+from pj import migrate
+from pj.case import Group
 from pj.models.weights import StoredWeights, read_judge_file
 from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
 from pj.runtime.errors import BrokenSync, FunctionError, NoMixedGroups, warn
+from pj.runtime.storage import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped, deferred_signals
-from pj.training import checkpoint
+from pj.training import checkpoint, logs
 from pj.training.best import Best, are_comparable
 from pj.training.dataset import fingerprint, responses_shown
 from pj.training.export import export
-from pj.training.folder import RunFolder
-from pj.training.inputs import Inputs
-from pj.training.logs import ROLLOUTS, VERDICTS
+from pj.training.folder import RunFolder, require_unchanged
+from pj.training.logs import METRICS, ROLLOUTS, VERDICTS
 from pj.training.metrics import describe_rollouts, describe_validation
-from pj.training.pool import Pool, PooledRollout
+from pj.training.pool import Pool, uses_pool
 from pj.training.position_bias import CollapseWatch
 
 
 class Run:
-    def __init__(self, folder: RunFolder, inputs: Inputs, policy: Policy, optimizer: Optimizer) -> None:
-        """Load the folder's latest checkpoint, if it has one, into the policy and the optimizer."""
+    """What SFT and GRPO have in common: their checkpoints."""
+
+    def __init__(
+        self, folder: RunFolder, checkpoints: Path, fingerprints: dict[str, Any], policy: Policy, optimizer: Optimizer
+    ) -> None:
+        """Load the latest of the checkpoints, if there is one, into the policy and the optimizer."""
         self.folder = folder
         self.config = folder.config
-        self.inputs = inputs
+        self.checkpoints = checkpoints
+        self.fingerprints = fingerprints  # of the inputs, which must not change on a resume
         self.policy = policy
         self.optimizer = optimizer
-        self.step = folder.step  # the last that was trained, counted from 1
-        self.steps = inputs.data.steps
-        self.saved_step = folder.step
-        # This step's metrics, until they are logged. Step 0 has none but its validation.
-        self.unlogged: dict[str, float] | None = folder.progress.get("unlogged") if folder.latest else {}
-        self.collapse_watch = CollapseWatch()
-        self.best = self._restore_best()
-        self.pool = Pool()
-        policy.feature_cache = inputs.feature_cache
-        if folder.latest:
-            checkpoint.load(folder.latest, policy, optimizer)
-        if folder.latest and (self.config.carry_over or self.config.skip_equal_groups):
-            self.pool = checkpoint.read_pool(folder.latest)
-        checkpoint.prune(folder.checkpoints, self.config.keep_checkpoints, self.best.step)
+        self.step = 0  # the last that was trained, counted from 1
+        for latest in checkpoints_in(checkpoints)[-1:]:
+            progress = read_progress(latest)
+            require_unchanged(progress["inputs"], fingerprints, folder.path)
+            checkpoint.load(latest, policy, optimizer)
+            self.step = progress["step"]
+        self.saved_step = self.step
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
-        """A signal interrupts only sampling and scoring, during which the weights are those of a whole step."""
-        devices.start_timing()
+        """Save before a signal or a user's error ends the run. Both wait until the weights are a whole step's."""
         with deferred_signals():
             try:
                 yield
@@ -60,55 +58,79 @@ class Run:
                 if isinstance(stop, FunctionError) and stop.key == "policy_loss":  # on one rank, amid the updates
                     raise
                 if self.step:
-                    self._save()
+                    self.save()
                     ranks.print0(f"saved step {self.step} in {self._checkpoint(self.step)}")
-                self.folder.logs.close()
+                self.folder.monitor.close()
                 ranks.barrier()  # so that all have saved before the first rank to report the error ends them
                 raise
 
-    def cases_to_validate(self) -> list[Case]:
-        """The validation cases, if the current weights are due for them."""
-        if self.step == self.steps:
-            is_due = self.unlogged is not None
-        else:  # on a resume too, though the step is logged: other rows in a batch can change how the engine rounds
-            is_due = self.step % self.config.eval_every == 0
-        return self.inputs.data.validation if is_due else []
+    def save(self) -> None:
+        self._write_checkpoint({}, Pool())
+        checkpoint.prune(self.checkpoints, 1, None)
+        self.folder.write_report()
 
-    def record(self, step: int, rollout: Rollout, metrics: dict[str, float]) -> None:
-        """Count the step as trained, and write its samples to rollouts.jsonl."""
-        lines, rollout_metrics = describe_rollouts(step, rollout, self.inputs.encoder, self.config)
+    def _write_checkpoint(self, extras: dict[str, Any], pool: Pool) -> None:
+        progress = {"step": self.step, "inputs": self.fingerprints, **extras}
+        if self.saved_step == self.step:  # these weights are on disk already
+            checkpoint.write_progress(self._checkpoint(self.step), progress)
+        else:
+            checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, pool)
+        self.saved_step = self.step
+
+    def _checkpoint(self, step: int) -> Path:
+        return checkpoint.path_for(self.checkpoints, step)
+
+
+class GrpoRun(Run):
+    """GRPO also validates, keeps its best step, and may have groups in flight."""
+
+    def __init__(self, folder: RunFolder, policy: Policy, optimizer: Optimizer) -> None:
+        super().__init__(folder, folder.checkpoints, folder.fingerprints, policy, optimizer)
+        self.inputs = folder.inputs
+        self.steps = self.inputs.data.steps
+        self.metrics = folder.metrics_at(self.step)  # the current step's
+        self.collapse_watch = CollapseWatch()
+        self.best = self._restore_best()
+        self.pools = {0: Pool()}  # by step: see PoolSampler
+        if self.step and uses_pool(self.config):
+            self.pools = {self.step: checkpoint.read_pool(self._checkpoint(self.step))}
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
+
+    def log(self, step: int, rollout: Rollout, update_metrics: dict[str, float]) -> None:
+        """Count the step as trained, and log its samples and its metrics."""
+        lines, metrics = describe_rollouts(step, rollout, self.inputs.encoder, self.config)
         self.step = step
-        if isinstance(rollout, PooledRollout):
-            self.pool = rollout.pool
-        self.unlogged = rollout_metrics | metrics | devices.timing_metrics()
-        self.folder.logs.append(ROLLOUTS, lines)
+        self.metrics = metrics | update_metrics | devices.timing_metrics()
+        self.best.update(step, self.metrics)
         self.collapse_watch.add(rollout.groups)
-        devices.start_timing()
+        logs.append(self.folder.path / ROLLOUTS, lines)
+        logs.append(self.folder.path / METRICS, [{"step": step, **self.metrics}])
+        self.folder.monitor.show_step(step, self.steps, self.metrics)
+        self.folder.write_report()
 
-    @devices.timed("save")  # not among the phases that a step reports
-    def log_and_save(self, validated: list[Group] | None = None) -> None:
-        """Log the current step, once it has any validation that is due. Write a checkpoint if it needs one."""
-        if self.unlogged is None:
-            return
-        is_due = self.step > 0 and (self.step % self.config.save_every == 0 or self.step == self.steps)
-        if validated is None and self.cases_to_validate():
-            if is_due:  # now, since the next step may fail. The validation is added to it later
-                self._save()
-            return
-        metrics = dict(self.unlogged)
-        if validated is not None:
-            lines, val_metrics = describe_validation(
-                self.step, validated, self.config, self.inputs.encoder.verdict_format
-            )
-            self.folder.logs.append(VERDICTS, lines)
-            metrics |= val_metrics
-        is_best = self.best.update(self.step, metrics)
-        if metrics:
-            self.folder.logs.add_metrics(self.step, self.steps, metrics)
-            self.folder.write_report(self.inputs)
-        self.unlogged = None
-        if is_due or is_best:
-            self._save()
+    def needs_validation(self) -> bool:
+        is_due = self.step % self.config.eval_every == 0 or self.step == self.steps
+        return is_due and bool(self.inputs.data.validation) and "val/reward" not in self.metrics
+
+    def log_validation(self, groups: list[Group]) -> None:
+        """Log the verdicts, and add their metrics to the current step's line."""
+        lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
+        self.metrics |= metrics
+        self.best.update(self.step, metrics)
+        logs.append(self.folder.path / VERDICTS, lines)
+        earlier = [line for line in logs.read_lines(self.folder.path / METRICS) if line["step"] < self.step]
+        logs.rewrite(self.folder.path / METRICS, [*earlier, {"step": self.step, **self.metrics}])
+        self.folder.monitor.show_validation(self.step, self.steps, metrics)
+        self.folder.write_report()
+
+    def save_if_due(self) -> None:
+        """Save at every save_every steps, at the last step and at a new best."""
+        if self.step and (self.step % self.config.save_every == 0 or self.step in (self.steps, self.best.step)):
+            self.save()
+
+    def save(self) -> None:
+        self._write_checkpoint({"steps": self.steps, "best": self.best.record}, self.pools.get(self.step, Pool()))
+        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
 
     def export(self, source: StoredWeights) -> None:
         """Write final/ and best/, with the tensor names of the weights that GRPO began from."""
@@ -121,7 +143,7 @@ class Run:
 
         def export_step(target: Path, step: int, **record: Any) -> None:
             record |= {"step": step, "responses": responses, "model_labels": model_labels}
-            export(self.policy, self.inputs.encoder, source, target, self.config, record, folder.logs.metrics_at(step))
+            export(self.policy, self.inputs.encoder, source, target, self.config, record, folder.metrics_at(step))
 
         export_step(folder.final_export, self.step)
         ranks.print0(f"the judge is in {folder.final_export}")
@@ -131,9 +153,9 @@ class Run:
                 self._set_aside_incomparable_best()
                 export_step(folder.best_export, step, best=self.best.record)
             ranks.print0(
-                f"of the trained steps, {step} had the best {self.best.recorded_metric}: see {folder.best_export}"
+                f"of the trained steps, {step} had the best {self.best.record['metric']}: see {folder.best_export}"
             )
-        folder.logs.close()
+        folder.monitor.close()
 
     def _restore_best(self) -> Best:
         """Take the better of the checkpoint's best step and best/'s, among those whose weights are still there."""
@@ -153,10 +175,8 @@ class Run:
             )
         return best
 
-    def _exported_best(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The record of the step in best/. An older export has none, and is known by its step."""
-        judge = read_judge_file(self.folder.best_export)
-        return judge.get("best") or (record if judge and judge["step"] == record.get("step") else {})
+    def _exported_best(self, checkpoints_best: dict[str, Any]) -> dict[str, Any]:
+        return migrate.exported_best(read_judge_file(self.folder.best_export), checkpoints_best)
 
     def _set_aside_incomparable_best(self) -> None:
         """Only a step that is known to be better may replace best/."""
@@ -167,23 +187,3 @@ class Run:
             kept = best.with_name(f"best-step-{read_judge_file(best)['step']}")
             if not kept.exists():
                 best.rename(kept)
-
-    def _checkpoint(self, step: int) -> Path:
-        return checkpoint.path_for(self.folder.checkpoints, step)
-
-    def _save(self) -> None:
-        progress = {
-            "step": self.step,
-            "steps": self.steps,
-            "log_bytes": self.folder.logs.sizes(),
-            "inputs": self.folder.fingerprints,
-            "unlogged": self.unlogged,
-            "best": self.best.record,
-            "sources": self.folder.sources.digests(),
-        }
-        if self.saved_step == self.step:  # these weights are on disk already
-            checkpoint.write_progress(self._checkpoint(self.step), progress)
-        else:
-            checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, self.pool)
-        self.saved_step = self.step
-        checkpoint.prune(self.folder.checkpoints, self.config.keep_checkpoints, self.best.step)

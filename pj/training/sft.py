@@ -1,7 +1,6 @@
 """The SFT stage before GRPO. It teaches the verdict format, without which there is nothing to reward, or the labels."""
 
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,14 +16,14 @@ from pj.data.verdict_format import VerdictFormat
 from pj.engines import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
+from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, read_judge_file
-from pj.policy import Policy, PolicyOptions
+from pj.policy import Policy
 from pj.runtime import devices, ranks
 from pj.runtime.ranks import permutation
-from pj.runtime.storage import checkpoints_in, read_progress
-from pj.runtime.watchdog import Stopped, deferred_signals, stop_requested
-from pj.training import checkpoint
+from pj.runtime.watchdog import interruptible
+from pj.training import logs
 from pj.training.balance import micro_batches
 from pj.training.dataset import (
     checked_prompt_tokens,
@@ -40,7 +39,8 @@ from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
 from pj.training.inputs import Inputs
 from pj.training.logs import SFT_METRICS
-from pj.training.pool import Pool
+from pj.training.monitor import print_sft_step
+from pj.training.run import Run
 from pj.training.targets import as_plain_text, require_target, with_target
 
 BRIEFLY = "\nGive a very brief answer."
@@ -48,21 +48,49 @@ OWN_ANSWER_TOKENS = 32
 GENERATION_BATCH = 32  # on each rank
 
 
-def sft_stage(inputs: Inputs, folder: RunFolder, config: Config) -> StoredWeights:
+def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
     """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
+    inputs = folder.inputs
+    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+    fingerprints = _fingerprints(cases, inputs)
     if folder.sft_export.exists():
-        made_from = read_judge_file(folder.sft_export).get("sft_inputs")
-        if made_from:  # which older versions didn't record
-            cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
-            require_unchanged(made_from, _fingerprints(cases, inputs), folder.sft_export)
+        require_unchanged(read_judge_file(folder.sft_export).get("sft_inputs") or {}, fingerprints, folder.sft_export)
     else:
-        run_sft(inputs.weights, folder.sft_export, inputs.encoder, config, SftRun(folder, inputs))
+        folder.add_skipped(skipped)
+        _train_in(folder, SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache), fingerprints)
     if ranks.is_main():
         shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
     weights = StoredWeights(folder.sft_export)
     inputs.encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
-    folder.require_same_reference(weights)
+    folder.fingerprints[f"weights in {folder.sft_export.name}/"] = weights.fingerprint()  # GRPO's reference model
     return weights
+
+
+def _train_in(folder: RunFolder, trainer: "SftTrainer", fingerprints: dict[str, Any]) -> None:
+    config = folder.config
+    run = Run(folder, folder.sft_checkpoints, fingerprints, trainer.policy, trainer.optimizer)
+    if run.step:
+        ranks.print0(f"resuming SFT after step {run.step}")
+    logs.truncate(folder.path / SFT_METRICS, run.step)
+    with run.saving_when_stopped():
+        for step in range(run.step + 1, config.sft_steps + 1):
+            metrics = trainer.train_step(step)
+            run.step = step
+            logs.append(folder.path / SFT_METRICS, [{"step": step, **metrics}])
+            folder.monitor.show_sft_step(step, config.sft_steps, metrics)
+            if step % config.save_every == 0:
+                run.save()
+        trainer.export(folder.sft_export, fingerprints)
+    folder.write_report()
+
+
+def run_sft(source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config) -> None:
+    """Fine-tune `source` and export it to `target`, with no run folder, log or checkpoint."""
+    cases, _ = sft_cases(config, encoder, encoder.verdict_format)
+    trainer = SftTrainer(source, cases, encoder, config, FeatureCache())
+    for step in range(1, config.sft_steps + 1):
+        print_sft_step(step, config.sft_steps, trainer.train_step(step))
+    trainer.export(target, None)
 
 
 def sft_cases(
@@ -92,51 +120,55 @@ def _fingerprints(cases: list[Case], inputs: Inputs) -> dict[str, Any]:
     }
 
 
-def run_sft(
-    source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config, run: "SftRun | None" = None
-) -> None:
-    """Fine-tune `source`, and export it to `target`. Without a `run`, nothing else is written."""
-    cases, skipped = sft_cases(config, encoder, encoder.verdict_format)
-    steps = config.sft_steps
-    size = config.sft_batch_size
-    epochs = range(steps * size // len(cases) + 1)
-    rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)][: steps * size]
+class SftTrainer:
+    def __init__(
+        self, source: StoredWeights, cases: list[Case], encoder: PromptEncoder, config: Config, features: FeatureCache
+    ) -> None:
+        self.source = source
+        self.cases = cases
+        self.encoder = encoder
+        self.config = config
+        examples = config.sft_steps * config.sft_batch_size
+        epochs = range(examples // len(cases) + 1)
+        shuffled = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
+        self.rows = shuffled[:examples]  # the case of each example
 
-    policy = load_policy(source, replace(config, temperature=1.0).subset(PolicyOptions))
-    if run:
-        run.logs.add_skipped(skipped)
-        run.check_inputs(cases)
-        policy.feature_cache = run.inputs.feature_cache
-    answers: dict[int, str] = {}
-    if config.sft_own_answers:
-        asked = {row: cases[row] for row in rows if cases[row].completion is None}
-        answers = own_answers(asked, TorchEngine(source, encoder, EngineOptions(memory=config.engine_memory)), policy)
-    optimizer = make_optimizer(policy, config.sft_lr, config.offload_optimizer)
-    done = run.restore(policy, optimizer) if run else 0
+        self.policy = load_policy(source, replace(config, temperature=1.0))
+        self.policy.feature_cache = features
+        self.answers: dict[int, str] = {}
+        if config.sft_own_answers:
+            asked = {row: cases[row] for row in self.rows if cases[row].completion is None}
+            engine_options = EngineOptions(memory=config.engine_memory)
+            self.answers = own_answers(asked, TorchEngine(source, encoder, engine_options), self.policy)
+        self.optimizer = make_optimizer(self.policy, config.sft_lr, config.offload_optimizer)
 
-    def example(number: int) -> Case:
-        return with_target(cases[rows[number]], config, number, answers.get(rows[number]), encoder.verdict_format)
+    def example(self, number: int) -> Case:
+        row = self.rows[number]
+        return with_target(self.cases[row], self.config, number, self.answers.get(row), self.encoder.verdict_format)
 
-    with deferred_signals() if run else nullcontext():
-        for step in range(done + 1, steps + 1):
-            began = devices.now()
-            numbers = ranks.shard(range((step - 1) * size, step * size))
-            examples = [example(number) for number in numbers]
-            # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
-            lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
-            optimizer.param_groups[0]["lr"] = lr
-            metrics = sft_update(policy, optimizer, examples, encoder, config.micro_batch_tokens)
-            if step % max(1, steps // 10) == 0:
-                ranks.print0(f"sft {step}/{steps} | loss {metrics['loss']:.4f}")
-            if run:
-                run.logs.add_sft_metrics(step, metrics | {"lr": lr, "seconds": devices.now() - began})
-                run.save_if_due(step, policy, optimizer, config.save_every)
-        targets = map(example, range(len(rows)))
-        verdicts = (encoder.verdict_format.parse(str(case.completion), case.size) for case in targets if case.size)
+    def train_step(self, step: int) -> dict[str, float]:
+        config = self.config
+        began = devices.now()
+        with interruptible():
+            numbers = range((step - 1) * config.sft_batch_size, step * config.sft_batch_size)
+            examples = [self.example(number) for number in ranks.shard(numbers)]
+
+        # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
+        steps = config.sft_steps
+        lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
+        self.optimizer.param_groups[0]["lr"] = lr
+        metrics = sft_update(self.policy, self.optimizer, examples, self.encoder, config.micro_batch_tokens)
+        return metrics | {"lr": lr, "seconds": devices.now() - began}
+
+    def export(self, target: Path, fingerprints: dict[str, Any] | None) -> None:
+        """Record which scores were taught, since --expected needs them where 10 is two tokens."""
+        encoder = self.encoder
+        examples = map(self.example, range(len(self.rows)))
+        verdicts = (encoder.verdict_format.parse(str(case.completion), case.size) for case in examples if case.size)
         taught = sorted({score for scores in verdicts for score in scores or ()})
         encoder.verdict_format = replace(encoder.verdict_format, taught=taught)
-        record = {"responses": responses_shown(cases, config), "sft_inputs": run and run.fingerprints}
-        export(policy, encoder, source, target, config, record)
+        record = {"responses": responses_shown(self.cases, self.config), "sft_inputs": fingerprints}
+        export(self.policy, encoder, self.source, target, self.config, record)
 
 
 def sft_update(
@@ -169,43 +201,3 @@ def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> 
         list(engine.decode(jobs))
         answers += zip(mine, (as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
     return dict(ranks.all_gather(answers))
-
-
-class SftRun:
-    """What a run's folder keeps of the stage while it lasts: a log of its loss, and one checkpoint to resume from."""
-
-    def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
-        self.folder = folder
-        self.logs = folder.logs
-        self.inputs = inputs
-        self.fingerprints: dict[str, Any] = {}
-        self.latest = next(reversed(checkpoints_in(folder.sft_checkpoints)), None)
-        self.progress = read_progress(self.latest) if self.latest else {}
-
-    def check_inputs(self, cases: list[Case]) -> None:
-        """Refuse to go on from a checkpoint that was trained on anything else."""
-        self.fingerprints = _fingerprints(cases, self.inputs)
-        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.latest or Path())
-
-    def restore(self, policy: Policy, optimizer: AdamW) -> int:
-        """Load the checkpoint, if there is one, and return its step."""
-        if self.latest:
-            checkpoint.load(self.latest, policy, optimizer)
-            ranks.print0(f"resuming SFT after step {self.progress['step']}")
-        step = self.progress.get("step", 0)
-        self.logs.truncate(SFT_METRICS, self.progress.get("log_bytes", {}).get(SFT_METRICS, 0), step)
-        return step
-
-    def save_if_due(self, step: int, policy: Policy, optimizer: AdamW, save_every: int) -> None:
-        """Also saves, and then stops, if a signal has reached any rank."""
-        must_stop = any(ranks.all_gather([stop_requested()]))
-        if must_stop or step % save_every == 0:
-            progress = {"step": step, "log_bytes": self.logs.sizes([SFT_METRICS]), "inputs": self.fingerprints}
-            self.latest = checkpoint.path_for(self.folder.sft_checkpoints, step)
-            checkpoint.save(self.latest, policy, optimizer, progress, Pool())
-            checkpoint.prune(self.folder.sft_checkpoints, 1, None)
-            self.folder.write_report(self.inputs)
-        if must_stop:
-            ranks.print0(f"saved SFT step {step} in {self.latest}")
-            self.logs.close()
-            raise Stopped

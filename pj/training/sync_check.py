@@ -58,16 +58,17 @@ def check_first_tokens(groups: Sequence[Group], policy: Policy, config: Config) 
         require_small_gap(each, config)
 
 
-def sync_and_check(sampler: Sampler, config: Config, steps_done: int) -> None:
+def sync_and_check(sampler: Sampler, steps_done: int) -> None:
     """Give the engine the policy's weights for the first time, and check them on a few sampled tokens."""
+    config = sampler.config
     sampler.engine.sleep()  # as in every step, so that the check covers waking too
     sampler.engine.sync(full_weights(sampler.policy))
 
     first = steps_done * config.prompts_per_step  # the next step's cases, whose images must be encoded anyway
     numbers = range(first, first + ranks.world_size() * config.orders)
-    groups = sampler.empty_groups(cases_at(sampler.cases, numbers, sampler.options), numbers, size=1)[:1]
-    sampling = replace(sampler.sampling, max_tokens=min(PROBE_TOKENS, config.max_response_tokens))
-    sampler.decode([replace(job, sampling=sampling) for job in sampler.jobs(groups)])
+    groups = sampler.empty_groups(cases_at(sampler.cases, numbers, config), numbers, size=1)[:1]
+    brief = replace(config, max_response_tokens=min(PROBE_TOKENS, config.max_response_tokens))
+    sampler.decode(replace(sampler, config=brief).jobs(groups))
     sampler.engine.sleep()
     check_first_tokens(groups, sampler.policy, config)
 

@@ -12,7 +12,7 @@ from support import noise, shared, small_config, write_lines
 from pj.case import Case
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
-from pj.rollout import RolloutOptions, cases_at
+from pj.rollout import cases_at
 from pj.runtime.errors import UserError
 from pj.training.dataset import load_dataset
 
@@ -35,7 +35,7 @@ def verl_row(truth="BAC", **changes):
 
 def cases_for(data, step):
     size = data.config.prompts_per_step
-    return cases_at(data.train, range((step - 1) * size, step * size), data.config.subset(RolloutOptions))
+    return cases_at(data.train, range((step - 1) * size, step * size), data.config)
 
 
 def dataset(models, path, **changes):

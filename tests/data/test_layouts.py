@@ -17,7 +17,7 @@ from support import checksum, evaluated, launch, noise, read_lines, shared, smal
 
 import train
 from pj.case import SYSTEM_MESSAGES, chat_messages
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.data.cases import only_the_best, untied
 from pj.data.images import load_image
 from pj.data.rows import case_from_row, read_cases

@@ -8,7 +8,7 @@ from PIL import Image
 from support import ROOT, launch, read_lines
 
 import train
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.data.rows import read_cases
 from pj.demo import tiny_model
 from pj.demo.shapes import COLOURS, CORNERS, COUNTS, FILES, Variant, write_shapes

@@ -7,7 +7,7 @@ from support import NGRAM_DRAFTS, read_lines, run_script
 
 import sample
 from pj import Judge, UserError
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 
 
 def configured(text):

@@ -25,7 +25,6 @@ from pj.fsdp import MOMENTS, clip_and_step, load_policy, load_ref_model, make_op
 from pj.models.layers import attend_within_windows, flash_attn
 from pj.models.weights import StoredWeights
 from pj.packing import Segments, pack
-from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.training.balance import DUMMY_GROUP
 
@@ -260,9 +259,9 @@ def test_lora_on_a_starting_adapter_in_bf16(name, models, cases_file, tmp_path):
 def test_offloading_frees_the_gpu_and_survives_a_resume(models, cases_file, tmp_path):
     config = small_config(models("qwen3"), cases_file, tmp_path, offload_reference=True, offload_optimizer=True)
     weights = StoredWeights(config.model)
-    policy = load_policy(weights, config.subset(PolicyOptions))
+    policy = load_policy(weights, config)
     ref_model, optimizer = (
-        load_ref_model(weights, policy, config.subset(PolicyOptions)),
+        load_ref_model(weights, policy, config),
         make_optimizer(policy, config.lr, offload=True),
     )
     ref_model(pack([DUMMY_GROUP]))
@@ -286,7 +285,7 @@ def test_in_fp32_the_update_equals_the_plain_one(name, models, cases_file, monke
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_an_idle_ranks_filler_gives_every_weight_a_zero_gradient(name, models):
-    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o").subset(PolicyOptions))
+    policy = load_policy(StoredWeights(models(name)), small_config("m", "d", "o"))
     policy(pack([DUMMY_GROUP])).tempered.sum().backward()
     assert not any(parameter.grad.to_local().any() for parameter in policy.parameters())
 

@@ -29,7 +29,6 @@ from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, has_tower, read_model_config
 from pj.packing import Segments, pack
-from pj.policy import PolicyOptions
 from pj.training import memory
 
 # The first three have these tests, and more, in other files. One text-only model stands for the rest.
@@ -50,7 +49,7 @@ def data_for(cases_file):
 
 
 def policy_of(folder):
-    return load_policy(StoredWeights(folder), small_config(folder, "-", "-").subset(PolicyOptions), trainable=False)
+    return load_policy(StoredWeights(folder), small_config(folder, "-", "-"), trainable=False)
 
 
 @torch.no_grad()

@@ -25,7 +25,6 @@ from pj.inference.judge import Judge
 from pj.models.layers import engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, locate
-from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.runtime.errors import UserError
 
@@ -236,7 +235,7 @@ def test_a_damaged_or_misplaced_adapter_is_named(finished, tmp_path):
 def test_in_bf16_the_base_is_bit_identical_after_100_syncs(finished, monkeypatch):
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     weights = StoredWeights(finished[1].model)
-    policy = load_policy(weights, finished[1].subset(PolicyOptions))
+    policy = load_policy(weights, finished[1])
     engine = start_engine(weights, PromptEncoder(weights.folder, {}), EngineOptions("torch"))
     for parameter in policy.parameters():
         assert parameter.dtype == (torch.float32 if parameter.requires_grad else torch.bfloat16)
@@ -261,9 +260,7 @@ def test_an_update_far_below_bf16s_resolution_still_reaches_the_engine(route, mo
     monkeypatch.setattr(devices, "compute_dtype", lambda: torch.bfloat16)
     sent = dict(engine_weights(StoredWeights(model, [str(adapter)])))
     if route == "sync":
-        policy = load_policy(
-            StoredWeights(model), small_config(model, "d", "o", lora_rank=2, lora_alpha=6).subset(PolicyOptions)
-        )
+        policy = load_policy(StoredWeights(model), small_config(model, "d", "o", lora_rank=2, lora_alpha=6))
         factors = load_file(adapter / "adapter_model.safetensors")
         for name, parameter in policy.model.named_parameters():
             if parameter.requires_grad:

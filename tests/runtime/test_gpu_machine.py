@@ -19,7 +19,7 @@ from support import PYTHONPATH, ROOT, command_for, environment, evaluated, launc
 
 import train
 from pj import Judge, engines
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.inference import local
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError

@@ -6,22 +6,19 @@ from dataclasses import replace
 import plain
 import pytest
 import torch
-from support import algorithm_of, run_script
-from torch.utils.flop_counter import FlopCounterMode
+from support import algorithm_of, run_script, update_on_made_up_samples
 from transformers import TrainerCallback
 
 import bench
 import train
 from pj.case import Group, Sample
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.packing import pack
-from pj.policy import PolicyOptions
 from pj.rollout import Sampler
 from pj.runtime import devices
-from tools.bench import arithmetic, generation, own_step, passes, real_runs, rows, workloads
+from tools.bench import generation, passes, real_runs, rows, workloads
 from tools.bench.workloads import Workload
 
 SMALL = Workload("qwen3-small", image_side=64, prompt_tokens=220, response_tokens=10, rows=4)
@@ -42,7 +39,6 @@ def folder(tmp_path_factory):
 def in_this_process(monkeypatch):
     monkeypatch.setattr(rows, "run", lambda side, workload, folder: side(workload, folder))
     monkeypatch.setattr(devices, "process_group", torch.enable_grad)  # any context will do: the tests have a group
-    monkeypatch.setattr(arithmetic, "matrix_rate", lambda: 1e9)
 
 
 @pytest.fixture
@@ -99,8 +95,8 @@ def test_the_loss_and_gradient_equal_trls(example, trl_step, folder, monkeypatch
     assert own_advantages.tolist() == pytest.approx(advantages, rel=1e-3, abs=1e-6)  # TRL adds 1e-4 to the deviation
     samples = [Sample(tokens, [0.0] * len(tokens), advantage=a) for tokens, a in zip(written, advantages, strict=True)]
     groups = [Group(encoder.prompt(case), samples[5 * i : 5 * i + 5]) for i, case in enumerate(cases)]
-    policy = load_policy(StoredWeights(config.model), config.subset(PolicyOptions))
-    ref_model, ours = load_ref_model(StoredWeights(config.model), policy, config.subset(PolicyOptions)), []
+    policy = load_policy(StoredWeights(config.model), config)
+    ref_model, ours = load_ref_model(StoredWeights(config.model), policy, config), []
     ref_model = ref_model if config.kl_coef else None
 
     def record_then_take_trls_weights(optimizer):
@@ -112,7 +108,7 @@ def test_the_loss_and_gradient_equal_trls(example, trl_step, folder, monkeypatch
         return 0.0
 
     monkeypatch.setattr(train, "clip_and_step", record_then_take_trls_weights)
-    metrics = train.update_policy(policy, ref_model, make_optimizer(policy, config.lr), [groups, groups], config)
+    metrics = update_on_made_up_samples(policy, ref_model, make_optimizer(policy, config.lr), [groups, groups], config)
     loss = (logs[0]["loss"] + logs[1]["loss"]) / 2
     assert metrics["loss"] == pytest.approx(loss, rel=1e-5, abs=1e-7)  # GSPO's terms cancel
     for mine, recorded in zip(ours, theirs, strict=True):
@@ -143,38 +139,6 @@ def test_sides_that_did_different_jobs_are_not_compared(folder, in_this_process,
         rows.against_padding(SMALL, folder)
 
 
-def test_the_operations_equal_torchs_count(folder):
-    [prompt, _], lengths = SMALL.load_prompts(folder), [4, 1, 9]
-    policy = load_policy(StoredWeights(folder / SMALL.model), SMALL.config(folder).subset(PolicyOptions))
-    batch = pack([Group(prompt, [Sample([5] * length, []) for length in lengths])])
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        policy(batch)
-    counts, ours = counter.get_flop_counts()["Global"], arithmetic.forward(folder / SMALL.model, prompt, lengths)
-    assert ours.tower_matrices + ours.text_matrices == counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
-    pairs = sum(range(1, 221)) + sum(range(221, 224)) + sum(range(221, 229))
-    assert (ours.text_attention, ours.tower_attention) == (pairs * 2 * 2 * 128 * 4, 16 * 16 * 2 * 32 * 4)
-
-
-def test_every_phase_is_logged_and_they_add_up(folder, in_this_process, monkeypatch):
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(own_step, "now", lambda: next(ticks))
-    figures = own_step.steps(SMALL, folder)
-    # A tick for each time that a phase is entered, or returned to from one that is nested in it.
-    laps = dict.fromkeys(("vision", "generate", "pack", "old", "reference"), 1)
-    assert figures["phases"] == laps | {"prepare": 2, "idle": 3, "reward": 3, "update": 4, "sync": 2}
-    assert figures["outside_share"] == pytest.approx(1 - 10 / 23)  # these 19, two of log_and_save, and two stamps
-
-
-def test_growth_leaves_out_the_fixed_cost(monkeypatch):
-    def costs(side, job, folder):
-        return {"startup_seconds": 500 + job.rows, "peak_bytes": 10**9 + job.rows**2, "seconds": 3}
-
-    monkeypatch.setattr(rows, "run", costs)
-    figures = rows.tenfold(replace(SMALL, rows=100), "rows", None)
-    assert [figures[f"{name}_growth"] for name in ("startup", "memory", "step")] == [1, 10, None]
-    assert figures["startup_ratio"] == 2.5
-
-
 def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, monkeypatch):
     def launch(script, ranks):
         monkeypatch.setattr(Sampler, "jobs", jobs)  # the config patches it
@@ -183,7 +147,7 @@ def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, 
     jobs, workload = Sampler.jobs, replace(SMALL, response_tokens=2, prompts=2, rows=8)
     monkeypatch.setattr(real_runs, "launch", launch)
     monkeypatch.setattr(rows, "in_own_process", lambda work, *arguments, gpu: work(*arguments))
-    figures = rows.with_carry_over(workload, folder, "torch", ranks=1)
+    figures = rows.with_carry_over(workload, folder)
     plain, ours = figures["peer"], figures["ours"]
     assert ours["tokens"] == plain["tokens"] and ours["decode_passes"] < plain["decode_passes"]
     assert plain["stale_share"] == 0 < ours["stale_share"]
@@ -192,10 +156,10 @@ def test_the_long_tailed_runs_train_on_the_same_lengths_in_fewer_passes(folder, 
 def test_the_script_prints_and_stores_its_figures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(bench, "find_spec", lambda name: name == "trl" or None)
     monkeypatch.setattr(bench.metadata, "version", lambda name: "1")
-    figures = {"speedup": 3.4, "memory_ratio": 0.5, "times_the_floor": 1.2}
-    monkeypatch.setattr(rows, "against_trl", lambda workload, folder: figures)
+    figures = {"speedup": 3.4, "memory_ratio": 0.5, "settings": {"prompts": 2}}
+    monkeypatch.setitem(rows.ROWS, "vs_trl", lambda folder: figures)
     run_script(bench, "--only", "vs_trl", "--json", tmp_path / "bench.json")
-    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["3.400", "0.500", "1.200"]
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["3.4", "0.5"]
     assert json.loads((tmp_path / "bench.json").read_text())["vs_trl"] == figures
     with pytest.raises(SystemExit, match="2"):
         run_script(bench, "--only", "passes")

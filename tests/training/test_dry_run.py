@@ -115,4 +115,4 @@ def test_in_the_model_carry_over_gains_only_if_groups_may_wait():
     hurried = replace(carried, max_staleness=1)
     times = [seconds_by_phase(config, Sizes())["sampling"] for config in (carried, hurried, plain)]
     assert times == sorted(times) and times[0] < 0.8 * times[2]
-    assert seconds_by_phase(plain, Sizes(steps=0)) == {}
+    assert seconds_by_phase(plain, Sizes(steps=0)).keys() == {"validation"}

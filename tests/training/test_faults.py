@@ -32,7 +32,6 @@ from pj.runtime.errors import UserError
 from pj.runtime.storage import checkpoints_in, read_progress
 from pj.training.checkpoint import read_pool
 from pj.training.folder import RunFolder
-from pj.training.run import Run
 
 CARRY_OVER = {"carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "max_response_tokens": 24}
 
@@ -41,7 +40,7 @@ PLANTING = """
 import os, resource, signal, sys, time
 import pj.training.checkpoint, pj.grpo, pj.training.run, pj.runtime.watchdog
 from pj.engines import torch_engine
-_Run = pj.training.run.Run
+_Run = pj.training.run.GrpoRun
 
 def _on_call(owner, name, nth, act, rank=1):
     original, calls = getattr(owner, name), []
@@ -130,22 +129,24 @@ def test_a_run_killed_at_random_moments_ends_like_the_unbroken_one(kills, change
 
 
 def test_a_signal_to_one_rank_saves_and_stops_in_any_phase(unbroken, tmp_path):
+    def decoding(call):
+        return f"_on_call(torch_engine.TorchEngine, 'decode', {call}, _terminate)"
+
     expected, config = unbroken
-    for fault, saved, logged in [
-        (
-            "_on_call(torch_engine.TorchEngine, 'decode', 1, _terminate)",
-            [],
-            [],
-        ),  # checking the sync, as every start does
-        ("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)", [], []),  # validating step 0, sampling step 1
-        ("_on_call(torch_engine.TorchEngine, 'decode', 4, _terminate)", [1], [0, 1]),  # sampling step 2
-        ("_on_call(pj.grpo, 'kl_penalty', 2, _terminate)", [1, 2], [0, 1]),  # between the updates of step 2
-        ("_on_call(torch_engine.TorchEngine, 'decode', 2, _terminate)", [1, 2], [0, 1]),  # validating step 2
+    for fault, saved, logged, validated in [
+        (decoding(1), [], [], []),  # checking the sync, as every start does
+        (decoding(2), [], [], []),  # validating step 0
+        (decoding(3), [], [0], [0]),  # sampling step 1
+        (decoding(4), [1], [0, 1], [0]),  # sampling step 2
+        ("_on_call(pj.grpo, 'kl_penalty', 2, _terminate)", [1, 2], [0, 1, 2], [0]),  # between the updates of step 2
+        (decoding(2), [1, 2], [0, 1, 2], [0]),  # validating step 2
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=128 + signal.SIGTERM)
         assert output.count("stopped by SIGTERM") == 1 and "Traceback" not in output
         assert saved_steps(tmp_path / "run") == saved
-        assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == logged
+        lines = read_lines(tmp_path / "run/metrics.jsonl")
+        assert [line["step"] for line in lines] == logged
+        assert [line["step"] for line in lines if "val/reward" in line] == validated
     forked.run("train.py", config_file(config, tmp_path), ranks=2)
     assert_same_run(expected, tmp_path / "run")
 
@@ -155,11 +156,11 @@ def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_
     (tmp_path / "unbroken").mkdir()
     forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
     fault = "_on_call(torch_engine, 'pick_tokens', 1, _terminate)"  # as the carried samples get a token more
-    fault = f"_on_call(_Run, 'record', 2, lambda: {fault})"
+    fault = f"_on_call(_Run, 'save_if_due', 3, lambda: {fault})"
     assert "saved step 2" in forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=143)
     carried = read_pool(checkpoints_in(tmp_path / "run/checkpoints")[-1]).carried
     assert not all(sample.finished for group in carried for sample in group.samples)
-    fault = "_on_call(_Run, 'record', 2, lambda: (print('stuck', flush=True), _hang()))"
+    fault = "_on_call(_Run, 'log', 2, lambda: (print('stuck', flush=True), _hang()))"
     with forked.Ranks("train.py", config_file(config, tmp_path, fault), ranks=2) as ranks:
         ranks.until(lambda: "stuck" in ranks.output)
     assert "resuming after step 3" in forked.run("train.py", config_file(config, tmp_path), ranks=2)
@@ -260,7 +261,7 @@ def test_a_full_disk_costs_nothing_that_was_saved(unbroken, tmp_path):
     expected, config = unbroken
     for fault, unwritten, saved in [
         ("_on_call(pj.training.checkpoint, 'save', 2, _fill_disk(50_000))", "step-00000002", [1]),
-        ("_on_call(_Run, 'record', 2, _fill_disk(5_000), rank=0)", "rollouts.jsonl", [1, 2]),
+        ("_on_call(_Run, 'log', 2, _fill_disk(5_000), rank=0)", "rollouts.jsonl", [1, 2]),
         ("_on_call(_Run, 'export', 1, _fill_disk(50_000), rank=0)", "final", None),
     ]:
         output = forked.run("train.py", config_file(config, tmp_path, fault, save_every=1), ranks=2, status=2)
@@ -285,12 +286,13 @@ def test_a_run_saved_on_two_ranks_goes_on_with_another_number(ranks, unbroken, h
 
 
 def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cases_file, tmp_path, monkeypatch, capsys):
-    rewards, log_and_save = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3], Run.log_and_save  # from step 0, which isn't saved
+    rewards = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3]  # from step 0, which isn't saved
 
-    def validated(run, _=None):
-        log_and_save(run, [Group(None, [Sample([], [], reward=rewards[run.step])])])
+    def validated(run, sampler):
+        if "val/reward" not in run.metrics:
+            run.log_validation([Group(None, [Sample([], [], reward=rewards[run.step])])])
 
-    monkeypatch.setattr(Run, "log_and_save", validated)
+    monkeypatch.setattr(train, "validate_if_due", validated)
     config = small_config(models("shallow"), cases_file, tmp_path / "run", epochs=4, eval_every=1, save_every=5)
     train.train(replace(config, max_steps=3))
     train.train(replace(config, max_steps=6))
@@ -305,6 +307,19 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     assert "step 2 no longer counts as the best" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run") == [8]
     assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
+
+
+def test_a_kill_between_the_verdicts_and_their_metrics_repeats_no_verdict(unbroken, tmp_path):
+    """The run is saved before step 2 is validated, and killed in the middle of logging that validation."""
+    expected, config = unbroken
+    forked.run("train.py", config_file(config, tmp_path, "_on_call(_Run, 'log', 2, _terminate)"), ranks=2, status=143)
+    fault = "_on_call(pj.training.logs, 'rewrite', 2, lambda: (print('stuck', flush=True), _hang()), rank=0)"
+    with forked.Ranks("train.py", config_file(config, tmp_path, fault), ranks=2) as ranks:
+        ranks.until(lambda: "stuck" in ranks.output)
+    assert read_lines(tmp_path / "run/val_verdicts.jsonl")[-1]["step"] == 2
+    forked.run("train.py", config_file(config, tmp_path), ranks=2)
+    assert read_lines(tmp_path / "run/val_verdicts.jsonl") == read_lines(expected / "val_verdicts.jsonl")
+    assert_same_run(expected, tmp_path / "run")
 
 
 def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
@@ -323,10 +338,11 @@ def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER), ("checkpoint-4", {})]
+    ("name", "changes"),
+    [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER), ("checkpoint-4", {}), ("checkpoint-5", CARRY_OVER)],
 )
 def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch):
-    """Each is step 2 of a LoRA run on format 1's model. The one in format 3 has groups in flight."""
+    """Each is step 2 of a LoRA run on format 1's model. Those in formats 3 and 5 have groups in flight."""
     for archive in ("format-1", name):
         with tarfile.open(ROOT / f"tests/stored/{archive}.tar.xz") as stored:
             stored.extractall(tmp_path, filter="data")

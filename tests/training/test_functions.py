@@ -23,7 +23,7 @@ from support import (
 )
 
 import train
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.runtime.errors import UserError
 
 HOSTILE = "<script>alert(1)</script>"
@@ -114,8 +114,8 @@ def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_fi
         ("reward", lambda c, t: math.nan, r"on .*cases\.jsonl, line \d.*returned nan"),
         ("reward", lambda c, t: None, "returned None"),
         ("reward", lambda c, t: {"fine": 1, "broken": math.inf}, "returned inf for 'broken'"),
-        ("reward", lambda c, t: 1 / 0, r"ZeroDivisionError.*test_functions\.py, line"),
-        ("reward", lambda c, t: sys.exit(0), r"SystemExit\(0\)"),
+        ("reward", lambda c, t: 1 / 0, r"Traceback.*test_functions\.py., line.*ZeroDivisionError"),
+        ("reward", lambda c, t: sys.exit(0), "SystemExit: 0"),
         ("reward", lambda c, t: 1e308, r"returned 1e\+308, which is over"),
         ("policy_loss", lambda new, old, advantage: -advantage * new.detach(), "it has no gradient"),
         ("advantages", lambda rewards: rewards[1:], r"returned the shape \[2\].*of shape \[3\]"),
@@ -129,7 +129,7 @@ def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_fi
     ],
 )
 def test_a_broken_function_is_named_with_the_cause(key, function, message, models, cases_file, tmp_path):
-    with pytest.raises(UserError, match=f"the {key} function failed.*{message}"):
+    with pytest.raises(UserError, match=f"(?s)the {key} function failed.*{message}"):
         train.train(small_config(models("shallow"), cases_file, tmp_path, **{key: function}))
 
 
@@ -162,30 +162,22 @@ def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbrok
     path = write_config(tmp_path / "config.py", config)
     path.write_text(path.read_text() + failing_in_step_2_on_rank_1(key))
     output = forked.run("train.py", path, ranks=2, status=2)
-    assert output.count(f"error: the {key} function failed") == 1 and "KeyError('oops')" in output
-    assert "Traceback" not in output
+    assert output.count(f"error: the {key} function failed") == 1 and output.count("KeyError: 'oops'") == 1
     path.write_text(path.read_text().replace('raise KeyError("oops")', "pass"))
     output = forked.run("train.py", path, ranks=2)
     assert "resuming after step 1" in output and f"{path} has changed" in output
     assert_same_run(expected, tmp_path / "run")
 
 
-def test_an_edit_to_the_config_or_a_helper_is_named_on_a_resume(models, cases_file, tmp_path, capsys):
+def test_an_edit_to_the_config_is_named_on_a_resume(models, cases_file, tmp_path, capsys):
     path = write_config(tmp_path / "idea.py", small_config(models("shallow"), cases_file, tmp_path / "run", epochs=3))
-    path.write_text(
-        source := path.read_text() + "\ndef reward(c, t):\n    import late\n    return late.WEIGHT * len(c)"
-    )
-    (tmp_path / "late.py").write_text("WEIGHT = 1")
+    path.write_text(source := path.read_text() + "\ndef reward(c, t): return len(c)")
 
     def warned_of(steps):
-        sys.modules.pop("late", None)
         train.train(from_command_line([str(path), f"--max_steps={steps}"])[0])
         return re.findall(r"warning: .*/(.*) has changed since step", capsys.readouterr().err)
 
     assert warned_of(1) == warned_of(2) == []
-    (tmp_path / "late.py").write_text("WEIGHT = 20")
-    assert warned_of(3) == ["late.py"]
     path.write_text(edited := source.replace("len(c)", "len(t)"))
-    assert warned_of(4) == ["idea.py"] and warned_of(5) == []
+    assert warned_of(3) == ["idea.py"] and warned_of(4) == []
     assert {copy.read_text() for copy in (tmp_path / "run/sources").glob("idea-*.py")} == {source, edited}
-    del sys.modules["late"]

@@ -10,10 +10,10 @@ from support import assert_same_run, checksum, evaluated, read_lines, small_conf
 
 import train
 from pj import Judge, UserError
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.reward import pair_reward
 from pj.training import dataset
-from pj.training.run import Run
+from pj.training.run import GrpoRun
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_best_is_kept_when_its_checkpoint_has_been_deleted(is_older_export, conf
 def test_best_is_kept_when_its_metric_comes_back_after_an_unfinished_change(config, tmp_path):
     config = replace(config, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
     train.train(config)
-    with patch.object(Run, "export", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch.object(GrpoRun, "export", side_effect=MemoryError), pytest.raises(MemoryError):
         train.train(replace(config, max_steps=3, best_metric="reward"))
     train.train(replace(config, max_steps=4))
     assert step_of(tmp_path / "run/best") == 1
@@ -77,7 +77,7 @@ def test_logs_that_were_deleted_and_begun_anew_are_cut_by_step(config, tmp_path)
     train.train(config)
     for name in ("rollouts.jsonl", "metrics.jsonl"):
         (tmp_path / "run" / name).unlink()
-    with patch.object(Run, "_save", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch.object(GrpoRun, "save", side_effect=MemoryError), pytest.raises(MemoryError):
         train.train(replace(config, max_steps=6))
     train.train(replace(config, max_steps=3))
     assert [line["step"] for line in read_lines(tmp_path / "run/rollouts.jsonl")] == [3] * 12

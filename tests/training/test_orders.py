@@ -13,7 +13,8 @@ from support import checksum, read_lines, small_config, stored_tensors, write_co
 
 import train
 from pj.case import Case, Group, Sample
-from pj.config import Config, from_command_line
+from pj.config import Config
+from pj.config_files import from_command_line
 from pj.data.orders import in_orders
 from pj.models.families import Qwen
 from pj.models.prompt import Prompt, PromptEncoder

@@ -17,7 +17,7 @@ from measured import learn_from, peak_of_tensors
 from support import ROOT, assert_same_run, launch, results_in, shared, small_config, stored_tensors
 
 import train
-from pj.config import from_command_line
+from pj.config_files import from_command_line
 from pj.runtime.errors import UserError
 from pj.training import memory
 from pj.training.memory import GIB, Machine, architecture, estimate, resident

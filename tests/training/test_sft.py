@@ -14,7 +14,7 @@ from support import ROOT, assert_same_run, read_lines, small_config, stored_tens
 
 import train
 from pj.case import Case
-from pj.config import Config, from_command_line
+from pj.config import Config
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -140,15 +140,6 @@ def test_for_the_pair_reward_it_teaches_two_scores(models, cases_file, tmp_path,
     config = Config(sft_data=str(cases_file), sft_steps=1, sft_batch_size=4, reward="pair")
     run_sft(StoredWeights(models("shallow")), tmp_path / "out", encoder, config)
     assert [text.count("<answer>") for text in targets] == [2] * 4
-
-
-def test_the_older_keys_mean_the_same(tmp_path):
-    (path := tmp_path / "old.py").write_text("warmup_steps = 3\nwarmup_own_answers = True")
-    config = from_command_line([str(path), "--warmup_lr=0.5", "--warmup_data=d", "--sft_steps=4"])[0]
-    assert (config.sft_steps, config.sft_own_answers, config.sft_lr, config.sft_data) == (4, True, 0.5, "d")
-    assert config.warmup_steps == config.to_json()["warmup_steps"] == 4
-    with pytest.raises(UserError, match="warmup_steps is an older name for sft_steps"):
-        from_command_line([str(path), "--warmup_steps=1", "--sft_steps=2"])
 
 
 STOP_IN_STEP_3 = """

@@ -37,13 +37,13 @@ from pj.models import features
 from pj.models.families import Qwen
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights, locate
-from pj.policy import Policy, PolicyOptions
+from pj.policy import Policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import lock_folder
 from pj.training.folder import RunFolder
 from pj.training.inputs import load_inputs
-from pj.training.run import Run
+from pj.training.run import GrpoRun
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
     folder, config = finished
     config = replace(config, out_dir=str(tmp_path))
     train.train(replace(config, max_steps=0))
-    for owner, stage in [(train, "update_policy"), (Run, "export")]:
+    for owner, stage in [(train, "update_policy"), (GrpoRun, "export")]:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(owner, stage, lambda *args, **kwargs: 1 / 0)
             train.train(config)
@@ -323,11 +323,9 @@ def test_frozen_weights_stay_in_their_files_bf16_and_give_the_same_run(changes, 
             {key: t.bfloat16().to(dtype) for key, t in stored_tensors(model).items()}, model / "model.safetensors"
         )
         train.train(config := small_config(model, cases_file, tmp_path / name, **changes))
-        assert {
-            p.dtype
-            for p in load_policy(StoredWeights(model), config.subset(PolicyOptions)).parameters()
-            if not p.requires_grad
-        } == {dtype}
+        assert {p.dtype for p in load_policy(StoredWeights(model), config).parameters() if not p.requires_grad} == {
+            dtype
+        }
     assert_same_run(tmp_path / "narrow", tmp_path / "wide")
 
 

@@ -16,7 +16,6 @@ from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import pack
-from pj.policy import PolicyOptions
 from pj.runtime import devices
 
 
@@ -26,7 +25,7 @@ def gaps(folder, data):
     prompts = [
         encoder.prompt(case if encoder.sees else case.with_images([])) for case in read_cases(data, "train")[0][:3]
     ]
-    full, lora = (load_policy(weights, small_config("m", "d", "o", lora_rank=n).subset(PolicyOptions)) for n in (0, 4))
+    full, lora = (load_policy(weights, small_config("m", "d", "o", lora_rank=n)) for n in (0, 4))
     engine = start_engine(weights, encoder, EngineOptions("vllm", memory=0.3, max_length=1024, max_images=2))
 
     def gap(policy):

@@ -26,7 +26,6 @@ from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import pack
-from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.runtime.ranks import seed_for
 
@@ -36,9 +35,7 @@ def scenario(folder, data, lora_rank):
     encoder, (cases, _) = PromptEncoder(folder, {}, max_pixels=80 * 80), read_cases(data, "train")
     prompts = [encoder.prompt(case) for case in cases[:3]]  # one image, none, two
     assert min(len(prompt.tokens) for prompt in prompts) > 128, "shorter prompts never reach the prefix cache"
-    policy = load_policy(
-        StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank).subset(PolicyOptions)
-    )
+    policy = load_policy(StoredWeights(folder), small_config(folder, data, "unused", lora_rank=lora_rank))
     limits = {"max_length": 1024, "max_images": 2, "memory": 0.3}
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
     engine = start_engine(StoredWeights(folder), encoder, EngineOptions("vllm", **limits, will_sync=bool(lora_rank)))

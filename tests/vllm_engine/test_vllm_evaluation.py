@@ -74,11 +74,15 @@ def test_a_real_server_gives_expected_scores(models, cases_file, tmp_path):
 @pytest.mark.slow
 def test_smolvlm_is_audited_alike_locally_and_on_a_server(tmp_path):
     """Untaught it gives no verdict that parses, so it is first taught the format of one score."""
-    launch("data/mathvision.py", "--source", shared("mathvision/graded.jsonl"), "--out", tmp_path)
-    for split in ("train", "validation"):
-        rows = {row["question"]: row for row in read_lines(tmp_path / f"{split}.jsonl")}.values()
-        singles = [row | {"responses": row["responses"][:1], "ranking": None} for row in rows]
-        write_lines(tmp_path / f"{split}.jsonl", sorted(singles, key=lambda row: len(row["responses"][0]))[:32])
+    source = shared("mathvision/graded.jsonl")
+    rows = [
+        {"question": row["question"], "image": str(source.parent / row["image"]), "response": min(right, key=len)}
+        for row in read_lines(source)
+        if (right := [response["text"] for response in row["responses"] if response["correct"]])
+    ]
+    shortest = sorted(rows, key=lambda row: len(row["response"]))
+    write_lines(tmp_path / "train.jsonl", shortest[:64:2])
+    write_lines(tmp_path / "validation.jsonl", shortest[1:64:2])
     config = Config(
         train_data=str(tmp_path), freeze_vision=True, max_response_tokens=32, activation_checkpointing=False
     )

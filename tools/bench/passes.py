@@ -12,13 +12,11 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 from pj import grpo
 from pj.case import Group, Sample
 from pj.config import Config
-from pj.fsdp import MAX_GRAD_NORM, load_policy, make_optimizer
+from pj.fsdp import load_policy
 from pj.models.layers import flash_attn
 from pj.models.weights import StoredWeights
-from pj.policy import PolicyOptions
 from pj.runtime import devices
 from pj.training.balance import micro_batches
-from tools.bench import arithmetic
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload
 
@@ -45,8 +43,7 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
     samples = made_up_samples(workload)
     groups = [Group(prompt, samples) for prompt in workload.load_prompts(folder)]
     with devices.process_group():
-        options = config.subset(PolicyOptions)
-        policy, reference = (load_policy(StoredWeights(config.model), options, trained) for trained in (True, False))
+        policy, reference = (load_policy(StoredWeights(config.model), config, trained) for trained in (True, False))
         batches = micro_batches(groups, config.micro_batch_tokens)
         fixed = {}
 
@@ -62,25 +59,8 @@ def ours(workload: Workload, folder: Path) -> dict[str, Any]:
 
         first = seconds(lambda: without_gradient(policy, reference), REPEATS)
         second = seconds(with_gradient, REPEATS)
-        peak = peak_bytes()
-        # On one GPU, Adam's moments fit only once the reference and the activations have gone.
-        for weight in reference.model.parameters():
-            weight.to_local().untyped_storage().resize_(0)  # FSDP keeps its own hold on the storage
-        optimizer = make_optimizer(policy, lr=0.0)
-
-        def step() -> None:
-            nn.utils.clip_grad_norm_(policy.parameters(), MAX_GRAD_NORM, foreach=True)
-            optimizer.step()
-
-        update = second + seconds(step, REPEATS)
-    group = arithmetic.forward(Path(config.model), groups[0].prompt, [len(sample.tokens) for sample in samples])
-    return {
-        "seconds": first + second,
-        "update_seconds": update,
-        "peak_bytes": peak,
-        "mfu": 3 * len(groups) * sum(group) / update / arithmetic.peak_rate(),
-        "mean_logprob": torch.cat([old for old, _ in fixed.values()]).mean().item(),
-    }
+    mean_logprob = torch.cat([old for old, _ in fixed.values()]).mean().item()
+    return {"seconds": first + second, "peak_bytes": peak_bytes(), "mean_logprob": mean_logprob}
 
 
 def without_flash_attn(workload: Workload, folder: Path) -> dict[str, Any]:

@@ -1,9 +1,7 @@
-"""Real runs of train.py with and without carry_over or vllm_args: their decoding passes, time and learning."""
+"""Real runs of train.py with and without carry_over or vllm_args: their decoding passes and their time."""
 
-import json
 import math
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -16,16 +14,12 @@ import numpy as np
 
 from pj.case import Group
 from pj.config import TYPES, Config
-from pj.demo import tiny_model
-from pj.demo.shapes import Variant, write_shapes
 from pj.engines import Job
 from pj.rollout import Sampler
-from pj.runtime import HOME, devices
 from pj.scripts.launcher import launch
 from pj.training.duration import Sizes, draw_lengths
+from pj.training.logs import METRICS, read_lines
 from tools.bench.workloads import Workload
-
-DEMO_STEPS, EXTRA_STEPS = 70, 14  # configs/tiny.py's, and a fifth more
 
 
 def give_long_tails(median: int) -> None:
@@ -68,48 +62,10 @@ def long_tailed_run(workload: Workload, folder: Path, ranks: int, settings: dict
     (path := folder / "long_tail.py").write_text("\n".join([*lines, f"give_long_tails({workload.response_tokens})"]))
     with patch.object(sys, "argv", ["train.py", str(path)]):
         launch("train.py", ranks)
-    steps = _metrics(Path(config.out_dir))
+    steps = read_lines(Path(config.out_dir, METRICS))
     shutil.rmtree(config.out_dir)
     totals = {key: sum(line[key] for line in steps) for key in ("decode_passes", "seconds", "sample_seconds")}
     tokens = round(sum(line["response_tokens"] for line in steps) * workload.prompts * Config.group_size)
     gap = max(line["engine_gap"] for line in steps)
-    return totals | {"tokens": tokens, "stale_share": _stale_share(steps), "largest_engine_gap": gap}
-
-
-def uneven_demo(seed: int, folder: Path) -> dict[str, Any]:
-    """The demo, from a starting model that hesitates for a log-normal number of tokens before it thinks."""
-    folder = folder / f"uneven-{seed}"
-    write_shapes(folder / "data", seed, Variant(uneven=True))
-    with devices.process_group():
-        sft_steps = (tiny_model.SEEING_STEPS, tiny_model.JUDGING_STEPS)
-        tiny_model.make_starting_model(folder / "data", folder / "start", seed, *sft_steps)
-
-    def train(name: str, **settings: Any) -> list[dict[str, Any]]:
-        settings |= {"model": folder / "start", "train_data": folder / "data", "val_data": folder / "data"}
-        settings |= {"out_dir": folder / name, "seed": seed, "max_response_tokens": 128, "eval_every": DEMO_STEPS}
-        flags = [f"--{key}={value}" for key, value in settings.items()]
-        subprocess.run([sys.executable, HOME / "train.py", "tiny", *flags], check=True, stdout=sys.stderr)
-        return _metrics(folder / name)
-
-    runs = {
-        "plain": train("plain", max_steps=DEMO_STEPS),
-        "carry_over": train("carry_over", max_steps=DEMO_STEPS + EXTRA_STEPS, carry_over=16, importance_cap=2),
-    }
-    return {
-        name: {
-            "accuracy": {line["step"]: line["val/accuracy"] for line in lines if "val/accuracy" in line},
-            "rewards": [line["reward"] for line in lines[1:]],
-            "stale_share": _stale_share(lines[1:]),
-            "passes_per_step": fmean(line["decode_passes"] for line in lines[1:]),
-            "response_tokens": fmean(line["response_tokens"] for line in lines[1:]),
-        }
-        for name, lines in runs.items()
-    }
-
-
-def _metrics(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def _stale_share(steps: list[dict[str, Any]]) -> float:
-    return fmean([line["stale_share"] for line in steps], weights=[line["response_tokens"] for line in steps])
+    stale_share = fmean([line["stale_share"] for line in steps], weights=[line["response_tokens"] for line in steps])
+    return totals | {"tokens": tokens, "stale_share": stale_share, "largest_engine_gap": gap}

@@ -17,7 +17,6 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     Qwen2VLImageProcessor,
-    Qwen3_5Config,
     Qwen3VLConfig,
     Qwen3VLProcessor,
     Qwen3VLVideoProcessor,
@@ -54,16 +53,6 @@ QWEN3_SIZES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936}
         | {"num_attention_heads": 16, "num_key_value_heads": 8},
         TOWER,
-    ),
-    "qwen3-1m": (  # for runs of many steps
-        {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1024}
-        | {"num_attention_heads": 1, "num_key_value_heads": 1},
-        {"depth": 1, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "deepstack_visual_indexes": [0]},
-    ),
-    "qwen3.5-44m": (  # three layers in four are recurrent
-        {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1792, "vocab_size": 8192}
-        | {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 3, "linear_num_value_heads": 6},
-        {"depth": 4, "hidden_size": 192, "intermediate_size": 768, "num_heads": 3},
     ),
     "qwen3-44m": (
         {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 2048, "vocab_size": 8192}
@@ -160,9 +149,7 @@ def write_qwen3(name: str, folder: Path) -> None:
     (text, vision) = QWEN3_SIZES[name]
     token = tokenizer.convert_tokens_to_ids
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    if is_recurrent := "linear_num_key_heads" in text:
-        rope |= {"mrope_section": [6, 5, 5], "partial_rotary_factor": 0.25}
-    config = (Qwen3_5Config if is_recurrent else Qwen3VLConfig)(
+    config = Qwen3VLConfig(
         text_config=text | {"head_dim": 128, "rope_parameters": rope, "tie_word_embeddings": True},
         vision_config=vision | {"out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=True,

@@ -93,7 +93,7 @@ def _correct_responses(row: Row, cells: Row) -> list[Any]:
         if response is None:
             raise UnusableRow(f"it has no correct response: give one of {', '.join(SYNONYMS['response'])}")
         return [response]
-    if all(isinstance(response, dict) for response in responses):  # graded, as data/mathvision.py reads them
+    if all(isinstance(response, dict) for response in responses):  # each has a `text`, and is `correct` or not
         return [response.get("text") for response in responses if response.get("correct") is True]
     case = case_from_row({"question": "", "responses": responses, "ranking": row.get("ranking")}, 0, Path(), "")
     if case.size > 1 and case.ranking in (None, TIE):

@@ -1,0 +1,153 @@
+"""Build a Config from a Python file, the files that it names as its `base`, and --key=value flags."""
+
+import argparse
+import difflib
+import json
+import os
+import runpy
+import symtable
+import sys
+from collections import ChainMap
+from contextlib import redirect_stdout, suppress
+from itertools import dropwhile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from pj.config import TYPES, Config
+from pj.runtime import HOME
+from pj.runtime.errors import UserError, warn
+
+Settings = dict[str, Any]
+
+SHIPPED = {path.stem: path for path in sorted(HOME.glob("configs/*.py"))}
+FILE_KEYS = [*TYPES, "base"]
+FUNCTION_KEYS = ("columns", "prepare", "reward", "advantages", "policy_loss", "lr_schedule")
+
+
+def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
+    """Return the config that the arguments describe, and whether this is a dry run."""
+    arguments = _parse_arguments(argv)
+    flags = {key: _from_flag(key, text) for key, text in vars(arguments).items() if key in TYPES and text is not None}
+    files, paths = _read_with_bases(arguments.config)
+    if arguments.base:  # it replaces the last base, or becomes the base of a config that has none
+        bases, base_paths = _read_with_bases(arguments.base)
+        files = (files[:-1] or files) + bases
+        paths += base_paths
+
+    layers = [flags, *files]  # the first that sets a key wins
+    origin = f"{arguments.config} with its overrides" if flags else arguments.config
+    try:
+        config = Config(**ChainMap(*layers), files=tuple(paths))
+    except ValidationError as error:
+        raise UserError(f"{origin}: {_describe(error)}") from None
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+    _warn_of_inherited_validation(config, layers)
+    return config, arguments.dry_run
+
+
+def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description="Train a judge with GRPO.",
+        usage="%(prog)s CONFIG [--key=value ...] [--dry_run]",
+        epilog=f"keys (see docs/config.md): {', '.join(TYPES)}",
+        allow_abbrev=False,
+    )
+    parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
+    parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
+    parser.add_argument("--dry_run", action="store_true", help="check the data, estimate memory and time, and stop")
+    for key, kind in TYPES.items():
+        nargs = "?" if kind is bool else "+" if key == "columns" else None
+        parser.add_argument(f"--{key}", nargs=nargs, const=kind is bool or None, help=argparse.SUPPRESS)
+    arguments, unknown = parser.parse_known_args(argv)
+    for word in unknown:
+        if word.startswith("--"):
+            raise _unknown_key(word[2:].partition("=")[0], "the command line")
+    if unknown or arguments.config is None:
+        raise UserError(f"give one config, then overrides as --key=value: {parser.prog} tiny --lr=3e-4")
+    return arguments
+
+
+def _from_flag(key: str, text: Any) -> Any:
+    """Convert a flag's text to its key's type. Text that can't be converted is left for Config to refuse."""
+    if not isinstance(text, str):
+        return text
+    if key in ("train_data", "val_data") and ("," in text or text.startswith("[")) and not os.path.exists(text):
+        return _split_names(text)
+    if key == "benchmarks":
+        return _split_names(text)
+    adapter = TypeAdapter(TYPES[key])
+    with suppress(ValueError):
+        if text.lower() == "none":
+            return adapter.validate_python(None)
+        return json.loads(text) if key == "vllm_args" else adapter.validate_python(text, strict=False)
+    return text
+
+
+def _split_names(text: str) -> list[str]:
+    """Read a,b or ['a', 'b']."""
+    return [name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()]
+
+
+def _read_with_bases(name: str) -> tuple[list[Settings], list[Path]]:
+    """Return the settings of a config and then of each `base` in turn, and their files."""
+    paths = [_find(name, Path())]
+    files = [_read_file(paths[0])]
+    while (base := files[-1].pop("base", None)) is not None:
+        paths.append(_find(str(base), paths[-1].parent, prefix=f"{paths[-1]}: its base "))
+        if any(map(paths[-1].samefile, paths[:-1])):
+            raise UserError(f"{' builds on '.join(map(str, paths))}, which is a circle: change a `base`")
+        files.append(_read_file(paths[-1]))
+    return files, paths
+
+
+def _find(name: str, folder: Path, prefix: str = "") -> Path:
+    """Prefer a file of that name to a shipped config."""
+    path = folder / name if (folder / name).is_file() else SHIPPED.get(name)
+    if path is None:
+        raise UserError(f"{prefix}{name}: no such config file. Give a path, or one of the shipped {', '.join(SHIPPED)}")
+    return path
+
+
+def _read_file(path: Path) -> Settings:
+    """Run a config, and return the keys that it sets. An exception in it shows its own traceback."""
+    sys.path.append(str(path.resolve().parent))  # so that it can import a reward from the file beside it
+    with redirect_stdout(sys.stderr):  # stdout is for a dry run's JSON
+        names = runpy.run_path(str(path))
+    symbols = symtable.symtable(path.read_text("utf-8-sig"), str(path), "exec").get_symbols()
+    assigned = [symbol.get_name() for symbol in symbols if symbol.is_assigned()]
+    for name in assigned:
+        if name in names and name not in FILE_KEYS and not name.startswith("_"):
+            raise _unknown_key(name, str(path))
+
+    def is_setting(key: str) -> bool:
+        """`from mine import reward` sets a key, but `from random import seed` doesn't."""
+        if key in assigned:
+            return True
+        return key in FUNCTION_KEYS if callable(names[key]) else not isinstance(names[key], ModuleType)
+
+    return {key: names[key] for key in FILE_KEYS if key in names and is_setting(key)}
+
+
+def _unknown_key(key: str, where: str) -> UserError:
+    common_name = key.replace("learning_rate", "lr").replace("warmup_", "sft_")
+    [nearest] = difflib.get_close_matches(common_name, [*FILE_KEYS, "dry_run"], n=1, cutoff=0)
+    return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
+
+
+def _describe(error: ValidationError) -> str:
+    """Describe the first key that is wrong. pydantic reports each type that the key could have had."""
+    first = error.errors()[0]
+    key = first["loc"][0]
+    messages = [entry["msg"] for entry in error.errors() if entry["loc"][0] == key]
+    return f"{key} = {first['input']!r}: {', or '.join(dict.fromkeys(messages)).lower()}"
+
+
+def _warn_of_inherited_validation(config: Config, layers: list[Settings]) -> None:
+    """Warn if train_data is overridden, while val_data still belongs to the recipe underneath."""
+    recipe = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers))
+    if config.val_data and ChainMap(*layers).get("train_data") != recipe.get("train_data"):
+        warn(f"it trains on {config.train_data}, but validates on {config.val_data}. Set val_data too, or to None")

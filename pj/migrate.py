@@ -1,0 +1,73 @@
+"""The formats that earlier releases stored. Each function takes what was stored, and returns it in today's form.
+
+run folder 1    config.json may call the SFT keys warmup_*, and the built-in rewards by their functions' names.
+                The earliest rollouts have no `number`
+checkpoint 1    also holds frozen weights, and records no best step
+           2    has no pool.json
+           3    has no digests.json
+           4    may hold its step's metrics, as `unlogged`, where they had waited for the validation
+judge.json 1    has no `verdict_format` and no `responses`. The earliest has no `best`
+judgments  1    holds one judge, on the perception benchmark, with two lines for each case
+           2    has no `confidence`
+verdicts   1    has no `shown`, so it lacks the order of the responses and any embedded images
+replies    1    has no `logprobs`
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def run_config(stored: Record) -> Record:
+    config = {key.replace("warmup_", "sft_"): value for key, value in stored.items()}
+    if config.get("reward") in ("ranking_reward", "pair_reward"):
+        config["reward"] = config["reward"].removesuffix("_reward")
+    return config
+
+
+def numbered_rollouts(lines: Iterable[Record]) -> Iterator[Record]:
+    """Leave out the rollouts that can't be traced to their cases."""
+    return (line for line in lines if "number" in line)
+
+
+def progress(stored: Record) -> Record:
+    """Complete a checkpoint's progress.json."""
+    return {"inputs": {}} | stored | {"best": _best(stored.get("best"))}
+
+
+def _best(record: Record | None) -> Record:
+    return {"metric": "val/reward"} | record if record else {}
+
+
+def has_digests(progress: Record) -> bool:
+    return progress["format"] >= 4
+
+
+def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
+    """Complete metrics.jsonl, up to a checkpoint's step, with the metrics that only the checkpoint holds."""
+    if progress.get("unlogged") is None:
+        return lines
+    earlier = [line for line in lines if line["step"] < progress["step"]]
+    return [*earlier, {"step": progress["step"], **progress["unlogged"]}]
+
+
+def exported_best(judge: Record, checkpoints_best: Record) -> Record:
+    """Return the record of the step in best/. If its judge.json has none, the checkpoint's may be of the same step."""
+    is_same_step = judge and judge["step"] == checkpoints_best.get("step")
+    return _best(judge.get("best")) or (checkpoints_best if is_same_step else {})
+
+
+def judgment(row: Record, line_number: int, path: Path) -> Record:
+    if row["format"] > 1:
+        return row
+    probe = "blind" if row.get("blind") else "seen"
+    return row | {"judge": path.absolute().parent.name, "seed": 0, "probe": probe, "row": line_number // 2}
+
+
+def verdict_order(scores_as_shown: Sequence[float], scores_by_row: Sequence[float]) -> list[int] | None:
+    """Recover the order in which a verdict's responses were shown. Equal or averaged scores leave it unknown."""
+    if len(set(scores_by_row)) < len(scores_by_row) or sorted(scores_as_shown) != sorted(scores_by_row):
+        return None
+    return [scores_by_row.index(score) for score in scores_as_shown]
