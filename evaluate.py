@@ -26,8 +26,9 @@ from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
 from pj.runtime.outputs import record_output, require_replaceable
+from pj.runtime.settings import Count, Natural, Temperature, flag_of
 from pj.runtime.storage import require_writable, write_json
-from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
+from pj.scripts.flags import command, judge_options, judge_parser
 from pj.scripts.launcher import launch, ranks_to_start
 
 
@@ -39,9 +40,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", **many, metavar="[BENCH=]PATH", help="default: the run's val_data, or the public benchmark, fetched")
     add("--judgments", **many, type=Path, metavar="PATH", help="earlier --out folders, or the paper's result files")
     add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
-    add("--limit", type=positive_int, metavar="N", help="use only N cases (for mllm-judge, of each task)")
-    add("--seeds", **many, type=non_negative_int, help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
-    add("--temperature", type=temperature, help="default: 1 for mllm-judge or several seeds, otherwise greedy")
+    add("--limit", type=flag_of(Count), metavar="N", help="use only N cases (for mllm-judge, of each task)")
+    add("--seeds", **many, type=flag_of(Natural), help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
+    add("--temperature", type=flag_of(Temperature), help="default: 1 for mllm-judge or several seeds, otherwise greedy")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
     add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
     add("--restricted_images", type=Path, metavar="FOLDER", help="the images that you have rebuilt for judgebias")

@@ -25,7 +25,8 @@ from pj.reward import LETTERS
 from pj.runtime import ranks
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.outputs import output_file, require_replaceable
-from pj.scripts.flags import command, judge_options, judge_parser, non_negative_int, positive_int, temperature
+from pj.runtime.settings import Count, Natural, Temperature, flag_of
+from pj.scripts.flags import command, judge_options, judge_parser
 from pj.scripts.launcher import launch, ranks_to_start
 
 
@@ -40,10 +41,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="write the verdicts here: as JSON Lines, or a .csv or .tsv table")
     parser.add_argument("--shuffle", action="store_true", help="show each case's responses in a random order")
     averaging = parser.add_argument_group("averaging")
-    averaging.add_argument("--orders", type=positive_int, default=1, help="show the responses in this many orders")
-    averaging.add_argument("--samples", type=positive_int, default=1, help="sample this many verdicts on each order")
-    averaging.add_argument("--temperature", type=temperature, help="default: greedy for one sample, 1 for several")
-    averaging.add_argument("--seed", type=non_negative_int, default=0)
+    averaging.add_argument("--orders", type=flag_of(Count), default=1, help="show the responses in this many orders")
+    averaging.add_argument("--samples", type=flag_of(Count), default=1, help="sample this many verdicts on each order")
+    averaging.add_argument(
+        "--temperature", type=flag_of(Temperature), help="default: greedy for one sample, 1 for several"
+    )
+    averaging.add_argument("--seed", type=flag_of(Natural), default=0)
     arguments = parser.parse_args()
     if arguments.data and (
         arguments.image or arguments.question or arguments.response or arguments.rubric or arguments.reference

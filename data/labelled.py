@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pj.builders.labelled import build
 from pj.runtime.errors import exit_on_user_error
-from pj.scripts.flags import fraction, non_negative_int
+from pj.runtime.settings import HeldOutShare, Natural, flag_of
 
 
 def main() -> None:
@@ -28,8 +28,8 @@ def main() -> None:
     add("--out")
     add("--classes", nargs="+", action="extend", metavar="FOLDER", help="use only these class folders")
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
-    add("--validation_share", type=fraction, help="of the images, if not already split (default: 0.2)")
-    add("--seed", type=non_negative_int)
+    add("--validation_share", type=flag_of(HeldOutShare), help="of the images, if not already split (default: 0.2)")
+    add("--seed", type=flag_of(Natural))
     with exit_on_user_error():
         build(**vars(parser.parse_args()))
 

@@ -11,7 +11,8 @@ import argparse
 from pathlib import Path
 
 from pj.builders.ppjd import PAPER_COUNT, build
-from pj.scripts.flags import add_model_flags, command, fraction, non_negative_int, positive_int, share, temperature
+from pj.runtime.settings import Count, HeldOutShare, Natural, Share, Temperature, flag_of
+from pj.scripts.flags import add_model_flags, command
 
 
 def main() -> None:
@@ -26,17 +27,17 @@ def main() -> None:
     add("--out")
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
     count = f"stop at this many triplets (default: {PAPER_COUNT} from MMPR, otherwise all)"
-    add("--count", type=positive_int, help=count)
+    add("--count", type=flag_of(Count), help=count)
     add("--exclude", nargs="+", action="extend", metavar="BENCH", help="leave out these benchmarks' images")
-    add("--validation_share", type=fraction, help="of the images (default: 0.05)")
-    add("--max_edit", type=share, help="the share of its words in which r_p may differ (default: 0.35)")
+    add("--validation_share", type=flag_of(HeldOutShare), help="of the images (default: 0.05)")
+    add("--max_edit", type=flag_of(Share), help="the share of its words in which r_p may differ (default: 0.35)")
     patience = "stop if this many rows fail for one reason before any passes (0: never)"
-    add("--patience", type=non_negative_int, help=patience)
-    add("--seed", type=non_negative_int)
+    add("--patience", type=flag_of(Natural), help=patience)
+    add("--seed", type=flag_of(Natural))
     generator = parser.add_argument_group("the generator")
     generator.add_argument("--model", help="a folder, a hub name, or with --endpoint a model's name")
     generator.add_argument("--paraphrase_with", nargs="+", action="extend", metavar="MODEL[@URL]")
-    generator.add_argument("--temperature", type=temperature, help="of the rewrites (default: 0.7)")
+    generator.add_argument("--temperature", type=flag_of(Temperature), help="of the rewrites (default: 0.7)")
     add_model_flags(parser, generator)
     with command():
         build(**vars(parser.parse_args()))

@@ -11,12 +11,10 @@ from pydantic.dataclasses import dataclass
 from pj import grpo
 from pj.reward import REWARDS
 from pj.runtime.errors import UserError
+from pj.runtime.settings import Count, Natural, Share
 from pj.runtime.user_functions import CheckedLoss, checked_advantages, name_of, parameters_of
 from pj.runtime.vllm_args import check_vllm_args
 
-Natural = Annotated[StrictInt, Field(ge=0)]
-Count = Annotated[StrictInt, Field(ge=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
 Sources = str | Annotated[list[str], Field(min_length=1)]
 Function = Callable[..., Any]
 

@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import json
 import os
 import runpy
 import symtable
@@ -11,14 +10,15 @@ from collections import ChainMap
 from contextlib import redirect_stdout, suppress
 from itertools import dropwhile
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, NoneType
+from typing import Any, get_args
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from pj.config import TYPES, Config
 from pj.runtime import HOME
 from pj.runtime.errors import UserError, warn
+from pj.runtime.settings import describe, flag_of
 
 Settings = dict[str, Any]
 
@@ -42,7 +42,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     try:
         config = Config(**ChainMap(*layers), files=tuple(paths))
     except ValidationError as error:
-        raise UserError(f"{origin}: {_describe(error)}") from None
+        raise UserError(f"{origin}: {describe(error)}") from None
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
     _warn_of_inherited_validation(config, layers)
@@ -79,11 +79,10 @@ def _from_flag(key: str, text: Any) -> Any:
         return _split_names(text)
     if key == "benchmarks":
         return _split_names(text)
-    adapter = TypeAdapter(TYPES[key])
-    with suppress(ValueError):
-        if text.lower() == "none":
-            return adapter.validate_python(None)
-        return json.loads(text) if key == "vllm_args" else adapter.validate_python(text, strict=False)
+    if text.lower() == "none" and NoneType in get_args(TYPES[key]):
+        return None
+    with suppress(argparse.ArgumentTypeError):
+        return flag_of(TYPES[key])(text)
     return text
 
 
@@ -136,14 +135,6 @@ def _unknown_key(key: str, where: str) -> UserError:
     common_name = key.replace("learning_rate", "lr").replace("warmup_", "sft_")
     [nearest] = difflib.get_close_matches(common_name, [*FILE_KEYS, "dry_run"], n=1, cutoff=0)
     return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
-
-
-def _describe(error: ValidationError) -> str:
-    """Describe the first key that is wrong. pydantic reports each type that the key could have had."""
-    first = error.errors()[0]
-    key = first["loc"][0]
-    messages = [entry["msg"] for entry in error.errors() if entry["loc"][0] == key]
-    return f"{key} = {first['input']!r}: {', or '.join(dict.fromkeys(messages)).lower()}"
 
 
 def _warn_of_inherited_validation(config: Config, layers: list[Settings]) -> None:

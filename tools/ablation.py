@@ -20,8 +20,8 @@ from pj.demo import tiny_model
 from pj.demo.shapes import Row, Variant, write_shapes
 from pj.runtime import devices
 from pj.runtime.errors import UserError, exit_on_user_error
+from pj.runtime.settings import Count, Natural, flag_of
 from pj.runtime.storage import atomic_folder
-from pj.scripts.flags import non_negative_int, positive_int
 
 ROOT = Path(__file__).resolve().parent.parent
 SEEING_STEPS = 300
@@ -101,9 +101,9 @@ def table(figures: dict[tuple[int, str], dict[str, dict[str, float]]], seeds: li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
-    parser.add_argument("--seeds", type=non_negative_int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=positive_int, default=80, help="of GRPO, in each arm")
-    parser.add_argument("--jobs", type=positive_int, default=2, help="runs at a time, on one thread each")
+    parser.add_argument("--seeds", type=flag_of(Natural), nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=flag_of(Count), default=80, help="of GRPO, in each arm")
+    parser.add_argument("--jobs", type=flag_of(Count), default=2, help="runs at a time, on one thread each")
     arguments = parser.parse_args()
     folders = {seed: arguments.out / f"seed-{seed}" for seed in arguments.seeds}
     tests = list(product(folders, TESTS))

@@ -105,8 +105,6 @@ class Engine(Protocol):
 def choose_engine(name: str) -> str:
     import torch
 
-    if name not in ("auto", "vllm", "torch"):
-        raise UserError(f"engine = {name!r}: expected 'auto', 'vllm' or 'torch'")
     installed = find_spec("vllm") is not None
     if name == "vllm" and not installed:
         raise UserError("engine = 'vllm', but vLLM is not installed: pip install vllm==0.33.0, or --engine=torch")

@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.cases import split_prompt
 from pj.data.columns import Columns, parse_columns
@@ -14,15 +16,16 @@ from pj.data.images import ImageSource
 from pj.data.orders import rotations_first
 from pj.data.prompts import asking_for, read_prompts
 from pj.data.rows import case_from_row
-from pj.engines import EngineOptions, Sampling
+from pj.engines import Sampling
 from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
 from pj.inference.expected import TOP_LOGPROBS
+from pj.inference.options import JudgeOptions
 from pj.inference.verdicts import Verdict, from_replies
 from pj.reward import REWARDS
 from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
 from pj.runtime.ranks import permutation, seed_for
-from pj.runtime.vllm_args import check_vllm_args
+from pj.runtime.settings import describe
 
 Question = str | list[dict[str, Any]]  # or chat messages that end with it
 Images = ImageSource | str | Sequence[ImageSource | str]
@@ -31,68 +34,24 @@ Images = ImageSource | str | Sequence[ImageSource | str]
 class Judge:
     """Judges with the system messages, verdict format, image size and response limit of the model's training."""
 
-    def __init__(
-        self,
-        ckpt: str | Path,
-        *,
-        endpoint: str | None = None,
-        base: str | None = None,
-        base_adapter: str | None = None,
-        engine: str = "auto",
-        engine_memory: float = 0.8,
-        tensor_parallel: int | None = None,
-        vllm_args: dict[str, Any] | None = None,
-        prompts: str | Path | None = None,
-        max_pixels: int | None = None,
-        max_prompt_tokens: int = 16384,
-        max_response_tokens: int | None = None,
-        stop_loops: bool = False,
-        concurrency: int = 16,
-        timeout: float = 1800,
-        retries: int = 5,
-        replies: str | Path | None = None,
-        expected: bool = False,
-    ) -> None:
+    def __init__(self, ckpt: str | Path, *, replies: str | Path | None = None, **keywords: Any) -> None:
+        """`replies` is a folder to save them in. The other keywords are the fields of JudgeOptions."""
+        paths_as_text = {key: str(value) if isinstance(value, Path) else value for key, value in keywords.items()}
+        try:
+            options = JudgeOptions(**paths_as_text)  # type: ignore[arg-type]
+        except ValidationError as error:
+            raise UserError(describe(error)) from None
         self.name = str(ckpt)
-        self.expected = expected
-        self._prompts = read_prompts(str(prompts) if prompts else None)
+        self.expected = options.expected
+        self._prompts = read_prompts(options.prompts)
         self.usage: Counter[str] = Counter()  # calls and tokens: in all, and those that weren't saved from before
         self._saved = SavedReplies(Path(replies) if replies else None)
         self.run: dict[str, Any] = {}  # the config of the training run, if known
         self.address: str | None = None  # of its server, without any key
         self.failures: list[str] = []  # the server's, one for each call
-        judge_config: dict[str, Any] = {}
-        model: Model
-        # Imported here, since a server needs no transformers and a local model no openai.
-        if endpoint is None:
-            from pj.inference.local import LocalModel
-            from pj.models.weights import locate
+        self.model: Model
+        judge_config = self._load(options) if options.endpoint is None else self._connect(options.endpoint, options)
 
-            weights, self.run = locate(self.name, base, base_adapter)
-            judge_config = weights.judge_config()
-            longest = max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
-            if vllm_args is not None:
-                check_vllm_args(vllm_args, will_sync=bool(weights.adapters))
-            max_length = max_prompt_tokens + longest
-            options = EngineOptions(engine, engine_memory, tensor_parallel or 0, max_length, vllm_args=vllm_args)
-            model = LocalModel(weights, options, self.run, max_pixels, max_prompt_tokens, stop_loops)
-        else:
-            from pj.inference.server import ServerModel
-
-            if base or base_adapter:
-                raise UserError("--base and --base_adapter are for a local adapter: a server has its own weights")
-            if stop_loops:
-                raise UserError("--stop_loops is for a local model. On a server, lower --max_response_tokens instead")
-            if vllm_args:
-                raise UserError("--vllm_args is for a local model. Give a server its arguments when you start it")
-            model = ServerModel(self.name, endpoint, max_pixels, concurrency, timeout, retries)
-            self.address = model.endpoint.address
-            if Path(ckpt).is_dir():  # served under its folder's name, so we can read how it was trained
-                from pj.inference.local import describe_served
-
-                judge_config, self.run, weights_digest, model.lacks_system_turn = describe_served(self.name)
-                model.identity += weights_digest + " system_in_user" * model.lacks_system_turn
-        self.model = model
         self._system_messages = SYSTEM_MESSAGES | judge_config.get("system_messages", {})
         self.verdict_format = self._prompts.verdict_format(judge_config)
         if not self.verdict_format.thinking:
@@ -102,7 +61,37 @@ class Judge:
         # How many responses it was shown in training. For an export that doesn't say, its run's reward may.
         reward = REWARDS.get(self.run.get("reward", ""))
         self.at_once: int = judge_config.get("responses") or (reward and reward.responses) or 3
-        self.max_tokens: int = max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
+        self.max_tokens: int = options.max_response_tokens or judge_config.get("max_response_tokens", PAPER_MAX_TOKENS)
+
+    def _load(self, options: JudgeOptions) -> dict[str, Any]:
+        """Set up a local model, and return its judge.json."""
+        from pj.inference.local import LocalModel  # only here, since a server needs no transformers
+        from pj.models.weights import locate
+
+        weights, self.run = locate(self.name, options.base, options.base_adapter)
+        self.model = LocalModel(weights, self.run, options)
+        return weights.judge_config()
+
+    def _connect(self, endpoint: str, options: JudgeOptions) -> dict[str, Any]:
+        """Set up a served model. Return its judge.json, if it is served under the name of a local folder."""
+        from pj.inference.server import ServerModel  # only here, since a local model needs no openai
+
+        if options.base or options.base_adapter:
+            raise UserError("--base and --base_adapter are for a local adapter: a server has its own weights")
+        if options.stop_loops:
+            raise UserError("--stop_loops is for a local model. On a server, lower --max_response_tokens instead")
+        if options.vllm_args:
+            raise UserError("--vllm_args is for a local model. Give a server its arguments when you start it")
+        model = ServerModel(self.name, endpoint, options)
+        self.model = model
+        self.address = model.endpoint.address
+        if not Path(self.name).is_dir():
+            return {}
+        from pj.inference.local import describe_served
+
+        judge_config, self.run, weights_digest, model.lacks_system_turn = describe_served(self.name)
+        model.identity += weights_digest + " system_in_user" * model.lacks_system_turn
+        return judge_config
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [response], images, **options)

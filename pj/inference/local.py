@@ -12,8 +12,9 @@ from typing import Any
 
 from pj.case import Sample
 from pj.engines import Engine, EngineOptions, Job, Sampling, choose_engine, start_engine
-from pj.inference.calls import Call, Reply, in_our_tags
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply, in_our_tags
 from pj.inference.expected import Token, worth_keeping
+from pj.inference.options import JudgeOptions
 from pj.models.families import why_unsupported
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
@@ -28,23 +29,19 @@ from pj.models.weights import (
 )
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UnusableRow, UserError, warn
+from pj.runtime.vllm_args import check_vllm_args
 
 MAX_IMAGES = 999  # in one prompt: vLLM's own default
 
 
 class LocalModel:
-    def __init__(
-        self,
-        weights: StoredWeights,
-        options: EngineOptions,  # with a tensor_parallel of 0, it is chosen here
-        run: dict[str, Any],  # the config of the training run, if known
-        max_pixels: int | None,
-        max_prompt_tokens: int,
-        stop_loops: bool,
-    ) -> None:
+    def __init__(self, weights: StoredWeights, run: dict[str, Any], options: JudgeOptions) -> None:
+        """`run` is the config of the training run, if that is known."""
+        if options.vllm_args:
+            check_vllm_args(options.vllm_args, will_sync=bool(weights.adapters))
         self.needs_vllm = bool(why_unsupported(read_model_config(weights.folder))) or is_quantized(weights.folder)
-        must_be_vllm = options.name == "auto" and self.needs_vllm and find_spec("vllm")
-        self.engine_name = choose_engine("vllm" if must_be_vllm else options.name)
+        must_be_vllm = options.engine == "auto" and self.needs_vllm and find_spec("vllm")
+        self.engine_name = choose_engine("vllm" if must_be_vllm else options.engine)
         self.weights = weights
         if not self.needs_vllm or self.engine_name != "vllm" or weights.adapters:  # otherwise vLLM alone reads them
             weights.require_fit(empty_model(weights.folder))
@@ -60,19 +57,28 @@ class LocalModel:
         is_large = sum(tensor.numel() for tensor in weights.tensors.values()) >= devices.NEEDS_GPU_PARAMETERS
         if is_large and not devices.gpu_count():
             warn(devices.slow_cpu_warning(weights.name))
-        self.options = replace(options, name=self.engine_name, tensor_parallel=tensor_parallel, max_images=MAX_IMAGES)
-        self.max_prompt_tokens = max_prompt_tokens
         judge_config = weights.judge_config()
+        longest = options.max_response_tokens or max(judge_config.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
+        self.options = EngineOptions(
+            name=self.engine_name,
+            memory=options.engine_memory,
+            tensor_parallel=tensor_parallel,
+            max_length=options.max_prompt_tokens + longest,
+            max_images=MAX_IMAGES,
+            vllm_args=options.vllm_args,
+        )
+        self.max_prompt_tokens = options.max_prompt_tokens
+        max_pixels = options.max_pixels
         adapters = [adapter.folder for adapter in weights.adapters]
         self.encoder = PromptEncoder(weights.folder, {}, max_pixels or judge_config.get("max_pixels"), adapters)
         self._spelled = cache(self.encoder.tokenizer.decode)  # a token's own text
         self.has_judge_config = bool(judge_config)
         self.always_thinks = self.encoder.template_opens_thinking()
         self.identity = f"{content_digest([weights.folder, *adapters])} {max_pixels}"
-        self.identity += " stop_loops" * stop_loops + " system_in_user" * self.encoder.lacks_system_turn
+        self.identity += " stop_loops" * options.stop_loops + " system_in_user" * self.encoder.lacks_system_turn
         if options.vllm_args:
             self.identity += json.dumps(options.vllm_args, sort_keys=True)
-        self.stop_loops = stop_loops
+        self.stop_loops = options.stop_loops
         self._torch_engine: Engine | None = None
         if self.engine_name == "vllm":
             _vllm.register(self)

@@ -16,6 +16,7 @@ from pj.engines import Sampling
 from pj.inference.calls import Call, Reply
 from pj.inference.chat_api import PENALTIES, TOKEN_LIMITS, parse_reply, request_messages, request_settings
 from pj.inference.endpoint import TOO_MANY_TOKENS, Endpoint, body_of
+from pj.inference.options import JudgeOptions
 from pj.runtime.errors import UnusableRow, UserError, warn
 
 MAX_FAILING_ROWS = 32  # consecutive, after which the server is assumed to be down
@@ -48,12 +49,11 @@ CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
 class ServerModel:
     ranks_per_engine = 1
 
-    def __init__(
-        self, name: str, url: str, max_pixels: int | None, concurrency: int, timeout: float, retries: int
-    ) -> None:
-        self.endpoint = Endpoint(url, name, timeout, retries)
-        self.max_pixels, self.concurrency = max_pixels, concurrency
-        self.identity = f"{name} {self.endpoint.address} {max_pixels}"
+    def __init__(self, name: str, url: str, options: JudgeOptions) -> None:
+        self.endpoint = Endpoint(url, name, options.timeout, options.retries)
+        self.max_pixels = options.max_pixels
+        self.concurrency = options.concurrency
+        self.identity = f"{name} {self.endpoint.address} {options.max_pixels}"
         self.has_answered = False
         self.lacks_system_turn = False
         self.refused: set[str] = set()  # settings that this server rejects
