@@ -79,7 +79,6 @@ def train(config: Config) -> None:
 
     with run.saving_when_stopped():  # a signal lets any updates under way finish, and saves the last whole step
         validate_if_due(run, sampler)  # step 0, or the step at which a stopped run had yet to be validated
-        run.save_if_due()
 
         for step in range(run.step + 1, run.steps + 1):
             devices.start_timing()
@@ -102,8 +101,8 @@ def train(config: Config) -> None:
             engine.sync(full_weights(policy))
 
             run.log(step, rollout, metrics)
-            validate_if_due(run, sampler)  # every 10 steps, and at the last
-            run.save_if_due()  # every 30 steps, at the last, and at a new best validation reward
+            run.save_if_due()  # every 30 steps, and at the last
+            validate_if_due(run, sampler)  # as eval_every says, and at the last step. A new best is saved too
     run.export(weights)  # final/ and best/, laid out like the starting weights
 
 

@@ -5,17 +5,17 @@ from dataclasses import field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, StrictInt
+from pydantic import ConfigDict, Field, StrictFloat, StrictInt
 from pydantic.dataclasses import dataclass
 
 from pj import grpo
 from pj.reward import REWARDS
 from pj.runtime.errors import UserError
-from pj.runtime.settings import Count, Natural, Share
+from pj.runtime.settings import Count, Names, Natural, NonNegative, Share
 from pj.runtime.user_functions import CheckedLoss, checked_advantages, name_of, parameters_of
 from pj.runtime.vllm_args import check_vllm_args
 
-Sources = str | Annotated[list[str], Field(min_length=1)]
+Sources = str | Annotated[Names, Field(min_length=1)]
 Function = Callable[..., Any]
 
 BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
@@ -33,24 +33,24 @@ class Config:
     base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
     train_data: Sources = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: Sources | None = "sjpark5800/PPJD_3k"  # None turns validation off
-    columns: dict[str, str | list[str]] | list[str] | str | Function | None = None  # see docs/data.md
+    columns: dict[str, str | Names] | Names | str | Function | None = None  # see docs/data.md
     prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
     prepare: Function | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
     lora_rank: Natural = 0  # above 0, only an adapter on the language model's linear layers is trained
-    lora_alpha: PositiveFloat | None = None  # the adapter is scaled by lora_alpha / lora_rank; None makes that 1
+    lora_alpha: Annotated[StrictFloat, Field(gt=0)] | None = None  # the adapter's scale, times lora_rank
 
     # The run
     out_dir: str = "runs/judge"  # running the same command again resumes from here
     seed: Natural = 0
     epochs: Count = 1
     max_steps: Natural | None = None  # stop here if the epochs last longer
-    eval_every: Count = 10  # also before the first step and after the last
+    eval_every: Count = 10  # the paper's is 2. It also validates before the first step and after the last
     save_every: Count = 30  # also after the last step, at a new best, and on SIGTERM or Ctrl-C. SFT saves as often
     keep_checkpoints: Count = 2  # how many of the latest to keep, besides the best
     best_metric: str = "val/reward"  # the logged metric whose highest value chooses best/
     wandb_project: str | None = None  # log to this Weights & Biases project too
-    benchmarks: list[str] = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
+    benchmarks: Names = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
 
     # Sampling
     engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM where it is installed and there is a GPU
@@ -60,7 +60,7 @@ class Config:
     prompts_per_step: Count = 64
     group_size: Annotated[StrictInt, Field(ge=2)] = 5  # samples per prompt, which are compared with each other
     orders: Count = 1  # show each case in so many orders of its responses, in one update. Each counts as a prompt
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0  # above 0, since greedy samples are all alike
+    temperature: Annotated[StrictFloat, Field(ge=0.01)] = 1.0  # above 0, as greedy samples are all alike
     top_p: Share = 0.95
     top_k: Natural = 20  # 0 keeps every token
     max_prompt_tokens: Count = 4096  # images included; longer rows are skipped, never cut
@@ -74,9 +74,9 @@ class Config:
     loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean
     skip_equal_groups: bool = False  # replace groups whose rewards are all equal with fresh ones
     prompts_per_update: Count = 16  # a step makes prompts_per_step / prompts_per_update optimizer updates
-    lr: NonNegativeFloat = 7.5e-7
+    lr: NonNegative = 7.5e-7
     lr_schedule: Function = grpo.lr_schedule  # f(step, steps): the factor on lr
-    kl_coef: NonNegativeFloat = 0.01  # at 0 no reference model is loaded
+    kl_coef: NonNegative = 0.01  # at 0 no reference model is loaded
     micro_batch_tokens: Count = 16384  # per rank and pass; changes memory, never the result
     activation_checkpointing: bool = True  # less memory for a third more compute
     offload_reference: bool = False  # keep the reference model in host memory
@@ -85,7 +85,7 @@ class Config:
     # Less waiting for the longest sample. These change the result
     carry_over: Natural = 0  # groups in flight beyond prompts_per_step; unfinished ones continue in the next step
     max_staleness: Natural = 4  # the most steps that a carried group may wait before it is trained on
-    importance_cap: Annotated[float, Field(ge=1)] | None = None  # the cap on a token's importance weight
+    importance_cap: Annotated[StrictFloat, Field(ge=1)] | None = None  # the cap on a token's importance weight
     stop_loops: bool = False  # cut off a sample that keeps repeating itself
 
     # SFT before GRPO: to teach the verdict format, and with sft_labels the true verdicts
@@ -94,7 +94,7 @@ class Config:
     sft_labels: bool = False  # a written target has the true scores, in place of random ones
     sft_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
     sft_batch_size: Count = 16
-    sft_lr: NonNegativeFloat = 1e-5
+    sft_lr: NonNegative = 1e-5
 
     files: tuple[Path, ...] = field(default=(), compare=False)  # the config files that were read. Not a key
 

@@ -7,7 +7,7 @@ import runpy
 import symtable
 import sys
 from collections import ChainMap
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from itertools import dropwhile
 from pathlib import Path
 from types import ModuleType, NoneType
@@ -34,7 +34,8 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     files, paths = _read_with_bases(arguments.config)
     if arguments.base:  # it replaces the last base, or becomes the base of a config that has none
         bases, base_paths = _read_with_bases(arguments.base)
-        files = (files[:-1] or files) + bases
+        kept = files[:-1] if len(files) > 1 else files
+        files = kept + bases
         paths += base_paths
 
     layers = [flags, *files]  # the first that sets a key wins
@@ -60,8 +61,10 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="check the data, estimate memory and time, and stop")
     for key, kind in TYPES.items():
-        nargs = "?" if kind is bool else "+" if key == "columns" else None
-        parser.add_argument(f"--{key}", nargs=nargs, const=kind is bool or None, help=argparse.SUPPRESS)
+        if kind is bool:  # the bare flag means True
+            parser.add_argument(f"--{key}", nargs="?", const=True, help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(f"--{key}", nargs="+" if key == "columns" else None, help=argparse.SUPPRESS)
     arguments, unknown = parser.parse_known_args(argv)
     for word in unknown:
         if word.startswith("--"):
@@ -72,7 +75,7 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def _from_flag(key: str, text: Any) -> Any:
-    """Convert a flag's text to its key's type. Text that can't be converted is left for Config to refuse."""
+    """Convert a flag's text to its key's type."""
     if not isinstance(text, str):
         return text
     if key in ("train_data", "val_data") and ("," in text or text.startswith("[")) and not os.path.exists(text):
@@ -81,9 +84,10 @@ def _from_flag(key: str, text: Any) -> Any:
         return _split_names(text)
     if text.lower() == "none" and NoneType in get_args(TYPES[key]):
         return None
-    with suppress(argparse.ArgumentTypeError):
+    try:
         return flag_of(TYPES[key])(text)
-    return text
+    except argparse.ArgumentTypeError as error:
+        raise UserError(f"--{key}: {error}") from None
 
 
 def _split_names(text: str) -> list[str]:

@@ -1,5 +1,7 @@
 """The formats that earlier releases stored. Each function takes what was stored, and returns it in today's form.
 
+What a row says of one format also holds for the formats before it.
+
 run folder 1    config.json may call the SFT keys warmup_*, and the built-in rewards by their functions' names.
                 The earliest rollouts have no `number`
 checkpoint 1    also holds frozen weights, and records no best step
@@ -21,10 +23,12 @@ Record = dict[str, Any]
 
 
 def run_config(stored: Record) -> Record:
-    config = {key.replace("warmup_", "sft_"): value for key, value in stored.items()}
-    if config.get("reward") in ("ranking_reward", "pair_reward"):
-        config["reward"] = config["reward"].removesuffix("_reward")
-    return config
+    return {key.replace("warmup_", "sft_"): value for key, value in stored.items()}
+
+
+def reward_name(stored: str, reward: object) -> str:
+    """If the run's `reward` is a built-in one, it may have been stored under its function's name."""
+    return str(reward) if stored == f"{reward}_reward" else stored
 
 
 def numbered_rollouts(lines: Iterable[Record]) -> Iterator[Record]:
@@ -34,15 +38,11 @@ def numbered_rollouts(lines: Iterable[Record]) -> Iterator[Record]:
 
 def progress(stored: Record) -> Record:
     """Complete a checkpoint's progress.json."""
-    return {"inputs": {}} | stored | {"best": _best(stored.get("best"))}
+    return {"inputs": {}, "has_digests": stored["format"] >= 4} | stored | {"best": _best(stored.get("best"))}
 
 
 def _best(record: Record | None) -> Record:
     return {"metric": "val/reward"} | record if record else {}
-
-
-def has_digests(progress: Record) -> bool:
-    return progress["format"] >= 4
 
 
 def metrics_log(lines: list[Record], progress: Record) -> list[Record]:

@@ -33,6 +33,11 @@ def test_overrides_take_their_keys_type(parse):
     assert (config.freeze_vision, config.activation_checkpointing, config.benchmarks) == (True, False, ["perception"])
 
 
+def test_a_tuple_of_names_is_a_list_as_in_the_stored_config(parse):
+    config = parse("train_data = ('b', 'a')\ncolumns = {'responses': ('new', 'old')}")
+    assert (config.train_data, config.columns) == (["b", "a"], {"responses": ["new", "old"]})
+
+
 def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse):
     config = parse("import os\nfrom math import *\n_bonus = floor(2.5)\ndef reward(completion, target): return _bonus")
     assert config.reward("", "") == 2
@@ -48,12 +53,12 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("", ["--max_step", "1"], "Did you mean 'max_steps'"),
         ("", ["lr=1"], "--key=value"),
         ("lr = 'low'", [], "lr = 'low': input should be a valid number"),
-        ("", ["--lr=nan"], "finite number"),
+        ("", ["--lr=inf"], "finite number"),
         ("", ["--lr=-1"], "greater than or equal to 0"),
         ("", ["--epochs=1.5"], "a valid integer"),
         ("epochs = True", [], "a valid integer"),
         ("", ["--engine=sglang"], "'auto', 'vllm' or 'torch'"),
-        ("", ["--reward=rank"], "'ranking', 'pair' or 'rating', or input should be callable"),
+        ("", ["--reward=rank"], "'ranking', 'pair' or 'rating'"),
         ("", ["--freeze_vision=maybe"], "a valid boolean"),
         ("group_size = 1", [], "equal to 2"),
         ("temperature = 0", [], "equal to 0.01"),
@@ -61,6 +66,10 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("prompts_per_step = 20", [], "not a multiple"),
         ("benchmarks = ['mmlu']", [], "among perception"),
         ("warmup_steps = 3", [], "Did you mean 'sft_steps'"),
+        ("", ["--group_size=1"], "equal to 2"),
+        ("lr = True", [], "a valid number"),
+        ("train_data = {'a', 'b'}", [], "a valid list"),
+        ("columns = {'responses': {'a', 'b'}}", [], "a valid list"),
         ("", ["--seed=None"], "a valid integer"),
         ("out_dir = ''", [], "at least 1 character"),
         ("base = 'config.py'", [], "which is a circle"),

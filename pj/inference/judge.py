@@ -38,7 +38,7 @@ class Judge:
         """`replies` is a folder to save them in. The other keywords are the fields of JudgeOptions."""
         paths_as_text = {key: str(value) if isinstance(value, Path) else value for key, value in keywords.items()}
         try:
-            options = JudgeOptions(**paths_as_text)  # type: ignore[arg-type]
+            options = JudgeOptions.model_validate(paths_as_text, strict=False)
         except ValidationError as error:
             raise UserError(describe(error)) from None
         self.name = str(ckpt)

@@ -5,7 +5,17 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, StrictInt, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Strict,
+    StrictFloat,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 
 def _greedy_or_warm(temperature: float) -> float:
@@ -14,12 +24,18 @@ def _greedy_or_warm(temperature: float) -> float:
     return temperature
 
 
+def _tuple_as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
 Natural = Annotated[StrictInt, Field(ge=0)]
 Count = Annotated[StrictInt, Field(ge=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
+NonNegative = Annotated[StrictFloat, Field(ge=0)]
+Share = Annotated[StrictFloat, Field(gt=0, le=1)]
 HeldOutShare = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Temperature = Annotated[float, Field(ge=0, le=2), AfterValidator(_greedy_or_warm)]
+Names = Annotated[list[str], Strict(), BeforeValidator(_tuple_as_list)]  # never a set, whose order varies
 
 
 def reasons(error: ValidationError) -> str:

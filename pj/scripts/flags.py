@@ -39,11 +39,8 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
 
 def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the Judge's options that were given as flags."""
-    return {
-        name: value
-        for name, value in vars(arguments).items()
-        if name in JudgeOptions.model_fields and value is not None
-    }
+    given = {name: getattr(arguments, name) for name in JudgeOptions.model_fields}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 @contextmanager

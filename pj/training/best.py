@@ -38,16 +38,14 @@ class Best:
             return "the validation rows have changed"
         return None
 
-    def update(self, step: int, metrics: dict[str, float]) -> bool:
-        """Record the step if it is the best so far, and say whether it is. Step 0 is not a candidate."""
+    def update(self, step: int, metrics: dict[str, Any]) -> None:
+        """Record the step if it is the best so far. Step 0 is not a candidate."""
         self._check_name(metrics)
-        value = metrics.get(self.metric, math.nan)
-        if not step or not math.isfinite(value):
-            return False
-        if self.record and not self.why_not_comparable() and value <= self.record["reward"]:
-            return False
-        self.record = {"step": step, "metric": self.metric, "reward": value, "rows": self.validation_rows}
-        return True
+        value = metrics.get(self.metric)
+        if not step or value is None or not math.isfinite(value):
+            return
+        if not self.record or self.why_not_comparable() or value > self.record["reward"]:
+            self.record = {"step": step, "metric": self.metric, "reward": value, "rows": self.validation_rows}
 
     def _check_name(self, metrics: dict[str, float]) -> None:
         """Look for the metric among the run's first figures of its kind, validation's or training's."""

@@ -12,7 +12,6 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from pj import migrate
 from pj.case import Sample
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line
@@ -75,7 +74,7 @@ def _digests(checkpoint: Path) -> dict[str, str]:
 
 
 def _verify(checkpoint: Path) -> None:
-    if not migrate.has_digests(read_progress(checkpoint)):
+    if not read_progress(checkpoint)["has_digests"]:
         return
     saved = read_stored(checkpoint / DIGESTS, CHECKPOINT_FORMAT)["sha256"]
     found = _digests(checkpoint)
@@ -104,10 +103,11 @@ def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None
 
 
 def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
+    """This may replace an older format's file, whose checkpoint may have no digests."""
     if ranks.is_main():
         file = checkpoint / "progress.json"
-        version = read_progress(checkpoint)["format"] if file.exists() else CHECKPOINT_FORMAT  # that of its other files
-        write_json(file, progress | {"format": version})
+        has_digests = not file.exists() or read_progress(checkpoint)["has_digests"]
+        write_json(file, {"format": CHECKPOINT_FORMAT, "has_digests": has_digests, **progress})
 
 
 def prune(folder: Path, last: int, best_step: int | None) -> None:

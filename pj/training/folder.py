@@ -16,7 +16,7 @@ from pj.runtime.storage import RUN_FORMAT, atomic_write, checkpoints_in, read_pr
 from pj.training import logs
 from pj.training.dataset import Dataset, fingerprint, without_guides
 from pj.training.inputs import Inputs
-from pj.training.logs import GRPO_LOGS, METRICS, ROLLOUTS, SKIPPED, VERDICTS
+from pj.training.logs import GRPO_LOGS, METRICS, ROLLOUTS, SKIPPED, VERDICTS, is_validated
 from pj.training.lowest_rewards import LowestRewards
 from pj.training.monitor import Monitor
 from pj.training.report import write_report
@@ -40,7 +40,7 @@ def require_unchanged(saved: dict[str, Any], now: dict[str, Any], output: Path) 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
-        """Find the checkpoint to resume from, and refuse another run's folder. Nothing changes until `begin`."""
+        """Find the checkpoint to resume from, and refuse another run's folder. Call `begin` before the rest."""
         self.config = config
         self.path = Path(config.out_dir).expanduser()
         self.checkpoints = self.path / "checkpoints"
@@ -113,12 +113,12 @@ class RunFolder:
                 file.write(text.decode(errors="replace"))
 
     def _rewind_logs(self) -> None:
-        last_step = self.step or -1  # without a checkpoint, even the validation at step 0 is done again
+        last_step = self.step if self.step else -1  # with no checkpoint, step 0's validation is done again too
         for name in GRPO_LOGS:
             logs.truncate(self.path / name, last_step)
         metrics = migrate.metrics_log(logs.read_lines(self.path / METRICS), self.progress)
         logs.rewrite(self.path / METRICS, metrics)
-        if not any(line["step"] == self.step and "val/reward" in line for line in metrics):
+        if not any(line["step"] == self.step and is_validated(line) for line in metrics):
             logs.truncate(self.path / VERDICTS, self.step - 1)  # the run may have stopped while it logged them
         if not self.step and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
             (self.path / SKIPPED).unlink(missing_ok=True)
@@ -132,9 +132,10 @@ class RunFolder:
         if not self.stored_config:
             raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
         before = Config().to_json() | self.stored_config  # a key that didn't exist then had its default
+        before["reward"] = migrate.reward_name(before["reward"], self.config.reward)
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in migrate.run_config(self.config.to_json()).items()
+            for key, value in self.config.to_json().items()
             if key not in MAY_CHANGE_ON_RESUME and before[key] != value
         ]
         if changes:

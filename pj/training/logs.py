@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,15 @@ def rewrite(log: Path, lines: Iterable[Line]) -> None:
             file.writelines(map(_as_json, lines))
 
 
+def replace_last_step(log: Path, line: Line) -> None:
+    if ranks.is_main():
+        rewrite(log, [*(earlier for earlier in read_lines(log) if earlier["step"] < line["step"]), line])
+
+
+def is_validated(metrics: Line) -> bool:
+    return "val/reward" in metrics
+
+
 def truncate(log: Path, last_step: int) -> None:
     """Cut off the lines of later steps, and any half-written line. Those steps will be done, and logged, again."""
     if ranks.is_main():
@@ -55,7 +65,8 @@ def backwards(log: Path) -> Iterator[tuple[int, Line]]:
         end = content.rfind(b"\n") + 1
         while end:
             start = content.rfind(b"\n", 0, end - 1) + 1
-            yield end, json.loads(content[start:end])
+            with suppress(ValueError):  # a power cut can leave any bytes after the last flush
+                yield end, json.loads(content[start:end])
             end = start
 
 

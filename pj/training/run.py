@@ -21,14 +21,14 @@ from pj.training.best import Best, are_comparable
 from pj.training.dataset import fingerprint, responses_shown
 from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
-from pj.training.logs import METRICS, ROLLOUTS, VERDICTS
+from pj.training.logs import METRICS, ROLLOUTS, VERDICTS, is_validated
 from pj.training.metrics import describe_rollouts, describe_validation
 from pj.training.pool import Pool, uses_pool
 from pj.training.position_bias import CollapseWatch
 
 
 class Run:
-    """What SFT and GRPO have in common: their checkpoints."""
+    """A stage that saves and resumes. SFT needs no more than this, and keeps only its latest checkpoint."""
 
     def __init__(
         self, folder: RunFolder, checkpoints: Path, fingerprints: dict[str, Any], policy: Policy, optimizer: Optimizer
@@ -91,7 +91,7 @@ class GrpoRun(Run):
         self.metrics = folder.metrics_at(self.step)  # the current step's
         self.collapse_watch = CollapseWatch()
         self.best = self._restore_best()
-        self.pools = {0: Pool()}  # by step: see PoolSampler
+        self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
         if self.step and uses_pool(self.config):
             self.pools = {self.step: checkpoint.read_pool(self._checkpoint(self.step))}
         checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
@@ -110,26 +110,28 @@ class GrpoRun(Run):
 
     def needs_validation(self) -> bool:
         is_due = self.step % self.config.eval_every == 0 or self.step == self.steps
-        return is_due and bool(self.inputs.data.validation) and "val/reward" not in self.metrics
+        return is_due and bool(self.inputs.data.validation) and not is_validated(self.metrics)
 
     def log_validation(self, groups: list[Group]) -> None:
         """Log the verdicts, and add their metrics to the current step's line."""
         lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
         self.metrics |= metrics
-        self.best.update(self.step, metrics)
+        self.best.update(self.step, self.metrics)
+        if self.best.step == self.step:
+            self.save()  # first, since a resume doesn't validate a step again once that is logged
         logs.append(self.folder.path / VERDICTS, lines)
-        earlier = [line for line in logs.read_lines(self.folder.path / METRICS) if line["step"] < self.step]
-        logs.rewrite(self.folder.path / METRICS, [*earlier, {"step": self.step, **self.metrics}])
+        logs.replace_last_step(self.folder.path / METRICS, {"step": self.step, **self.metrics})
         self.folder.monitor.show_validation(self.step, self.steps, metrics)
         self.folder.write_report()
 
     def save_if_due(self) -> None:
         """Save at every save_every steps, at the last step and at a new best."""
-        if self.step and (self.step % self.config.save_every == 0 or self.step in (self.steps, self.best.step)):
+        if self.step % self.config.save_every == 0 or self.step in (self.steps, self.best.step):
             self.save()
 
     def save(self) -> None:
-        self._write_checkpoint({"steps": self.steps, "best": self.best.record}, self.pools.get(self.step, Pool()))
+        pool = self.pools[self.step] if uses_pool(self.config) else Pool()
+        self._write_checkpoint({"steps": self.steps, "best": self.best.record}, pool)
         checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
 
     def export(self, source: StoredWeights) -> None:

@@ -51,23 +51,26 @@ GENERATION_BATCH = 32  # on each rank
 def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
     """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
     inputs = folder.inputs
-    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
-    fingerprints = _fingerprints(cases, inputs)
-    if folder.sft_export.exists():
-        require_unchanged(read_judge_file(folder.sft_export).get("sft_inputs") or {}, fingerprints, folder.sft_export)
-    else:
-        folder.add_skipped(skipped)
-        _train_in(folder, SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache), fingerprints)
+    if not folder.sft_export.exists():
+        _train_in(folder, config)
+    elif made_from := read_judge_file(folder.sft_export).get("sft_inputs"):
+        cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+        require_unchanged(made_from, _fingerprints(cases, inputs), folder.sft_export)
     if ranks.is_main():
         shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
     weights = StoredWeights(folder.sft_export)
     inputs.encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
-    folder.fingerprints[f"weights in {folder.sft_export.name}/"] = weights.fingerprint()  # GRPO's reference model
+    # These are GRPO's reference model, so GrpoRun refuses to resume if they have changed.
+    folder.fingerprints[f"weights in {folder.sft_export.name}/"] = weights.fingerprint()
     return weights
 
 
-def _train_in(folder: RunFolder, trainer: "SftTrainer", fingerprints: dict[str, Any]) -> None:
-    config = folder.config
+def _train_in(folder: RunFolder, config: Config) -> None:
+    inputs = folder.inputs
+    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+    folder.add_skipped(skipped)
+    fingerprints = _fingerprints(cases, inputs)
+    trainer = SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache)
     run = Run(folder, folder.sft_checkpoints, fingerprints, trainer.policy, trainer.optimizer)
     if run.step:
         ranks.print0(f"resuming SFT after step {run.step}")

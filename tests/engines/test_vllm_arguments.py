@@ -22,8 +22,8 @@ def test_the_flag_is_json_and_is_stored_with_the_config():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("kv_cache_dtype=fp8", "expected a dict"),
-        ("[1]", "expected a dict"),
+        ("kv_cache_dtype=fp8", "expected a JSON object"),
+        ("[1]", "a valid dict"),
         ('{"speculative_config": "ngram"}', "expected a dict"),
         ('{"gpu_memory_utilization": 0.9}', "use engine_memory"),
         ('{"enable_sleep_mode": false}', "inside this process"),

@@ -12,7 +12,7 @@ from support import evaluated, read_lines, run_script, small_config, write_lines
 import evaluate
 import sample
 import train
-from pj import Judge
+from pj import Judge, UserError
 from pj.inference.calls import Call, _share_of
 from pj.models.prompt import PromptEncoder
 
@@ -120,7 +120,7 @@ def test_evaluate_takes_the_runs_validation_data_and_blanks_its_images(taught, t
         (sample, "--ckpt run --data cases.jsonl --max_prompt_tokens 5", "none of its 2 rows"),
         (sample, "--ckpt run --data cases.jsonl --out run", "not an ordinary file"),
         (evaluate, "--ckpt model --bench perception", "give --data"),
-        (evaluate, "--ckpt run --limit 0", "1 or more"),
+        (evaluate, "--ckpt run --limit 0", "greater than or equal to 1"),
     ],
 )
 def test_mistakes_exit_with_2(script, flags, message, taught, monkeypatch, capsys):
@@ -159,3 +159,13 @@ def test_ranks_share_the_calls_evenly_and_each_image_goes_to_one():
     assert [len(share) for share in shares] == [8, 8, 8]
     assert sum(len({call.images for _, call in share if call.images}) for share in shares) == 4
     assert [len(_share_of([("key", Call([], (b"a",)))] * 6, engine, 3)) for engine in range(3)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 0}, {"engine": "sglang"}, {"max_pixel": 100}, {"retries": 0.5}])
+def test_a_mistaken_option_is_named(options):
+    with pytest.raises(UserError, match=f"{next(iter(options))} = "):
+        Judge("name", endpoint="http://127.0.0.1:1/v1", **options)
+
+
+def test_a_whole_number_may_be_given_as_a_float():
+    assert Judge("name", endpoint="http://127.0.0.1:1/v1", max_response_tokens=1e3).max_tokens == 1000

@@ -9,6 +9,7 @@ import subprocess
 import tarfile
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import forked
 import plain
@@ -30,6 +31,7 @@ from pj.case import Group, Sample
 from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 from pj.runtime.storage import checkpoints_in, read_progress
+from pj.runtime.watchdog import Stopped
 from pj.training.checkpoint import read_pool
 from pj.training.folder import RunFolder
 
@@ -156,7 +158,7 @@ def test_with_groups_in_flight_a_signal_or_a_kill_changes_nothing(unbroken, tmp_
     (tmp_path / "unbroken").mkdir()
     forked.run("train.py", config_file(config, tmp_path / "unbroken"), ranks=2)
     fault = "_on_call(torch_engine, 'pick_tokens', 1, _terminate)"  # as the carried samples get a token more
-    fault = f"_on_call(_Run, 'save_if_due', 3, lambda: {fault})"
+    fault = f"_on_call(_Run, 'save_if_due', 2, lambda: {fault})"
     assert "saved step 2" in forked.run("train.py", config_file(config, tmp_path, fault), ranks=2, status=143)
     carried = read_pool(checkpoints_in(tmp_path / "run/checkpoints")[-1]).carried
     assert not all(sample.finished for group in carried for sample in group.samples)
@@ -322,6 +324,16 @@ def test_a_kill_between_the_verdicts_and_their_metrics_repeats_no_verdict(unbrok
     assert_same_run(expected, tmp_path / "run")
 
 
+@pytest.mark.parametrize("crashing", ["validation.check_first_tokens", "monitor.Monitor.show_validation"])
+def test_a_crash_in_the_last_validation_loses_neither_the_step_nor_the_best(crashing, models, cases_file, tmp_path):
+    config = small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file), max_steps=1)
+    with patch(f"pj.training.{crashing}", side_effect=[None, MemoryError]), pytest.raises(MemoryError):
+        train.train(config)
+    assert saved_steps(tmp_path) == [1]
+    train.train(config)
+    assert json.loads((tmp_path / "best/judge.json").read_text())["step"] == 1
+
+
 def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
@@ -350,6 +362,10 @@ def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch)
     sizes = {"prompts_per_step": 1, "prompts_per_update": 1, "max_response_tokens": 24, "lora_rank": 1}
     config = small_config("model", "cases.jsonl", name, val_data="cases.jsonl", max_steps=4, **changes | sizes)
     assert RunFolder(config).step == 2
+    progress = tmp_path / name / "checkpoints/step-00000002/progress.json"
+    with patch("train.compute_rewards", side_effect=Stopped), pytest.raises(Stopped):
+        train.train(config)
+    assert json.loads(progress.read_text())["format"] == 5, "or an older release would misread it"
     train.train(config)
     train.train(replace(config, out_dir="new"))
     ours, new = (read_lines(tmp_path / run / "rollouts.jsonl") for run in (name, "new"))

@@ -185,6 +185,17 @@ def test_a_stopped_stage_resumes_to_the_same_run(signal, saved, unbroken, tmp_pa
     assert not (run / "checkpoints/sft").exists()
 
 
+def test_a_finished_stage_that_recorded_no_inputs_does_not_need_its_data(models, cases_file, tmp_path):
+    sft_data = write_lines(tmp_path / "sft.jsonl", [{"question": "Q", "completion": "A"}])
+    config = small_config(models("shallow"), cases_file, tmp_path / "run", sft_steps=1, sft_data=str(sft_data))
+    train.train(replace(config, max_steps=0))
+    judge_file = tmp_path / "run/warmup/judge.json"
+    judge_file.write_text(json.dumps(json.loads(judge_file.read_text()) | {"sft_inputs": None}))
+    sft_data.unlink()
+    train.train(replace(config, max_steps=1))
+    assert json.loads((tmp_path / "run/final/judge.json").read_text())["step"] == 1
+
+
 def test_a_stored_stage_resumes_unless_its_rows_have_changed(tmp_path, monkeypatch):
     """The archive is step 2 of 4, on format 1's model."""
     for archive in ("format-1", "sft-checkpoint-3"):

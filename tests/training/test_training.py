@@ -168,7 +168,7 @@ def test_half_a_line_in_a_log_is_cut_off(finished, halfway, tmp_path):
     folder, config = finished
     shutil.copytree(halfway, tmp_path, dirs_exist_ok=True)
     with open(tmp_path / "metrics.jsonl", "a") as log:
-        log.write('{"step": 3, "rew')
+        log.write('\0\0\0\n{"step": 3, "rew')
     train.train(replace(config, out_dir=str(tmp_path)))
     assert_same_run(folder, tmp_path)
 

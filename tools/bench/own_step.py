@@ -16,7 +16,7 @@ from tools.bench.workloads import Workload
 
 
 def steps(workload: Workload, folder: Path) -> dict[str, Any]:
-    stamps = []  # before the first step, and after each
+    stamps = []  # after each step. The first is left untimed, since it has no reference pass
     figures: dict[str, Any] = {}
 
     def inputs_that_never_stop(config: Config) -> Inputs:
@@ -26,7 +26,7 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
 
     def stamp(run: GrpoRun) -> None:
         stamps.append(now())
-        figures.update({name: run.metrics.get(name) for name in ("response_tokens", "mixed_groups")})
+        figures.update({name: run.metrics[name] for name in ("response_tokens", "mixed_groups")})
         figures["trained_parameters"] = sum(weight.numel() for weight in run.optimizer.param_groups[0]["params"])
 
     with (
@@ -35,5 +35,4 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
         patch.multiple(GrpoRun, save_if_due=stamp, export=lambda *_: None),
     ):
         train.train(replace(workload.config(folder), out_dir=tempfile.mkdtemp(dir=folder)))
-    # Step 1 is left out, since it has no reference pass.
-    return figures | {"seconds": median_gap(stamps[1:]), "peak_bytes": peak_bytes()}
+    return figures | {"seconds": median_gap(stamps), "peak_bytes": peak_bytes()}
