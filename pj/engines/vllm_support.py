@@ -54,6 +54,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 from vllm.v1.sample import rejection_sampler
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
 # vLLM's faster all-reduces share buffers between processes, and are untested with sleep mode and FSDP.
 ONLY_NCCL = {"disable_custom_all_reduce": True, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
@@ -95,6 +96,7 @@ def start_llm(folder: Path, vllm_args: dict[str, Any], **settings: Any) -> LLM:
         del settings["gpu_memory_utilization"], settings["enable_sleep_mode"]
         settings |= ON_A_CPU
         rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
+        rejection_sampler.apply_top_k_top_p = _top_k_top_p_of_drafts
         if is_recurrent:  # their states can be cached only between chunks
             settings["enable_prefix_caching"] = False
     try:
@@ -134,6 +136,11 @@ def _expand_batch_to_tokens(
     """Repeat a request's temperature, top-k or top-p for each draft. vLLM's CPU version leaves the result unwritten."""
     counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
     return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
+
+
+def _top_k_top_p_of_drafts(logits: Tensor, top_k: Tensor | None, top_p: Tensor | None) -> Tensor:
+    """A pass may be left with no draft, on which vLLM's CPU version of top-k alone fails."""
+    return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
 
 
 def peer_group(tensor_parallel: int) -> ProcessGroup | None:

@@ -5,6 +5,7 @@ It needs no download and no outside data. What needs vLLM, a second GPU or 80 GB
 
 import copy
 import json
+import re
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -204,6 +205,14 @@ def _announced(*arguments, preempt=Scheduler._preempt_request, **options):
     return preempt(*arguments, **options)
 
 Scheduler._preempt_request = _announced
+
+from pj.rollout import Sampler
+
+def _of_full_length(self, groups, jobs=Sampler.jobs):  # or a small model would stop before the cache is full
+    self.engine.encoder.stop_tokens = set()
+    return jobs(self, groups)
+
+Sampler.jobs = _of_full_length
 """
 UNSAVED = ["from pj.training import checkpoint", "checkpoint.save = lambda *arguments: None"]  # the 4B's takes 53 GB
 
@@ -217,7 +226,8 @@ def test_the_4b_trains_in_full_with_vllm_and_a_cache_that_overflows(qwen3_4b, ca
     config = small_config(qwen3_4b, cases_file, tmp_path / "run", **options)
     path = write_4b_config(tmp_path / "config.py", config, "import pj.vllm_engine", PREEMPTIONS, *UNSAVED)
     output = run("train.py", path, ranks=RANKS)
-    assert "preempted" in output and "KV cache holds 640 tokens" in output
+    assert "preempted" in output
+    assert re.search(r"KV cache holds 6\d\d tokens", output), "20 blocks of 32, less what vLLM rounds away"
     assert 0 < gaps_in(tmp_path / "run")[0] < 0.1
 
 

@@ -39,6 +39,17 @@ def test_each_draft_gets_its_requests_temperature():
     assert call(expanded_for_drafts, [0.5, 0.75, 0.0, 0.25], [2, 2, 5, 6]) == [0.5, 0.5, 1, 1, 1, 0.25]
 
 
+def kept_by_top_2(rows):
+    from pj.engines.vllm_support import _top_k_top_p_of_drafts
+
+    logits = torch.tensor([1.0, 3.0, 2.0]).repeat(rows, 1)
+    return _top_k_top_p_of_drafts(logits, torch.full([rows], 2), None).isfinite().tolist()
+
+
+def test_top_k_alone_works_with_any_number_of_drafts():
+    assert call(kept_by_top_2, 0) == [] and call(kept_by_top_2, 1) == [[False, True, True]]
+
+
 def with_our_all_reduce_settings(vllm_args):
     from pj.engines.vllm_support import ONLY_NCCL, _merged
 
