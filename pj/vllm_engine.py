@@ -91,8 +91,12 @@ class VllmEngine:
             torch.cuda.empty_cache()
             self.llm.wake_up(["kv_cache"])
         self.asleep = False
+        self.clear_caches()
+
+    def clear_caches(self) -> None:
+        vllm_support.drain(self.llm)
         if not self.llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
+            raise RuntimeError("vLLM kept its prefix cache, which may hold keys computed with old weights")
         self.llm.llm_engine.reset_encoder_cache()
 
     def _run(self, jobs: Iterator[Job], max_in_flight: int, pausable: bool) -> Generator[list[Job], None, None]:

@@ -101,6 +101,9 @@ class Engine(Protocol):
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Wake up with these weights, and drop any cache computed with the old ones."""
 
+    def clear_caches(self) -> None:
+        """Drop what was kept from earlier prompts, so that they can't change how later ones are rounded."""
+
 
 def choose_engine(name: str) -> str:
     import torch

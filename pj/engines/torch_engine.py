@@ -126,9 +126,12 @@ class TorchEngine:
 
     @devices.timed("sync")
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.features = RecentFeatures()
+        self.clear_caches()
         for name, weight in weights:
             _set_weight(self.model.get_parameter(name), _engine_copy(weight))
+
+    def clear_caches(self) -> None:
+        self.features = RecentFeatures()
 
     @torch.no_grad()
     def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:

@@ -19,6 +19,7 @@ BATCH_SIZE = 256  # prompts that a rank validates at once, since their pixels ta
 def validate_if_due(run: GrpoRun, sampler: Sampler) -> None:
     if run.needs_validation():
         run.log_validation(validate(sampler, run.inputs.data.validation))
+        sampler.engine.clear_caches()  # a resumed run doesn't repeat this validation, and must round alike
 
 
 def validate(sampler: Sampler, cases: Sequence[Case]) -> list[Group]:
