@@ -49,7 +49,7 @@ def train(config: Config) -> None:
     folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
     inputs = load_inputs(config)  # the prompt encoder, the cases and the starting weights
     folder.begin(inputs)
-    config = config.with_checks()  # of the results of any functions that the config defines
+    config = config.with_checks()  # wraps the user's own functions, to check their results
 
     # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
     weights = sft_stage(folder, config) if config.sft_steps else inputs.weights
@@ -107,7 +107,7 @@ def train(config: Config) -> None:
 
 
 def minibatches_of(groups: list[Group], config: Config) -> list[list[Group]]:
-    """Split this rank's groups among the step's updates. It may have none for some of them."""
+    """Split this rank's groups among the step's updates. A minibatch may be empty on this rank."""
     size = config.prompts_per_update
     updates = range(config.prompts_per_step // size)
     return [[group for group in groups if group.index // size == update] for update in updates]

@@ -38,14 +38,14 @@ class Config:
     prepare: Function | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
     lora_rank: Natural = 0  # above 0, only an adapter on the language model's linear layers is trained
-    lora_alpha: Annotated[StrictFloat, Field(gt=0)] | None = None  # the adapter's scale, times lora_rank
+    lora_alpha: Annotated[StrictFloat, Field(gt=0)] | None = None  # scale = alpha / rank; None gives 1
 
     # The run
     out_dir: str = "runs/judge"  # running the same command again resumes from here
     seed: Natural = 0
     epochs: Count = 1
     max_steps: Natural | None = None  # stop here if the epochs last longer
-    eval_every: Count = 10  # the paper's is 2. It also validates before the first step and after the last
+    eval_every: Count = 10  # steps between validations, besides the first and the last. The paper's is 2
     save_every: Count = 30  # also after the last step, at a new best, and on SIGTERM or Ctrl-C. SFT saves as often
     keep_checkpoints: Count = 2  # how many of the latest to keep, besides the best
     best_metric: str = "val/reward"  # the logged metric whose highest value chooses best/

@@ -32,7 +32,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
     arguments = _parse_arguments(argv)
     flags = {key: _from_flag(key, text) for key, text in vars(arguments).items() if key in TYPES and text is not None}
     files, paths = _read_with_bases(arguments.config)
-    if arguments.base:  # it replaces the last base, or becomes the base of a config that has none
+    if arguments.base:  # --base replaces the last base, or becomes the base of a config that has none
         bases, base_paths = _read_with_bases(arguments.base)
         kept = files[:-1] if len(files) > 1 else files
         files = kept + bases

@@ -35,7 +35,7 @@ class Judge:
     """Judges with the system messages, verdict format, image size and response limit of the model's training."""
 
     def __init__(self, ckpt: str | Path, *, replies: str | Path | None = None, **keywords: Any) -> None:
-        """`replies` is a folder to save them in. The other keywords are the fields of JudgeOptions."""
+        """The model's replies are saved in the folder `replies`. The other keywords are JudgeOptions' fields."""
         paths_as_text = {key: str(value) if isinstance(value, Path) else value for key, value in keywords.items()}
         try:
             options = JudgeOptions.model_validate(paths_as_text, strict=False)

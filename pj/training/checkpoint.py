@@ -103,7 +103,7 @@ def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None
 
 
 def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
-    """This may replace an older format's file, whose checkpoint may have no digests."""
+    """Write progress.json in today's format, and remember if an older checkpoint has no digests."""
     if ranks.is_main():
         file = checkpoint / "progress.json"
         has_digests = not file.exists() or read_progress(checkpoint)["has_digests"]

@@ -104,7 +104,7 @@ class RunFolder:
             write_report(self.path, self.inputs, self.lowest_rewards)
 
     def _copy_config_files(self) -> None:
-        """Keep each version of them. Their functions are stored only by name, so this is how an edit is noticed."""
+        """Keep each version of the config files. Functions are stored only by name, so the copies reveal an edit."""
         for path, text in self.config_texts.items():
             copy = self.path / "sources" / f"{path.stem}-{digest(text)[:8]}.py"
             if self.step and not copy.exists() and any(copy.parent.glob(f"{path.stem}-*")):
@@ -119,7 +119,7 @@ class RunFolder:
         metrics = migrate.metrics_log(logs.read_lines(self.path / METRICS), self.progress)
         logs.rewrite(self.path / METRICS, metrics)
         if not any(line["step"] == self.step and is_validated(line) for line in metrics):
-            logs.truncate(self.path / VERDICTS, self.step - 1)  # the run may have stopped while it logged them
+            logs.truncate(self.path / VERDICTS, self.step - 1)  # drop the verdicts of an unfinished validation
         if not self.step and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
             (self.path / SKIPPED).unlink(missing_ok=True)
 

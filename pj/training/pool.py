@@ -45,7 +45,7 @@ def uses_pool(config: Config) -> bool:
 
 @dataclass
 class PoolSampler(Sampler):
-    # By the step that left them. The previous pool is kept, since a run that stops before its update saves that one.
+    # The pool after each step. The previous step's is kept too, for a run that stops and saves before its update.
     pools: dict[int, Pool]
 
     def generate(self, step: int) -> Rollout:
@@ -146,5 +146,5 @@ def groups_to_train(step: int, first_steps: dict[int, int], complete: set[int], 
 
 
 def passes_between_checks(passes: int) -> int:
-    """Sync after a number of passes, not on a timer, so that runs are deterministic. It overshoots by 3% at most."""
+    """Sync by passes, not on a timer, so that runs are deterministic. A step then overshoots by 3% at most."""
     return 1 + passes // 32

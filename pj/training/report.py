@@ -7,7 +7,7 @@ from itertools import groupby
 from math import isfinite
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pj import migrate
 from pj.data.images import ImageSource
@@ -16,10 +16,8 @@ from pj.reward import LETTERS
 from pj.rollout import cases_at
 from pj.runtime.errors import UnusableRow
 from pj.training.inputs import Inputs
-from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, backwards, read_lines
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, Line, backwards, read_lines
 from pj.training.lowest_rewards import LowestRewards
-
-Line = dict[str, Any]  # of a log
 
 PANELS = {  # title: the metrics that it shows
     "Loss of the SFT stage": r"sft/loss",

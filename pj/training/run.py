@@ -118,7 +118,7 @@ class GrpoRun(Run):
         self.metrics |= metrics
         self.best.update(self.step, self.metrics)
         if self.best.step == self.step:
-            self.save()  # first, since a resume doesn't validate a step again once that is logged
+            self.save()  # before logging, since a resumed run never repeats a logged validation
         logs.append(self.folder.path / VERDICTS, lines)
         logs.replace_last_step(self.folder.path / METRICS, {"step": self.step, **self.metrics})
         self.folder.monitor.show_validation(self.step, self.steps, metrics)
