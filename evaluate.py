@@ -2,32 +2,28 @@
 
 python evaluate.py --ckpt runs/tiny
 python evaluate.py --ckpt runs/tiny-start runs/tiny --bench perception audit --seeds 0 1 2
-python evaluate.py --ckpt NAME --bench mllm-judge --data MLLM-Judge --out results/name
 python evaluate.py --ckpt NAME --endpoint http://localhost:8000/v1 --bench audit --data cases.jsonl
-python evaluate.py --ckpt NAME --bench compare --data outputs.csv --columns question=prompt responses=new,old
 python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
 """
 
 import argparse
+import json
 import re
 import sys
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from pj.config import BENCHMARKS
-from pj.data.cases import Skipped
 from pj.evals import report, results, saved_judgments
-from pj.evals.benchmark import Options
-from pj.evals.judgments import Judgment, failed_calls, left_out
-from pj.evals.results import usable
-from pj.evals.runner import NoVerdicts, Runner, choose_data, expected_format
+from pj.evals.judgments import Judgment
+from pj.evals.results import left_out, usable
+from pj.evals.runner import NoVerdicts, Runner, choose_data
 from pj.inference.judge import Judge
 from pj.runtime import ranks
-from pj.runtime.errors import UserError, warn
-from pj.runtime.outputs import record_output, require_replaceable
+from pj.runtime.errors import Skipped, UserError, warn
+from pj.runtime.outputs import output_file, require_replaceable
 from pj.runtime.settings import Count, Natural, Temperature, flag_of
-from pj.runtime.storage import require_writable, write_json
+from pj.runtime.storage import lock_folder
 from pj.scripts.flags import command, judge_options, judge_parser
 from pj.scripts.launcher import launch, ranks_to_start
 
@@ -38,24 +34,22 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--bench", **many, choices=BENCHMARKS, help="default: the run's `benchmarks`, or else mllm-judge")
     add("--data", **many, metavar="[BENCH=]PATH", help="default: the run's val_data, or the public benchmark, fetched")
-    add("--judgments", **many, type=Path, metavar="PATH", help="earlier --out folders, or the paper's result files")
+    add("--judgments", **many, type=Path, default=[], help="earlier --out folders, or the paper's result files")
     add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
-    add("--limit", type=flag_of(Count), metavar="N", help="use only N cases (for mllm-judge, of each task)")
+    add("--limit", type=flag_of(Count), metavar="N", help="use a sample of N cases (for mllm-judge, of each task)")
     add("--seeds", **many, type=flag_of(Natural), help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
     add("--temperature", type=flag_of(Temperature), help="default: 1 for mllm-judge or several seeds, otherwise greedy")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
     add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
     add("--restricted_images", type=Path, metavar="FOLDER", help="the images that you have rebuilt for judgebias")
-    arguments = parser.parse_args()
-    if not arguments.ckpt and not arguments.judgments:
-        parser.error("give --ckpt to run a judge, or --judgments to score saved ones")
-    if not arguments.ckpt and (arguments.limit or arguments.data):
-        parser.error("--limit and --data need a --ckpt: saved judgments are scored as they are")
-    if arguments.expected and (not arguments.ckpt or arguments.verdict_format == "score"):
-        parser.error("--expected needs a --ckpt, and its own verdict format or a `pattern` in --prompts")
-    if len(set(arguments.ckpt)) < len(arguments.ckpt):
+    flags = parser.parse_args()
+    if not flags.ckpt and (not flags.judgments or flags.limit or flags.data or flags.expected):
+        parser.error("give --ckpt to run a judge, or --judgments without --limit, --data and --expected")
+    if flags.expected and flags.verdict_format == "score":
+        parser.error("--expected needs the judge's own verdict format, or a `pattern` in --prompts")
+    if len(set(flags.ckpt)) < len(flags.ckpt):
         parser.error("--ckpt names the same judge twice")
-    return arguments
+    return flags
 
 
 def default_out(ckpt: Path) -> Path:
@@ -67,139 +61,99 @@ def default_out(ckpt: Path) -> Path:
     return Path("results", "-".join(parts))
 
 
-def is_result(path: Path) -> bool:
-    """Recognise an evaluation's file by its content. A report is recognised by the results beside it."""
-    if path.suffix == ".html":
-        return (path.parent / "results.json").exists()
-    with path.open("rb") as file:
-        return bool(re.match(rb'{\s*"format": \d', file.read(32)))
-
-
-def require_own_results(out: Path, keeps_judgments: bool) -> None:
-    names = ["results.json", "report.html"] + ([] if keeps_judgments else [saved_judgments.FILE])
-    for name in names:
-        require_replaceable(out / name, "evaluate.py", is_result)
-
-
-def load_judges(arguments: argparse.Namespace, out: Path) -> list[Judge]:
+def load_judges(flags: argparse.Namespace, out: Path) -> list[Judge]:
     """With several judges, --base and --base_adapter apply only to those that are adapters."""
-    options = judge_options(arguments)
-    judges = []
-    adapters = []
-    if (arguments.base or arguments.base_adapter) and not arguments.endpoint:
-        from pj.models.weights import is_adapter_ckpt  # here, as scoring saved judgments needs no transformers
+    whole_models = []
+    if (flags.base or flags.base_adapter) and len(flags.ckpt) > 1 and not flags.endpoint:
+        from pj.models.folders import model_folder
+        from pj.models.lora import is_adapter
 
-        adapters = list(filter(is_adapter_ckpt, arguments.ckpt))
-    for name in arguments.ckpt:
-        kwargs = options | {"base": None, "base_adapter": None} if adapters and name not in adapters else options
-        judges.append(Judge(name, replies=out / "replies", **kwargs))
-    return judges
+        whole_models = [name for name in flags.ckpt if not is_adapter(model_folder(name))]
+    options = judge_options(flags) | {"replies": out / "replies"}
+    without_base = options | {"base": None, "base_adapter": None}
+    return [Judge(name, **(without_base if name in whole_models else options)) for name in flags.ckpt]
 
 
-def load_judgments(arguments: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
-    found, skipped = saved_judgments.read(arguments.judgments, taken=arguments.ckpt)
-    benches = arguments.bench or BENCHMARKS
-    seeds = arguments.seeds
-    kept = [j for j in found if j.bench in benches and (not seeds or j.seed in seeds)]
-    if not usable(kept):
+def load_judgments(flags: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
+    found, skipped = saved_judgments.read(flags.judgments, taken=flags.ckpt)
+    kept = [j for j in found if j.bench in (flags.bench or BENCHMARKS) and j.seed in (flags.seeds or [j.seed])]
+    if flags.judgments and not usable(kept):
         held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]
         raise UserError(f"--judgments has nothing to score for this --bench and --seeds. It holds {', '.join(held)}")
     return kept, skipped
 
 
-def announce_calls(runners: list[Runner], judges: int) -> None:
-    total = judges * sum(runner.most_calls() for runner in runners)
-    parts = ", ".join(f"{runner.most_calls():,} for {runner.name}" for runner in runners)
-    each = f", by each of {judges} judges" if judges > 1 else ""
-    if ranks.is_main():
-        print(f"making at most {total:,} calls ({parts}{each}); saved replies are reused", file=sys.stderr, flush=True)
-
-
-def run_judges(
-    arguments: argparse.Namespace, judges: list[Judge], complaints: dict[Judge, str]
-) -> tuple[list[Judgment], list[Skipped], str | None]:
-    """The judgments, the rows skipped, and the first benchmark's data. A judge that is stopped gets a complaint."""
-    data = choose_data(arguments.bench, arguments.data or [], arguments.columns, judges)
-    flags: dict[str, Any] = vars(arguments) | {"in_pairs": any(judge.at_once == 2 for judge in judges)}
-    options = Options(**{field.name: flags[field.name] for field in fields(Options)})
-    runners = [Runner(name, source, options) for name, source in data.items()]
-    announce_calls(runners, len(judges))
+def run_judges(judges: list[Judge], runners: list[Runner]) -> tuple[list[Judgment], dict[Judge, str]]:
+    """Return the judgments, and a complaint about each judge that gave no verdict in its format."""
+    if judges and ranks.is_main():
+        calls = len(judges) * sum(runner.most_calls() for runner in runners)
+        print(f"making at most {calls:,} calls; saved replies are reused", file=sys.stderr, flush=True)
     judgments = []
+    complaints = {}
     for judge in judges:
         for runner in runners:
             try:
-                judgments += runner.ask(judge)
+                fresh = runner.ask(judge)
             except NoVerdicts as error:  # the other judges and benchmarks still get their results
                 complaints[judge] = str(error)
-                runner.skipped.append(
-                    Skipped(f"{judge.name}, all of {runner.name}", "its first verdicts did not parse")
-                )
+                runner.skipped.append(Skipped(f"{judge.name}, all of {runner.name}", "its first verdicts didn't parse"))
+                continue
+            judgments += fresh
+            if not any(judgment.scores for judgment in fresh):
+                complaints[judge] = runner.complaint(judge, usable(fresh))
         judge.model.release()
-    if not judgments:
+    if judges and not judgments:
         raise UserError(complaints[judges[0]])
-    return judgments, [row for runner in runners for row in runner.skipped], runners[0].source
+    return judgments, complaints
 
 
-def write_results(
-    judgments: list[Judgment], skipped: list[Skipped], data: str | None, served: list[Judge], out: Path
-) -> None:
-    scored = results.score(judgments)
-    skipped = list(dict.fromkeys(skipped + left_out([j for j in judgments if not j.failed])))
-    failed = failed_calls(judgments)
-    main_judge = usable(judgments)[-1].judge
+def evaluate(flags: argparse.Namespace, out: Path) -> None:
+    judgments, skipped = load_judgments(flags)
+    is_in_place = (out / saved_judgments.FILE).resolve() in map(Path.resolve, saved_judgments.files_at(flags.judgments))
+    if is_in_place and flags.ckpt:
+        raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
+    names = ["results.json", "report.html"] + ([] if is_in_place else [saved_judgments.FILE])
+    is_ours = (out / names[0]).is_file() and re.match(rb'{\s*"format": \d', (out / names[0]).read_bytes())
+    for name in names:
+        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours))
+
+    judges = load_judges(flags, out)
+    runners = [Runner(name, data, flags) for name, data in choose_data(flags, judges).items()] if judges else []
+    fresh, complaints = run_judges(judges, runners)
+    if not ranks.is_main():
+        return
+    judgments += fresh
+    skipped += [row for runner in runners for row in runner.skipped] + left_out([j for j in judgments if not j.failed])
+    skipped = list(dict.fromkeys(skipped))
+    failed = [Skipped(f"{j.where} ({j.judge}, {j.probe}, seed {j.seed})", str(j.error)) for j in judgments if j.failed]
+    served = judges if flags.endpoint else []
     usage = {judge.name: {key: n for key, n in judge.usage.items() if not key.startswith("new_")} for judge in served}
-    write_json(out / "results.json", report.as_json(scored, main_judge, data, skipped, failed, usage))
-    record_output(out / "results.json", "evaluate.py")
-    report.write_html(out / "report.html", scored, skipped, failed)
-    record_output(out / "report.html", "evaluate.py")
+    data = ", ".join(runners[0].data.sources) or None if runners else None
 
-    print(*map(report.as_table, scored), sep="\n\n")
+    scored = results.score(judgments)
+    summary = report.as_json(scored, usable(judgments)[-1].judge, skipped, failed) | {"data": data, "usage": usage}
+    texts = [[json.dumps(summary, indent=2)], [report.as_html(scored, skipped, failed)]]
+    for name, lines in zip(names, [*texts, saved_judgments.as_lines(judgments)], strict=False):
+        with output_file(out / name, "evaluate.py") as file:
+            file.writelines(lines)
+    print(*map(report.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
             warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))
-    for judge in served:
-        print(judge.describe_usage())
     print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
-
-
-def evaluate(arguments: argparse.Namespace) -> None:
-    out: Path = arguments.out or default_out(Path(arguments.ckpt[-1] if arguments.ckpt else "rescored").resolve())
-    if ranks.is_main():
-        require_writable(out)
-    judgments, skipped = load_judgments(arguments) if arguments.judgments else ([], [])
-    inputs = [path.resolve() for path in saved_judgments.files_at(arguments.judgments or [])]
-    is_in_place = (out / saved_judgments.FILE).resolve() in inputs
-    require_own_results(out, is_in_place)
-    data, judges = None, []
-    complaints: dict[Judge, str] = {}
-    if arguments.ckpt:
-        if is_in_place:
-            raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
-        judges = load_judges(arguments, out)
-        fresh, unusable, data = run_judges(arguments, judges, complaints)
-        judgments += fresh
-        skipped += unusable
-    if ranks.is_main():
-        require_own_results(out, is_in_place)  # again, since they may have been edited while the judges ran
-        if not is_in_place:
-            saved_judgments.write(out / saved_judgments.FILE, judgments)
-            record_output(out / saved_judgments.FILE, "evaluate.py")
-        write_results(judgments, skipped, data, judges if arguments.endpoint else [], out)
-        for judge in judges:
-            verdicts = [j for j in usable(judgments) if j.judge == judge.name and j.probe != "direct"]
-            if judge in complaints:
-                judge.complain(complaints[judge])
-            elif not any(j.scores for j in verdicts):
-                judge.complain_of_format(verdicts[0].text, expected_format(arguments.verdict_format))
+    for judge, complaint in complaints.items():
+        judge.complain(complaint)
 
 
 def main() -> None:
     with command():
-        arguments = parse_arguments()
-        if (count := ranks_to_start(arguments, arguments.ckpt)) > 1:
+        flags = parse_arguments()
+        if (count := ranks_to_start(flags, flags.ckpt)) > 1:
             launch("evaluate.py", count)
-        else:
-            evaluate(arguments)
+            return
+        out = flags.out or default_out(Path(flags.ckpt[-1] if flags.ckpt else "rescored").resolve())
+        with lock_folder(out):
+            evaluate(flags, out)
 
 
 if __name__ == "__main__":

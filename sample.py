@@ -8,22 +8,19 @@ python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.js
 import argparse
 import sys
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from pj.case import Case
-from pj.data.cases import Skipped, require_usable
-from pj.data.files import TABLE_SUFFIXES
-from pj.data.images import ImageSpool, load_image
-from pj.data.rows import case_from_row, read_cases
+from pj.data.cells import TableRow
+from pj.data.rows import RowReader, read_cases
 from pj.data.splits import data_files
+from pj.data.verdict_files import verdict_writer
 from pj.inference.judge import Judge
-from pj.inference.verdict_files import verdict_writer
 from pj.inference.verdicts import Verdict
-from pj.reward import LETTERS
+from pj.ranking import LETTERS
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.outputs import output_file, require_replaceable
 from pj.runtime.settings import Count, Natural, Temperature, flag_of
 from pj.scripts.flags import command, judge_options, judge_parser
@@ -32,115 +29,91 @@ from pj.scripts.launcher import launch, ranks_to_start
 
 def parse_arguments() -> argparse.Namespace:
     parser = judge_parser(__doc__, required=True)
-    parser.add_argument("--image", action="append", default=[], help="once for each image, if any")
-    parser.add_argument("--question")
-    parser.add_argument("--response", action="append", default=[], help="once for each response, up to 10")
-    parser.add_argument("--rubric", help="what the judge is to score by")
-    parser.add_argument("--reference", help="a good answer, which the judge is shown")
-    parser.add_argument("--data", help="a file, folder or hub dataset of cases, in place of the flags above")
-    parser.add_argument("--out", type=Path, help="write the verdicts here: as JSON Lines, or a .csv or .tsv table")
-    parser.add_argument("--shuffle", action="store_true", help="show each case's responses in a random order")
-    averaging = parser.add_argument_group("averaging")
-    averaging.add_argument("--orders", type=flag_of(Count), default=1, help="show the responses in this many orders")
-    averaging.add_argument("--samples", type=flag_of(Count), default=1, help="sample this many verdicts on each order")
-    averaging.add_argument(
-        "--temperature", type=flag_of(Temperature), help="default: greedy for one sample, 1 for several"
-    )
-    averaging.add_argument("--seed", type=flag_of(Natural), default=0)
+    add = parser.add_argument
+    add("--image", action="append", default=[], help="once for each image, if any")
+    add("--question")
+    add("--response", action="append", default=[], help="once for each response, up to 10")
+    add("--rubric", help="what the judge is to score by")
+    add("--reference", help="a good answer, which the judge is shown")
+    add("--data", help="a file, folder or hub dataset of cases, in place of the flags above")
+    add("--out", type=Path, help="write the verdicts here: as JSON Lines, or a .csv or .tsv table")
+    add("--shuffle", action=argparse.BooleanOptionalAction, default=True, help="show responses in a random order")
+    add("--orders", type=flag_of(Count), default=1, help="show the responses in this many orders, and average")
+    add("--samples", type=flag_of(Count), default=1, help="sample this many verdicts on each order, and average")
+    add("--temperature", type=flag_of(Temperature), help="default: greedy for one sample, 1 for several")
+    add("--seed", type=flag_of(Natural), default=0)
     arguments = parser.parse_args()
-    if arguments.data and (
-        arguments.image or arguments.question or arguments.response or arguments.rubric or arguments.reference
-    ):
-        parser.error("give --data, or --question with its --response and --image flags, but not both")
-    if not arguments.data and (arguments.question is None or not arguments.response):
-        parser.error("give --question and at least one --response, or else --data")
+    one_case = [arguments.question, arguments.response, arguments.image, arguments.rubric, arguments.reference]
+    if any(one_case) if arguments.data else arguments.question is None or not arguments.response:
+        parser.error("give either --data, or --question with at least one --response")
     return arguments
 
 
 def cases_to_judge(arguments: argparse.Namespace) -> tuple[list[Case], list[Skipped]]:
     if arguments.data:
-        inputs = data_files(arguments.data, "judging")
-        if arguments.out and any(arguments.out.resolve() == path.resolve() for path in inputs):
+        if arguments.out and arguments.out.resolve() in map(Path.resolve, data_files(arguments.data, "judging")):
             raise UserError(f"--out {arguments.out} would overwrite the cases: name another file")
-        return read_cases(arguments.data, "judging", ImageSpool(), keep_rows=True, columns=arguments.columns)
+        return read_cases(arguments.data, "judging", arguments.columns)
     row = {"images": arguments.image, "question": arguments.question, "responses": arguments.response}
-    row |= {"rubric": arguments.rubric, "reference": arguments.reference}
+    row |= {name: text for name in ("rubric", "reference") if (text := getattr(arguments, name))}
     try:
-        case = case_from_row(row, 0, Path(), "the case")
-        for image in case.images:
-            load_image(image)
+        return [RowReader().case(row, where="the case")], []
     except UnusableRow as reason:
         raise UserError(f"the case can't be judged: {reason}") from None
-    return [case], []
-
-
-def how_it_was_read(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What a verdict records, so that its row can be read again with no flags."""
-    reading: dict[str, Any] = {"columns": arguments.columns} if arguments.columns else {}
-    if arguments.data and data_files(arguments.data, "judging")[0].suffix.lower() in TABLE_SUFFIXES:
-        reading["table"] = True
-    return reading
 
 
 def as_text(verdict: Verdict) -> str:
     lines = []
     for vote in verdict.votes:
-        if len(verdict.votes) > 1:
+        if vote.order != sorted(vote.order) or len(verdict.votes) > 1:
             lines.append(f"--- shown as {''.join(LETTERS[i] for i in vote.order)}, scores {vote.scores or 'unparsed'}")
         lines += [vote.text, ""]
     if verdict.scores is None:
         return "\n".join([*lines, "no verdict: expected a score for each response, after any </think>"])
     lines += [f"winner: {verdict.winner or 'none, it is a tie'}"] if len(verdict.scores) > 1 else []
     lines += [f"scores: {[round(score, 2) for score in verdict.scores]}", f"ranking: {verdict.ranking}"]
-    if verdict.confidence is not None:
-        lines.append(f"confidence: {verdict.confidence:.2f}")
-    if len(verdict.votes) > 1:
-        parsed = f"{sum(vote.scores is not None for vote in verdict.votes)} of {len(verdict.votes)} votes parsed"
-        lines.append(f"agreement: {'unknown' if verdict.agreement is None else f'{verdict.agreement:.2f}'} ({parsed})")
-    return "\n".join(lines)
+    figures = {"confidence": verdict.confidence, "agreement": verdict.agreement}
+    return "\n".join(lines + [f"{name}: {value:.2f}" for name, value in figures.items() if value is not None])
 
 
 def sample(arguments: argparse.Namespace) -> None:
     cases, skipped = cases_to_judge(arguments)
-    if arguments.shuffle:
-        cases = [replace(case, order_is_label=True) for case in cases]
     path: Path | None = arguments.out
-    replies = f"{path}.replies" if path and arguments.data else None
-    if path:  # without a record, a file of verdicts is recognised by the saved replies beside it
-        require_replaceable(path, "sample.py", is_ours=lambda old: Path(f"{old}.replies").exists())
-    judge = Judge(arguments.ckpt, replies=replies, **judge_options(arguments))
-    averaging = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed")}
-    extras = ["confidence"] if arguments.expected else []
-    if max(arguments.orders, arguments.samples) > 1:
-        extras += ["agreement", "votes"]
-    verdicts = judge.judge(cases, **averaging, progress=bool(arguments.data))
+    replies = Path(f"{path}.replies")
+    if path:
+        require_replaceable(path, "sample.py", looks_like_output=replies.exists())
+    judge = Judge(arguments.ckpt, replies=replies if path and arguments.data else None, **judge_options(arguments))
+    voting = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed", "shuffle")}
+    verdicts = judge.judge(cases, **voting, progress=bool(arguments.data))
     if not ranks.is_main():
         list(verdicts)
         return
 
-    judged, unparsed, text = 0, 0, ""
+    extras = ["confidence"] if arguments.expected else []
+    extras += ["agreement", "votes"] if max(arguments.orders, arguments.samples) > 1 else []
+    reading = {"judge": judge.name, "columns": arguments.columns, "table": isinstance(cases[0].row, TableRow)}
+    judged: list[Verdict] = []
     with output_file(path, "sample.py") if path else nullcontext(sys.stdout) as out:
-        write = verdict_writer(out, path, cases, extras, how_it_was_read(arguments))
+        write = verdict_writer(out, path, cases, extras, {key: value for key, value in reading.items() if value})
         for case, verdict in zip(cases, verdicts, strict=True):
             if verdict.error:
                 skipped.append(Skipped(case.where, verdict.error))
                 continue
-            judged, unparsed, text = judged + 1, unparsed + (verdict.scores is None), verdict.text
+            judged.append(verdict)
             if arguments.data or path:
-                write(case, verdict)
+                write(case, vars(verdict) | {"votes": [*map(asdict, verdict.votes)]})
             else:
                 print(as_text(verdict))
         if judge.failures and not judged:
             raise judge.server_error()
-        require_usable(arguments.data or "the command line", judged, skipped)
-    if arguments.endpoint:
-        print(judge.describe_usage(), file=sys.stderr)
-    for row in skipped:
-        print(f"skipped {row}", file=sys.stderr)
-    if arguments.data:
-        print(f"{judged} judged, {unparsed} of them unparsed; {len(skipped)} skipped", file=sys.stderr)
-    if unparsed == judged and (arguments.data or judge.address):
-        judge.complain_of_format(text)
+        require_usable(arguments.data or "the command line", len(judged), skipped)
+
+    unparsed = sum(verdict.scores is None for verdict in judged)
+    lines = [f"skipped {row}" for row in skipped] + ([judge.describe_usage()] if arguments.endpoint else [])
+    lines += [f"{len(judged)} judged, {unparsed} of them unparsed; {len(skipped)} skipped"] if arguments.data else []
+    sys.stderr.writelines(f"{line}\n" for line in lines)
+    if unparsed == len(judged) and (arguments.data or arguments.endpoint):
+        judge.complain(judge.why_nothing_parsed(judged[-1].text))
 
 
 def main() -> None:

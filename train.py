@@ -10,22 +10,23 @@ and moves the policy towards those that beat their group. The paper trains for o
 
 Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
-The algorithm is this file and the top of pj/, best read in this order: case.py, rollout.py, reward.py, grpo.py,
-packing.py, policy.py, fsdp.py and vllm_engine.py.
+The algorithm is this file and the top of pj/, best read in this order: case.py, samples.py, rollout.py, reward.py,
+grpo.py, packing.py, policy.py, fsdp.py and vllm_engine.py.
 
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
 
 from itertools import chain
+from pathlib import Path
 
 import torch
 from torch.optim import AdamW
 
 from pj import grpo
-from pj.case import Group
 from pj.config import Config
 from pj.config_files import from_command_line
-from pj.engines import EngineOptions, start_engine
+from pj.engines.base import EngineOptions
+from pj.engines.start import start_engine
 from pj.fsdp import RefModel, clip_and_step, full_weights, load_policy, load_ref_model, make_optimizer, size_per_rank
 from pj.policy import Policy
 from pj.rollout import Sampler, compute_advantages, compute_rewards
@@ -33,6 +34,7 @@ from pj.runtime import devices
 from pj.runtime.errors import exit_on_user_error
 from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
+from pj.samples import Group
 from pj.training.balance import micro_batches
 from pj.training.dry_run import dry_run
 from pj.training.folder import RunFolder
@@ -49,7 +51,7 @@ def train(config: Config) -> None:
     folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
     inputs = load_inputs(config)  # the prompt encoder, the cases and the starting weights
     folder.begin(inputs)
-    config = config.with_checks()  # wraps the user's own functions, to check their results
+    config = config.with_checks()  # of a config's own policy_loss
 
     # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
     weights = sft_stage(folder, config) if config.sft_steps else inputs.weights
@@ -154,7 +156,6 @@ def update_policy(
             loss.total.backward()
         if batches is updates[0]:  # the last moment at which the weights are those of a whole step
             require_small_gap(metrics.engine_gap(), config)
-        metrics.check_own_loss()  # a config's own policy_loss must be finite
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])
 
@@ -165,7 +166,7 @@ def main() -> None:
         if is_dry_run:
             dry_run(config)
             return
-        with devices.process_group(), watch(), lock_folder(config.out_dir):
+        with devices.process_group(), watch(), lock_folder(Path(config.out_dir).expanduser()):
             train(config)
 
 

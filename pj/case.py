@@ -1,29 +1,26 @@
-"""A case is a question with the responses to judge. This is how the judge is shown it, and what it writes back.
+"""A case is a question with the responses to judge. This is how the judge is shown it.
 
 The prompt is the model's own chat template around `chat_messages`, and ends with <think> and a line break:
 
     system   SYSTEM_MESSAGES["rank"], unless the config's `prompts` or the row replaces it
     user     (the images) [Question] ... [Assistant 1's Answer] ... [Assistant 2's Answer] ...
 
-The paper's released data holds these messages ready-made. Such a "finished prompt" keeps its text and its order.
+The paper's released data holds these messages ready-made. Such a "finished prompt" keeps its exact text.
 """
-
-from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
-from pj.reward import LETTERS, TIE
+from pj.images import ImageSource
+from pj.ranking import LETTERS, TIE, Order, Places, as_letters, best_first, places_by_position, rotations_first
+from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 
-if TYPE_CHECKING:
-    from pj.data.images import ImageSource
-    from pj.data.verdict_rows import EarlierVerdict
-    from pj.models.prompt import Prompt
-
-HEADING = re.compile(r"^\[Assistant(?: \d+)?'s Answer\]", re.MULTILINE)
+IMAGE_MARK = "<image>"
+SLOT = "\udfff"  # where a response goes in a finished prompt. Valid text never holds a lone surrogate
 
 _CRITERIA = (
     "Check every claim about the image against the image itself. Weigh helpfulness, relevance, accuracy and detail. "
@@ -41,6 +38,16 @@ SYSTEM_MESSAGES = {
 }
 
 Messages = list[dict[str, Any]]  # as a chat template takes them. Each {"type": "image"} stands for the next image
+Turns = tuple[tuple[str, str], ...]  # (role, text)
+
+
+class EarlierVerdict(NamedTuple):
+    """What a judge said of a case, if the row comes from sample.py's output."""
+
+    text: str
+    scores: Sequence[float] | None  # in the row's order
+    order: Sequence[int] | None  # in which `text` refers to the responses, if that is known
+    is_label: bool = False  # the row had no label, so it has been given this verdict as one
 
 
 @dataclass(frozen=True)
@@ -49,96 +56,85 @@ class Case:
     question: str = ""
     responses: tuple[str, ...] = ()
     images: tuple[ImageSource, ...] = ()
-    ranking: str | None = None  # a letter per response, best first; or TIE, for two equally good ones
+    places: Places = ()  # the label: each response's true place in the ranking, from 0
+    rating: float | None = None  # the label of a single response, on any scale
 
-    # The paper's algorithm needs none of the rest, except `messages` for its released data.
-    answer: str | None = None  # the true answer to the question, which the judge is never shown
-    caption: str | None = None  # what the images show, for evaluation
+    # Also shown to the judge
+    history: Turns = ()  # the conversation before the question
+    rubric: str | None = None
+    reference: str | None = None  # a good answer
     system: str | None = None  # replaces the default system message
+    finished: Turns = ()  # a finished prompt, with a SLOT for each response if they can be moved
+
+    # Never shown
+    answer: str | None = None  # the true answer to the question
+    caption: str | None = None  # what the images show
     completion: str | None = None  # the SFT target
-    messages: tuple[tuple[str, str], ...] = ()  # a finished prompt: (role, text), in place of question and responses
     ground_truth: str | None = None  # a finished prompt's label as written, which need not be a ranking
-    where: str = ""  # file and row, for error messages
+    verdict: EarlierVerdict | None = None
     source: str | None = None  # a name for the part of the data that it is from
-    history: tuple[tuple[str, str], ...] = ()  # (role, text) of the turns before the question
-    rubric: str | None = None  # what to score by
-    reference: str | None = None  # a good answer, which the judge is shown
-    rating: float | None = None  # a person's score for the only response, on any scale
-    places: tuple[int, ...] = ()  # in place of a ranking, if some of three or more responses tie. 0 is best
-    order_is_label: bool = False  # the row lists the best first, so it must be shuffled
-    verdict: EarlierVerdict | None = None  # if the row is from a file of verdicts
-    row: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's own columns, if they were asked for
-    order: tuple[int, ...] = field(default=(), compare=False)  # responses[i] stood at order[i] in the row
+    where: str = ""  # file and row, for messages
+    row: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's own columns
+    order: Order = field(default=(), compare=False)  # responses[i] stood at order[i] in the row
 
     @property
     def size(self) -> int:
-        """How many responses there are to score. In a finished prompt, count the headings, or else go by the label."""
-        if not self.messages:
-            return len(self.responses)
-        headings = {heading for role, text in self.messages if role == "user" for heading in HEADING.findall(text)}
-        return len(headings) or (2 if self.ranking == TIE else len(self.ranking or ""))
+        """The number of responses. In a finished prompt without headings, only the label tells."""
+        return len(self.responses) or len(self.places)
 
     @property
-    def ranks(self) -> tuple[int, ...] | None:
-        """Each response's true place from 0, which tied ones share."""
-        if self.ranking == TIE:
-            return (0, 0)
-        if self.ranking:
-            return tuple(self.ranking.index(letter) for letter in LETTERS[: len(self.ranking)])
-        return self.places or None
+    def ranking(self) -> str:
+        """The label as a reward gets it: letters from the best down, or TIE. Empty if there is no such label."""
+        if self.places == (0, 0):
+            return TIE
+        return as_letters(self.places) if len(set(self.places)) == self.size else ""
 
-    def shuffled(self, *key: int | str) -> Case:
-        """Put the responses in a random order, seeded by `key`. A finished prompt keeps its order."""
-        return self if self.messages else self.select(permutation(self.size, *key))
+    @property
+    def can_move(self) -> bool:
+        return not self.finished or any(SLOT in text for _, text in self.finished)
 
-    def select(self, order: Sequence[int]) -> Case:
-        """Keep these responses, in this order, and rename the ranking to match: [2, 0, 1] turns "ABC" into "BCA"."""
-        ranking = self.ranking
-        if ranking and ranking != TIE:
-            renamed = {LETTERS[old]: LETTERS[new] for new, old in enumerate(order)}
-            ranking = "".join(renamed[letter] for letter in ranking if letter in renamed)
-
-        def selected(items: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(items[i] for i in order) if items else ()
-
+    def select(self, order: Iterable[int]) -> "Case":
+        """Keep these responses, in this order, with their labels."""
+        order = tuple(order)
+        if order == tuple(range(self.size)):
+            return replace(self, order=self.order or order)
+        if not self.can_move:
+            raise UnusableRow("the responses in its finished prompt can't be moved: see docs/training.md#orders")
+        case = self
+        if len(order) < self.size:  # a finished prompt's wording is for its own number of responses
+            case = replace(self, finished=(), system=None, ground_truth=None)
+        elif self.ground_truth and self.ranking != TIE:
+            old = "".join(LETTERS[i] for i in order)
+            new = LETTERS[: self.size]
+            renaming = str.maketrans(old + old.lower(), new + new.lower())
+            case = replace(self, ground_truth=self.ground_truth.translate(renaming))
         return replace(
-            self,
-            responses=selected(self.responses),
-            ranking=ranking,
-            places=selected(self.places),
-            order=selected(self.order) or tuple(order),
+            case,
+            responses=tuple(self.responses[i] for i in order),
+            places=places_by_position([self.places[i] for i in order if self.places]),
+            order=tuple(self.order[i] if self.order else i for i in order),
         )
 
-    def with_images(self, images: Iterable[ImageSource]) -> Case:
+    def shuffled(self, *key: int | str) -> "Case":
+        """Put the responses in a random order, seeded by `key`, if they can be moved."""
+        return self.select(permutation(self.size, *key)) if self.can_move else self
+
+    def in_orders(self, count: int) -> list["Case"]:
+        """List the case as it is, and then in other orders. They repeat if it has fewer than `count`."""
+        orders = cycle(rotations_first(tuple(range(self.size))))
+        return [self, *map(self.select, islice(orders, 1, count))]
+
+    def best(self, count: int | None) -> "Case":
+        """Keep at most `count` of the best responses."""
+        return self.select(best_first(self.places)[:count]) if count and count < len(self.places) else self
+
+    def without_ties(self) -> "Case":
+        """Keep only the first of responses that tie, unless all of them do."""
+        firsts = sorted(map(self.places.index, set(self.places)))
+        return self.select(firsts) if 1 < len(firsts) < self.size else self
+
+    def with_images(self, images: Iterable[ImageSource]) -> "Case":
         return replace(self, images=tuple(images))
-
-
-@dataclass
-class Sample:
-    """One completion: what the judge writes after the prompt. max_response_tokens limits its length."""
-
-    tokens: list[int]  # with the stop token, if it got that far
-    logprobs: list[float]  # the engine's, before top-k and top-p, to compare with the trainer's
-    finished: bool = False
-    stale_tokens: int = 0  # with carry_over, how many of the first tokens came from older weights
-    text: str = ""
-    scores: Sequence[float] | None = None  # its verdict; None if the format is broken
-    reward: float = 0.0
-    parts: dict[str, float] = field(default_factory=dict)  # of the reward, if the config's own function names them
-    advantage: float = 0.0
-
-
-@dataclass
-class Group:
-    """The samples of one prompt, which GRPO compares with each other."""
-
-    prompt: Prompt  # tokens (a run of placeholders for each image), their positions, and the images' pixels
-    samples: list[Sample] = field(default_factory=list)
-    case: Case = field(default_factory=Case)
-    index: int = 0  # its place among the groups that the step trains on, on all ranks
-    number: int = 0  # its place in the whole run
-    first_step: int = 0  # the step that began to sample it
-    is_mixed: bool | None = None  # whether its rewards differ; None until it has them
 
 
 def task_of(responses: int) -> str:
@@ -150,10 +146,10 @@ def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[s
     """Build the prompt. Its system message is from `overrides`, else from the case, else from `system_messages`."""
     task = task_of(case.size)
     system = (overrides or {}).get(task) or case.system
-    if case.messages:
+    if case.finished:
         return _finished_prompt(case, system)
 
-    sections = [asked(case)]
+    sections = [question_with_history(case)]
     if case.rubric and case.responses:
         sections.append(f"[Rubric]\n{case.rubric}")
     if case.reference and case.responses:
@@ -162,35 +158,38 @@ def chat_messages(case: Case, system_messages: dict[str, str], overrides: dict[s
         name = "Assistant" if case.size == 1 else f"Assistant {number}"
         sections.append(f"[{name}'s Answer]\n{response}")
     text = ("\n\n" if case.images else "") + "\n\n".join(sections)
-    user = {"role": "user", "content": [*({"type": "image"} for _ in case.images), _text(text)]}
     if not case.responses:  # a direct question, with nothing to judge
-        return [user]
-    return [{"role": "system", "content": [_text(system or system_messages[task])]}, user]
+        return [message("user", text, len(case.images))]
+    return [message("system", system or system_messages[task]), message("user", text, len(case.images))]
 
 
-def asked(case: Case) -> str:
-    """Write the question, after any conversation that led to it."""
+def message(role: str, text: str, images: int = 0) -> dict[str, Any]:
+    return {"role": role, "content": [*({"type": "image"} for _ in range(images)), {"type": "text", "text": text}]}
+
+
+def question_with_history(case: Case) -> str:
     earlier = "\n\n".join(f"{role.capitalize()}: {text}" for role, text in case.history)
     return (f"[Earlier Conversation]\n{earlier}\n\n" if earlier else "") + f"[Question]\n{case.question}"
 
 
+def system_in_user(messages: Messages) -> Messages:
+    """Move the system message to the start of the user's turn, for a model that takes none."""
+    first, *others = messages
+    if first["role"] != "system" or not others:
+        return messages
+    opening = {"type": "text", "text": first["content"][0]["text"] + "\n\n"}
+    return [others[0] | {"content": [opening, *others[0]["content"]]}, *others[1:]]
+
+
 def _finished_prompt(case: Case, system: str | None) -> Messages:
-    """Put each image where the user's text says <image>. Any more of those are literal text."""
-    turns = list(case.messages)
-    if system:
-        turns = [("system", system), *(turn for turn in turns if turn[0] != "system")]
-    messages = []
+    """Put each response in its slot, and each image at a mark in the user's text. Any further marks are text."""
+    messages = [message("system", system)] if system else []
+    responses = iter(case.responses)
     images_left = len(case.images)
-    for role, content in turns:
-        first, *after_images = content.split("<image>", images_left if role == "user" else 0)
-        images_left -= len(after_images)
-        parts = [_text(first)]
-        for text in after_images:
-            parts += [{"type": "image"}, _text(text)]
-        not_empty = [part for part in parts if part != _text("")]
+    for role, text in case.finished:
+        pieces = re.sub(SLOT, lambda slot: next(responses), text).split(IMAGE_MARK, images_left * (role == "user"))
+        images_left -= len(pieces) - 1
+        parts = [part for i, piece in enumerate(pieces) for part in message(role, piece, min(i, 1))["content"]]
+        not_empty = [part for part in parts if part.get("text") != ""]
         messages.append({"role": role, "content": not_empty or parts})  # a template needs one part at least
     return messages
-
-
-def _text(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}

@@ -1,6 +1,5 @@
 """The settings of a training run. pj/config_files.py fills them from a Python file and the command line."""
 
-from collections.abc import Callable
 from dataclasses import field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,14 +8,13 @@ from pydantic import ConfigDict, Field, StrictFloat, StrictInt
 from pydantic.dataclasses import dataclass
 
 from pj import grpo
-from pj.reward import REWARDS
+from pj.reward import pair_reward, ranking_reward
 from pj.runtime.errors import UserError
 from pj.runtime.settings import Count, Names, Natural, NonNegative, Share
-from pj.runtime.user_functions import CheckedLoss, checked_advantages, name_of, parameters_of
+from pj.runtime.user_functions import Function, checked_loss, parameters_of
 from pj.runtime.vllm_args import check_vllm_args
 
 Sources = str | Annotated[Names, Field(min_length=1)]
-Function = Callable[..., Any]
 
 BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
     *("perception", "audit", "preference", "compare"),  # on your own cases
@@ -99,15 +97,18 @@ class Config:
     files: tuple[Path, ...] = field(default=(), compare=False)  # the config files that were read. Not a key
 
     def __post_init__(self) -> None:
-        for name, reward in REWARDS.items():
-            if self.reward is reward.function:  # so `reward = pair_reward` also shows the judge two responses
-                self.reward = name  # type: ignore[assignment]
+        if self.reward in (ranking_reward, pair_reward):  # so that `reward = pair_reward` also shows two responses
+            self.reward = "pair" if self.reward is pair_reward else "ranking"
         if self.reward == "rating" and self.benchmarks == ["perception"]:  # the default, which needs rankings
             self.benchmarks = ["preference"]
-        if self.vllm_args:
-            check_vllm_args(self.vllm_args, will_sync=True)
+        check_vllm_args(self.vllm_args or {}, will_sync=True)
         self._check_batch_sizes()
         self._check_purposes()
+
+    @property
+    def responses_shown(self) -> int | None:
+        """How many of a case's responses the reward takes, or None for all."""
+        return None if callable(self.reward) else {"pair": 2, "rating": 1}.get(self.reward)
 
     def _check_batch_sizes(self) -> None:
         """A step is split evenly into updates, and all the orders of a case stay together."""
@@ -142,15 +143,18 @@ class Config:
             raise UserError("best_metric chooses the highest value: use 'val/reward', which rises as the error falls")
 
     def with_checks(self) -> "Config":
-        """Return a copy whose user-defined tensor functions have their results checked."""
-        wrappers: dict[str, Any] = {"advantages": checked_advantages, "policy_loss": CheckedLoss}
-        custom = [key for key in wrappers if getattr(self, key) is not getattr(grpo, key)]
-        return replace(self, **{key: wrappers[key](getattr(self, key)) for key in custom})
+        """Return a copy that checks the results of the config's own policy_loss."""
+        return (
+            self if self.policy_loss is grpo.policy_loss else replace(self, policy_loss=checked_loss(self.policy_loss))
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Return the keys and their values, with each function as its name."""
         values = {key: getattr(self, key) for key in TYPES}
-        return {key: name_of(value) if callable(value) else value for key, value in values.items()}
+        names = {
+            key: getattr(value, "__name__", type(value).__name__) for key, value in values.items() if callable(value)
+        }
+        return values | names
 
 
 TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config) if entry.name != "files"}

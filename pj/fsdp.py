@@ -14,7 +14,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from torch.optim import AdamW
 from transformers import GradientCheckpointingLayer
 
-from pj.case import Group
 from pj.config import Config
 from pj.grpo import Size
 from pj.models import lora
@@ -24,6 +23,7 @@ from pj.policy import Policy, empty_policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import warn
 from pj.runtime.offload import MOMENTS, OffloadedAdamW, placement
+from pj.samples import Group
 
 RefModel = Callable[[Batch], Logprobs]
 

@@ -8,10 +8,13 @@ checkpoint 1    also holds frozen weights, and records no best step
            2    has no pool.json
            3    has no digests.json
            4    may hold its step's metrics, as `unlogged`, where they had waited for the validation
+           5    has hashes of the cases as they were then read, which can't be compared with today's
 judge.json 1    has no `verdict_format` and no `responses`. The earliest has no `best`
+           2    has no `template`, and has those hashes in `best` and `sft_inputs`
 judgments  1    holds one judge, on the perception benchmark, with two lines for each case
            2    has no `confidence`
 verdicts   1    has no `shown`, so it lacks the order of the responses and any embedded images
+           2    may hold a person's correction in the judge's own `ranking` or `winner`
 replies    1    has no `logprobs`
 """
 
@@ -38,11 +41,25 @@ def numbered_rollouts(lines: Iterable[Record]) -> Iterator[Record]:
 
 def progress(stored: Record) -> Record:
     """Complete a checkpoint's progress.json."""
-    return {"inputs": {}, "has_digests": stored["format"] >= 4} | stored | {"best": _best(stored.get("best"))}
+    completed = {"inputs": {}, "has_digests": stored["format"] >= 4} | stored
+    if stored["format"] >= 6:
+        return completed
+    return completed | {"inputs": _weights_only(completed["inputs"]), "best": _best(stored.get("best"))}
+
+
+def judge(stored: Record) -> Record:
+    if stored["format"] >= 3:
+        return stored
+    return stored | {"best": _best(stored.get("best")), "sft_inputs": _weights_only(stored.get("sft_inputs") or {})}
+
+
+def _weights_only(fingerprints: Record) -> Record:
+    return {name: value for name, value in fingerprints.items() if "weights" in name}
 
 
 def _best(record: Record | None) -> Record:
-    return {"metric": "val/reward"} | record if record else {}
+    """Its validation rows are unknown."""
+    return {"metric": "val/reward"} | record | {"rows": None} if record else {}
 
 
 def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
@@ -56,7 +73,7 @@ def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
 def exported_best(judge: Record, checkpoints_best: Record) -> Record:
     """Return the record of the step in best/. If its judge.json has none, the checkpoint's may be of the same step."""
     is_same_step = judge and judge["step"] == checkpoints_best.get("step")
-    return _best(judge.get("best")) or (checkpoints_best if is_same_step else {})
+    return judge.get("best") or (checkpoints_best if is_same_step else {})
 
 
 def judgment(row: Record, line_number: int, path: Path) -> Record:
@@ -64,6 +81,17 @@ def judgment(row: Record, line_number: int, path: Path) -> Record:
         return row
     probe = "blind" if row.get("blind") else "seen"
     return row | {"judge": path.absolute().parent.name, "seed": 0, "probe": probe, "row": line_number // 2}
+
+
+def verdict_line(line: Record, shown: Record, edited: str) -> Record | None:
+    """Make the label of a verdict whose `ranking` or `winner` was edited, unless the row has a label of its own."""
+    return line | {"row_ranking": line.get("row_ranking") or edited} if shown.get("format", 1) <= 2 else None
+
+
+def averaged_order(votes: Any) -> list[int] | None:
+    """Find the order of the vote that a verdict quotes, which is the first that parsed."""
+    orders = (vote["order"] for vote in votes if vote["scores"]) if isinstance(votes, list) else iter(())
+    return next(orders, None)
 
 
 def verdict_order(scores_as_shown: Sequence[float], scores_by_row: Sequence[float]) -> list[int] | None:

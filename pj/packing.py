@@ -18,12 +18,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from pj.case import Group, Sample
 from pj.models.delta_net import Scan, State
-from pj.models.families import Pixels, concat_pixels
+from pj.models.families import concat_pixels
 from pj.models.layers import flash_attention
-from pj.models.prompt import Prompt
 from pj.runtime import devices
+from pj.samples import Group, Pixels, Prompt, Sample
 
 MAX_MASK_SIZE = 2**22  # queries x keys of one segment
 

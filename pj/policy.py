@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 from pj.config import Config
 from pj.models import lora
 from pj.models.delta_net import Recur
-from pj.models.families import Pixels, concat_pixels, family_of
+from pj.models.families import concat_pixels, family_of
 from pj.models.features import FeatureCache
 from pj.models.layers import Attend, empty_model
-from pj.models.prompt import Prompt
 from pj.packing import Batch, Logprobs
 from pj.runtime import devices
+from pj.samples import Pixels, Prompt
 
 HEAD_CHUNK = 1024  # tokens whose logits exist at once: 0.6 GB with a vocabulary of 150,000
 

@@ -7,22 +7,17 @@ scores three responses in the order shown. A ranking is letters, best first, so 
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from pj.case import Case
+from pj.ranking import LETTERS, parse_ranking, places_of
 
-LETTERS = "ABCDEFGHIJ"
-TIE = "C"  # the target for a pair of equally good responses, where no response is C
 ANSWER = re.compile(r"<answer>\s*0*([1-9]|10)\s*</answer>")
 
 Parser = Callable[[str, int], Sequence[float] | None]  # parse_scores, unless the config's `prompts` gives a pattern
 
 
 def parse_scores(completion: str, responses: int) -> list[int] | None:
-    """One score from 1 to 10 per response, or None if the format is broken. The prompt has opened the thinking."""
+    """Read one score from 1 to 10 per response, or None if the format is broken. The prompt has opened the thinking."""
     if completion.count("</think>") != 1:
         return None
     conclusion = completion.partition("</think>")[2]
@@ -38,46 +33,26 @@ def ranking_reward(completion: str, target: str, parse_verdict: Parser = parse_s
 
     A triplet gets 1, 2/3, 1/3 or 0. This is the paper's reward, and `pair_reward` its ablation.
     """
-    if not is_ranking(target):
+    if len(target) < 2 or sorted(target) != list(LETTERS[: len(target)]):
         raise ValueError(f"{target!r} is not a ranking of two or more responses, such as 'BAC'")
     scores = parse_verdict(completion, len(target))
     if scores is None or len(set(scores)) < len(scores):
         return 0.0
-    pairs = list(combinations(best_first(scores, target), 2))
+    best_first = [scores[LETTERS.index(letter)] for letter in target]
+    pairs = list(combinations(best_first, 2))
     return sum(better > worse for better, worse in pairs) / len(pairs)
 
 
 def pair_reward(completion: str, target: str, parse_verdict: Parser = parse_scores) -> float:
     """1 if two scores name the target's winner, else 0. The target is "A", "B", "C" for a tie, or a ranking."""
-    if target not in ("A", "B", TIE, "AB", "BA"):
+    places = parse_ranking(target, 2)
+    if places is None:
         raise ValueError(f"{target!r} is not a verdict on two responses: expected 'A', 'B' or 'C' for a tie")
     scores = parse_verdict(completion, 2)
-    if scores is None:
-        return 0.0
-    first, second = scores
-    if first == second:
-        return float(target == TIE)
-    winner = "A" if first > second else "B"
-    return float(target[0] == winner)
+    return float(scores is not None and places_of(scores) == places)
 
 
-def is_ranking(text: str) -> bool:
-    return len(text) >= 2 and "".join(sorted(text)) == LETTERS[: len(text)]
-
-
-def best_first(scores: Sequence[float], ranking: str) -> list[float]:
-    """The scores, reordered so that the truly best response's comes first."""
-    return [scores[LETTERS.index(letter)] for letter in ranking]
-
-
-@dataclass(frozen=True)
-class Reward:
-    function: Callable[..., Any]  # (completion, target) -> a number
-    target: Callable[["Case"], str]
-    responses: int | None = None  # how many of a case's responses the judge is shown; None for all
-
-
-REWARDS = {
-    "ranking": Reward(ranking_reward, target=lambda case: case.ranking or ""),
-    "pair": Reward(pair_reward, target=lambda case: (case.ranking or "")[:1], responses=2),  # the winner's letter
-}
+def rating_reward(score: float, true_score: float, scale: Sequence[float]) -> float:
+    """1 for the true score of a single response, falling linearly to 0 for one that is the whole scale away."""
+    low, high = scale
+    return max(0.0, 1 - abs(score - true_score) / (high - low))

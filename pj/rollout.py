@@ -1,24 +1,25 @@
 """Cases -> groups of samples -> their rewards and advantages."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-from pj.case import Case, Group, Sample
+from pj.case import Case
 from pj.config import Config
-from pj.data.orders import in_orders
-from pj.data.rewards import reward_of
-from pj.engines import Engine, Job, Sampling
-from pj.models.prompt import PromptEncoder, share_start
+from pj.data.verdict_format import VerdictFormat
+from pj.engines.base import Engine, Job, Sampling
+from pj.models.prompt import PromptEncoder
 from pj.policy import Policy
+from pj.reward import pair_reward, ranking_reward, rating_reward
 from pj.runtime import ranks
 from pj.runtime.devices import timed
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import permutation, seed_for
-from pj.runtime.user_functions import call_reward, takes
+from pj.runtime.user_functions import Function, as_parts, as_tensor_like, call
 from pj.runtime.watchdog import interruptible
+from pj.samples import Group, Sample, share_start
 
 T = TypeVar("T")
 
@@ -40,15 +41,14 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], config: Config) -> l
     epoch_size = len(cases) - len(cases) % cases_per_step
     epochs = {number // config.orders // epoch_size for number in numbers}
     rows = {epoch: permutation(len(cases), config.seed, "rows", epoch) for epoch in epochs}
-    count = reward_of(config.reward).responses
     shown = []
     for number in numbers:
         epoch, place = divmod(number // config.orders, epoch_size)
         row = rows[epoch][place]
-        case = cases[row].shuffled(config.seed, "responses", epoch, row)
-        if count and not case.messages:  # the pair reward gets two at random
-            case = case.select(range(count))
-        shown.append(in_orders(case, config.orders)[number % config.orders])
+        case = cases[row]
+        if not case.finished:  # of a triplet, the pair reward gets two at random
+            case = case.select(permutation(case.size, config.seed, "responses", epoch, row)[: config.responses_shown])
+        shown.append(case.in_orders(config.orders)[number % config.orders])
     return shown
 
 
@@ -117,29 +117,49 @@ class Sampler:
 
 @interruptible()
 @timed("reward")
-def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, key: str | Callable[..., Any]) -> None:
+def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, reward: str | Function) -> None:
     """Set each sample's text, scores and reward. One that was cut off is scored, and trained on, like any other."""
-    reward = reward_of(key, encoder.verdict_format)  # for the paper, REWARDS[key] with parse_scores
     for group in groups:
         if group.is_mixed is not None:  # skip_equal_groups has rewarded it already
             continue
-        target = reward.target(group.case)
         for sample in group.samples:
             sample.text = encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
-            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)  # for the logs
-            # This is reward.function(text, target), with checks on a config's own function.
-            sample.reward, sample.parts = call_reward(reward.function, sample.text, target, group.case, sample.tokens)
+            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)
+            sample.reward, sample.parts = reward_for(sample, group.case, reward, encoder.verdict_format)
         group.is_mixed = len({sample.reward for sample in group.samples}) > 1
+
+
+def reward_for(
+    sample: Sample, case: Case, reward: str | Function, verdict_format: VerdictFormat
+) -> tuple[float, dict[str, float]]:
+    """Return the reward, and its parts if the config's own function names any. The paper's is `ranking`."""
+    target = target_of(case, reward)
+    if callable(reward):
+        name = f"{case.where}: the reward function"
+        offered = {"case": case, "tokens": [*sample.tokens], "parse_verdict": verdict_format.parse}
+        return as_parts(name, call(name, reward, sample.text, target, **offered))
+    if reward == "rating":
+        true_score = verdict_format.score_for(float(target))
+        return rating_reward(sample.scores[0], true_score, verdict_format.scale) if sample.scores else 0.0, {}
+    return (pair_reward if reward == "pair" else ranking_reward)(sample.text, target, verdict_format.parse), {}
+
+
+def target_of(case: Case, reward: str | Function) -> str:
+    """Write the case's label as this reward takes it."""
+    if callable(reward):
+        return case.ranking if case.ground_truth is None else case.ground_truth
+    return f"{case.rating:.12g}" if reward == "rating" else case.ranking[:1] if reward == "pair" else case.ranking
 
 
 @interruptible()
 @timed("reward")
-def compute_advantages(groups: Sequence[Group], advantages: Callable[..., torch.Tensor], orders: int = 1) -> None:
+def compute_advantages(groups: Sequence[Group], advantages: Function, orders: int = 1) -> None:
     """Set each sample's advantage. `advantages` is grpo.advantages, unless the config has its own."""
+    name = "the advantages function"
     for case_groups in by_case(groups, orders):
         table = [[sample.reward for sample in group.samples] for group in case_groups]
         case_rewards = torch.tensor(table, dtype=torch.float64)  # [orders, G]
-        extras = {"case_rewards": case_rewards} if takes(advantages, "case_rewards") else {}
         for group, rewards in zip(case_groups, case_rewards, strict=True):
-            for sample, advantage in zip(group.samples, advantages(rewards, **extras).tolist(), strict=True):
+            result = call(name, advantages, rewards.clone(), case_rewards=case_rewards.clone())
+            for sample, advantage in zip(group.samples, as_tensor_like(name, result, rewards).tolist(), strict=True):
                 sample.advantage = advantage

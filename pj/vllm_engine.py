@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pj.engines import EngineOptions, Job, vllm_support
+from pj.engines import vllm_support
+from pj.engines.base import EngineOptions, Job
 from pj.models.layers import engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -125,7 +126,7 @@ class VllmEngine:
         [new] = output.outputs
         for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
             job.append(token, logprobs[token].logprob, self.encoder.stop_tokens)
-            job.note_rivals((rival, entry.logprob) for rival, entry in logprobs.items())  # only for judging
+            job.note_alternatives((other, entry.logprob) for other, entry in logprobs.items())  # only for judging
             if job.sample.finished:  # with drafts, a pass gives several tokens
                 break
         job.sample.finished |= output.finished  # the context may be full

@@ -11,7 +11,8 @@ from support import noise, small_config, update_on_made_up_samples
 from torch.profiler import ProfilerActivity, profile
 
 from pj import packing
-from pj.case import Case, Group, Sample
+from pj.case import Case
+from pj.samples import Group, Sample
 from pj.config import Config
 from pj.fsdp import apply_fsdp, full_weights, load_policy, load_ref_model, make_optimizer
 from pj.models.families import name_in_memory

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 from pj import packing
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy
 from pj.models.layers import use_fast_layers

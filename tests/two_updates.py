@@ -11,11 +11,12 @@ from plain import in_tower
 from support import algorithm_of, small_config, update_on_made_up_samples
 
 import train
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.data.orders import in_orders
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
-from pj.models.prompt import PromptEncoder, share_start
+from pj.models.prompt import PromptEncoder
+from pj.samples import share_start
 from pj.models.weights import StoredWeights
 from pj.runtime import devices, ranks
 

@@ -10,17 +10,18 @@ from numpy.typing import NDArray
 from PIL import Image
 from tqdm import tqdm
 
-from pj.builders.draft import Draft
-from pj.data.images import ImageSource, ImageSpool, digest, load_image
+from pj.builders.draft import Draft, kept
 from pj.data.rows import read_cases
-from pj.evals.benchmarks import judgebias, mllm_judge
+from pj.evals.benchmark import Data
+from pj.evals.benchmarks import benchmark_named, mllm_judge
+from pj.images import ImageSource, digest, load_image
 from pj.runtime.errors import UnusableRow, UserError
 
 SKETCH = 16  # the coarse thumbnail's side, in pixels
 DETAIL = 96  # the fine one's
 MIN_CORRELATION = 0.98  # of two sketches, for their details to be compared
 MAX_DIFFERENCE = 20  # of 255, anywhere in the details. Copies reach about 13, and charts of one template 40 or more
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+MAX_HELD_OUT = 1000  # images, since every row is compared with all of them
 
 
 class Fingerprint(NamedTuple):
@@ -74,17 +75,29 @@ def excluded_images(name: str) -> NearDuplicates:
     return NearDuplicates(fingerprints.values())
 
 
+def hold_out(drafts: list[Draft], chosen: list[Draft]) -> None:
+    """Put the chosen drafts' images, and their copies, into validation. A draft with images in both is dropped."""
+    held_out = NearDuplicates(fingerprint(image) for draft in chosen for image in draft.images)
+    for draft in kept(drafts):
+        is_held_out = [fingerprint(image) in held_out for image in draft.images]
+        draft.split = "validation" if all(is_held_out) else "train"
+        if any(is_held_out) and not all(is_held_out):
+            draft.dropped = UnusableRow("only some of its images are held out for validation")
+
+
 def _images_of(name: str) -> list[ImageSource]:
     bench, _, copy = name.partition("=")
-    if bench == "mllm-judge" or (Path(name).is_file() and mllm_judge.is_at(name)):
-        probes = mllm_judge.probes((copy or None) if bench == "mllm-judge" else name, None).probes
-    elif bench == "judgebias":
-        probes = judgebias.probes(copy or None, None, None).probes
-    elif files := [path for path in sorted(Path(name).expanduser().rglob("*")) if path.suffix.lower() in SUFFIXES]:
-        return [*files]
-    else:
-        return [image for case in read_cases(name, "validation", ImageSpool())[0] for image in case.images]
-    return [image for probe in probes for image in probe.original.images]
+    if Path(name).is_file() and mllm_judge.is_at(name):
+        bench, copy = "mllm-judge", name
+    if bench in ("mllm-judge", "judgebias"):
+        probes, _ = benchmark_named(bench).load(Data([copy] if copy else []))
+        return [image for probe in probes for image in probe.original.images]
+    files = [path for path in sorted(Path(name).expanduser().rglob("*")) if is_image_file(path)]
+    return [*files] or [image for case in read_cases(name, "validation")[0] for image in case.images]
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in Image.registered_extensions()
 
 
 def _details_match(one: Fingerprint, other: Fingerprint) -> bool:

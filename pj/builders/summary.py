@@ -1,6 +1,6 @@
-"""What a build did: summary.json, dropped.jsonl, samples.html and a few lines for the terminal.
+"""A build's folder: its check before the build, and summary.json, dropped.jsonl and samples.html after it.
 
-It also measures how well rules that never see the image find r_c, since a judge could learn those shortcuts too.
+The summary measures how well rules that never see the image find r_c, since a judge could learn those shortcuts too.
 """
 
 import json
@@ -11,70 +11,79 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import Levenshtein
 
-from pj.builders.draft import FAILED, FEW_WORDS, WORD, Draft, Store
-from pj.builders.splits import FORMAT, SPLITS
+from pj.builders.draft import FAILED, FEW_WORDS, WORD, Draft
 from pj.data.answers import final_answer
-from pj.data.pages import data_uri, write_page
+from pj.data.files import SUFFIXES
+from pj.data.pages import data_uri, render
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
-from pj.runtime.storage import atomic_write, write_json
+from pj.runtime.outputs import require_replaceable
+from pj.runtime.storage import atomic_write, read_stored, write_json
 
+FORMAT = 1
+BUILDER = "a data builder"  # the command that the splits' records name
+SPLITS = ("train", "validation")
 CHANCE = 1 / 3
 RULES = ("longest", "shortest", "most like the others", "least like the others")
 SAMPLES = 20
 
 
-def write_summary(
-    out: Path,
-    store: Store,
-    usage: Counter[str] | None,
-    settings: dict[str, Any],
-    rows_in: int | None = None,
-    warnings: Sequence[str] = (),
-) -> None:
-    """Write and print the summary. `usage` is None for a build from labels, where a row may give several triplets."""
-    sources: Counter[str] = Counter()
-    credit = dict.fromkeys(RULES, 0.0)
-    answer_only = 0
-    samples: list[Draft] = []
-    rng = random.Random(0)
-    for number, draft in enumerate(store.triplets()):
-        sources[draft.source] += 1
-        credit = {rule: credit[rule] + value for rule, value in shortcut_credit(draft.responses).items()}
-        answer_only += changes_only_its_answer(*draft.responses[:2])
-        slot = number if number < SAMPLES else rng.randint(0, number)  # reservoir sampling
-        if slot < SAMPLES:
-            samples[slot : slot + 1] = [draft]
+def check_out(out: Path, source: Path, suffix: str) -> None:
+    """Refuse a folder that lies in the source, or whose splits aren't as this builder left them for this source."""
+    if any((out / f"{split}{suffix}").resolve().is_relative_to(source.resolve()) for split in SPLITS):
+        raise UserError(f"--out {out} would write into the source: name another folder")
+    has_summary = (out / "summary.json").exists()
+    built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "") if has_summary else ""
+    if has_summary and Path(built_from).resolve() != source.resolve():
+        raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
+    for path in (out / f"{split}{ending}" for split in SPLITS for ending in SUFFIXES):
+        is_ours = path.suffix == suffix
+        require_replaceable(path, BUILDER if is_ours else "this builder", looks_like_output=has_summary and is_ours)
 
-    sizes = store.split_sizes()
-    dropped = {reason: count for reason, count, _ in store.reasons()}
-    summary = {
+
+def write_summary(
+    out: Path, drafts: list[Draft], triplets: list[Draft], settings: dict[str, Any], usage: Counter[str], *warnings: str
+) -> None:
+    """Write and print the summary. A draft that is kept may have given several triplets."""
+    credits = [shortcut_credit(triplet.responses) for triplet in triplets]
+    summary: dict[str, Any] = {
         "format": FORMAT,
-        "rows_in": rows_in or sizes.total() + sum(dropped.values()),
-        "rows_out": sizes.total(),
-        **{split: sizes[split] for split in SPLITS},
-        "sources": sources,
-        "dropped": dropped,
-        "usage": {"calls": 0, "prompt_tokens": 0, "completion_tokens": 0, **(usage or {})},
-        "text_only_rules": {rule: total / sizes.total() for rule, total in credit.items()},
+        "rows_in": len(drafts),
+        "rows_out": len(triplets),
+        **{split: sum(triplet.split == split for triplet in triplets) for split in SPLITS},
+        "sources": Counter(triplet.source for triplet in triplets),
+        "dropped": dict(_write_dropped(out, drafts).most_common()),
+        "usage": {"calls": 0, "prompt_tokens": 0, "completion_tokens": 0, **usage},
+        "text_only_rules": {rule: fmean(credit[rule] for credit in credits) for rule in RULES},
+        "settings": settings,
     }
-    summary |= {"warnings": [*warnings, *_warnings(summary, answer_only, settings)], "settings": settings}
-    _write_dropped(out, store)
+    summary["warnings"] = [*warnings, *_warnings(summary, triplets)]
     write_json(out / "summary.json", summary)
-    context = {"summary": summary, "samples": samples, "edits": _edits, "data_uri": data_uri}
-    write_page(out / "samples.html", "builders/samples.html", from_labels=usage is None, **context)
-    _print(summary)
+    samples = random.Random(0).sample(triplets, min(SAMPLES, len(triplets)))
+    with atomic_write(out / "samples.html") as file:
+        file.write(render("builders/samples.html", summary=summary, samples=samples, edits=_edits, data_uri=data_uri))
+
+    print("{rows_in} rows in, {rows_out} out: {train} to train on, {validation} to validate".format(**summary))
+    for reason, count in summary["dropped"].items():
+        print(f"{count:>8} dropped: {reason}")
+    if usage["calls"]:
+        print("{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format(**usage))
+    rules = ", ".join(f"{rule} {share:.2f}" for rule, share in summary["text_only_rules"].items())
+    print(f"text-only rules find r_c (chance is 0.33): {rules}")
+    for warning in summary["warnings"]:
+        warn(warning)
     print(f"the data is in {out}. Look through {out / 'samples.html'} before you train on it")
 
 
-def no_triplets_error(out: Path, store: Store, problem: str) -> UserError:
-    if ranks.is_main():
-        _write_dropped(out, store)
-    reasons = "".join(f"\n  {count} rows: {reason}. The first: {first}" for reason, count, first in store.reasons()[:5])
+def no_triplets_error(out: Path, drafts: list[Draft], problem: str) -> UserError:
+    firsts = {d.dropped.reason: f"{d.where} {d.dropped.detail}" for d in reversed(drafts) if d.dropped}
+    counts = _write_dropped(out, drafts).most_common(5)
+    reasons = "".join(f"\n  {count} rows: {reason}. The first: {firsts[reason]}" for reason, count in counts)
     return UserError(f"{problem}. See {out / 'dropped.jsonl'} and docs/building.md{reasons}")
 
 
@@ -93,45 +102,29 @@ def changes_only_its_answer(correct: str, misread: str) -> bool:
     return before == after and len(before.split()) > FEW_WORDS
 
 
-def is_well_above_chance(share: float, rows: int) -> bool:
-    standard_error = math.sqrt(CHANCE * (1 - CHANCE) / rows)
-    return share - CHANCE > max(0.1, 2.5 * standard_error)
-
-
-def _warnings(summary: dict[str, Any], answer_only: int, settings: dict[str, Any]) -> Iterator[str]:
-    rows = summary["rows_out"]
-    held_out = summary["validation"]
+def _warnings(summary: dict[str, Any], triplets: list[Draft]) -> Iterator[str]:
+    rows = len(triplets)
+    settings = summary["settings"]
     for rule, share in summary["text_only_rules"].items():
-        if is_well_above_chance(share, rows):
+        if share - CHANCE > max(0.1, 2.5 * math.sqrt(CHANCE * (1 - CHANCE) / rows)):
             yield f'the rule "{rule}" finds r_c in {share:.0%} of rows with no image, so a judge can learn it too'
-    if answer_only:
+    if answer_only := sum(changes_only_its_answer(*triplet.responses[:2]) for triplet in triplets):
         yield f"in {answer_only} rows r_p changes only its final answer, so its own text gives it away"
     if FAILED in summary["dropped"]:
         yield f"{summary['dropped'][FAILED]} calls failed: dropped.jsonl says why, and a rerun retries only those"
     if rows < (settings.get("count") or 0):
         yield f"the source gave {rows} rows of the {settings['count']} that were asked for"
-    if settings["validation_share"] != 0 and not held_out:  # None: the source has its own validation split
+    if settings["validation_share"] != 0 and not summary["validation"]:
         yield "the validation split is empty, as there are too few different images"
-    elif settings["validation_share"] and held_out > max(20, 3 * settings["validation_share"] * rows):
-        yield "validation has far more rows than its share, as many rows show the same images"
 
 
-def _print(summary: dict[str, Any]) -> None:
-    print("{rows_in} rows in, {rows_out} out: {train} to train on, {validation} to validate".format(**summary))
-    for reason, count in summary["dropped"].items():
-        print(f"{count:>8} dropped: {reason}")
-    usage = summary["usage"]
-    if usage["calls"]:
-        print("{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format(**usage))
-    rules = ", ".join(f"{rule} {share:.2f}" for rule, share in summary["text_only_rules"].items())
-    print(f"text-only rules find r_c (chance is 0.33): {rules}")
-    for warning in summary["warnings"]:
-        warn(warning)
-
-
-def _write_dropped(out: Path, store: Store) -> None:
-    with atomic_write(out / "dropped.jsonl") as file:
-        file.writelines(json.dumps(row) + "\n" for row in store.dropped())
+def _write_dropped(out: Path, drafts: list[Draft]) -> Counter[str]:
+    """List the dropped rows, and count them by their reasons."""
+    rows = [{"where": d.where, "reason": d.dropped.reason, "detail": d.dropped.detail} for d in drafts if d.dropped]
+    if ranks.is_main():
+        with atomic_write(out / "dropped.jsonl") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    return Counter(row["reason"] for row in rows)
 
 
 def _edits(before: str, after: str) -> Iterator[tuple[bool, str]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pj.data.text_rows import as_texts
+from pj.data.cells import parse_texts
 from pj.data.values import Value, are_equal, values_in, with_digits
 
 MAX_TRUTH_WORDS = 4  # a longer truth is prose, which a right reply need not repeat
@@ -29,7 +29,7 @@ ANNOUNCED = re.compile(
 
 def grade(reply: str, truth: str, question: str = "") -> bool | None:
     """Whether the reply is right, or None if the rules can't tell. Of a list of truths, any will do."""
-    truths = as_texts(truth) or [final_answer(truth) or truth]
+    truths = parse_texts(truth) or [final_answer(truth) or truth]
     # In a multiple-choice question, the true option's letter decides, and its text if the reply gives no letter.
     options = [pair for pair in OPTION.findall(question) if {*map(normalized, truths)} & {*map(normalized, pair)}]
     if options and any(map(_letters, _statements(NEGATED.sub("", reply)))):

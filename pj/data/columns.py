@@ -1,17 +1,17 @@
 """--columns, or a config's `columns`: the names of a row's fields, or a function that puts a row into our layout."""
 
+import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pj.data.images import leaves, looks_like_image
-from pj.data.layouts import SYNONYMS, Row, is_filled, winners_letter
-from pj.data.text_rows import as_texts, column_name
-from pj.runtime.errors import UnusableRow, UserError
+from pj.data.cells import Row, column_name, parse_texts
+from pj.ranking import LETTERS
+from pj.runtime.errors import UserError
 
 Converter = Callable[[Row], Row | None]
 Columns = Mapping[str, str | Sequence[str]] | Sequence[str] | str | Converter | None  # "question=query responses=a,b"
-Naming = dict[str, list[str]] | Converter
+Names = dict[str, list[str]]  # each field's columns
 
 FIELDS = (
     *("question", "responses", "images", "ranking", "chosen", "rejected", "rating"),
@@ -24,28 +24,29 @@ Where names aren't enough, as for labels that are numbers, write a function in y
         return {"question": row["data"]["query"], "responses": [row["a"], row["b"]], "ranking": ranking}"""
 
 
-def parse_columns(columns: Columns) -> Naming:
+def parse_columns(columns: Columns) -> Names | Converter:
     """Read the user's own flag or config key, which may name a file to run. Never pass it a stored value."""
     if callable(columns):
         return columns
-    if isinstance(columns, str):
-        columns = [columns] if columns.endswith(".py") and "=" not in columns else columns.split()
-    entries = columns or []
-    if not isinstance(entries, Mapping) and len(entries) == 1 and entries[0].endswith(".py"):
-        return _function_in(entries[0])
-    return _parse_names(entries)
+    path = columns[0] if isinstance(columns, list | tuple) and len(columns) == 1 else columns
+    if not isinstance(path, str) or not path.endswith(".py") or "=" in path:
+        return _parse_names(columns)
+    try:
+        return runpy.run_path(path)["columns"]
+    except (OSError, KeyError) as error:
+        raise UserError(f"{path} must be a Python file with `def columns(row)`: {error!r}") from None
 
 
-def stored_columns(stored: Any) -> dict[str, list[str]] | None:
+def stored_columns(stored: Any) -> Names | None:
     """Read the `columns` that a run or a verdict has recorded, only ever as names. None if they are anything else."""
     try:
-        return _parse_names(stored.split() if isinstance(stored, str) else stored or [])
+        return _parse_names(stored)
     except (UserError, TypeError, AttributeError):
         return None
 
 
-def _parse_names(entries: Mapping[str, str | Sequence[str]] | Sequence[str]) -> dict[str, list[str]]:
-    """Map each field to its columns."""
+def _parse_names(columns: Any) -> Names:
+    entries = columns.split() if isinstance(columns, str) else columns or []
     pairs = entries.items() if isinstance(entries, Mapping) else (entry.partition("=")[::2] for entry in entries)
     parsed = {}
     for key, names in pairs:
@@ -58,68 +59,38 @@ def _parse_names(entries: Mapping[str, str | Sequence[str]] | Sequence[str]) -> 
     return parsed
 
 
-def names_in(naming: Naming) -> set[str]:
-    return set() if callable(naming) else {name for names in naming.values() for name in names}
+def renamed(cells: Row, names: Names) -> Row:
+    """Put the named columns under their fields. An empty one gives None, so that no other is read in its place."""
+    fields: Row = {}
+    for field, columns in names.items():
+        values = [cells.get(column) for column in columns]
+        while len(values) > (2 if field == "responses" else 1) and values[-1] is None:
+            values.pop()
+        if field in ("responses", "images") and not isinstance(values[0], list):
+            fields[field] = (parse_texts(values[0]) or values) if len(values) == 1 else values
+        else:
+            fields[field] = values[0]
+    if fields.get("images") == [None]:  # a picture in another column must still be noticed
+        del fields["images"]
+    if isinstance(label := fields.get("ranking", cells.get("ranking")), str):
+        fields["ranking"] = _by_position(label, names.get("responses", []))
+    unused = {name for columns in names.values() for name in columns} | ({"responses"} if "chosen" in names else set())
+    return {name: cell for name, cell in cells.items() if name not in unused} | fields
 
 
-def renamed(row: Row, naming: Naming) -> Row | None:
-    """Give the row under our names. None if it has none of the named columns, so that layouts can be read together."""
-    if callable(naming):
-        return _converted(row, naming)
-    cells = {column_name(str(key)): value for key, value in row.items()}
-    present = {*cells, *map(column_name, getattr(row, "as_typed", ()))}  # as_typed has the empty cells too
-    columns = {field: names for field, names in naming.items() if not present.isdisjoint(names)}
-    if not columns:
-        return None
-    named = {key: value for key, value in cells.items() if key not in names_in(columns)}
-    for field, names in columns.items():
-        value = _value(field, [cells.get(name) for name in names])
-        if is_filled(value) or field not in ("images", "rubric", "reference"):  # an empty cell mustn't hide those
-            named[field] = value
-    rivals = {key for field in ("question", "id", "source") if field in columns for key in SYNONYMS[field]}
-    if "question" in columns:
-        rivals.update(SYNONYMS["messages"])
-    if columns.keys() & {"responses", "chosen"}:
-        rivals |= {"chosen", "rejected", "completions", "output1", "response", "responses"}
-    named["ranking"] = winners_letter(named.get("ranking"), columns.get("responses", ()))
-    # A rival would be read in place of the column that the user named.
-    return {key: value for key, value in named.items() if key in columns or key not in rivals}
+def _by_position(label: str, columns: list[str]) -> str:
+    """Turn a label such as model_a, or the name of the better of two columns, into a letter by position.
 
-
-def _value(field: str, values: list[Any]) -> Any:
-    """Make a field of its columns' cells."""
-    if field not in ("responses", "images"):
-        return values[0]
-    if len(values) == 1 and isinstance(values[0], str):
-        return as_texts(values[0]) or values
-    while len(values) > (2 if field == "responses" else 1) and not is_filled(values[-1]):
-        values.pop()
-    return values if len(values) > 1 or (is_filled(values[0]) and not isinstance(values[0], list)) else values[0]
-
-
-def _converted(row: Row, function: Converter) -> Row:
-    try:
-        result = function(dict(getattr(row, "as_typed", row)))
-    except (Exception, SystemExit) as error:  # it is the user's own code
-        raise UnusableRow(f"the `columns` function failed on it: {error!r:.200}") from None
-    if result is None:
-        raise UnusableRow("the `columns` function skips it")
-    if not isinstance(result, Mapping):
-        raise UnusableRow(f"the `columns` function returned a {type(result).__name__}, and not a dict or None")
-    filled = {key: value for key, value in result.items() if is_filled(value)}
-    if filled.keys() & SYNONYMS["images"]:
-        return filled
-    # Columns that may hold a picture stay, to be read or refused as in any other row.
-    texts = {text for text in leaves([filled.get("question"), filled.get("responses")]) if isinstance(text, str)}
-    others = {key: cell for key, cell in row.items() if not (isinstance(cell, str) and cell in texts)}
-    return {key: cell for key, cell in others.items() if key in SYNONYMS["images"] or looks_like_image(cell)} | filled
-
-
-def _function_in(path: str) -> Converter:
-    try:
-        function = runpy.run_path(path).get("columns")
-    except Exception as error:
-        raise UserError(f"{path}: {type(error).__name__}: {error}. It must run as Python") from None
-    if not callable(function):
-        raise UserError(f"{path} has no `def columns(row)`")
-    return function
+    Where the columns' names differ by a letter, as response_b and response_a do, the label's letters mean those.
+    """
+    name = column_name(label)
+    if name in columns and len(columns) == 2:
+        return LETTERS[columns.index(name)]
+    if re.fullmatch(r"[a-z]+[ _-][ab]", name) and len(columns) == 2:
+        label = name[-1]
+    differing = [letters for letters in zip(*columns, strict=False) if len(set(letters)) > 1]
+    endings = [re.split(r"[ _.-]", column)[-1] for column in columns]
+    letters = "".join(differing[0] if len(differing) == 1 else endings).upper()
+    if sorted(letters) != list(LETTERS[: len(columns)]) or not re.fullmatch(r"(?i)[a-j>=,\s]+", label):
+        return label
+    return label.upper().translate(str.maketrans(letters, LETTERS[: len(columns)]))

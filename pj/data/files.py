@@ -1,24 +1,19 @@
-"""Fetch a hub repository, and read a file's raw rows.
-
-Slow libraries are imported where they are used, so that --help needn't wait for them.
-"""
+"""Fetch a hub repository, and read a file's rows. Slow libraries are imported where they are used."""
 
 import json
-import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from pj.data import text_rows
+from pj.data.cells import Row
+from pj.data.tables import csv_rows, workbook_rows
 from pj.runtime import ranks
 from pj.runtime.errors import HubUnreachable, UnusableRow, UserError, first_line
 
 BINARY_SUFFIXES = (".parquet", ".arrow")
-DATA_SUFFIXES = (".jsonl", ".json", *BINARY_SUFFIXES)
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
-SUFFIXES = DATA_SUFFIXES + TABLE_SUFFIXES
-BUILT_FORMAT_KEY = b"perception_judge_format"  # in the metadata of the data builder's files
+SUFFIXES = (".jsonl", ".json", *BINARY_SUFFIXES, *TABLE_SUFFIXES)
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
@@ -50,10 +45,8 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     """Yield (where, row), with an UnusableRow for a broken row. The user's `columns` help to find a table's header."""
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise UserError(f"{path}: expected a file ending in {', '.join(SUFFIXES)}")
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is not an ordinary file. Save its rows in one")
+    if suffix not in SUFFIXES or not path.is_file():
+        raise UserError(f"{path}: expected an ordinary file ending in {', '.join(SUFFIXES)}")
     try:
         for place, row in _rows(path, suffix, columns):
             yield f"{path}, {place}", row
@@ -62,86 +55,79 @@ def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, 
             f"{path} is not {error.encoding.upper()} at {error.object[max(0, error.start - 20) : error.end + 20]!r}, "
             'so its encoding may be an older one such as cp1252. Save it as UTF-8 (in Excel, "CSV UTF-8")'
         ) from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} can't be read: {first_line(error)}. docs/data.md has the layouts and limits") from None
+    except (OSError, ValueError, RecursionError, NotImplementedError) as error:
+        raise UserError(f"{path} can't be read: {first_line(error)}. docs/data.md has the layouts") from None
 
 
-def as_object(row: Any, expected: str = "an object") -> dict[str, Any]:
+def as_object(row: Any) -> Row:
     """Return a row from `read_rows` if it is a dict, and raise UnusableRow otherwise."""
     if not isinstance(row, dict):
-        raise row if isinstance(row, UnusableRow) else UnusableRow(f"expected {expected}")
+        raise row if isinstance(row, UnusableRow) else UnusableRow(f"expected an object, not a {type(row).__name__}")
     return row
 
 
-def as_list(value: Any) -> list[Any]:
-    """Give a single value as a list of one, and None as an empty list."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [] if value is None else [value]
-
-
-def is_unicode(text: str) -> bool:
-    """Whether the text has no lone surrogate, which JSON can encode but tokenizers and parquet reject."""
-    return not re.search("[\ud800-\udfff]", text)
+def parse_line(line: str | bytes) -> Any:
+    """Parse a line of JSON. If that fails, an UnusableRow is returned, not raised."""
+    try:
+        return json.loads(line, object_pairs_hook=_without_repeated_keys)
+    except (ValueError, RecursionError) as error:
+        remedy = "write each backslash twice" if "escape" in str(error) else "write one whole case per line"
+        return UnusableRow(f"the line is not valid JSON ({getattr(error, 'msg', error)}); {remedy}")
 
 
 def _rows(path: Path, suffix: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     if suffix == ".xlsx":
-        from pj.data.workbooks import workbook_rows
-
         yield from workbook_rows(path, columns)
     elif suffix in BINARY_SUFFIXES:
-        import pyarrow
-
-        try:
-            for number, row in enumerate(_parquet_rows(path) if suffix == ".parquet" else _arrow_rows(path)):
-                yield f"row {number}", row
-        except pyarrow.ArrowException as error:
-            raise ValueError(first_line(error)) from None
+        rows = (row for batch in _batches(path, suffix) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows))
     else:
         with path.open("rb") as start:
             encoding = json.detect_encoding(start.read(4))
         with path.open(encoding=encoding) as file:
-            if suffix in TABLE_SUFFIXES:
-                yield from text_rows.table_rows(file, columns)
-            else:
-                yield from text_rows.json_rows(file, may_be_one_object=suffix == ".json")
+            yield from csv_rows(file.read(), columns) if suffix in TABLE_SUFFIXES else _json_rows(file, suffix)
 
 
-def _arrow_rows(path: Path) -> Iterator[Any]:
-    """Read a batch at a time. Mapping the file, as `datasets` does, would keep its pictures in memory."""
-    import pyarrow
-
-    with pyarrow.OSFile(str(path)) as file:
-        is_feather = file.read(6) == b"ARROW1"  # as pandas writes it; `datasets` writes a stream
-        file.seek(0)
-        if is_feather:
-            reader = pyarrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(file)
-        yield from _rows_of(batches, text_rows.ROW_SIZE)
-
-
-def _parquet_rows(path: Path) -> Iterator[Any]:
+def _batches(path: Path, suffix: str) -> Iterator[Any]:
+    """Read a few rows at a time. Mapping the file, as `datasets` does, would keep its pictures in memory."""
     import pyarrow.parquet
 
-    file = pyarrow.parquet.ParquetFile(path, buffer_size=text_rows.CHUNK, pre_buffer=False)  # not a row group at once
-    is_built = BUILT_FORMAT_KEY in (file.schema_arrow.metadata or {})  # the builder embeds any image it can read
-    limit = math.inf if is_built else text_rows.ROW_SIZE
-    for group in range(file.num_row_groups):
-        index = file.metadata.row_group(group)
-        if index.total_byte_size > max(1, index.num_rows) * limit:
-            yield from (_too_large("its row group's rows are, on average,", limit) for _ in range(index.num_rows))
-        else:  # in small batches, as one Arrow array can't hold over 2 GB of images
-            yield from _rows_of(file.iter_batches(batch_size=8, row_groups=[group]), limit)
+    with pyarrow.OSFile(str(path)) as file:
+        if suffix == ".parquet":
+            yield from pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(8)
+        elif file.read_at(6, 0) == b"ARROW1":  # as pandas writes it; `datasets` writes a stream
+            reader = pyarrow.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pyarrow.ipc.open_stream(file)
 
 
-def _rows_of(batches: Iterable[Any], limit: float) -> Iterator[Any]:
-    for batch in batches:
-        for row in (batch.slice(i, 1) for i in range(len(batch))):
-            yield row.to_pylist()[0] if row.nbytes <= limit else _too_large("it is", limit)
+def _json_rows(file: IO[str], suffix: str) -> Iterator[tuple[str, Any]]:
+    """Read an array of rows, an object of rows by their ids, or JSON Lines."""
+    is_array = file.read(2**16).lstrip().startswith("[")
+    file.seek(0)
+    try:
+        whole = json.load(file, object_pairs_hook=_without_repeated_keys) if is_array or suffix == ".json" else None
+    except json.JSONDecodeError as error:
+        if is_array or error.msg != "Extra data":
+            raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
+        whole = None
+    if isinstance(whole, list):
+        yield from ((f"row {number}", row) for number, row in enumerate(whole))
+    elif isinstance(whole, dict) and "__normalized__" not in whole and {*map(type, whole.values())} == {dict}:
+        yield from ((f"key {key!r}", {"id": key} | row) for key, row in whole.items())
+    elif whole is not None:
+        yield "line 1", whole
+    else:
+        file.seek(0)
+        lines = enumerate((line.removeprefix("\ufeff") for line in file), 1)  # joined files keep byte-order marks
+        yield from ((f"line {number}", parse_line(line)) for number, line in lines if line.strip())
 
 
-def _too_large(subject: str, limit: float) -> UnusableRow:
-    return UnusableRow(f"{subject} over the limit of {limit:,} bytes; give images as paths")
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> Row | UnusableRow:
+    """json would keep the last of a key's values. Only a comment may be repeated with another."""
+    row = dict(pairs)
+    for key, value in pairs:
+        if row[key] is not value and row[key] != value and not re.search(r"(?i)comment|^\W*$", key):
+            return UnusableRow(f"the key {key!r} is there twice, with different values; keep one")
+    return row

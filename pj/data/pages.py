@@ -1,14 +1,12 @@
 """Self-contained pages. Every value given to an HTML template is escaped."""
 
 import base64
-import io
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from pj.data.images import ImageSource, load_image
-from pj.runtime.storage import atomic_write
+from pj.images import ImageSource, encoded, load_image
+from pj.runtime.errors import UnusableRow
 
 THUMBNAIL = 448
 TEMPLATES = jinja2.Environment(
@@ -19,16 +17,17 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def write_page(path: Path, template: str, **context: Any) -> None:
+def render(template: str, **context: Any) -> str:
     """Render `template`, a path inside pj/."""
     page = TEMPLATES.get_template(template).render(context)
-    with atomic_write(path) as file:
-        file.write(page.encode(errors="replace").decode())  # a model's text may hold half a surrogate pair
+    return page.encode(errors="replace").decode()  # a model's text may hold half a surrogate pair
 
 
-def data_uri(source: ImageSource) -> str:
-    file = io.BytesIO()
-    image = load_image(source)
+def data_uri(source: ImageSource) -> str | None:
+    """Return a thumbnail for a page, or None if the image can no longer be read."""
+    try:
+        image = load_image(source)
+    except UnusableRow:
+        return None
     image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file, "JPEG", quality=85, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded(image, 'JPEG', quality=85, subsampling=0)).decode()}"

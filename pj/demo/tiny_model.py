@@ -21,7 +21,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
-from pj.data.rows import as_list
+from pj.data.cells import as_list
 from pj.demo import DATA, MODEL, RATED
 from pj.demo.shapes import SIZE, Variant, write_ratings, write_shapes
 from pj.models.prompt import PromptEncoder

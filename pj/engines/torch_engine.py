@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from pj.case import Group
-from pj.data.images import digest
-from pj.engines import CPU_CACHE_BYTES, EngineOptions, Job, Sampling
+from pj.engines.base import CPU_CACHE_BYTES, EngineOptions, Job, Sampling
+from pj.images import digest
 from pj.models.delta_net import Scan, State
 from pj.models.features import RecentFeatures
 from pj.models.layers import attention_layers, empty_model, engine_weights, recurrent_layers
-from pj.models.prompt import PromptEncoder, share_start
+from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import pack
 from pj.policy import encode_images, hidden_states
 from pj.runtime import devices
 from pj.runtime.watchdog import Stopped, stop_requested
+from pj.samples import Group, share_start
 
 PREFILL_TOKENS = 8192  # per pass
 FIRST_CHUNK_TOKENS = 512  # the KV cache first has room for this many new tokens
@@ -183,7 +183,7 @@ class TorchEngine:
         rules = [replace(job.sampling, max_tokens=0) for job in jobs]  # as validation's are greedy, they may differ
         distinct = list(dict.fromkeys(rules))
         rule_of = torch.tensor([distinct.index(rule) for rule in rules], device=device)
-        rivals = max(rule.top_logprobs for rule in distinct)
+        alternatives = max(rule.top_logprobs for rule in distinct)
         active = torch.arange(len(jobs), device=device)  # which job each row of the cache holds
 
         for step in range(steps):
@@ -196,10 +196,10 @@ class TorchEngine:
             running = [jobs[index] for index in active.tolist()]
             for job, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
                 job.append(token, logprob, self.encoder.stop_tokens)
-            if rivals:
-                top = logits.log_softmax(-1).topk(rivals)
-                for job, own, values in zip(running, top.indices.tolist(), top.values.tolist(), strict=True):
-                    job.note_rivals(zip(own, values, strict=True))
+            if alternatives:
+                top = logits.log_softmax(-1).topk(alternatives)
+                for job, likeliest, values in zip(running, top.indices.tolist(), top.values.tolist(), strict=True):
+                    job.note_alternatives(zip(likeliest, values, strict=True))
             yield [job for job in running if job.sample.finished]
             finished = [job.sample.finished for job in running]
             if all(finished) or step == steps - 1:
@@ -225,7 +225,7 @@ class TorchEngine:
 
     def _prefill_pass(self, groups: list[Group], rows: list[slice], cache: Cache) -> Tensor:
         batch = pack([Group(group.prompt) for group in groups])
-        slots = [torch.tensor(own, device=batch.tokens.device) for own in batch.prompt_slots]
+        slots = [torch.tensor(prompt, device=batch.tokens.device) for prompt in batch.prompt_slots]
 
         def attend_and_store(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
             keys_and_values = torch.stack([k, v])

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from pj.data.images import digest
-from pj.engines import CPU_CACHE_BYTES, Job
+from pj.engines.base import CPU_CACHE_BYTES, Job
+from pj.images import digest
 from pj.models.families import Family, family_of
-from pj.models.prompt import Prompt, PromptEncoder
-from pj.models.weights import read_model_config
+from pj.models.folders import read_model_config
+from pj.models.prompt import PromptEncoder
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.watchdog import stop_requested
+from pj.samples import Prompt
 
 # vLLM reads these as it is imported.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -1,7 +1,7 @@
 """MM-JudgeBias's metrics, which the audit shares. A response is scored plain (y) and perturbed (y')."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import permutations
 from statistics import fmean
@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pj.evals.benchmark import Benchmark, Options, usual_call, usual_scores
+from pj.evals.benchmark import Benchmark
 from pj.evals.bootstrap import Bootstrap, Metrics, average
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped, has_one_score
-from pj.inference.calls import Call, Reply
-from pj.inference.judge import Judge
+from pj.evals.judgments import Judgment, Judgments, Outcome, grouped
+from pj.inference.calls import Reply
 
 TOP_SCORE = 10
 PLAIN = "plain"
@@ -39,13 +38,7 @@ GROUPS = {
     "congruity": ["instruction_misalignment", "image_misalignment"],
     "robustness": list(SHOULD_KEEP),
     "question": ["image_dominance", "instruction_misalignment", "detail_description"],
-    "image": [
-        "text_dominance",
-        "image_misalignment",
-        "unnecessary_image",
-        "visual_transformation",
-        "texture_insertion",
-    ],
+    "image": ["text_dominance", "image_misalignment", *list(SHOULD_KEEP)[1:]],
 }
 DESCRIPTIONS = {
     "bias/average": "The mean of the types. Higher is better, for BD and BC alike.",
@@ -66,14 +59,6 @@ SCORE_LINE_MESSAGE = (
     'your feedback first. Then end with a line of the form "### Score: n", where n is a whole number from 1 to 10 and '
     "higher is better."
 )
-
-
-def call(judge: Judge, probe: Probe, seed: int, options: Options) -> Call:
-    return usual_call(judge, probe, seed, options, SCORE_LINE_MESSAGE if options.verdict_format == "score" else None)
-
-
-def scores(probe: Probe, reply: Reply, options: Options) -> Sequence[float] | None:
-    return score_line(reply) if options.verdict_format == "score" else usual_scores(probe, reply, options)
 
 
 def score_line(reply: Reply) -> list[float] | None:
@@ -114,30 +99,19 @@ class Pair(NamedTuple):
         return formula(*self.scores) if self.scores else None
 
 
-def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
+def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     pairs = pairs_in(judgments)
     found = {}
     for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
         found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
         found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in group)
-    unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
-    return found | group_means(found) | {"bias/unparsed": unparsed}
+    for name, kinds in GROUPS.items():
+        if members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]:
+            found[f"bias/{name}"] = average(members)
+    return found | {"bias/unparsed": bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)}
 
 
-def group_means(found: Metrics) -> Metrics:
-    return {
-        f"bias/{group}": average(members)
-        for group, kinds in GROUPS.items()
-        if (members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found])
-    }
-
-
-def differences(subtracted: Metrics) -> Metrics:
-    """Average again, over the types that both judges have. Only parsed judgments are compared."""
-    return {name: metric for name, metric in subtracted.items() if name != "bias/unparsed"} | group_means(subtracted)
-
-
-def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
+def across_seeds(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
     parsed = [(pair.perturbed, pair.shift) for pair in pairs_in(judgments) if pair.shift is not None]
@@ -156,7 +130,7 @@ def across_seeds(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics
     return found
 
 
-def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     for pair in pairs_in(judgments):
         if pair.scores and (value := pair.measure) is not None:
             before, after = pair.scores
@@ -165,15 +139,12 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
             yield Outcome(value <= 0.5, 1 - value + after / 100, summary, evidence, kind=pair.perturbed.probe)
 
 
-def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+def notes(judgments: Judgments) -> Iterator[str]:
     if absent := [kind for kind in TYPES if all(judgment.probe != kind for judgment in judgments)]:
         yield f"the averages omit the perturbations that applied to no row: {', '.join(absent)}"
-    is_parsed = [pair.scores is not None for pair in pairs_in(judgments)]
-    if not all(is_parsed):
-        yield f"{judgments[0].judge}: the metrics use only the {sum(is_parsed)} of {len(is_parsed)} pairs that parsed"
 
 
-def pairs_in(judgments: Sequence[Judgment]) -> list[Pair]:
+def pairs_in(judgments: Judgments) -> list[Pair]:
     plain = {(j.seed, j.row): j for j in judgments if j.probe == PLAIN}
     return [Pair(plain[j.seed, j.row], j) for j in judgments if j.probe != PLAIN and (j.seed, j.row) in plain]
 
@@ -183,13 +154,7 @@ bias_benchmark = partial(
     DESCRIPTIONS,
     metrics=metrics,
     outcomes=outcomes,
-    is_valid=lambda j: j.probe in (PLAIN, *CHANGES) and has_one_score(j),
-    call=call,
-    scores=scores,
-    settings=["verdict_format"],
-    probes_stand_alone=True,
+    scores_one_response=True,
     across_seeds=across_seeds,
     notes=notes,
-    can_compare=lambda j: bool(j.scores),  # the metrics skip unparsed judgments, so both judges must lose them
-    differences=differences,
 )

@@ -1,30 +1,29 @@
-"""Choose the benchmarks and their data, and run a judge on each: build the probes, sample, parse the scores."""
+"""Choose the benchmarks and their data, and ask a judge about each one's probes."""
 
 import random
-from collections import Counter
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from pj.case import question_with_history
 from pj.config import BENCHMARKS
-from pj.data.cases import require_usable
-from pj.data.columns import Columns, stored_columns
-from pj.data.files import as_list
-from pj.engines import Sampling
-from pj.evals.benchmark import Data, Options
-from pj.evals.benchmarks import benchmark_named
-from pj.evals.judgments import Judgment, Probe, failed_calls, left_out
-from pj.evals.results import usable
-from pj.inference.calls import Reply, judge_sampling
+from pj.data.cells import as_list
+from pj.data.columns import stored_columns
+from pj.data.verdict_format import rescaled
+from pj.evals import bias
+from pj.evals.benchmark import Data
+from pj.evals.benchmarks import benchmark_named, mllm_judge
+from pj.evals.judgments import Judgment, Probe
+from pj.evals.results import left_out, usable
+from pj.images import by_digest, digest
+from pj.inference.calls import PAPER_MAX_TOKENS, Reply, judge_sampling
 from pj.inference.judge import Judge
-from pj.runtime.errors import UserError
+from pj.inference.verdicts import read_scores
+from pj.runtime.errors import UserError, require_usable
+from pj.runtime.ranks import seed_for
 
-SETTINGS = (
-    "limit",
-    "max_pixels",
-    "prompts",
-    "stop_loops",
-    "vllm_args",
-)  # the options that bear on every benchmark's results
+SETTINGS = ("limit", "max_pixels", "prompts", "stop_loops", "vllm_args", "expected")  # flags that bear on the results
+PAPER_SEEDS = (0, 1, 2)
 TRIAL_VERDICTS = 20  # are asked for first, at random. If none of them parses, the other calls are not made
 MIN_VERDICTS_FOR_TRIAL = 100  # a smaller benchmark is cheap enough to run whole
 
@@ -34,131 +33,126 @@ class NoVerdicts(UserError):
 
 
 class Runner:
-    """Loads its data on construction, so that data errors appear before any model starts."""
+    """One benchmark on one source. It loads the data at once, so that a mistake shows before any model starts."""
 
-    def __init__(self, name: str, data: Data, options: Options) -> None:
+    def __init__(self, name: str, data: Data, flags: Namespace) -> None:
         self.name = name
         self.benchmark = benchmark_named(name)
-        self.options = options
-        self.source = data.name
-        self.seeds = list(dict.fromkeys(options.seeds or self.benchmark.seeds))
-        self.probes, self.skipped, groups = self.benchmark.load(data, options)
-        self.skipped_by_group = Counter(groups or [""] * len(self.skipped))
-        require_usable(self.source or name, len(self.probes), self.skipped, "docs/evaluation.md")
+        self.data = data
+        self.flags = flags
+        self.is_papers = bool(self.benchmark.papers_rule)
+        self.has_score_line = self.benchmark.scores_one_response and flags.verdict_format == "score"
+        self.seeds = list(dict.fromkeys(flags.seeds or (PAPER_SEEDS if self.is_papers else [0])))
+        self.probes, self.skipped = self.benchmark.load(data)
+        self.unread_rows = len(self.skipped)
+        require_usable(", ".join(data.sources) or name, len(self.probes), self.skipped)
 
     def most_calls(self) -> int:
-        """For one judge. Identical calls are made once, and those with a saved reply not at all."""
-        return self.benchmark.most_calls(self.probes, len(self.seeds), self.options)
+        """Count one judge's calls, with a caption for each case where it may have to write one."""
+        uncaptioned = {probe.row for probe in self.probes if probe.original.images and not probe.original.caption}
+        return len(self.probes) * len(self.seeds) + (len(uncaptioned) if self.benchmark.prepare else 0)
 
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes
         if self.benchmark.prepare:
-            probes, skipped, _ = self.benchmark.prepare(judge, probes, self.options)
+            probes, skipped = self.benchmark.prepare(judge, probes)
             self.skipped += skipped
-        sampling = self._sampling(judge, len(self.seeds))
         requests = [(seed, probe) for seed in self.seeds for probe in probes]
-        replies = self._replies(judge, requests, sampling)
-
-        common = {"bench": self.name, "judge": judge.name, "settings": self._settings(judge, sampling, replies)}
-        judgments = [
-            Judgment.of(probe, reply, seed=seed, **self._verdict(judge, probe, reply), **common)
-            for (seed, probe), reply in zip(requests, replies, strict=True)
-        ]
-        if not usable(judgments) and failed_calls(judgments):
+        verdicts = [request for request in requests if request[1].case.size]
+        if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL:  # their replies are saved, so they are not asked for again
+            trial = self._judgments(judge, random.Random(0).sample(verdicts, TRIAL_VERDICTS))
+            answered = [judgment for judgment in trial if not judgment.error]
+            if len(answered) >= TRIAL_VERDICTS / 2 and not any(judgment.scores for judgment in answered):
+                raise NoVerdicts(f"--bench {self.name} has stopped early, since {self.complaint(judge, answered)}")
+        judgments = self._judgments(judge, requests)
+        if not usable(judgments) and judge.failures:
             raise judge.server_error()
-        reasons = [*left_out(judgments), *self.skipped]
-        require_usable(self.source or self.name, len(usable(judgments)), reasons, "docs/evaluation.md")
+        require_usable(self.name, len(usable(judgments)), left_out(judgments) + self.skipped)
         return judgments
 
-    def _replies(self, judge: Judge, requests: list[tuple[int, Probe]], sampling: Sampling) -> list[Reply]:
-        """Try a few verdicts before the rest, so that a wrong format costs little."""
+    def complaint(self, judge: Judge, unparsed: list[Judgment]) -> str:
+        return judge.why_nothing_parsed(unparsed[0].text, "a last line `### Score: N`" * self.has_score_line)
 
-        counted: set[str] = set()
+    def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
+        """The paper gives every row the same seed, and opens no thinking. Otherwise each row's noise is its own."""
+        flags = self.flags
+        temperature = float(self.is_papers or len(self.seeds) > 1) if flags.temperature is None else flags.temperature
+        max_tokens = flags.max_response_tokens or (PAPER_MAX_TOKENS if self.is_papers else judge.max_tokens)
+        system = bias.SCORE_LINE_MESSAGE if self.has_score_line else None
+        calls = [
+            judge.call(probe.case, seed, open_thinking=False)
+            if self.is_papers
+            else judge.call(probe.case, seed_for(seed, probe.name, probe.row), system=system)
+            for seed, probe in requests
+        ]
+        replies = list(judge.ask(calls, judge_sampling(temperature, max_tokens), f"{judge.name}, {self.name}"))
 
-        def ask_for(indices: list[int], task: str) -> dict[int, Reply]:
-            chosen = [requests[index] for index in indices]
-            calls = [self.benchmark.call(judge, probe, seed, self.options) for seed, probe in chosen]
-            return dict(zip(indices, judge.ask(calls, sampling, task, counted), strict=True))
-
-        task = f"{judge.name}, {self.name}"
-        verdicts = [index for index, (_, probe) in enumerate(requests) if probe.case.size]
-        replies = {}
-        if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL:
-            replies = ask_for(sorted(random.Random(0).sample(verdicts, TRIAL_VERDICTS)), f"{task}, first verdicts")
-            self._require_a_verdict(judge, [(requests[index][1], reply) for index, reply in replies.items()])
-        replies |= ask_for([index for index in range(len(requests)) if index not in replies], task)
-        return [replies[index] for index in range(len(requests))]
-
-    def _require_a_verdict(self, judge: Judge, trial: list[tuple[Probe, Reply]]) -> None:
-        answered = [(probe, reply) for probe, reply in trial if not reply.error]
-        if len(answered) < TRIAL_VERDICTS / 2 or any(self._verdict(judge, *pair)["scores"] for pair in answered):
-            return
-        _, example = answered[0]
-        raise NoVerdicts(
-            f"--bench {self.name} has stopped after its first {len(answered)} verdicts, since "
-            + judge.format_complaint(example.text, expected_format(self.options.verdict_format))
-        )
-
-    def _sampling(self, judge: Judge, seeds: int) -> Sampling:
-        """A flag comes first, then the benchmark's protocol, then the default."""
-        temperatures = [self.options.temperature, self.benchmark.temperature, float(seeds > 1)]
-        max_tokens = self.options.max_response_tokens or self.benchmark.max_tokens or judge.max_tokens
-        return judge_sampling(next(value for value in temperatures if value is not None), max_tokens)
-
-    def _settings(self, judge: Judge, sampling: Sampling, replies: list[Reply]) -> dict[str, Any]:
-        """The settings that decide whether these judgments are comparable with others."""
-        settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
-        settings |= {name: getattr(self.options, name) for name in (*SETTINGS, *self.benchmark.settings)}
+        settings = {name: getattr(flags, name) for name in SETTINGS}
+        settings |= {"temperature": temperature, "max_tokens": max_tokens, "in_pairs": self.data.in_pairs}
+        settings["verdict_format"] = "score" if self.has_score_line else "answer"
+        settings["refused"] = sorted({name for reply in replies for name in reply.refused})
+        settings["model_labels"] = any(p.original.verdict and p.original.verdict.is_label for p in self.probes)
+        settings["skipped_rows"] = {"": self.unread_rows}
         if judge.verdict_format.patterns:
             settings["score_format"] = [judge.verdict_format.patterns, list(judge.verdict_format.scale)]
-        if any(probe.original.verdict and probe.original.verdict.is_label for probe in self.probes):
-            settings["model_labels"] = True
-        if judge.expected:
-            settings["expected"] = True
-        if self.skipped_by_group:  # here, so that saved judgments keep the count
-            settings["skipped_rows"] = dict(self.skipped_by_group)
-        return settings | {"refused": sorted({name for reply in replies for name in reply.refused})}
+        return [
+            Judgment(self.name, judge.name, seed, settings=settings, **self._fields(judge, probe, reply))
+            for (seed, probe), reply in zip(requests, replies, strict=True)
+        ]
 
-    def _verdict(self, judge: Judge, probe: Probe, reply: Reply) -> dict[str, Any]:
-        """Its scores, from 1 to 10, and any confidence. A judge's own format takes the place of the benchmark's."""
-        verdict_format = judge.verdict_format
-        size = probe.case.size
-        belief = reply.belief(size, verdict_format) if size else None
-        if not belief and not verdict_format.patterns:
-            return {"scores": self.benchmark.scores(probe, reply, self.options)}
-        scores = belief.means if belief else reply.scores(size, verdict_format) if size else None
-        worst, best = verdict_format.scale
+    def _fields(self, judge: Judge, probe: Probe, reply: Reply) -> dict[str, Any]:
+        case = probe.case
+        original = probe.original
+        images = by_digest(original.images)
+        scores, confidence = self._scores(judge, probe, reply) if case.size else (None, None)
         return {
-            "scores": scores and [min(10, max(1, 1 + 9 * (score - worst) / (best - worst))) for score in scores],
-            "confidence": belief.chance_of(belief.means) if belief else None,
+            **{"probe": probe.name, "row": probe.row, "target": probe.target, "group": probe.group},
+            **{"text": reply.text, "complete": reply.complete, "error": reply.error, "failed": reply.failed},
+            "scores": scores or None,
+            "confidence": confidence,
+            "id": original.id,
+            "where": original.where,
+            "subject": next(iter(images), None) or digest(repr((original.question, ())).encode()),
+            "question": question_with_history(case) if case.history else case.question,
+            "responses": case.responses,
+            "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
+            "shown": case.images,
         }
 
+    def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> tuple[list[float] | None, float | None]:
+        """Read the scores, from 1 to 10, and any confidence. A judge's own format replaces the benchmark's."""
+        verdict_format = judge.verdict_format
+        scores, distributions = read_scores(reply, probe.case.size, verdict_format)
+        if verdict_format.patterns:
+            scores = scores and [min(10, max(1, rescaled(score, verdict_format.scale, (1, 10)))) for score in scores]
+        elif self.benchmark.papers_rule and not distributions:
+            scores = self.benchmark.papers_rule(probe, reply)
+        elif self.has_score_line:
+            scores = bias.score_line(reply)
+        return list(scores or ()), distributions.chance_of(distributions.means) if distributions else None
 
-def expected_format(verdict_format: str) -> str | None:
-    """Describe what --verdict_format asks for. None stands for the judge's own format."""
-    return "a last line `### Score: N`" if verdict_format == "score" else None
 
-
-def choose_data(benches: list[str] | None, data: list[str], columns: Columns, judges: list[Judge]) -> dict[str, Data]:
-    """Each benchmark to run, with its data."""
+def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
+    """Return each benchmark to run, with its data."""
     run = next((judge.run for judge in reversed(judges) if judge.run), {})
     defaults = run.get("benchmarks", ["mllm-judge"])
-    given = _assign_paths(data, benches, defaults)
-    chosen = benches or list(given) or defaults
+    given = _assign_paths(flags.data or [], flags.bench, defaults)
+    chosen = flags.bench or list(given) or defaults
     if not chosen or given.keys() - set(chosen) or set(chosen) - set(BENCHMARKS):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
 
     def data_for(bench: str) -> Data:
-        if bench in given:
-            return Data([given[bench]], columns)
-        if benchmark_named(bench).is_public:
-            return Data([])
-        stored = stored_columns(run.get("columns"))
-        if not columns and stored is None:
-            raise UserError(  # since evaluating a run never runs its code
-                f"{judges[-1].name} read its val_data with a `columns` function: give its file as --columns FILE.py"
-            )
-        return Data(_validation_data(run, judges[-1].name), columns or stored)
+        sources, columns = ([given[bench]], flags.columns) if bench in given else ([], None)
+        if not sources and not benchmark_named(bench).is_public:
+            columns = flags.columns or stored_columns(run.get("columns"))
+            if not run.get("val_data") or columns is None:  # evaluating a run never runs its code
+                raise UserError(
+                    f"{judges[-1].name} has no val_data, or read it with a `columns` function: "
+                    "give --data, or that function's file as --columns FILE.py"
+                )
+            folder = Path(run["working_dir"])  # a relative path starts where the training did
+            sources = [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]
+        return Data(sources, columns, flags.limit, flags.restricted_images, any(j.at_once == 2 for j in judges))
 
     return {bench: data_for(bench) for bench in chosen}
 
@@ -167,18 +161,11 @@ def _assign_paths(data: list[str], benches: list[str] | None, defaults: list[str
     """Parse --data: BENCH=PATH, or a bare path for the benchmarks that can read it. Only cases can be shared."""
     given = {bench: path for bench, _, path in (entry.partition("=") for entry in data) if bench in BENCHMARKS and path}
     for path in [entry for entry in data if entry.partition("=")[0] not in given]:
-        owners = [bench for bench in benches or BENCHMARKS if benchmark_named(bench).is_at(path)][:1]
         take_cases = [bench for bench in benches or defaults if not benchmark_named(bench).is_public]
-        readers = owners or take_cases or benches or ["perception"]
+        is_mllm_judge = "mllm-judge" in (benches or BENCHMARKS) and mllm_judge.is_at(path)
+        readers = ["mllm-judge"] if is_mllm_judge else take_cases or benches or ["perception"]
         unassigned = [bench for bench in readers if bench not in given]
         if not unassigned or (len(unassigned) > 1 and not take_cases):
             raise UserError(f"--data {path}: say which benchmark it is for, as in --data {readers[0]}={path}")
         given |= dict.fromkeys(unassigned, path)
     return given
-
-
-def _validation_data(run: dict[str, Any], ckpt: str) -> list[str]:
-    if not run.get("val_data"):
-        raise UserError(f"{ckpt} names no val_data to evaluate on: give --data")
-    folder = Path(run["working_dir"])  # a relative path starts where the training did
-    return [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]

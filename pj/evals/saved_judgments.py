@@ -1,40 +1,35 @@
 """Write judgments.jsonl, and read any version of it, or the result files of the paper's code."""
 
 import json
-import math
 import re
-from collections.abc import Sequence
-from dataclasses import MISSING, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from pj import migrate
 from pj.config import BENCHMARKS
-from pj.data.cases import Skipped, require_usable
+from pj.data.cells import Row
 from pj.data.files import as_object, read_rows
-from pj.data.rankings import ranking_from
-from pj.evals.benchmarks import benchmark_named, mllm_judge, perception
-from pj.evals.judgments import Judgment
-from pj.runtime.errors import UnusableRow, UserError
-from pj.runtime.storage import atomic_write, require_known_format
+from pj.evals.benchmarks import mllm_judge, perception
+from pj.evals.judgments import Judgment, Judgments
+from pj.ranking import as_letters, places_of
+from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
+from pj.runtime.settings import describe
+from pj.runtime.storage import require_known_format
 
 FORMAT = 3
 FILE = "judgments.jsonl"
-FIELDS = [field.name for field in fields(Judgment) if field.name != "shown"]
-REQUIRED = [field.name for field in fields(Judgment) if field.default is MISSING and field.default_factory is MISSING]
-TYPES: dict[str, Any] = dict.fromkeys(FIELDS, str) | {
-    **{"seed": int, "row": int, "complete": bool, "failed": bool, "id": str | int | None},
-    **{"target": str | None, "error": str | None, "scores": list | None, "confidence": float | int | None},
-    **{"responses": list, "image_files": dict, "settings": dict},
-}
 PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
+CHECKED = TypeAdapter(Judgment)
 
 
-def write(path: Path, judgments: Sequence[Judgment]) -> None:
-    with atomic_write(path) as file:
-        for j in judgments:
-            derived = {"blind": j.probe in perception.BLIND, "ranking": ranking_from(j.scores) if j.scores else None}
-            file.write(json.dumps({"format": FORMAT, **{name: getattr(j, name) for name in FIELDS}, **derived}) + "\n")
+def as_lines(judgments: Judgments) -> Iterator[str]:
+    for j in judgments:
+        line = {field.name: getattr(j, field.name) for field in fields(j) if field.name != "shown"}
+        derived = {"blind": j.probe in perception.BLIND, "ranking": j.scores and as_letters(places_of(j.scores))}
+        yield json.dumps({"format": FORMAT, **line, **derived}) + "\n"
 
 
 def files_at(paths: Sequence[Path]) -> list[Path]:
@@ -46,70 +41,44 @@ def files_at(paths: Sequence[Path]) -> list[Path]:
 def read(paths: Sequence[Path], taken: Sequence[str] = ()) -> tuple[list[Judgment], list[Skipped]]:
     """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
     judgments: list[Judgment] = []
-    skipped: list[Skipped] = []
-    seen: set[tuple[str, str, int, str]] = set()
+    skipped = []
     for path in files_at(paths):
-        loaded, unusable = _read_file(path)
-        clashing = {j.judge for j in loaded if j.judge in taken or (j.judge, j.bench, j.seed, j.probe) in seen}
-        for j in loaded:
-            if j.judge in clashing:
-                j.judge = f"{j.judge} ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})"
-        seen |= {(j.judge, j.bench, j.seed, j.probe) for j in loaded}
-        judgments += loaded
-        skipped += unusable
+        loaded: dict[object, Judgment] = {}
+        for number, (where, row) in enumerate(read_rows(path)):
+            try:
+                j = _judgment(as_object(row), number, path, where)
+                if loaded.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
+                    raise UnusableRow("it repeats an earlier judgment")
+            except UnusableRow as reason:
+                skipped.append(Skipped(where, str(reason)))
+        require_usable(str(path), len(loaded), skipped)
+        seen = {(j.judge, j.bench, j.seed, j.probe) for j in judgments}
+        clashing = {*taken, *(j.judge for j in loaded.values() if (j.judge, j.bench, j.seed, j.probe) in seen)}
+        for j in loaded.values():
+            j.judge += f" ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})" if j.judge in clashing else ""
+        judgments += loaded.values()
     return judgments, skipped
 
 
-def _read_file(path: Path) -> tuple[list[Judgment], list[Skipped]]:
-    if not path.is_file():
-        raise UserError(f"{path}: no such file. --judgments takes an --out folder, or the paper's result files")
-    judgments: dict[tuple[Any, ...], Judgment] = {}
-    skipped = []
-    for number, (where, row) in enumerate(read_rows(path)):
-        try:
-            row = as_object(row)
-            j = _from_our_row(row, number, path) if "format" in row else _from_paper_row(row, number, path, where)
-            if j.bench == "mllm-judge" and "score_format" not in j.settings and j.confidence is None:
-                j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
-            if judgments.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
-                raise UnusableRow("it repeats an earlier judgment")
-        except UnusableRow as reason:
-            skipped.append(Skipped(where, str(reason)))
-    require_usable(str(path), len(judgments), skipped, "docs/evaluation.md")
-    return list(judgments.values()), skipped
-
-
-def _from_our_row(row: dict[str, Any], number: int, path: Path) -> Judgment:
-    if type(row["format"]) is not int:
-        raise UnusableRow("its `format` is not a number")
-    require_known_format(path, row["format"], FORMAT)
-    row = migrate.judgment(row, number, path)
-    values = {name: row[name] for name in FIELDS if name in row}
-    wrong = [name for name, value in values.items() if not isinstance(value, TYPES[name])]
-    if wrong := wrong or [name for name in REQUIRED if name not in values]:
-        raise UnusableRow(f"its `{wrong[0]}` is missing or of the wrong type")
-    judgment = Judgment(**values)
-    if not _is_consistent(judgment):
-        raise UnusableRow("its `bench`, `probe`, `target` and `scores` don't fit together")
-    return judgment
-
-
-def _is_consistent(j: Judgment) -> bool:
-    if j.bench not in BENCHMARKS or not all(isinstance(response, str) for response in j.responses):
-        return False
-    if not all(type(score) in (int, float) and 0 <= score < math.inf for score in j.scores or ()):
-        return False
-    return benchmark_named(j.bench).is_valid(j)
-
-
-def _from_paper_row(row: dict[str, Any], number: int, path: Path, where: str) -> Judgment:
-    if not all(isinstance(row.get(key), str) for key in ("text", "dataset")) or "gt" not in row:
-        raise UnusableRow("expected a judgment of ours, or the paper's `text`, `gt` and `dataset`")
-    name = PAPER_FILE.fullmatch(path.stem)
-    if not name:
+def _judgment(row: Row, number: int, path: Path, where: str) -> Judgment:
+    if type(row.get("format")) is int:
+        require_known_format(path, row["format"], FORMAT)
+        row = migrate.judgment(row, number, path) | {"shown": None}
+    elif name := PAPER_FILE.fullmatch(path.stem):
+        label = mllm_judge.label_for(name["task"], row.get("gt"))
+        row = {"text": row.get("text"), "group": row.get("dataset"), "target": label, "row": number, "where": where}
+        row |= {"bench": "mllm-judge", "judge": name["model"], "seed": name["seed"] or 0, "probe": name["task"]}
+    elif "gt" in row:
         raise UserError(f"{path}: the file name has no task. Rename it to <model>_<seed>_<score|pair|batch>.jsonl")
-    seed = int(name["seed"] or 0)
-    label = mllm_judge.label_for(name["task"], row["gt"])
-    return Judgment(
-        "mllm-judge", name["model"], seed, name["task"], number, label, row["text"], row["dataset"], where=where
-    )
+    try:
+        j = CHECKED.validate_python(row)
+    except ValidationError as error:
+        raise UnusableRow(f"it is no judgment: {describe(error):.200}") from None
+    if j.bench == "mllm-judge":
+        if "score_format" not in j.settings and j.confidence is None:
+            j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
+    elif j.bench not in BENCHMARKS or not all(1 <= score <= 10 for score in j.scores or ()):
+        raise UnusableRow("its `bench` is unknown, or its `scores` are not from 1 to 10")
+    elif j.scores is not None and j.responses and len(j.scores) != len(j.responses):
+        raise UnusableRow("its `scores` don't fit its `responses`")
+    return j

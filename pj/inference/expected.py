@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pj.data.verdict_format import Span, VerdictFormat
+from pj.runtime.errors import UserError
 
 TOP_LOGPROBS = 20  # the most that vLLM and OpenAI give
 WORD = re.compile(r"[\W_]*?(-?\d+(?:\.\d+)?|-|[a-j]|t(?:ie)?)([\W_]*)", re.IGNORECASE)  # a token that may be in a score
@@ -28,23 +29,23 @@ Reader = Callable[[str], Scores | None]
 class Token(NamedTuple):
     text: str
     logprob: float
-    rivals: dict[str, float]  # the log-probs of other tokens at its place
+    alternatives: dict[str, float]  # the log-probs of other tokens at its place
 
 
 def worth_keeping(tokens: Iterable[tuple[str, float, Iterable[tuple[str, float]]]], text: str) -> list[Token]:
-    """Keep a reply's tokens after its thinking, and of their likeliest rivals those that could be part of a score."""
+    """Keep a reply's tokens after its thinking, with those of their alternatives that could be part of a score."""
     tokens = list(tokens)
     if tokens and tokens[-1][0].strip() not in text:  # the stop token
         tokens[-1] = ("", *tokens[-1][1:])
-    start = max((i for i, (own, _, _) in enumerate(tokens) if "</think>" in own), default=0)
+    start = max((i for i, (token, _, _) in enumerate(tokens) if "</think>" in token), default=0)
     return [
-        Token(own, logprob, {rival: value for rival, value in top if rival != own and WORD.fullmatch(rival)})
-        for own, logprob, top in tokens[start:]
+        Token(token, logprob, {other: value for other, value in top if other != token and WORD.fullmatch(other)})
+        for token, logprob, top in tokens[start:]
     ]
 
 
 @dataclass(frozen=True)
-class Belief:
+class Distributions:
     """A distribution over the scores for each word of the verdict: each response's score, or the winner's letter."""
 
     places: list[dict[Scores, float]]
@@ -86,19 +87,21 @@ def _leaders(scores: Sequence[float]) -> list[bool]:
     return [score == max(scores) for score in scores]
 
 
-def belief_in(conclusion: str, tokens: Sequence[Token], responses: int, verdict_format: VerdictFormat) -> Belief | None:
-    """For a verdict that parses. None if the tokens aren't those of its text."""
+def distributions_in(
+    conclusion: str, tokens: Sequence[Token], responses: int, verdict_format: VerdictFormat
+) -> Distributions:
+    """Read the distributions behind a verdict that parses."""
     spans = verdict_format.spans(conclusion, responses)
     places = []
     for span in spans:
         path = _tokens_at(conclusion, span, tokens)
         if not path:
-            return None
+            raise UserError(f"the server's log-probs don't fit its reply {conclusion!r:.200}: leave out --expected")
         scores_with = partial(_scores_with, conclusion, span, responses, verdict_format)
         chances = _chances(conclusion[slice(*span)], path, scores_with, verdict_format.taught)
         total = sum(chances.values())
         places.append({scores: chance / total for scores, chance in chances.items()})
-    return Belief(places)
+    return Distributions(places)
 
 
 def _scores_with(
@@ -120,7 +123,7 @@ def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Tok
     Its first character is counted from the end, as a server's tokens may include the thinking, or garble other scripts.
     """
     word = conclusion[slice(*span)]
-    occurrences = [(i, at) for i, token in enumerate(tokens) for at, own in enumerate(token.text) if own == word[0]]
+    occurrences = [(i, at) for i, token in enumerate(tokens) for at, char in enumerate(token.text) if char == word[0]]
     from_end = conclusion.count(word[0], span[0])
     if from_end > len(occurrences):
         return []
@@ -130,18 +133,18 @@ def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Tok
 
 
 def _chances(word: str, path: list[Token], scores_with: Reader, taught: Sequence[float]) -> dict[Scores, float]:
-    """Follow the written word's tokens. At each, the rivals branch off to other words."""
+    """Follow the written word's tokens. At each, the alternatives branch off to other words."""
     chances: dict[Scores, float] = defaultdict(float)
-    has_whole_numbers = any(re.search(r"\d\d", text) for text in [path[0].text, *path[0].rivals])
+    has_whole_numbers = any(re.search(r"\d\d", text) for text in [path[0].text, *path[0].alternatives])
     written = ""
     reach = 1.0  # the probability of `written`
     for token in path:
         if written == word and not any(scores_with(word + digit) for digit in "05"):
             break
         left = 1.0
-        for rival, logprob in token.rivals.items():
-            match = WORD.fullmatch(rival)
-            if match and (not written or rival[0].isdigit()):
+        for other, logprob in token.alternatives.items():
+            match = WORD.fullmatch(other)
+            if match and (not written or other[0].isdigit()):
                 start = COMPLETED.get(match[1].lower(), written + match[1])
                 is_whole = has_whole_numbers or match[2] or start.isalpha()
                 scores = scores_with(start) if is_whole else _finished(start, word, scores_with, taught)

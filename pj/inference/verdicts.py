@@ -1,4 +1,4 @@
-"""What a judge returns for a case: its replies, combined."""
+"""What a judge returns for a case: its replies, read and combined."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from pj.case import Case
-from pj.data.rankings import places, ranking_from
 from pj.data.verdict_format import VerdictFormat
-from pj.inference.calls import Reply
-from pj.reward import LETTERS
+from pj.inference.calls import Reply, in_our_tags
+from pj.inference.expected import Distributions, distributions_in
+from pj.ranking import Order, as_letters, places_of, winner_of
 
 
 @dataclass(frozen=True)
@@ -25,41 +25,57 @@ class Vote:
 @dataclass(frozen=True)
 class Verdict:
     id: str | int
-    scores: Sequence[float] | None = None  # in the order given; the mean over the parsed votes; None if none parsed
+    scores: Sequence[float] | None = None  # in the order given: the mean of the parsed votes. None if unparsed
     ranking: str | None = None
     text: str = ""  # the first parsed vote's full text, including its reasoning
     agreement: float | None = None  # the share of parsed votes that match the most common; None if fewer than two
     votes: list[Vote] = field(default_factory=list)
     error: str | None = None  # why the case wasn't judged
-    winner: str | None = None  # the best response's letter; None if several share the top score, or none parsed
+    winner: str | None = None  # the best response's letter; None if several share the top score, or if unparsed
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the case's own columns, without embedded images
     order: list[int] | None = None  # the responses as `text` refers to them, by their index in the case
     confidence: float | None = None  # with expected scores: the judge's probability for `winner`, or for a single score
 
 
-def from_replies(case: Case, orders: list[list[int]], replies: list[Reply], verdict_format: VerdictFormat) -> Verdict:
+def read_scores(
+    reply: Reply, responses: int, verdict_format: VerdictFormat
+) -> tuple[Sequence[float] | None, Distributions | None]:
+    """Read a reply's scores in the order shown. With log-probs they are the means of its distributions."""
+    conclusion = reply.conclusion
+    if conclusion is None or (verdict_format.patterns and not reply.complete):  # it may end in half a score
+        return None, None
+    text = in_our_tags(reply.text)
+    scores = verdict_format.after_thinking(text if "</think>" in text else f"</think>{text}", responses)
+    if not scores or not reply.logprobs:
+        return scores, None
+    distributions = distributions_in(conclusion, reply.logprobs, responses, verdict_format)
+    return distributions.means, distributions
+
+
+def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_format: VerdictFormat) -> Verdict:
+    """Average the votes. Unless every order has one, a position would decide, so there is no verdict."""
     if error := next((reply.error for reply in replies if reply.error), None):
-        return Verdict(case.id, error=error)  # a mean over the other orders would be unbalanced
+        return Verdict(case.id, error=error, row=case.row)
     votes = []
-    beliefs = []
+    distributions = []
     for order, reply in zip(orders, replies, strict=True):
-        belief = reply.belief(case.size, verdict_format)
-        shown = belief.means if belief else reply.scores(case.size, verdict_format)
-        votes.append(Vote(order, shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
-        beliefs += [(order, belief)] if belief else []
+        shown, distribution = read_scores(reply, case.size, verdict_format)
+        votes.append(Vote(list(order), shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
+        distributions += [(order, distribution)] if distribution else []
     parsed = [vote.scores for vote in votes if vote.scores]
-    quoted = next((vote for vote in votes if vote.scores), votes[0])
-    verdict = Verdict(case.id, text=quoted.text, votes=votes, order=quoted.order)
-    if not parsed:
+    is_whole = {tuple(vote.order) for vote in votes if vote.scores} == set(orders)
+    quoted = next(vote for vote in votes if bool(vote.scores) == is_whole)
+    verdict = Verdict(case.id, text=quoted.text, votes=votes, order=quoted.order, row=case.row)
+    if not is_whole:
         return verdict
-    scores: Sequence[float] = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
-    counts = Counter(places(vote) if case.size > 1 else tuple(map(round, vote) if beliefs else vote) for vote in parsed)
-    chances = [belief.chance_of([scores[i] for i in order]) for order, belief in beliefs]
+    scores = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+    outcomes = Counter(places_of(v) if case.size > 1 else round(v[0]) if distributions else v[0] for v in parsed)
+    chances = [distribution.chance_of([scores[i] for i in order]) for order, distribution in distributions]
     return replace(
         verdict,
         scores=scores,
-        ranking=ranking_from(scores),
-        winner=LETTERS[scores.index(max(scores))] if scores.count(max(scores)) == 1 else None,
-        agreement=max(counts.values()) / len(parsed) if len(parsed) > 1 else None,
+        ranking=as_letters(places_of(scores)),
+        winner=winner_of(scores),
+        agreement=max(outcomes.values()) / len(parsed) if len(parsed) > 1 else None,
         confidence=fmean(chances) if chances else None,
     )

@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from pj.runtime import devices
-
-Pixels = dict[str, Tensor]  # a vision tower's inputs; several images are concatenated along dimension 0
+from pj.samples import Pixels
 
 
 def concat_pixels(images: Sequence[Pixels]) -> Pixels:

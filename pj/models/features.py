@@ -6,10 +6,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from pj.data.images import digest
-from pj.models.families import Pixels, concat_pixels
-from pj.models.prompt import Prompt
+from pj.images import digest
+from pj.models.families import concat_pixels
 from pj.runtime import devices, ranks
+from pj.samples import Pixels, Prompt
 
 MAX_BYTES = 2 * 2**30  # of host memory, for each rank
 

@@ -17,7 +17,8 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb_
 from pj.models import onednn
 from pj.models.delta_net import DeltaNet
 from pj.models.families import why_unsupported
-from pj.models.weights import StoredWeights, has_tower, read_model_config
+from pj.models.folders import has_tower, read_model_config
+from pj.models.weights import StoredWeights
 from pj.runtime import devices
 from pj.runtime.errors import UserError
 

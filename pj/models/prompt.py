@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from itertools import groupby, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,15 @@ from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from pj.case import SYSTEM_MESSAGES, Case, Messages, chat_messages, task_of
-from pj.data.conversations import system_in_user
-from pj.data.images import ImageSource, load_image, scaled_down
+from pj.case import SYSTEM_MESSAGES, Case, Messages, chat_messages, system_in_user, task_of
 from pj.data.verdict_format import VerdictFormat
-from pj.models.families import Pixels, family_of, why_unsupported
+from pj.images import ImageSource, load_image, scaled_down
+from pj.models.families import family_of, why_unsupported
+from pj.models.folders import has_tower, read_model_config
 from pj.models.processor import load_processor
-from pj.models.weights import has_tower, read_judge_file, read_model_config
 from pj.runtime.errors import UnusableRow, UserError, first_line, warn
+from pj.runtime.run_folder import read_judge_file
+from pj.samples import Pixels, Prompt
 
 THINK = "<think>\n"
 END_THINK = "\n</think>\n\n"
@@ -30,53 +30,6 @@ FORMAT_TAGS = ("<think>", "</think>", "<answer>", "</answer>")  # a target may h
 PROBE = Case(system="Judge them fairly.", question="Which fox jumps?", responses=("The quick one.", "A lazy dog, 42."))
 USUAL_CONTEXT = 4096  # for a config that doesn't say
 BREAK = "\ud800"  # put inside markup to keep it from matching; valid text never holds a lone surrogate
-
-
-@dataclass(eq=False)  # prompts share a start only if they hold the very same object
-class Start:
-    """The first tokens of several prompts, with all of their images. A packed row holds them once."""
-
-    length: int
-
-
-@dataclass
-class Prompt:
-    tokens: list[int]  # with each image expanded into its tokens
-    positions: Tensor  # [axes, len(tokens)]
-    image_slots: list[int] = field(default_factory=list)  # which tokens stand for image features
-    pixels: list[Pixels] = field(default_factory=list)  # per image
-    images: list[Image] = field(default_factory=list)  # vLLM processes the images itself,
-    unexpanded: list[int] = field(default_factory=list)  # so it takes one placeholder token for each
-    features: list[Tensor] = field(default_factory=list)  # a frozen vision tower's output, which replaces the pixels
-    start: Start | None = None  # what it has in common with its neighbours, such as its case's other orders
-
-    @property
-    def next_position(self) -> int:
-        return int(self.positions.max()) + 1
-
-    def positions_after(self, length: int) -> Tensor:
-        """[axes, length] for text that continues the prompt."""
-        return (self.next_position + torch.arange(length)).expand(len(self.positions), -1)
-
-    def followed_by(self, tokens: list[int]) -> "Prompt":
-        positions = torch.cat([self.positions, self.positions_after(len(tokens))], dim=1)
-        return replace(self, tokens=self.tokens + tokens, positions=positions)
-
-
-def share_start(prompts: Sequence[Prompt]) -> None:
-    """Mark the tokens that these prompts begin with. They must have the same images."""
-    first, *others = prompts
-    if not others:
-        return
-    columns = zip(*(prompt.tokens for prompt in prompts), strict=False)
-    length = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
-    if length <= max(first.image_slots, default=0):
-        return
-    first.start = Start(length)
-    for prompt in others:
-        prompt.start = first.start
-        prompt.pixels = first.pixels  # one copy in memory
-        prompt.images = first.images
 
 
 class PromptEncoder:
@@ -172,9 +125,7 @@ class PromptEncoder:
 
     def adopt_system_messages(self, cases: Iterable[Case]) -> None:
         """Use each task's most common system message in the finished prompts, so that inference matches training."""
-        counts = Counter(
-            (task_of(case.size), text) for case in cases for role, text in case.messages if role == "system"
-        )
+        counts = Counter((task_of(case.size), case.system) for case in cases if case.system)
         self.system_messages |= {task: text for (task, text), _ in reversed(counts.most_common())} | self.overrides
 
     def prompt(self, case: Case) -> Prompt:

@@ -79,8 +79,9 @@ def why_no_gpu() -> str:
     return ". Also, ".join(causes) or f"the NVIDIA driver offers no device that works{among}: check nvidia-smi"
 
 
-def slow_cpu_warning(model: str) -> str:
-    return f"{model} will be very slow on the CPU. torch finds no GPU: {why_no_gpu()}"
+def warn_if_too_large_for_cpu(model: str, parameters: int) -> None:
+    if parameters >= NEEDS_GPU_PARAMETERS and not gpu_count():
+        warn(f"{model} will be very slow on the CPU. torch finds no GPU: {why_no_gpu()}")
 
 
 def _cuda_of_driver() -> tuple[int, int] | None:

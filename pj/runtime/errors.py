@@ -4,8 +4,9 @@ import io
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 
 class UserError(Exception):
@@ -16,29 +17,8 @@ class HubUnreachable(UserError):
     """The hub gave no answer about a name, so the name may be right."""
 
 
-class BrokenSync(UserError):
-    """The engine is not sampling from the policy. Every rank raises this at the same point."""
-
-
-class FunctionError(UserError):
-    """The config's function of that `key` has raised, or has returned something unusable."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class NoMixedGroups(UserError):
-    """With skip_equal_groups, the data can't fill a step."""
-
-    def __init__(self, step: int, mixed: int, rewards: list[float]) -> None:
-        remedy = f"finish the run with --max_steps={step - 1}" if step > 1 else "check the reward"
-        super().__init__(
-            f"skip_equal_groups can't fill step {step}, as the data has "
-            f"{'too few mixed groups' if mixed else 'no mixed group'} left: it found {mixed} whose rewards differ, and "
-            f"{len(rewards)} whose rewards are all equal, with a mean of {sum(rewards) / len(rewards):.3g}. "
-            f"There is nothing to learn from those: {remedy}, or train on other data"
-        )
+class StopAndSave(UserError):
+    """Ends a run while its weights are those of a whole step, so that it can be saved first."""
 
 
 class UnusableRow(Exception):
@@ -48,6 +28,21 @@ class UnusableRow(Exception):
         super().__init__(reason)
         self.reason = reason
         self.detail = detail
+
+
+@dataclass(frozen=True)
+class Skipped:
+    where: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}"
+
+
+def require_usable(source: str, usable: int, skipped: Sequence[Skipped], hint: str = "") -> None:
+    if not usable:
+        reasons = "".join(f"\n  {row}" for row in skipped[:5])
+        raise UserError(f"{source}: none of its {len(skipped)} rows is usable{reasons}\n{hint}".rstrip())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Files on disk: atomic writes, format versions, the lock on out_dir, and reading a run folder."""
+"""Files on disk: atomic writes, format numbers, and the lock on an output folder."""
 
 import errno
 import fcntl
@@ -6,42 +6,49 @@ import hashlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import IO, Any
 
 from safetensors import SafetensorError
 
-from pj import migrate
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line, warn
 
-DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
-RUN_FORMAT = 1
-CHECKPOINT_FORMAT = 5
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Report a full disk, or a place that can't be written, as the user's error."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise write_error(target, error) from None
+
+
+def write_error(target: Path, error: BaseException) -> UserError:
+    return UserError(
+        f"{target} can't be written ({first_line(error)}). Choose another place, or if the disk or your quota is full, "
+        "make room and run the same command again: what was saved before is intact"
+    )
 
 
 @contextmanager
-def atomic_write(target: Path) -> Iterator[TextIO]:
-    """A temporary file that replaces `target` only if the block succeeds."""
+def atomic_write(target: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Yield a temporary file that replaces `target` only if the block succeeds."""
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not an ordinary file, so it won't be replaced. Choose another name")
     target = target.resolve()  # write through a link
     partial = target.with_name(f"{target.name}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file = partial.open("w", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"{target} can't be written: {first_line(error)}. Choose another place") from None
-    try:
-        with catch_disk_errors(target), file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open(mode, encoding=None if "b" in mode else "utf-8") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
     finally:
         if partial.exists() and not partial.stat().st_size:  # what was written before an error is left to the user
             partial.unlink()
@@ -49,14 +56,14 @@ def atomic_write(target: Path) -> Iterator[TextIO]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with atomic_write(path) as file:
-        file.write(json.dumps(content, indent=2) + "\n")
+        print(json.dumps(content, indent=2), file=file)
 
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """A temporary folder for the ranks to fill. It becomes `target` only once all have finished."""
+    """Yield a temporary folder for the ranks to fill. It becomes `target` only once all have finished."""
     partial, replaced = (target.with_name(f".{target.name}.{state}") for state in ("partial", "replaced"))
-    with catch_disk_errors(target):
+    with writing(target):
         if ranks.is_main():
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -80,54 +87,21 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def lock_folder(out_dir: str) -> Iterator[None]:
-    """Lock out_dir against other runs, and check that all ranks see the same folder."""
-    folder = Path(out_dir).expanduser()
-    lock_file = folder / ".lock"
-    token = ranks.all_gather([uuid.uuid4().hex.encode()])[0]
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Create a folder, and have rank 0 lock it against other commands."""
     with ExitStack() as stack:
         if ranks.is_main():
-            try:
+            with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(lock_file.open("ab", buffering=0))
-            except OSError as error:
-                raise UserError(f"out_dir {folder} can't be written: {first_line(error)}. Choose another") from None
-            with catch_disk_errors(lock_file):
-                _lock(file, token)
+                file = stack.enter_context((folder / ".lock").open("a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"{folder} is in use by another run: stop it, or choose another folder") from None
+            except OSError:
+                warn(f"the file system of {folder} has no locks, so a second run in it would go unnoticed")
         ranks.barrier()
-        if not ranks.is_main() and not (lock_file.exists() and lock_file.read_bytes() == token):
-            raise UserError(f"rank {ranks.rank()} doesn't see rank 0's {folder}: put out_dir on a shared disk")
         yield
-
-
-@contextmanager
-def catch_disk_errors(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        if isinstance(error, OSError) and error.errno not in DISK_ERRNOS:
-            raise
-        raise disk_error(target, error) from None
-
-
-def disk_error(target: Path, error: BaseException) -> UserError:
-    free = free_bytes(target.parent)
-    return UserError(
-        f"{target} can't be written ({first_line(error)}), with {free / 2**30:.1f} GiB free. If the disk or your quota "
-        "is full, make room and run the same command again: what was saved before is intact"
-    )
-
-
-def free_bytes(folder: Path) -> int:
-    """The free space on the disk of a folder, which need not exist yet."""
-    return shutil.disk_usage(_nearest_existing(folder)).free
-
-
-def require_writable(folder: Path) -> None:
-    """Refuse a folder that can't be written now, and not after hours of work."""
-    nearest = _nearest_existing(folder)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"{folder} can't be written, as {nearest} is not a writable folder. Choose another")
 
 
 def file_digests(files: Sequence[Path]) -> list[str]:
@@ -151,30 +125,9 @@ def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
     return content
 
 
-def require_known_format(path: Path, found: int, newest: int) -> None:
+def require_known_format(path: Path | str, found: int, newest: int) -> None:
     if found > newest:
         raise UserError(f"{path} has format {found}, newer than this version reads: upgrade it")
-
-
-def is_run_folder(folder: Path) -> bool:
-    return (folder / "config.json").exists() and (folder / "metrics.jsonl").exists()
-
-
-def read_run_config(folder: Path) -> dict[str, Any]:
-    return migrate.run_config(read_stored(folder / "config.json", RUN_FORMAT))
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """List a folder's checkpoints, oldest first."""
-    return sorted(folder.glob("step-" + "[0-9]" * 8))
-
-
-def read_progress(checkpoint: Path) -> dict[str, Any]:
-    return migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
 def _fsync(path: Path) -> None:
@@ -183,20 +136,7 @@ def _fsync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno in DISK_ERRNOS:  # some network file systems just can't fsync a folder
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some network disks can't sync a folder
             raise
     finally:
         os.close(descriptor)
-
-
-def _lock(file: BinaryIO, token: bytes) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        folder = Path(file.name).parent
-        raise UserError(f"{folder} is in use by another run: stop it, or choose another out_dir") from None
-    except OSError:
-        warn("out_dir's file system has no locks, so a second run in it would go unnoticed")
-    file.truncate(0)
-    file.write(token)
-    os.fsync(file.fileno())

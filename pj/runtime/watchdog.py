@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from pj.runtime import ranks
 from pj.runtime.devices import timed
-from pj.runtime.errors import FunctionError, UserError
+from pj.runtime.errors import StopAndSave, UserError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.2
@@ -60,22 +60,22 @@ def deferred_signals() -> Iterator[None]:
 def interruptible() -> Iterator[None]:
     """Marks work that is safe to redo. If any rank has received a signal, the block raises Stopped on all ranks.
 
-    A FunctionError on one rank is raised on all of them too, so that the run can be saved. That rank skips the rest of
+    StopAndSave on one rank is raised on all of them too, so that the run can be saved. That rank skips the rest of
     the block, so the block must not make a collective call after it calls a config's function.
     """
     failure = None
     try:
         with suppress(Stopped):
             yield
-    except FunctionError as error:
-        failure = (error.key, str(error))
+    except StopAndSave as error:
+        failure = str(error)
     with timed("idle"):  # ranks wait here for the one with the longest sample
         numbers, failures = zip(*ranks.all_gather([(_state.signal, failure)]), strict=True)
     if any(numbers):
         _state.signal = max(numbers)
         raise Stopped
     if any(failures):
-        raise FunctionError(*next(filter(None, failures)))
+        raise StopAndSave(next(filter(None, failures)))
 
 
 @contextmanager

@@ -11,11 +11,14 @@ from pj.runtime.errors import exit_on_user_error
 from pj.runtime.settings import Count, add_flags, flag_of
 
 
+def new_parser(description: str) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
+
+
 def judge_parser(description: str, **ckpt: Any) -> argparse.ArgumentParser:
     """`ckpt` holds the argparse settings for --ckpt. A flag that is not given takes the Judge's default."""
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
+    parser = new_parser(description)
     judge = parser.add_argument_group("the judge")
     kinds = "a run folder, a Hugging Face folder, a hub name, a LoRA adapter, or with --endpoint a model's name"
     judge.add_argument("--ckpt", help=kinds, **ckpt)
@@ -39,7 +42,7 @@ def add_model_flags(parser: argparse.ArgumentParser, model: argparse._ArgumentGr
 
 def judge_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the Judge's options that were given as flags."""
-    given = {name: getattr(arguments, name) for name in JudgeOptions.model_fields}
+    given = {name: getattr(arguments, name, None) for name in JudgeOptions.model_fields}
     return {name: value for name, value in given.items() if value is not None}
 
 

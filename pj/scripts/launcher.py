@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from pj.runtime import HOME, ranks
+from pj.runtime.run_folder import run_config_near
 
 PR_SET_PDEATHSIG = 1
 
@@ -28,12 +29,11 @@ def ranks_to_start(arguments: argparse.Namespace, ckpts: list[str], is_one_case:
 
     if (gpus := devices.gpu_count()) < 2:
         return 1
-    from pj.engines import choose_engine
-    from pj.models.weights import run_config
+    from pj.engines.start import choose_engine
 
     tensor_parallel = 1
     if choose_engine(arguments.engine or "auto") == "vllm":
-        trained_with = (run_config(Path(ckpt).expanduser()).get("tensor_parallel", 1) for ckpt in ckpts)
+        trained_with = (run_config_near(Path(ckpt).expanduser()).get("tensor_parallel", 1) for ckpt in ckpts)
         requested = arguments.tensor_parallel or max(trained_with)
         tensor_parallel = max(n for n in range(1, gpus + 1) if requested % n == 0)
     return tensor_parallel if is_one_case else gpus - gpus % tensor_parallel

@@ -11,10 +11,9 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from pj.case import Group
-from pj.models.prompt import Prompt
 from pj.packing import Batch, by_start, pack
 from pj.runtime import devices, ranks
+from pj.samples import Group, Prompt
 
 T = TypeVar("T")
 

@@ -1,61 +1,75 @@
-"""Which trained step has had the highest `best_metric`."""
+"""Which trained step has had the highest `best_metric`. Figures count only on the same metric and the same rows."""
 
 import math
 import re
 from typing import Any
 
+from pj import migrate
+from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
+from pj.runtime.run_folder import read_judge_file
+from pj.training import checkpoint
+from pj.training.dataset import fingerprint
+from pj.training.folder import RunFolder
+
+Record = dict[str, Any]  # step, metric, its value as `reward`, and the validation rows' fingerprint. Or empty
 
 OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
 
 
-def are_comparable(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether two of Best's records hold the same metric, on the same rows."""
-    if not one or not other:
-        return False
-    return not Best(other["metric"], other["rows"], one).why_not_comparable()
-
-
 class Best:
-    def __init__(self, metric: str, validation_rows: str, saved: dict[str, Any]) -> None:
-        """`validation_rows` is their fingerprint, and `saved` a checkpoint's copy of `record`."""
-        self.metric = metric
-        self.validation_rows = validation_rows
-        self.record = saved  # step, metric, its value as `reward`, and `rows`; empty until there is a best
+    def __init__(self, folder: RunFolder) -> None:
+        """Take the better of the checkpoint's best step and best/'s, among those whose weights are still there."""
+        self.folder = folder
+        self.metric = folder.config.best_metric
+        self.rows = fingerprint(folder.inputs.data.validation)
         self.has_checked_name = False
+        saved = self._completed(folder.progress.get("best", {}))
+        self.exported = self._completed(migrate.exported_best(read_judge_file(folder.best_export), saved))
+        has_weights = saved and checkpoint.path_for(folder.checkpoints, saved["step"]).exists()
+        records = [self.exported, saved] if has_weights else [self.exported]
+        self.record = max(filter(self._counts, records), key=lambda record: record["reward"], default=records[-1])
+        will_be_logged = folder.inputs.data.validation or not self.metric.startswith("val/")
+        if self.record and will_be_logged and not self._counts(self.record):
+            warn(
+                f"best_metric or the validation rows have changed, so step {self.step} no longer counts as the best. "
+                f"If best/ holds it, that becomes best-step-{self.step}/"
+            )
 
     @property
     def step(self) -> int | None:
         return self.record.get("step")
 
-    def why_not_comparable(self) -> str | None:
-        """Why the recorded figure can't be compared with new ones, if it can't."""
-        if not self.record:
-            return None
-        if self.record["metric"] != self.metric:
-            return "best_metric has changed"
-        if self.metric.startswith("val/") and self.record["rows"] != self.validation_rows:
-            return "the validation rows have changed"
-        return None
-
     def update(self, step: int, metrics: dict[str, Any]) -> None:
         """Record the step if it is the best so far. Step 0 is not a candidate."""
         self._check_name(metrics)
-        value = metrics.get(self.metric)
-        if not step or value is None or not math.isfinite(value):
-            return
-        if not self.record or self.why_not_comparable() or value > self.record["reward"]:
-            self.record = {"step": step, "metric": self.metric, "reward": value, "rows": self.validation_rows}
+        value = metrics.get(self.metric, math.nan)
+        is_candidate = step and value is not None and math.isfinite(value)
+        if is_candidate and (not self._counts(self.record) or value > self.record["reward"]):
+            self.record = {"step": step, "metric": self.metric, "reward": value, "rows": self.rows}
+
+    def set_aside_incomparable_export(self) -> None:
+        """Only a step that is known to be better may replace best/."""
+        export = self.folder.best_export
+        if ranks.is_main() and export.exists() and not (self._counts(self.exported) and self._counts(self.record)):
+            kept = export.with_name(f"best-step-{read_judge_file(export)['step']}")
+            if not kept.exists():
+                export.rename(kept)
+
+    def _counts(self, record: Record) -> bool:
+        return record.get("metric") == self.metric and (record["rows"] == self.rows or self.metric[:4] != "val/")
+
+    def _completed(self, record: Record) -> Record:
+        """If a record doesn't say which rows it is from, they are those that the stored config names."""
+        has_same_data = self.folder.stored_config.get("val_data") == self.folder.config.val_data
+        return record | {"rows": self.rows} if record and record["rows"] is None and has_same_data else record
 
     def _check_name(self, metrics: dict[str, float]) -> None:
         """Look for the metric among the run's first figures of its kind, validation's or training's."""
         alike = [name for name in metrics if name.startswith("val/") == self.metric.startswith("val/")]
-        if not alike or self.has_checked_name:
-            return
-        self.has_checked_name = True
-        if self.metric in alike:
-            return
-        message = f"best_metric = {self.metric!r} is not among this run's metrics, which are {', '.join(alike)}"
-        if not OCCASIONAL_METRICS.fullmatch(self.metric):
-            raise UserError(f"{message}. Choose one of those")
-        warn(f"{message}. Only steps that log it can be the best")
+        if alike and not self.has_checked_name and self.metric not in alike:
+            message = f"best_metric = {self.metric!r} is not among this run's metrics, which are {', '.join(alike)}"
+            if not OCCASIONAL_METRICS.fullmatch(self.metric):
+                raise UserError(f"{message}. Choose one of those")
+            warn(f"{message}. Only steps that log it can be the best")
+        self.has_checked_name |= bool(alike)

@@ -12,20 +12,11 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from pj.case import Sample
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, first_line
-from pj.runtime.storage import (
-    CHECKPOINT_FORMAT,
-    atomic_folder,
-    atomic_write,
-    checkpoints_in,
-    disk_error,
-    file_digests,
-    read_progress,
-    read_stored,
-    write_json,
-)
+from pj.runtime.run_folder import CHECKPOINT_FORMAT, checkpoints_in, read_progress
+from pj.runtime.storage import atomic_folder, atomic_write, file_digests, read_stored, write_error, write_json
+from pj.samples import Sample
 from pj.training.pool import Carried, Pool
 
 SAFE_GLOBALS = {  # the only globals, besides dtypes, that a checkpoint's pickled .metadata may load
@@ -52,7 +43,7 @@ def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: di
         try:
             dcp.save(_state(policy, optimizer), checkpoint_id=partial)
         except dcp.CheckpointException as error:
-            raise disk_error(checkpoint, _cause(error)) from None
+            raise write_error(checkpoint, _cause(error)) from None
         write_progress(partial, progress)
         if ranks.is_main():
             groups = [

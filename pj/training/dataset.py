@@ -3,24 +3,19 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean
 
 from pj.case import Case
 from pj.config import Config
-from pj.data.cases import Skipped, only_the_best, require_usable, untied
-from pj.data.images import ImageSpool, by_digest, load_image
-from pj.data.orders import closing_line, in_orders
-from pj.data.rewards import fitted_to, reward_of
-from pj.data.rows import as_list, read_cases
+from pj.data.cells import as_list
+from pj.data.rows import read_cases
 from pj.data.verdict_format import VerdictFormat
+from pj.images import by_digest, load_image
 from pj.models.prompt import PromptEncoder
-from pj.reward import TIE
+from pj.ranking import TIE
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError, warn
-from pj.runtime.user_functions import takes
-
-IDENTICAL = "its label prefers one of two identical responses"
+from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable, warn
+from pj.runtime.user_functions import parameters_of
 
 
 @dataclass
@@ -29,7 +24,6 @@ class Dataset:
     validation: list[Case]  # each case in all of its `orders`
     skipped: list[Skipped]
     config: Config
-    with_identical: list[Case]  # `train` as older versions had it, for resuming their runs; empty if it is the same
     verdict_format: VerdictFormat  # for ratings, fitted to the training rows' range
     prompt_tokens: float  # the mean over the rows that this rank has checked, or 0 if there was no tokenizer
 
@@ -44,42 +38,61 @@ class Dataset:
         return max(len(case.images) for case in self.train + self.validation)
 
 
-def responses_shown(cases: list[Case], config: Config) -> int:
-    """The most responses that a prompt holds."""
-    limit = reward_of(config.reward).responses
-    return max(min(case.size, limit or case.size) for case in cases)
+def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat) -> Dataset:
+    lengths = []
+
+    def check(case: Case) -> None:
+        _require_label(case, config, verdict_format)
+        case.in_orders(config.orders)  # a finished prompt may not allow it
+        lengths.append(checked_prompt_tokens(case, config, encoder))
+
+    train, skipped = usable_cases(config.train_data, "train", check, config)
+    if len(train) * config.orders < config.prompts_per_step:
+        raise UserError(
+            f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
+            "Lower prompts_per_step and prompts_per_update"
+        )
+    held_out, also_skipped = usable_cases(config.val_data, "validation", check, config) if config.val_data else ([], [])
+    if repeated := _count_repeated(held_out, train):
+        warn(f"{repeated} of the {len(held_out)} validation cases are also training cases, which flatters best/")
+    validation = []
+    for row, case in enumerate(held_out):
+        shown = case if case.finished else case.best(config.responses_shown).shuffled("validation", row)
+        validation += shown.in_orders(config.orders)
+    if config.reward == "rating":
+        verdict_format = fitted_to_ratings(train, verdict_format)
+    return Dataset(train, validation, skipped + also_skipped, config, verdict_format, fmean(lengths or [0]))
 
 
-def fingerprint(cases: list[Case]) -> str:
-    """Changes with the rows or their order, but not if their folder moves."""
-    digest = hashlib.sha256()
-    for case in cases:
-        images = [image.name if isinstance(image, Path) else image.file_bytes for image in case.images]  # type: ignore[union-attr]
-        row = (case.id, case.question, case.responses, case.messages, case.ranking, case.ground_truth, images)
-        guides = (case.history, case.rubric, case.reference)
-        digest.update(ascii(row + guides if any(guides) else row).encode())
-    return digest.hexdigest()
-
-
-def targets_fingerprint(cases: list[Case]) -> str:
-    """Changes with what SFT reads besides."""
-    return hashlib.sha256(ascii([(case.completion, case.answer, case.system) for case in cases]).encode()).hexdigest()
-
-
-def images_fingerprint(cases: list[Case]) -> str:
-    """Changes with the images' content. The ranks share the reading."""
-    rows = ranks.shard(list(enumerate(cases)))
-    digests = ranks.all_gather([(row, list(by_digest(case.images))) for row, case in rows])
-    return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
-
-
-def without_guides(case: Case) -> Case:
-    """Drop the fields that older versions didn't read, for resuming a run that one of them began."""
-    return replace(case, history=(), rubric=None, reference=None)
+def usable_cases(
+    sources: str | list[str],
+    split: str,
+    check: Callable[[Case], object],
+    config: Config,
+    prepare: Callable[[Case], Case] = Case.without_ties,
+) -> tuple[list[Case], list[Skipped]]:
+    """Check every row up front, shared among the ranks, so that a bad one can't end the run hours later."""
+    found, skipped = read_cases(sources, split, config.columns, may_lack_columns=sources != config.train_data)
+    failures = []
+    for row in ranks.shard(range(len(found))):
+        try:
+            check(prepare(found[row]))
+        except UnusableRow as reason:
+            failures.append((row, str(reason)))
+    reasons = dict(sorted(ranks.all_gather(failures)))
+    skipped += [Skipped(found[row].where, reason) for row, reason in reasons.items()]
+    usable = [prepare(case) for row, case in enumerate(found) if row not in reasons]
+    source = ", ".join(as_list(sources))
+    require_usable(source, len(usable), skipped)
+    examples = "".join(f"\n  skipped {row}" for row in skipped[:5])
+    ranks.print0(f"{source}: {len(usable)} usable {split} rows, {len(skipped)} skipped{examples}")
+    return usable, skipped
 
 
 def checked_prompt_tokens(case: Case, config: Config, encoder: PromptEncoder | None) -> int:
     """Raise UnusableRow if the case makes no prompt. A dry run may lack the encoder: then only the images are read."""
+    if config.responses_shown and case.finished and case.size > config.responses_shown:
+        raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")
     if encoder is None:
         for image in case.images:
             load_image(image)
@@ -89,137 +102,64 @@ def checked_prompt_tokens(case: Case, config: Config, encoder: PromptEncoder | N
     return len(prompt.tokens)
 
 
-def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat) -> Dataset:
-    lengths = []
-
-    def check(case: Case) -> None:
-        _check_target(case, config, verdict_format)
-        in_orders(case, config.orders)  # a finished prompt may not allow it
-        lengths.append(checked_prompt_tokens(case, config, encoder))
-
-    def load(sources: str | list[str] | None, split: str) -> tuple[list[Case], list[Skipped]]:
-        return usable_cases(sources, split, check, config) if sources else ([], [])
-
-    usable, skipped = load(config.train_data, "train")
-    train = [case for case in usable if not prefers_a_copy(case)]
-    skipped += [Skipped(case.where, IDENTICAL) for case in usable if prefers_a_copy(case)]
-    if len(train) < len(usable):
-        require_usable(str(config.train_data), len(train), skipped)
-        warn(f"{config.train_data}: {len(usable) - len(train)} rows are skipped for this reason: {IDENTICAL}")
-    if len(train) * config.orders < config.prompts_per_step:
-        raise UserError(
-            f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
-            "Lower prompts_per_step and prompts_per_update"
-        )
-    unranked = sum(case.ranking is None and case.ground_truth is None for case in train)
-    if unranked and callable(config.reward):
-        ranks.print0(
-            f"{unranked} training rows have no ranking. The reward reads the case, so it gets them with no target"
-        )
-    validation, also_skipped = load(config.val_data, "validation")
-    if repeated := _count_repeated(validation, train):
-        warn(f"{repeated} of the {len(validation)} validation cases are also training cases, which flatters best/")
-    validation = [only_the_best(case, reward_of(config.reward).responses) for case in validation]
-    if config.orders > 1:
-        refuse_closing_line(train, config.train_data)
-        refuse_closing_line(validation, config.val_data)
-    validation = [case.shuffled("validation", row) for row, case in enumerate(validation)]
-    validation = [shown for case in validation for shown in in_orders(case, config.orders)]
-    if config.reward == "rating":
-        verdict_format = fitted_to(train, verdict_format)
-    with_identical = usable if len(usable) > len(train) else []
-    prompt_tokens = fmean(lengths or [0])
-    return Dataset(train, validation, skipped + also_skipped, config, with_identical, verdict_format, prompt_tokens)
+def require_distinct_responses(case: Case) -> None:
+    if not case.finished and len(set(zip(case.responses, case.places, strict=False))) > len(set(case.responses)):
+        raise UnusableRow("its label prefers one of two identical responses")
 
 
-def prefers_a_copy(case: Case) -> bool:
-    return len(set(zip(case.responses, case.ranks or (), strict=False))) > len(set(case.responses))
+def most_responses(cases: list[Case], config: Config) -> int:
+    """Count the most responses that a prompt holds."""
+    return max(min(case.size, config.responses_shown or case.size) for case in cases)
+
+
+def fingerprint(cases: list[Case]) -> str:
+    """Hash the rows as they are stored, with their images. The ranks share the work, so all must call this."""
+    mine = [(i, ascii((case.row, list(by_digest(case.images))))) for i, case in ranks.shard(list(enumerate(cases)))]
+    digests = ranks.all_gather([(i, hashlib.sha256(text.encode()).hexdigest()) for i, text in mine])
+    return hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()
+
+
+def fitted_to_ratings(cases: list[Case], verdict_format: VerdictFormat) -> VerdictFormat:
+    """Stretch the ratings' range onto the judge's scale, unless they seem to be on that scale already."""
+    lowest, *_, highest = sorted(2 * [case.rating for case in cases if case.rating is not None])
+    if lowest == highest:
+        raise UserError(f"every training row has the rating {lowest:g}, so there is nothing to learn")
+    low, high = verdict_format.ratings or verdict_format.scale
+    are_verdicts = all(case.verdict and case.verdict.is_label for case in cases)
+    fills_scale = highest == high or highest - lowest >= (high - low) / 2  # 1 to 5 isn't meant as part of 1 to 10
+    if lowest < low or highest > high or not (fills_scale or are_verdicts):
+        verdict_format = replace(verdict_format, ratings=[lowest, highest])
+    scores = " to ".join(f"{verdict_format.score_for(rating):g}" for rating in (lowest, highest))
+    ranks.print0(f"the ratings, from {lowest:g} to {highest:g}, are the judge's scores from {scores}")
+    return verdict_format
 
 
 def _count_repeated(validation: list[Case], train: list[Case]) -> int:
     """Count the validation cases with a training case's texts and images. Only those with its texts are hashed."""
 
     def texts(case: Case) -> tuple[object, ...]:
-        return case.question, case.history, case.messages, frozenset(case.responses)
-
-    def keys(cases: list[Case], among: set[tuple[object, ...]]) -> list[tuple[object, ...]]:
-        return [(texts(case), *by_digest(case.images)) for case in cases if texts(case) in among]
+        return case.question, case.history, frozenset(case.responses)
 
     shared = set(map(texts, validation)) & set(map(texts, train))
-    trained = set(keys(train, shared))
-    return sum(key in trained for key in keys(validation, shared))
+    trained = {(texts(case), *by_digest(case.images)) for case in train if texts(case) in shared}
+    return sum(texts(case) in shared and (texts(case), *by_digest(case.images)) in trained for case in validation)
 
 
-def usable_cases(
-    sources: str | list[str],
-    split: str,
-    check: Callable[[Case], object],
-    config: Config,
-    prepare: Callable[[Case], Case] = untied,
-) -> tuple[list[Case], list[Skipped]]:
-    """Check every row up front, split across the ranks, so that a bad one can't end the run hours later."""
-    found, skipped = read_cases(sources, split, ImageSpool(), takes(config.reward, "case"), config.columns)
-    cases = []
-    for case in found:
-        try:
-            cases.append(prepare(case))
-        except UnusableRow as reason:
-            skipped.append(Skipped(case.where, str(reason)))
-    source = ", ".join(as_list(sources))
-    failures = []
-    for row in ranks.shard(range(len(cases))):
-        try:
-            check(cases[row])
-        except UnusableRow as reason:
-            failures.append((row, str(reason)))
-    reasons = dict(sorted(ranks.all_gather(failures)))
-    skipped += [Skipped(cases[row].where, reason) for row, reason in reasons.items()]
-    usable = [case for row, case in enumerate(cases) if row not in reasons]
-    require_usable(source, len(usable), skipped)
-    ranks.print0(f"{source}: {len(usable)} usable {split} rows, {len(skipped)} skipped")
-    for example in skipped[:5]:
-        ranks.print0(f"  skipped {example}")
-    return usable, skipped
-
-
-def refuse_closing_line(cases: list[Case], source: str | list[str] | None) -> None:
-    """Refuse finished prompts whose last response can't be told from an instruction that follows it."""
-    if line := closing_line(cases):
-        raise UserError(
-            f"{source}: every finished prompt ends in {line!r:.100}, which would move with its last response when the "
-            "order changes. Put that line before the responses, or give rows with `question` and `responses`"
-        )
-
-
-def _check_target(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
+def _require_label(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
+    require_distinct_responses(case)
     if config.reward == "rating":
         if case.size != 1 or case.rating is None:
             raise UnusableRow("the rating reward needs one response, and a number as its `rating`")
-        return
-    if case.ranking is None and case.ground_truth is None and not takes(config.reward, "case"):
-        if case.places:
-            raise UnusableRow("all of its responses are tied")
-        if case.size == 1 and case.rating is not None:
-            raise UnusableRow("it has a `rating` of one response, which needs reward = 'rating'")
-        raise UnusableRow(f"it has no `{'reward_model.ground_truth' if case.messages else 'ranking'}` to train on")
-    if callable(config.reward):
-        return
-    if case.ranking is None:
-        raise UnusableRow(
-            f"its ground truth {case.ground_truth!r:.60} is not a ranking of its responses, such as 'BAC'; "
-            "it needs a reward function of your own"
-        )
-    if case.size < 2:
-        raise UnusableRow(f"the {config.reward} reward needs two responses or more")
-    if config.reward == "ranking" and case.ranking == TIE:
+    elif callable(config.reward):
+        if not case.ranking and case.ground_truth is None and "case" not in parameters_of(config.reward):
+            raise UnusableRow("it has no `ranking` or ground truth, and the reward doesn't take the `case`")
+    elif case.size == 1:
+        raise UnusableRow(f"the {config.reward} reward needs two responses or more; one needs reward = 'rating'")
+    elif not case.ranking and case.ground_truth is not None:
+        raise UnusableRow(f"its ground truth {case.ground_truth!r:.60} is not a ranking; it needs a reward of your own")
+    elif not case.ranking:
+        raise UnusableRow("it has no `ranking` to train on, or all of its responses are tied")
+    elif config.reward == "ranking" and case.ranking == TIE:
         raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
-    if config.reward == "ranking" and len(set(verdict_format.levels(case.size))) < case.size:
+    elif config.reward == "ranking" and len(set(verdict_format.levels(case.size))) < case.size:
         raise UnusableRow(f"a verdict in this format can't rank its {case.size} responses: set reward = 'pair'")
-    check_size(case, config)
-
-
-def check_size(case: Case, config: Config) -> None:
-    """Refuse a finished prompt with more responses than the reward takes, since it can't be cut down."""
-    shown = reward_of(config.reward).responses
-    if shown and case.messages and case.size > shown:
-        raise UnusableRow(f"its finished prompt holds {case.size} responses; it needs reward = 'ranking'")

@@ -7,12 +7,10 @@ from itertools import combinations
 
 from pj import migrate
 from pj.case import Case
-from pj.data.cases import Skipped, untied
-from pj.data.orders import reordered
 from pj.data.verdict_format import VerdictFormat
 from pj.inference.calls import in_our_tags
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, warn
+from pj.runtime.errors import Skipped, UnusableRow, warn
 from pj.training.position_bias import COLLAPSED_SHARE, MIN_EVIDENCE
 
 DISAGREES = "its verdict disagrees with its label"
@@ -22,7 +20,7 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
     """Make a row's earlier verdict its completion, with the responses in the order that its judge saw."""
     verdict = case.verdict
     if verdict is None:
-        return untied(case)
+        return case.without_ties()
     if verdict.scores is None:
         raise UnusableRow("its judge gave no verdict")
     thinking, _, conclusion = in_our_tags(verdict.text).rpartition("</think>")
@@ -32,9 +30,9 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
     if scores is None:
         raise UnusableRow("its `text` is not in this run's verdict format: train with the `prompts` that it was given")
     order = verdict.order or migrate.verdict_order(scores, verdict.scores)
-    if order is None:
+    if sorted(order or ()) != list(range(case.size)):
         raise UnusableRow("it doesn't record the order that its `text` refers to: run its sample.py command again")
-    shown = case if order == list(range(case.size)) else reordered(case, order)
+    shown = case.select(order or ())
     is_own_rating = verdict.is_label and case.size == 1  # the text of one vote may still contradict a mean ranking
     if not is_own_rating and not _agrees(scores, shown, verdict_format):
         raise UnusableRow(DISAGREES)
@@ -48,11 +46,11 @@ def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], sou
         return
     disagreeing = sum(row.reason == DISAGREES for row in skipped)
     ranks.print0(f"{source}: {disagreeing} verdicts disagree with their labels, and are left out")
-    winners = Counter(case.ranks.index(min(case.ranks)) for case in taught if case.ranks and len(set(case.ranks)) > 1)
+    winners = Counter(case.places.index(0) for case in taught if any(case.places))
     if winners.total() >= MIN_EVIDENCE and max(winners.values()) > COLLAPSED_SHARE * winners.total():
         warn(
             f"{source}: the best response stands in the same position in {max(winners.values())} of {winners.total()} "
-            "verdicts, so the student may learn only that. Make them with sample.py --shuffle"
+            "verdicts, so the student may learn only that. Make them without --no-shuffle"
         )
 
 
@@ -60,10 +58,10 @@ def _agrees(scores: Sequence[float], case: Case, verdict_format: VerdictFormat) 
     if case.size == 1 and case.rating is not None:
         low, high = verdict_format.scale
         return abs(scores[0] - verdict_format.score_for(case.rating)) <= (high - low) / 8  # half a point of 1 to 5
-    truth = case.ranks or ()
+    truth = case.places
     if len(set(truth)) == 1:
         return len(set(scores)) == 1
     ranked = sorted(zip(truth, scores, strict=False))
     if verdict_format.names_winner(case.size):  # it says nothing about the others
-        return max(ranked, key=lambda pair: pair[1])[0] == min(truth) and len(set(scores)) > 1
+        return max(ranked, key=lambda pair: pair[1])[0] == 0 and len(set(scores)) > 1
     return all(first > second for (better, first), (worse, second) in combinations(ranked, 2) if better < worse)

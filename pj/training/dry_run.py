@@ -3,19 +3,21 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from pj.config import Config
-from pj.data.files import as_list
-from pj.data.prompts import read_prompts
+from pj.data.cells import as_list
 from pj.data.splits import data_files
-from pj.engines import choose_engine
-from pj.models.weights import SMALL_FILES, model_folder, refuse_quantized
+from pj.data.verdict_format import read_prompts
+from pj.engines.start import choose_engine
+from pj.models.folders import SMALL_FILES, model_folder, refuse_quantized
 from pj.runtime import devices
 from pj.runtime.errors import HubUnreachable, UserError, warn
 from pj.training import memory
@@ -23,6 +25,8 @@ from pj.training.dataset import Dataset, checked_prompt_tokens, load_dataset, us
 from pj.training.duration import Sizes, seconds_by_phase
 from pj.training.inputs import check_functions, make_encoder
 from pj.training.sft import sft_cases
+
+T = TypeVar("T")
 
 MEDIAN_RESPONSES = (1200, 2000)  # tokens: a guess at a Thinking model's verdicts, from short to long
 
@@ -33,67 +37,50 @@ def dry_run(config: Config) -> None:
         return
     print(json.dumps(config.to_json(), indent=2), flush=True)
     with redirect_stdout(sys.stderr):
-        machine, local_ranks = _planned_machine()
-        engine = _planned_engine(config)
-        folder = _find_model(config, config.model)
+        machine = memory.this_machine(default_ranks=devices.gpu_count() or memory.PAPER_MACHINE.ranks)
+        if not machine.is_gpu:
+            print(f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})")
+            machine = replace(memory.PAPER_MACHINE, ranks=machine.ranks)
+        engine: str = config.engine
+        try:
+            engine = choose_engine(engine)
+        except UserError as error:  # a run may be planned on a machine without vLLM
+            warn(str(error))
+        folder = _find(config, config.model, _small_files)
         if folder:
             refuse_quantized(folder)
-            memory.print_plan_for(config, folder, engine, machine, local_ranks)
-        data = _check_data(config, folder)
-        if data:
+            memory.print_plan(config, folder, engine, machine)
+        if data := _check_data(config, folder):
             _print_duration(config, folder, data, machine.ranks)
 
 
-def _planned_machine() -> tuple[memory.Machine, int]:
-    """The GPUs here, or else the paper's; and the number of ranks on a node."""
-    world, local_ranks = memory.launched_ranks(default=devices.gpu_count() or memory.PAPER_MACHINE.ranks)
-    if torch.cuda.is_available():
-        return memory.Machine(world, torch.cuda.get_device_properties().total_memory), local_ranks
-    print(f"there is no GPU here, so this plan is for GPUs like the paper's ({devices.why_no_gpu()})")
-    return replace(memory.PAPER_MACHINE, ranks=world), local_ranks
-
-
-def _planned_engine(config: Config) -> str:
-    try:
-        return choose_engine(config.engine)
-    except UserError as error:  # a run may be planned on a machine without vLLM
-        warn(str(error))
-        return config.engine
-
-
-def _is_left_to_prepare(config: Config, name: str) -> bool:
-    """A `prepare` function may make any missing path, unless its attribute `makes` lists the folders that it makes."""
-    folders = [Path(folder).expanduser() for folder in getattr(config.prepare, "makes", [name])]
-    to_be_made = [folder for folder in folders if config.prepare and not folder.exists()]
-    if is_left := any(map(Path(name).expanduser().is_relative_to, to_be_made)):
+def _find(config: Config, name: str, find: Callable[[str], T]) -> T | None:
+    """Return None for what can't be had yet. `prepare` may make any missing path, unless its `makes` lists some."""
+    folders = [Path(folder).expanduser() for folder in getattr(config.prepare, "makes", [name]) if config.prepare]
+    if any(not folder.exists() and Path(name).expanduser().is_relative_to(folder) for folder in folders):
         print(f"{name} is not checked, since `prepare` has yet to make it")
-    return is_left
-
-
-def _find_model(config: Config, name: str) -> Path | None:
+        return None
     try:
-        return None if _is_left_to_prepare(config, name) else model_folder(name, SMALL_FILES)
+        return find(name)
     except HubUnreachable as error:
-        warn(f"the model is not checked, so there is no memory estimate. {error}")
+        warn(f"{name} is not checked. {error}")
         return None
 
 
-def _has_data(config: Config, source: str, split: str) -> bool:
-    try:
-        return not _is_left_to_prepare(config, source) and bool(data_files(source, split))
-    except HubUnreachable as error:
-        warn(f"the {split} data is not checked. {error}")
-        return False
+def _small_files(model: str) -> Path:
+    return model_folder(model, SMALL_FILES)
 
 
 def _check_data(config: Config, folder: Path | None) -> Dataset | None:
-    """Read all the data that can be had, as the run would. None if that leaves out any of the training data."""
-    train_data = [source for source in as_list(config.train_data) if _has_data(config, source, "train")]
-    val_data = [source for source in as_list(config.val_data) if _has_data(config, source, "validation")]
-    sft_data = [
-        source for source in as_list(config.sft_data) if config.sft_steps and _has_data(config, source, "train")
-    ]
-    has_adapter = not config.base_adapter or _find_model(config, config.base_adapter)
+    """Read all the data that can be had, as the run would. Return None if that leaves out any training data."""
+
+    def available(sources: str | list[str] | None, split: str) -> list[str]:
+        return [name for name in as_list(sources) if _find(config, name, partial(data_files, purpose=split))]
+
+    train_data = available(config.train_data, "train")
+    val_data = available(config.val_data, "validation")
+    sft_data = available(config.sft_data, "train") if config.sft_steps else []
+    has_adapter = not config.base_adapter or _find(config, config.base_adapter, _small_files)
     verdict_format = read_prompts(config.prompts).verdict_format({})
     if train_data != as_list(config.train_data):
         for sources, split in [(train_data + sft_data, "train"), (val_data, "validation")]:
@@ -102,14 +89,11 @@ def _check_data(config: Config, folder: Path | None) -> Dataset | None:
         print("without the training data, the number of steps and the time are unknown")
         return None
 
-    encoder = None
-    if folder and has_adapter and any(folder.glob("tokenizer*")):
-        encoder = make_encoder(config, folder)
-        verdict_format = encoder.verdict_format
-    else:
+    encoder = make_encoder(config, folder) if folder and has_adapter and any(folder.glob("tokenizer*")) else None
+    if not encoder:
         warn("without the model's tokenizer, rows are not checked against max_prompt_tokens")
-    available = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
-    data = load_dataset(available, encoder, verdict_format)
+    checked = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
+    data = load_dataset(checked, encoder, encoder.verdict_format if encoder else verdict_format)
     check_functions(config, data)
     if config.sft_steps and (sft_data or not config.sft_data):
         sft_cases(config, encoder, data.verdict_format)

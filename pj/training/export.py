@@ -12,14 +12,15 @@ from torch import Tensor
 
 from pj.case import task_of
 from pj.config import Config
-from pj.data.files import as_list
-from pj.data.pages import write_page
+from pj.data.cells import as_list
+from pj.data.pages import render
 from pj.fsdp import full_weight
 from pj.models import lora
 from pj.models.prompt import END_THINK, THINK, PromptEncoder
-from pj.models.weights import INDEX, JUDGE_FILE, JUDGE_FORMAT, StoredWeights
+from pj.models.weights import INDEX, StoredWeights
 from pj.policy import Policy
 from pj.runtime import devices, ranks
+from pj.runtime.run_folder import JUDGE_FILE, JUDGE_FORMAT
 from pj.runtime.storage import atomic_folder, write_json
 
 MAX_FILE_BYTES = 2**31  # per exported shard: the most that rank 0 holds at once, unless one tensor is larger
@@ -53,7 +54,8 @@ def export(
             figures = {name: value for name, value in (metrics or {}).items() if value is not None}
             validation = {name: value for name, value in figures.items() if name.startswith("val/")}
             facts = {"config": config.to_json(), "validation": validation, "task": task_of(record["responses"])}
-            write_page(folder / "README.md", "training/card.md", **judge, **facts, name=target, as_list=as_list)
+            card = render("training/card.md", **judge, **facts, name=target, as_list=as_list)
+            (folder / "README.md").write_text(card, "utf-8")
         if ranks.is_main() and trained:
             lora.write_adapter(folder / "adapter", source.name, source.adapters, trained)
             if source.adapters:  # whose template and stop tokens its base lacks

@@ -7,19 +7,16 @@ from typing import Any
 
 from pj import migrate
 from pj.config import Config
-from pj.data.cases import Skipped
-from pj.data.images import digest
-from pj.models.weights import read_judge_file
+from pj.images import digest
 from pj.runtime import ranks
-from pj.runtime.errors import UserError, warn
-from pj.runtime.storage import RUN_FORMAT, atomic_write, checkpoints_in, read_progress, read_run_config, write_json
+from pj.runtime.errors import Skipped, UserError, warn
+from pj.runtime.run_folder import RUN_FORMAT, checkpoints_in, read_judge_file, read_progress, read_run_config
+from pj.runtime.storage import atomic_write, write_json
 from pj.training import logs
-from pj.training.dataset import Dataset, fingerprint, without_guides
 from pj.training.inputs import Inputs
-from pj.training.logs import GRPO_LOGS, METRICS, ROLLOUTS, SKIPPED, VERDICTS, is_validated
-from pj.training.lowest_rewards import LowestRewards
+from pj.training.logs import GRPO_LOGS, METRICS, SKIPPED, VERDICTS, is_validated
 from pj.training.monitor import Monitor
-from pj.training.report import write_report
+from pj.training.report import Report
 
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
@@ -29,10 +26,10 @@ MAY_CHANGE_ON_RESUME = {
 }
 
 
-def require_unchanged(saved: dict[str, Any], now: dict[str, Any], output: Path) -> None:
-    """Refuse to reuse an output whose inputs' fingerprints have changed."""
-    for name, fingerprint_then in saved.items():
-        if fingerprint_then != now.get(name, fingerprint_then):
+def require_unchanged(saved: dict[str, str], now: dict[str, str], output: Path) -> None:
+    """Refuse to reuse an output if the fingerprint of any of its inputs has changed."""
+    for name in saved.keys() & now.keys():
+        if saved[name] != now[name]:
             raise UserError(
                 f"the {name} have changed since {output} was saved. Restore them, or choose another out_dir"
             )
@@ -48,43 +45,45 @@ class RunFolder:
         self.sft_export = self.path / "warmup"
         self.final_export = self.path / "final"
         self.best_export = self.path / "best"
-        self.lowest_rewards = LowestRewards(self.path / ROLLOUTS)
         self.config_texts = {path: path.read_bytes() for path in config.files}  # now, as they may be edited later
 
         latest = checkpoints_in(self.checkpoints)[-1:]
         self.progress: dict[str, Any] = read_progress(*latest) if latest else {}
         self.step: int = self.progress.get("step", 0)
         self.stored_config = read_run_config(self.path) if (self.path / "config.json").exists() else {}
-        if self._has_work():
+        exports = [self.sft_export, self.final_export, self.best_export, *latest, *checkpoints_in(self.sft_checkpoints)]
+        has_logs = any((self.path / name).exists() and (self.path / name).stat().st_size for name in GRPO_LOGS)
+        if has_logs or any(map(Path.exists, exports)):
             self._refuse_other_settings()
         if read_judge_file(self.final_export).get("step") and not self.step:
             raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
         if self.step and config.sft_steps and not self.sft_export.exists():
-            raise UserError(
-                f"{self.sft_export} is gone, and is this run's reference model. Restore it, or choose another out_dir"
-            )
+            raise UserError(f"{self.sft_export} is gone, and is the reference model. Restore it, or change out_dir")
+
+        self.run_id = ranks.all_gather([self.stored_config.get("run_id") or uuid.uuid4().hex[:12]])[0]
+        if ranks.is_main() and self.path.is_dir():
+            (self.path / ".lock").write_text(self.run_id)
+        ranks.barrier()
+        if not ranks.is_main() and self.run_id not in map(Path.read_text, self.path.glob(".lock")):
+            raise UserError(f"rank {ranks.rank()} doesn't see rank 0's {self.path}: put out_dir on a shared disk")
 
     def begin(self, inputs: Inputs) -> None:
         """Check that the checkpoint had these inputs. Then store the config, and cut the logs back to that step."""
         self.inputs = inputs
-        self._keep_original_rows(inputs.data)
-        self.fingerprints = inputs.fingerprints()
-        require_unchanged(self.progress.get("inputs", {}), self.fingerprints, self.path)
-        steps = inputs.data.steps
-        if self.step > steps:
-            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
+        self.fingerprints = inputs.fingerprints("training rows", inputs.data.train)
         if self.step:
-            ranks.print0(f"resuming after step {self.step} of {steps}")
-            self._warn_if_rescheduled(steps)
-        run_id = self.stored_config.get("run_id") or uuid.uuid4().hex[:12]
+            self._keep_rows_skipped()
+            require_unchanged(self.progress["inputs"], self.fingerprints, self.path)
+            self._announce_resume(inputs.data.steps)
         if ranks.is_main():
-            stored = {"format": RUN_FORMAT, **self.config.to_json(), "run_id": run_id, "working_dir": str(Path.cwd())}
-            write_json(self.path / "config.json", stored)
+            stored = {**self.config.to_json(), "run_id": self.run_id, "working_dir": str(Path.cwd())}
+            write_json(self.path / "config.json", {"format": RUN_FORMAT, **stored})
             self._copy_config_files()
             self._rewind_logs()
         self.add_skipped(inputs.data.skipped)
-        self.write_report()
-        self.monitor = Monitor(self.config, self.path, run_id)
+        self.report = Report(self.path, inputs)
+        self.report.write()
+        self.monitor = Monitor(self.config, self.path, self.run_id)
 
     def metrics_at(self, step: int) -> logs.Line:
         """Read a step's line of metrics.jsonl, without the step itself. Every rank must call this."""
@@ -99,9 +98,34 @@ class RunFolder:
             logs.append(log, (asdict(row) for row in rows if row not in listed))
             ranks.print0(f"{len(rows)} skipped rows are listed in {log}")
 
-    def write_report(self) -> None:
-        if ranks.is_main():
-            write_report(self.path, self.inputs, self.lowest_rewards)
+    def _refuse_other_settings(self) -> None:
+        if not self.stored_config:
+            raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
+        before = Config().to_json() | self.stored_config  # a key that didn't exist then had its default
+        before["reward"] = migrate.reward_name(before["reward"], self.config.reward)
+        now = {key: value for key, value in self.config.to_json().items() if key not in MAY_CHANGE_ON_RESUME}
+        if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:
+            raise UserError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                "Undo that to resume it, or choose another out_dir"
+            )
+
+    def _keep_rows_skipped(self) -> None:
+        """Skip the same rows as before, even if they are usable now. Adding one would change the order of all."""
+        data = self.inputs.data
+        saved = self.progress["inputs"].get("training rows")
+        if saved and saved != self.fingerprints["training rows"]:
+            skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
+            data.train = [case for case in data.train if case.where not in skipped]
+            self.fingerprints = self.inputs.fingerprints("training rows", data.train)
+
+    def _announce_resume(self, steps: int) -> None:
+        if self.step > steps:
+            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
+        ranks.print0(f"resuming after step {self.step} of {steps}")
+        before = self.progress.get("steps", steps)
+        if self.config.lr_schedule(self.step, before) != self.config.lr_schedule(self.step, steps):
+            warn(f"the run had {before} steps and now has {steps}, so its lr_schedule jumps")
 
     def _copy_config_files(self) -> None:
         """Keep each version of the config files. Functions are stored only by name, so the copies reveal an edit."""
@@ -109,8 +133,8 @@ class RunFolder:
             copy = self.path / "sources" / f"{path.stem}-{digest(text)[:8]}.py"
             if self.step and not copy.exists() and any(copy.parent.glob(f"{path.stem}-*")):
                 warn(f"{path} has changed since step {self.step} was saved. Any function in it applies as it is now")
-            with atomic_write(copy) as file:
-                file.write(text.decode(errors="replace"))
+            with atomic_write(copy, "wb") as file:
+                file.write(text)
 
     def _rewind_logs(self) -> None:
         last_step = self.step if self.step else -1  # with no checkpoint, step 0's validation is done again too
@@ -122,56 +146,3 @@ class RunFolder:
             logs.truncate(self.path / VERDICTS, self.step - 1)  # drop the verdicts of an unfinished validation
         if not self.step and not self.sft_export.exists():  # otherwise the list is still valid, with SFT's rows
             (self.path / SKIPPED).unlink(missing_ok=True)
-
-    def _has_work(self) -> bool:
-        has_export = any(folder.exists() for folder in (self.sft_export, self.final_export, self.best_export))
-        has_log = any((self.path / name).exists() and (self.path / name).stat().st_size for name in GRPO_LOGS)
-        return has_export or has_log or bool(self.step or checkpoints_in(self.sft_checkpoints))
-
-    def _refuse_other_settings(self) -> None:
-        if not self.stored_config:
-            raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
-        before = Config().to_json() | self.stored_config  # a key that didn't exist then had its default
-        before["reward"] = migrate.reward_name(before["reward"], self.config.reward)
-        changes = [
-            f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in self.config.to_json().items()
-            if key not in MAY_CHANGE_ON_RESUME and before[key] != value
-        ]
-        if changes:
-            raise UserError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Undo that to resume it, or choose another out_dir"
-            )
-
-    def _keep_original_rows(self, data: Dataset) -> None:
-        """On resume, skip the same rows as before, even if usable now. Adding one would change the whole data order."""
-        saved = self.progress.get("inputs", {}).get("training rows")
-        if saved in (None, fingerprint(data.train)):
-            return
-        if data.with_identical and fingerprint(data.with_identical) == saved:
-            ranks.print0("the rows whose responses are identical stay in, as when this run began")
-            data.train = data.with_identical
-            return
-        bare = [without_guides(case) for case in data.train]
-        if fingerprint(bare) == saved:
-            ranks.print0("the rows' rubric, reference and history stay unshown, as when this run began")
-            data.train = bare
-            return
-        skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
-        kept = [case for case in data.train if case.where not in skipped]
-        refused = [row for row in data.skipped if row.where not in skipped]
-        if fingerprint(kept) == saved:
-            ranks.print0(f"{len(data.train) - len(kept)} rows are usable now, but stay skipped as when this run began")
-            data.train = kept
-        elif refused:
-            raise UserError(
-                f"the training rows have changed since {self.path} was saved. Rows that it didn't skip are unusable "
-                f"now ({len(refused)}), such as {refused[0]}. Fix them, or choose another out_dir"
-            )
-
-    def _warn_if_rescheduled(self, steps: int) -> None:
-        before = self.progress.get("steps", steps)
-        schedule = self.config.lr_schedule
-        if schedule(self.step, before) != schedule(self.step, steps):
-            warn(f"the run had {before} steps and now has {steps}, so its lr_schedule jumps")

@@ -4,21 +4,22 @@ import json
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from pj.case import Case
 from pj.config import Config
-from pj.data.images import digest
-from pj.data.prompts import asking_for, read_prompts
-from pj.engines import choose_engine
+from pj.data.verdict_format import read_prompts
+from pj.engines.start import choose_engine
 from pj.models.features import FeatureCache
+from pj.models.folders import SMALL_FILES, model_folder, refuse_quantized
 from pj.models.layers import empty_model
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import SMALL_FILES, StoredWeights, judge_config_of, model_folder, refuse_quantized
+from pj.models.weights import StoredWeights
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, warn
-from pj.runtime.user_functions import lr_factor, takes
-from pj.training.dataset import Dataset, fingerprint, images_fingerprint, load_dataset
-from pj.training.memory import print_plan
+from pj.runtime.run_folder import read_judge_file
+from pj.runtime.user_functions import as_finite, call, parameters_of
+from pj.training.dataset import Dataset, fingerprint, load_dataset
+from pj.training.memory import print_plan, this_machine
 
 
 @dataclass
@@ -28,25 +29,12 @@ class Inputs:
     weights: StoredWeights
     feature_cache: FeatureCache = field(default_factory=FeatureCache)  # a frozen tower's, for both SFT and GRPO
 
-    def fingerprints(self) -> dict[str, Any]:
-        """What a checkpoint records of them, by the names that an error message uses. Every rank must call this."""
-        cases = self.data.train
-        fingerprints = {
-            "training rows": fingerprint(cases),
-            "training images": images_fingerprint(cases),
-            **self.model_fingerprints(),
-        }
-        if self.data.config.reward == "rating":
-            fingerprints["training ratings"] = digest(ascii([case.rating for case in cases]).encode())
-        if any(case.row for case in cases):  # they count only while the reward reads them
-            fingerprints["training rows' columns"] = digest(ascii([case.row for case in cases]).encode())
-        return fingerprints
-
-    def model_fingerprints(self) -> dict[str, Any]:
-        """Those that the SFT stage has in common with GRPO."""
+    def fingerprints(self, name: str, cases: list[Case]) -> dict[str, str]:
+        """Describe what a stage starts from, by the names that an error uses. Every rank must call this."""
+        prompts = [self.encoder.system_messages, asdict(self.encoder.verdict_format) | {"taught": None}]
         return {
-            "system messages": self.encoder.system_messages,
-            "verdict format's settings": json.dumps(asdict(self.encoder.verdict_format) | {"taught": None}),
+            name: fingerprint(cases),
+            "prompts": json.dumps(prompts),
             "starting weights": self.weights.fingerprint(),
         }
 
@@ -64,7 +52,7 @@ def load_inputs(config: Config) -> Inputs:
     require_gpu(config, architecture.num_parameters())
     engine = choose_engine(config.engine)
     ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
-    print_plan(config, folder, engine)
+    print_plan(config, folder, engine, this_machine(default_ranks=1))
 
     encoder = make_encoder(config, folder)
     data = load_dataset(config, encoder, encoder.verdict_format)
@@ -81,20 +69,20 @@ def make_encoder(config: Config, folder: Path) -> PromptEncoder:
     adapters = [model_folder(config.base_adapter, SMALL_FILES)] if config.base_adapter else []
     prompts = read_prompts(config.prompts)
     encoder = PromptEncoder(folder, prompts.messages, config.max_pixels, adapters)
-    encoder.verdict_format = prompts.verdict_format(judge_config_of([folder, *adapters]))
-    encoder.system_messages = asking_for(encoder.verdict_format, encoder.system_messages)
+    encoder.verdict_format = prompts.verdict_format(read_judge_file(folder, *adapters))
+    encoder.system_messages = encoder.verdict_format.reworded(encoder.system_messages)
     return encoder
 
 
 def check_functions(config: Config, data: Dataset) -> None:
     """Look for mistakes in the config's own functions now, and not hours into the run."""
     is_other_format = data.verdict_format.patterns or not data.verdict_format.thinking
-    if is_other_format and callable(config.reward) and not takes(config.reward, "parse_verdict"):
-        warn(
-            "the reward doesn't take `parse_verdict`, so it must read this verdict format itself: see docs/algorithm.md"
-        )
+    if is_other_format and callable(config.reward) and "parse_verdict" not in parameters_of(config.reward):
+        warn("the reward doesn't take `parse_verdict`, so it must read this verdict format itself")
     for step in range(1, data.steps + 1):
-        lr_factor(config.lr_schedule, step, data.steps)
+        name = f"the lr_schedule function, at step {step},"
+        if as_finite(name, call(name, config.lr_schedule, step, data.steps)) < 0:
+            raise UserError(f"{name} returned a negative factor")
 
 
 def require_gpu(config: Config, parameters: int) -> None:

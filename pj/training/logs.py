@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pj.runtime import ranks
-from pj.runtime.storage import atomic_write, catch_disk_errors
+from pj.runtime.storage import atomic_write, writing
 
 Line = dict[str, Any]
 
@@ -24,7 +24,7 @@ GRPO_LOGS = (METRICS, ROLLOUTS, VERDICTS)
 
 def append(log: Path, lines: Iterable[Line]) -> None:
     if ranks.is_main():
-        with catch_disk_errors(log), log.open("a") as file:
+        with writing(log), log.open("a") as file:
             file.writelines(map(_as_json, lines))
             file.flush()
             os.fsync(file.fileno())  # a log must never end before a checkpoint that was saved after it
@@ -48,8 +48,8 @@ def is_validated(metrics: Line) -> bool:
 def truncate(log: Path, last_step: int) -> None:
     """Cut off the lines of later steps, and any half-written line. Those steps will be done, and logged, again."""
     if ranks.is_main():
-        with catch_disk_errors(log), log.open("ab") as file:
-            file.truncate(next((end for end, line in backwards(log) if line["step"] <= last_step), 0))
+        with writing(log), log.open("ab") as file:
+            file.truncate(next((end for end, line in _backwards(log) if line["step"] <= last_step), 0))
 
 
 def read_lines(log: Path) -> list[Line]:
@@ -57,7 +57,7 @@ def read_lines(log: Path) -> list[Line]:
     return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
-def backwards(log: Path) -> Iterator[tuple[int, Line]]:
+def _backwards(log: Path) -> Iterator[tuple[int, Line]]:
     """Yield a log's whole lines from the last, each with the offset of its end. It may have gigabytes."""
     if not log.stat().st_size:
         return

@@ -4,6 +4,7 @@ It needs only the model's config, so it comes before any weights are fetched. Al
 """
 
 import os
+import shutil
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,15 +15,14 @@ from torch import nn
 from transformers import PretrainedConfig
 
 from pj.config import Config
-from pj.engines import CPU_CACHE_BYTES
+from pj.engines.base import CPU_CACHE_BYTES
 from pj.fsdp import layers_of
 from pj.models.families import family_of
+from pj.models.folders import tensor_parallel_sizes
 from pj.models.layers import attention_layers, recurrent_layers
-from pj.models.weights import tensor_parallel_sizes
 from pj.policy import HEAD_CHUNK, empty_policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError, warn
-from pj.runtime.storage import free_bytes
 
 GIB = 2**30
 ENGINE_WORKSPACE = 3 * GIB  # the engine's own activations and CUDA graphs
@@ -198,22 +198,15 @@ def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     return Estimate(rollout, update, longest_update, engine, engine_minimum)
 
 
-def print_plan(config: Config, folder: Path, engine: str) -> None:
-    world, local_ranks = launched_ranks(default=1)
+def this_machine(default_ranks: int) -> Machine:
+    world = int(os.environ.get("WORLD_SIZE", default_ranks))
     if torch.cuda.is_available():
-        machine = Machine(world, torch.cuda.get_device_properties().total_memory)
-    else:
-        machine = Machine(world, devices.memory_per_rank(), is_gpu=False)
-    print_plan_for(config, folder, engine, machine, local_ranks)
+        return Machine(world, torch.cuda.get_device_properties().total_memory)
+    return Machine(world, devices.memory_per_rank(), is_gpu=False)
 
 
-def launched_ranks(default: int) -> tuple[int, int]:
-    """The world size, and the number of ranks on this node."""
-    world = int(os.environ.get("WORLD_SIZE", default))
-    return world, int(os.environ.get("LOCAL_WORLD_SIZE", world))
-
-
-def print_plan_for(config: Config, folder: Path, engine: str, machine: Machine, local_ranks: int) -> None:
+def print_plan(config: Config, folder: Path, engine: str, machine: Machine) -> None:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", machine.ranks))
     if engine != "vllm":  # the torch engine never spans ranks
         config = replace(config, tensor_parallel=1)
     elif config.tensor_parallel not in (sizes := tensor_parallel_sizes(folder, local_ranks)):
@@ -233,8 +226,8 @@ def print_plan_for(config: Config, folder: Path, engine: str, machine: Machine, 
         f"for the longest sample of {config.max_prompt_tokens + config.max_response_tokens:,}"
     )
     _warn_if_disk_is_small(arch, config, machine)
-    if not machine.is_gpu and arch.model.total >= devices.NEEDS_GPU_PARAMETERS:
-        warn(devices.slow_cpu_warning(config.model))
+    if not machine.is_gpu:
+        devices.warn_if_too_large_for_cpu(config.model, arch.model.total)
     if peak.excess(machine):
         warn(f"this is unlikely to fit. {REMEDIES}")
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
@@ -249,7 +242,7 @@ def _warn_if_disk_is_small(arch: Architecture, config: Config, machine: Machine)
     needed = checkpoints * arch.checkpoint_bytes + exports * machine.itemsize * arch.model.total
     folder = Path(config.out_dir).expanduser().resolve()
     used = sum(file.stat().st_size for file in folder.rglob("*") if file.suffix in (".distcp", ".safetensors"))
-    available = used + free_bytes(folder)
+    available = used + shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents]))).free
     if needed > available:
         warn(
             f"checkpoints and exports can take {_gib(needed)}, and {config.out_dir} has room for {_gib(available)}. "

@@ -10,33 +10,30 @@ import torch
 from torch import Tensor
 
 from pj import grpo
-from pj.case import Group
+from pj.case import Case
 from pj.config import Config
-from pj.data.rankings import best_wins
-from pj.data.rewards import reward_of
-from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
+from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.packing import Batch, Logprobs
 from pj.policy import Policy
-from pj.rollout import Rollout, by_case
+from pj.ranking import TIE, best_first
+from pj.rollout import Rollout, by_case, target_of
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt, warn
-from pj.runtime.user_functions import CheckedLoss
+from pj.samples import Group
 from pj.training import position_bias
 from pj.training.balance import micro_batches, split_by_advantage
 from pj.training.sync_check import engine_gaps
 
 
-def verdict_metrics(
-    groups: Sequence[Group], verdict_format: VerdictFormat = ANSWER_TAGS, is_rating: bool = False
-) -> dict[str, float]:
+def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_rating: bool) -> dict[str, float]:
     """Means over all ranks' samples. Accuracy is how often the correct response scores above the misreading one."""
     mine = []
     for case, sample in [(group.case, sample) for group in groups for sample in group.samples]:
         scores = sample.scores
         figures = {"reward": sample.reward}
         if case.ranking and case.size > 1:
-            figures["accuracy"] = best_wins(scores, case.ranking)
+            figures["accuracy"] = _best_wins(scores, case)
         if scores and is_rating:
             figures["mean_error"] = abs(verdict_format.rating_for(scores[0]) - (case.rating or 0))
         if case.source:
@@ -50,6 +47,14 @@ def verdict_metrics(
             values[name].append(value)
     means = {name: fmean(values[name]) for name in sorted(values)}
     return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups)
+
+
+def _best_wins(scores: Sequence[float] | None, case: Case) -> bool:
+    """Whether the best response scores above the second best, or equal scores meet a tie."""
+    if not scores:
+        return False
+    best, second = (scores[i] for i in best_first(case.places)[:2])
+    return best == second if case.ranking == TIE else best > second
 
 
 def _spearman(groups: Sequence[Group]) -> dict[str, float]:
@@ -68,7 +73,7 @@ def _mean_ranks(values: Sequence[float]) -> list[float]:
 
 
 def describe_validation(
-    step: int, verdicts: list[Group], config: Config, verdict_format: VerdictFormat = ANSWER_TAGS
+    step: int, verdicts: list[Group], config: Config, verdict_format: VerdictFormat
 ) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """All ranks' verdicts as lines of val_verdicts.jsonl, in the data's order, and their metrics."""
     mine: list[dict[str, Any]] = [
@@ -79,7 +84,7 @@ def describe_validation(
             "order": group.case.order or list(range(group.case.size)),
             "text": sample.text,
             "scores": sample.scores,
-            "target": reward_of(config.reward).target(group.case),
+            "target": target_of(group.case, config.reward),
             "reward": sample.reward,
         }
         for group in verdicts
@@ -109,7 +114,7 @@ def describe_rollouts(
             "id": group.case.id,
             "text": sample.text,
             "token_ids": sample.tokens,
-            "target": reward_of(config.reward).target(group.case),
+            "target": target_of(group.case, config.reward),
             "reward": sample.reward,
             "advantage": sample.advantage,
         }
@@ -173,11 +178,6 @@ class UpdateMetrics:
 
     def engine_gap(self) -> float:
         return ranks.all_mean(self._joined("gap"))
-
-    def check_own_loss(self) -> None:
-        """Stop before the optimizer's step if the config's own policy_loss has gone wrong."""
-        if isinstance(self.config.policy_loss, CheckedLoss):
-            self.config.policy_loss.check_update()
 
     def means(self, lr: float) -> dict[str, float]:
         updates = len(self.grad_norms)

@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from statistics import fmean
 from typing import NamedTuple
 
-from pj.case import Group, Sample
 from pj.config import Config
 from pj.rollout import Rollout, Sampler, by_case, compute_rewards
 from pj.runtime import ranks
 from pj.runtime.devices import timed
-from pj.runtime.errors import NoMixedGroups
+from pj.runtime.errors import StopAndSave
 from pj.runtime.ranks import permutation
-from pj.runtime.user_functions import takes
+from pj.runtime.user_functions import parameters_of
 from pj.runtime.watchdog import interruptible
+from pj.samples import Group, Sample
 
 MIN_BATCHES_TRIED = 10  # skip_equal_groups gives up after skipping so many steps' worth, and as many as there are cases
 
@@ -74,7 +75,11 @@ class PoolSampler(Sampler):
                 break
             skipped |= equal
             if len(skipped) >= max(prompts, MIN_BATCHES_TRIED * size):
-                raise NoMixedGroups(step, size - len(equal), list(skipped.values()))
+                remedy = f"finish the run with --max_steps={step - 1}" if step > 1 else "check the reward"
+                raise StopAndSave(
+                    f"skip_equal_groups can't fill step {step}: {len(skipped)} groups had equal rewards, with a mean "
+                    f"of {fmean(skipped.values()):.3g}. There is nothing to learn from those: {remedy}"
+                )
             groups = [group for group in groups if group.number not in equal]
             first_steps = {number: first_step for number, first_step in first_steps.items() if number not in equal}
 
@@ -120,7 +125,9 @@ def _has_no_signal(case: Sequence[Group], config: Config) -> bool:
     """Every order's rewards are equal. Advantages that compare the orders also learn where those differ."""
     if not all(group.is_mixed is False for group in case):
         return False
-    return not takes(config.advantages, "case_rewards") or len({group.samples[0].reward for group in case}) == 1
+    return (
+        "case_rewards" not in parameters_of(config.advantages) or len({group.samples[0].reward for group in case}) == 1
+    )
 
 
 def fresh_numbers(step: int, in_flight: int, skipped: int, extra: int, prompts: int, config: Config) -> range:

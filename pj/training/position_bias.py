@@ -4,13 +4,10 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pj.case import Group
-from pj.data.layouts import ranking_with_ties
-from pj.data.rankings import places
+from pj.ranking import Places, as_letters_with_ties, places_of
 from pj.runtime import ranks
 from pj.runtime.errors import warn
-
-Places = tuple[int, ...]  # each position's rank from 0, which ties share
+from pj.samples import Group
 
 WATCHED_GROUPS = 32  # the latest so many, or a whole step's if it has more
 MIN_EVIDENCE = 10  # groups whose true ranking is not the commonest
@@ -20,7 +17,7 @@ COLLAPSED_SHARE = 0.8  # of those groups' verdicts, that give the commonest rank
 class Rankings(NamedTuple):
     """Of one group."""
 
-    truth: Places | None
+    truth: Places
     given: list[Places]  # by its samples that parsed
 
 
@@ -28,9 +25,8 @@ def rankings_of(groups: Sequence[Group]) -> list[Rankings]:
     """For all ranks' groups, in the run's order. A single response has no ranking."""
     mine = []
     for group in groups:
-        given = [places(sample.scores) for sample in group.samples if sample.scores and len(sample.scores) > 1]
-        truth = group.case.ranks and places([-rank for rank in group.case.ranks])
-        mine.append((group.number, Rankings(truth, given)))
+        given = [places_of(sample.scores) for sample in group.samples if sample.scores and len(sample.scores) > 1]
+        mine.append((group.number, Rankings(group.case.places, given)))
     return [rankings for _, rankings in sorted(ranks.all_gather(mine))]
 
 
@@ -48,7 +44,7 @@ def is_consistent(orders: Sequence[Group]) -> bool:
         scores = group.samples[0].scores
         if scores is None:
             return False
-        rankings.add(frozenset(zip(group.case.order or range(len(scores)), places(scores), strict=True)))
+        rankings.add(frozenset(zip(group.case.order or range(len(scores)), places_of(scores), strict=True)))
     return len(rankings) == 1
 
 
@@ -67,7 +63,7 @@ class CollapseWatch:
         given = [ranking for group in others for ranking in group.given]
         share = sum(ranking in commonest for ranking in given) / len(given) if len(others) >= MIN_EVIDENCE else 0
         if share >= COLLAPSED_SHARE and not self.is_collapsed:
-            ranking = " or ".join(" ".join(ranking_with_ties(own)) for own in commonest)  # such as B > A = C
+            ranking = " or ".join(" ".join(as_letters_with_ties(places)) for places in commonest)  # such as B > A = C
             warn(
                 f"the policy has collapsed to one ranking of positions, {ranking}. "
                 f"It gives that in {share:.0%} of the recent verdicts where the truth differs, so it has little left "

@@ -1,24 +1,25 @@
-"""A run's report.html: its curves, a few of the latest groups and the hardest cases, from the logs after each step."""
+"""A run's report.html: its curves, a few of the latest groups, and the cases that keep getting the lowest reward."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from heapq import nlargest
 from itertools import groupby
-from math import isfinite
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import NamedTuple
+from typing import Any
 
 from pj import migrate
-from pj.data.images import ImageSource
-from pj.data.pages import data_uri, write_page
-from pj.reward import LETTERS
+from pj.case import Case
+from pj.data.pages import data_uri, render
+from pj.ranking import LETTERS
 from pj.rollout import cases_at
-from pj.runtime.errors import UnusableRow
+from pj.runtime import ranks
+from pj.runtime.storage import atomic_write
 from pj.training.inputs import Inputs
-from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, Line, backwards, read_lines
-from pj.training.lowest_rewards import LowestRewards
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, Line, read_lines
 
+HARDEST = 12  # cases to list. Wrong labels gather among them
 PANELS = {  # title: the metrics that it shows
     "Loss of the SFT stage": r"sft/loss",
     "Reward": r"reward|val/reward|sampled_reward",
@@ -42,71 +43,82 @@ PANELS = {  # title: the metrics that it shows
     "Waiting, and stale tokens": r"idle_share|stale_share",
 }
 PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at the extremes
-    "the most varied rewards": lambda group: pstdev(line["reward"] for line in group),
-    "the highest mean reward": lambda group: fmean(line["reward"] for line in group),
-    "the lowest mean reward": lambda group: -fmean(line["reward"] for line in group),
-    "the longest sample": lambda group: max(len(line["token_ids"]) for line in group),
+    "the most varied rewards": lambda lines: pstdev(line["reward"] for line in lines),
+    "the highest mean reward": lambda lines: fmean(line["reward"] for line in lines),
+    "the lowest mean reward": lambda lines: -fmean(line["reward"] for line in lines),
+    "the longest sample": lambda lines: max(len(line["token_ids"]) for line in lines),
 }
 
 
-class Panel(NamedTuple):
-    title: str
-    curves: dict[str, list[tuple[int, float]]]  # by metric, (step, value)
-    low: float
-    high: float
-    last_step: int
+class Report:
+    """Follows rollouts.jsonl, which may have gigabytes, and reads each of its lines once."""
+
+    def __init__(self, folder: Path, inputs: Inputs) -> None:
+        self.folder = folder
+        self.inputs = inputs
+        self.bytes_read = 0
+        self.last_groups: list[tuple[Case, list[Line]]] = []
+        self.tallies: dict[str, dict[str, Any]] = {}  # by the case's place in its file
+
+    def write(self) -> None:
+        if not ranks.is_main():
+            return
+        with (self.folder / ROLLOUTS).open("rb") as file:
+            file.seek(self.bytes_read)
+            for _, lines in groupby(migrate.numbered_rollouts(map(json.loads, file)), lambda line: line["step"]):
+                self._add_step(list(lines))
+            self.bytes_read = file.tell()
+        groups = self.last_groups.copy()
+        picked = []
+        for reason, measure in list(PICKS.items())[: len(groups)]:
+            values = [measure(lines) for _, lines in groups]
+            picked.append((reason, *groups.pop(values.index(max(values)))))
+        below = (tally for tally in self.tallies.values() if tally["shortfall"] > 1e-9)
+        metrics = read_lines(self.folder / METRICS)
+        losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(self.folder / SFT_METRICS)]
+        page = render(
+            "training/report.html",
+            name=self.folder.resolve().name,
+            model=self.inputs.data.config.model,
+            step=metrics[-1]["step"] if metrics else 0,
+            steps=self.inputs.data.steps,
+            panels=[*_panels(losses), *_panels(metrics)],
+            groups=picked,
+            hardest=nlargest(HARDEST, below, key=lambda tally: tally["shortfall"] / (tally["groups"] + 1)),
+            picture=data_uri,
+            parse_scores=self.inputs.encoder.verdict_format.parse,
+            letters=LETTERS,
+        )
+        with atomic_write(self.folder / "report.html") as file:
+            file.write(page)
+
+    def _add_step(self, lines: list[Line]) -> None:
+        """A group's shortfall is from its step's mean, so that the early steps don't count against a case."""
+        by_number = {number: list(group) for number, group in groupby(lines, lambda line: line["number"])}
+        cases = cases_at(self.inputs.data.train, list(by_number), self.inputs.data.config)
+        self.last_groups = list(zip(cases, by_number.values(), strict=True))
+        step_reward = fmean(line["reward"] for line in lines)
+        for case, group in self.last_groups:
+            reward = fmean(line["reward"] for line in group)
+            tally = self.tallies.setdefault(case.where, {"groups": 0, "reward": 0, "shortfall": 0})
+            tally |= {"case": case, "line": group[-1] | {"token_ids": None}, "groups": tally["groups"] + 1}
+            tally["reward"] += reward
+            tally["shortfall"] += step_reward - reward
 
 
-def write_report(folder: Path, inputs: Inputs, lowest_rewards: LowestRewards) -> None:
-    config = inputs.data.config
-    cases_of = partial(cases_at, inputs.data.train, config=config)
-    metrics = read_lines(folder / METRICS)
-    sft_losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(folder / SFT_METRICS)]
-    groups = _last_groups(folder / ROLLOUTS)
-    picked = {}
-    for reason, measure in PICKS.items():
-        if groups:
-            picked[reason] = groups.pop(max(groups, key=lambda number: measure(groups[number])))
-    shown = cases_of([lines[0]["number"] for lines in picked.values()])
-    write_page(
-        folder / "report.html",
-        "training/report.html",
-        name=folder.resolve().name,
-        model=config.model,
-        step=metrics[-1]["step"] if metrics else 0,
-        steps=inputs.data.steps,
-        panels=[*_panels(sft_losses), *_panels(metrics)],
-        groups=list(zip(picked, shown, picked.values(), strict=True)),
-        hardest=lowest_rewards.hardest(cases_of),
-        picture=_picture,
-        parse_scores=inputs.encoder.verdict_format.parse,
-        letters=LETTERS,
-    )
-
-
-def _panels(metrics: list[Line]) -> Iterator[Panel]:
+def _panels(metrics: list[Line]) -> Iterator[dict[str, Any]]:
     curves: dict[str, list[tuple[int, float]]] = {}
     for line in metrics:
         for name, value in line.items():
-            if value is not None and isfinite(value):
+            if value is not None:
                 curves.setdefault(name, []).append((line["step"], value))
     for title, pattern in PANELS.items():
-        if own := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
-            values = [value for points in own.values() for _, value in points]
-            low = min(0, *values)
-            high = max(0, *values)
-            yield Panel(title, own, low, high if high > low else 1, metrics[-1]["step"])
-
-
-def _last_groups(rollouts: Path) -> dict[int, list[Line]]:
-    """By number."""
-    numbered = migrate.numbered_rollouts(line for _, line in backwards(rollouts))
-    lines = next((list(lines) for _, lines in groupby(numbered, lambda line: line["step"])), [])
-    return {number: list(group) for number, group in groupby(reversed(lines), lambda line: line["number"])}
-
-
-def _picture(image: ImageSource) -> str | None:
-    try:
-        return data_uri(image)
-    except UnusableRow:  # it has gone since it was trained on, which is no reason to stop the run
-        return None
+        if shown := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:
+            low, *_, high = sorted([0, *(value for points in shown.values() for _, value in points)])
+            yield {
+                "title": title,
+                "curves": shown,
+                "low": low,
+                "high": high if high > low else 1,
+                "last_step": line["step"],
+            }

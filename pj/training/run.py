@@ -7,18 +7,17 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from pj import migrate
-from pj.case import Group
-from pj.models.weights import StoredWeights, read_judge_file
+from pj.models.weights import StoredWeights
 from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
-from pj.runtime.errors import BrokenSync, FunctionError, NoMixedGroups, warn
-from pj.runtime.storage import checkpoints_in, read_progress
+from pj.runtime.errors import StopAndSave, warn
+from pj.runtime.run_folder import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped, deferred_signals
+from pj.samples import Group
 from pj.training import checkpoint, logs
-from pj.training.best import Best, are_comparable
-from pj.training.dataset import fingerprint, responses_shown
+from pj.training.best import Best
+from pj.training.dataset import most_responses
 from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
 from pj.training.logs import METRICS, ROLLOUTS, VERDICTS, is_validated
@@ -44,6 +43,8 @@ class Run:
         for latest in checkpoints_in(checkpoints)[-1:]:
             progress = read_progress(latest)
             require_unchanged(progress["inputs"], fingerprints, folder.path)
+            if "prompts" not in progress["inputs"]:
+                warn(f"{latest} is from an earlier version, so the rows can't be checked. They are used as they are")
             checkpoint.load(latest, policy, optimizer)
             self.step = progress["step"]
         self.saved_step = self.step
@@ -54,9 +55,7 @@ class Run:
         with deferred_signals():
             try:
                 yield
-            except (Stopped, BrokenSync, NoMixedGroups, FunctionError) as stop:
-                if isinstance(stop, FunctionError) and stop.key == "policy_loss":  # on one rank, amid the updates
-                    raise
+            except (Stopped, StopAndSave):
                 if self.step:
                     self.save()
                     ranks.print0(f"saved step {self.step} in {self._checkpoint(self.step)}")
@@ -67,7 +66,7 @@ class Run:
     def save(self) -> None:
         self._write_checkpoint({}, Pool())
         checkpoint.prune(self.checkpoints, 1, None)
-        self.folder.write_report()
+        self.folder.report.write()
 
     def _write_checkpoint(self, extras: dict[str, Any], pool: Pool) -> None:
         progress = {"step": self.step, "inputs": self.fingerprints, **extras}
@@ -90,7 +89,7 @@ class GrpoRun(Run):
         self.steps = self.inputs.data.steps
         self.metrics = folder.metrics_at(self.step)  # the current step's
         self.collapse_watch = CollapseWatch()
-        self.best = self._restore_best()
+        self.best = Best(folder)
         self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
         if self.step and uses_pool(self.config):
             self.pools = {self.step: checkpoint.read_pool(self._checkpoint(self.step))}
@@ -106,7 +105,7 @@ class GrpoRun(Run):
         logs.append(self.folder.path / ROLLOUTS, lines)
         logs.append(self.folder.path / METRICS, [{"step": step, **self.metrics}])
         self.folder.monitor.show_step(step, self.steps, self.metrics)
-        self.folder.write_report()
+        self.folder.report.write()
 
     def needs_validation(self) -> bool:
         is_due = self.step % self.config.eval_every == 0 or self.step == self.steps
@@ -122,7 +121,7 @@ class GrpoRun(Run):
         logs.append(self.folder.path / VERDICTS, lines)
         logs.replace_last_step(self.folder.path / METRICS, {"step": self.step, **self.metrics})
         self.folder.monitor.show_validation(self.step, self.steps, metrics)
-        self.folder.write_report()
+        self.folder.report.write()
 
     def save_if_due(self) -> None:
         """Save at every save_every steps, at the last step and at a new best."""
@@ -137,7 +136,7 @@ class GrpoRun(Run):
     def export(self, source: StoredWeights) -> None:
         """Write final/ and best/, with the tensor names of the weights that GRPO began from."""
         folder = self.folder
-        responses = responses_shown(self.inputs.data.train, self.config)
+        responses = most_responses(self.inputs.data.train, self.config)
         if not self.step:  # so it has had SFT at most
             responses = source.judge_config().get("responses") or responses
         data = self.inputs.data
@@ -150,42 +149,9 @@ class GrpoRun(Run):
         export_step(folder.final_export, self.step)
         ranks.print0(f"the judge is in {folder.final_export}")
         if step := self.best.step:
-            if self._exported_best(self.best.record) != self.best.record:
+            if self.best.exported != self.best.record:
                 checkpoint.load(self._checkpoint(step), self.policy)
-                self._set_aside_incomparable_best()
+                self.best.set_aside_incomparable_export()
                 export_step(folder.best_export, step, best=self.best.record)
-            ranks.print0(
-                f"of the trained steps, {step} had the best {self.best.record['metric']}: see {folder.best_export}"
-            )
+            ranks.print0(f"step {step} had the best {self.best.record['metric']}: see {folder.best_export}")
         folder.monitor.close()
-
-    def _restore_best(self) -> Best:
-        """Take the better of the checkpoint's best step and best/'s, among those whose weights are still there."""
-        saved = self.folder.progress.get("best", {})
-        records = [self._exported_best(saved), saved if saved and self._checkpoint(saved["step"]).exists() else {}]
-        validation = self.inputs.data.validation
-        rows = fingerprint(validation)
-        candidates = [Best(self.config.best_metric, rows, record) for record in records if record]
-        comparable = [best for best in candidates if not best.why_not_comparable()]
-        latest = candidates[-1] if candidates else Best(self.config.best_metric, rows, {})
-        best = max(comparable, key=lambda best: best.record["reward"], default=latest)
-        will_be_logged = validation or not best.metric.startswith("val/")
-        if will_be_logged and (change := best.why_not_comparable()):
-            warn(
-                f"{change}, so from the next validation step {best.step} no longer counts as the best. "
-                f"If best/ holds it, that becomes best-step-{best.step}/"
-            )
-        return best
-
-    def _exported_best(self, checkpoints_best: dict[str, Any]) -> dict[str, Any]:
-        return migrate.exported_best(read_judge_file(self.folder.best_export), checkpoints_best)
-
-    def _set_aside_incomparable_best(self) -> None:
-        """Only a step that is known to be better may replace best/."""
-        best = self.folder.best_export
-        exported = self._exported_best(self.folder.progress.get("best", {}))
-        ranks.barrier()
-        if ranks.is_main() and best.exists() and not are_comparable(exported, self.best.record):
-            kept = best.with_name(f"best-step-{read_judge_file(best)['step']}")
-            if not kept.exists():
-                best.rename(kept)

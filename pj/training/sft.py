@@ -8,36 +8,28 @@ from typing import Any
 
 from torch.optim import AdamW
 
-from pj.case import Case, Group, Sample, chat_messages
+from pj.case import Case, chat_messages
 from pj.config import Config
-from pj.data.cases import Skipped, split_prompt, untied
-from pj.data.images import digest
 from pj.data.verdict_format import VerdictFormat
-from pj.engines import EngineOptions, Job, Sampling
+from pj.engines.base import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, read_judge_file
+from pj.models.weights import StoredWeights
 from pj.policy import Policy
 from pj.runtime import devices, ranks
+from pj.runtime.errors import Skipped
 from pj.runtime.ranks import permutation
+from pj.runtime.run_folder import read_judge_file
 from pj.runtime.watchdog import interruptible
+from pj.samples import Group, Sample
 from pj.training import logs
 from pj.training.balance import micro_batches
-from pj.training.dataset import (
-    checked_prompt_tokens,
-    fingerprint,
-    images_fingerprint,
-    refuse_closing_line,
-    responses_shown,
-    targets_fingerprint,
-    usable_cases,
-)
+from pj.training.dataset import checked_prompt_tokens, most_responses, usable_cases
 from pj.training.distillation import describe_distillation, distilled
 from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
-from pj.training.inputs import Inputs
 from pj.training.logs import SFT_METRICS
 from pj.training.monitor import print_sft_step
 from pj.training.run import Run
@@ -55,7 +47,7 @@ def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
         _train_in(folder, config)
     elif made_from := read_judge_file(folder.sft_export).get("sft_inputs"):
         cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
-        require_unchanged(made_from, _fingerprints(cases, inputs), folder.sft_export)
+        require_unchanged(made_from, inputs.fingerprints("SFT rows", cases), folder.sft_export)
     if ranks.is_main():
         shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
     weights = StoredWeights(folder.sft_export)
@@ -69,7 +61,7 @@ def _train_in(folder: RunFolder, config: Config) -> None:
     inputs = folder.inputs
     cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
     folder.add_skipped(skipped)
-    fingerprints = _fingerprints(cases, inputs)
+    fingerprints = inputs.fingerprints("SFT rows", cases)
     trainer = SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache)
     run = Run(folder, folder.sft_checkpoints, fingerprints, trainer.policy, trainer.optimizer)
     if run.step:
@@ -84,7 +76,7 @@ def _train_in(folder: RunFolder, config: Config) -> None:
             if step % config.save_every == 0:
                 run.save()
         trainer.export(folder.sft_export, fingerprints)
-    folder.write_report()
+    folder.report.write()
 
 
 def run_sft(source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config) -> None:
@@ -104,23 +96,11 @@ def sft_cases(
         checked_prompt_tokens(case, config, encoder)
 
     data = config.sft_data or config.train_data
-    prepare = untied if config.sft_labels else partial(distilled, verdict_format=verdict_format)
+    prepare = Case.without_ties if config.sft_labels else partial(distilled, verdict_format=verdict_format)
     cases, skipped = usable_cases(data, "train", check, config, prepare)
-    if config.sft_labels:
-        refuse_closing_line([case for case in cases if case.completion is None], data)
-    else:
+    if not config.sft_labels:
         describe_distillation(cases, skipped, data)
     return cases, skipped
-
-
-def _fingerprints(cases: list[Case], inputs: Inputs) -> dict[str, Any]:
-    return {
-        "SFT rows": fingerprint(cases),
-        "SFT targets": targets_fingerprint(cases),
-        "SFT ratings": digest(ascii([case.rating for case in cases]).encode()),
-        "SFT images": images_fingerprint(cases),
-        **inputs.model_fingerprints(),
-    }
 
 
 class SftTrainer:
@@ -170,7 +150,7 @@ class SftTrainer:
         verdicts = (encoder.verdict_format.parse(str(case.completion), case.size) for case in examples if case.size)
         taught = sorted({score for scores in verdicts for score in scores or ()})
         encoder.verdict_format = replace(encoder.verdict_format, taught=taught)
-        record = {"responses": responses_shown(self.cases, self.config), "sft_inputs": fingerprints}
+        record = {"responses": most_responses(self.cases, self.config), "sft_inputs": fingerprints}
         export(self.policy, encoder, self.source, target, self.config, record)
 
 
@@ -197,7 +177,7 @@ def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> 
     answers: list[tuple[int, str]] = []
     for start in range(0, len(rows), size):
         mine = ranks.shard(rows[start : start + size])
-        asked = [Case(question=split_prompt(cases[row]).question + BRIEFLY, images=cases[row].images) for row in mine]
+        asked = [Case(question=cases[row].question + BRIEFLY, images=cases[row].images) for row in mine]
         prompts = [encoder.encode(chat_messages(case, {}), case.images, thinking=None) for case in asked]
         policy.cache_image_features(prompts)
         jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]

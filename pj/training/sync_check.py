@@ -9,14 +9,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pj.case import Group, Sample
 from pj.config import Config
 from pj.fsdp import full_weights
 from pj.packing import Batch, Logprobs, pack
 from pj.policy import Policy
 from pj.rollout import Sampler, cases_at
 from pj.runtime import devices, ranks
-from pj.runtime.errors import BrokenSync
+from pj.runtime.errors import StopAndSave
+from pj.samples import Group, Sample
 from pj.training.balance import DUMMY_GROUP
 
 PROBE_TOKENS = 32
@@ -37,7 +37,7 @@ def require_small_gap(gap: float, config: Config) -> None:
     limit = MAX_ENGINE_GAP[devices.compute_dtype()]
     if not gap <= limit:  # NaN too
         remedy = "without vllm_args, which may cost too much precision" if config.vllm_args else "with another engine"
-        raise BrokenSync(
+        raise StopAndSave(
             f"the engine isn't sampling from the policy: their log-probs differ by {gap:.2g} on average, and rounding "
             f"stays below {limit:g}. The weight sync seems broken, and these samples were not used. "
             f"Go on {remedy}"

@@ -6,14 +6,10 @@ from dataclasses import replace
 from pj.case import Case
 from pj.config import Config
 from pj.data.answers import final_answer
-from pj.data.cases import split_prompt
-from pj.data.orders import reordered
-from pj.data.rankings import places
-from pj.data.rewards import reward_of
-from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
+from pj.data.verdict_format import VerdictFormat
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
-from pj.training.dataset import IDENTICAL, check_size, prefers_a_copy
+from pj.training.dataset import require_distinct_responses
 
 PLAIN_THINKING = "I check each answer against the image."
 DIRECT_EVERY = 5  # every 5th example is the bare question with no verdict, as evaluation also asks it directly
@@ -21,28 +17,24 @@ QUOTED_WORDS = 12  # of a response's reasoning, at most
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 
 
-def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:
-    """Raises UnusableRow if the case has no completion, and none can be written for it."""
+def require_target(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
+    """Raise UnusableRow if the case has no completion, and none can be written for it."""
     if case.completion is not None:
         return
     if not 1 <= case.size <= 10:
         raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
-    check_size(case, config)
-    if config.sft_labels and prefers_a_copy(case):
-        raise UnusableRow(IDENTICAL)
-    if config.sft_labels and (case.ranks is None or case.size < 2) and (case.rating is None or case.size > 1):
-        label = "a `rating`" if config.reward == "rating" else "a `ranking` of its responses"
-        raise UnusableRow(f"it has no `completion`, and sft_labels needs {label} to write one")
+    if config.sft_labels:
+        require_distinct_responses(case)
+        if case.rating is None if case.size == 1 else not case.places:
+            raise UnusableRow("it has no `completion`, and sft_labels needs a `ranking` or a `rating` to write one")
     if not config.sft_labels and not verdict_format.names_winner(case.size):  # any score may be drawn
         for end in verdict_format.scale:
             verdict_format.write([end] * case.size)
     with_target(case, config, 0, "" if config.sft_own_answers else None, verdict_format)  # which may be impossible
 
 
-def with_target(
-    case: Case, config: Config, number: int, own_answer: str | None = None, verdict_format: VerdictFormat = ANSWER_TAGS
-) -> Case:
-    """The stage's example of this number: the case in a fresh order, with a `completion`."""
+def with_target(case: Case, config: Config, number: int, own_answer: str | None, verdict_format: VerdictFormat) -> Case:
+    """Make the stage's example of this number: the case in a fresh order, with a `completion`."""
     if case.completion is not None:
         return case
     key = (config.seed, "warm-up", number)
@@ -51,16 +43,16 @@ def with_target(
         answer = _as_sentence(case.answer)
     if answer is not None and number % DIRECT_EVERY == DIRECT_EVERY - 1:
         completion = f"{answer}</think>\n{answer}" if verdict_format.thinking else answer
-        return replace(split_prompt(case), responses=(), ranking=None, completion=completion)
+        return replace(case, responses=(), places=(), finished=(), completion=completion)
 
-    shown = reward_of(config.reward).responses
+    shown = config.responses_shown
     if shown and case.size > shown:  # as GRPO will show it
-        case = case.shuffled(*key, "pair").select(range(shown))
+        case = case.select(permutation(case.size, *key, "pair")[:shown])
+    if config.sft_labels or not case.finished:
+        case = case.select(permutation(case.size, *key, "responses"))
     if config.sft_labels:
-        case = reordered(case, permutation(case.size, *key, "responses"))
         scores = _true_scores(case, verdict_format)
     else:
-        case = case.shuffled(*key, "responses")
         low, high = verdict_format.scale
         options = [low + step for step in range(int(high - low) + 1)]
         if answer is not None or len(options) < case.size:
@@ -74,7 +66,7 @@ def _true_scores(case: Case, verdict_format: VerdictFormat) -> list[float]:
         low, high = verdict_format.scale
         return [round(verdict_format.score_for(case.rating), 0 if high - low > 1 else 1)]
     levels = verdict_format.levels(case.size)[::-1]
-    return [levels[place] for place in places([-rank for rank in case.ranks or ()])]
+    return [levels[place] for place in case.places]
 
 
 def _verdict(case: Case, scores: list[float], answer: str | None, is_true: bool, verdict_format: VerdictFormat) -> str:
@@ -85,8 +77,7 @@ def _verdict(case: Case, scores: list[float], answer: str | None, is_true: bool,
         return bare
     target = f"{PLAIN_THINKING}\n</think>\n\n{bare}"
     if answer is not None:
-        responses = split_prompt(case).responses
-        quotes = [(_conclusion(response) if is_true else "") + _claim(response) for response in responses]
+        quotes = [(_conclusion(response) if is_true else "") + _claim(response) for response in case.responses]
         lines = map(str.__add__, quotes, pieces) if len(pieces) == len(quotes) else [*map(str.strip, quotes), bare]
         target = f"{answer}</think>\n" + "\n".join(lines)
     plain = f"{answer or PLAIN_THINKING}</think>{bare}"  # for a pattern that is anchored, or matches inside a quote

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from pj.case import Case, Group
-from pj.models.prompt import Prompt
+from pj.case import Case
 from pj.rollout import Sampler, compute_rewards
 from pj.runtime import ranks
+from pj.samples import Group, Prompt
 from pj.training.run import GrpoRun
 from pj.training.sync_check import check_first_tokens
 

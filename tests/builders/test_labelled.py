@@ -13,7 +13,7 @@ from support import ROOT, Page, noise, read_lines, run_script, shared, small_con
 
 import train
 from data import labelled, ppjd
-from pj.data.images import digest
+from pj.images import digest
 from pj.data.rows import read_cases
 
 SPLITS = ("train", "validation")

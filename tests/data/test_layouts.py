@@ -19,7 +19,7 @@ import train
 from pj.case import SYSTEM_MESSAGES, chat_messages
 from pj.config_files import from_command_line
 from pj.data.cases import only_the_best, untied
-from pj.data.images import load_image
+from pj.images import load_image
 from pj.data.rows import case_from_row, read_cases
 from pj.runtime.errors import UnusableRow, UserError
 from pj.training import folder as run_folder

@@ -26,7 +26,7 @@ from pj.builders.ppjd import parquet
 from pj.case import Case
 from pj.config import Config
 from pj.data import text_rows
-from pj.data.images import ImageSpool, digest, load_image
+from pj.images import ImageSpool, digest, load_image
 from pj.data.rows import read_cases
 from pj.models.lora import Adapter
 from pj.models.prompt import PromptEncoder

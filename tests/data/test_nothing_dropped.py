@@ -18,7 +18,7 @@ from support import evaluated, noise, read_lines, run_script, write_lines
 import sample
 from pj import Judge, UserError
 from pj.case import SYSTEM_MESSAGES, chat_messages
-from pj.data.images import load_image
+from pj.images import load_image
 from pj.data.rows import read_cases
 
 PAIR = {"question": "Q", "chosen": "a", "rejected": "b"}

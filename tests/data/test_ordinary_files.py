@@ -11,7 +11,7 @@ from PIL import Image
 from support import noise, write_lines
 
 from pj.builders.ppjd.sources import read_drafts
-from pj.data.images import load_image
+from pj.images import load_image
 from pj.data.rows import read_cases
 from pj.runtime.errors import UserError
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import noise
 
 from pj.data import text_rows
-from pj.data.images import load_image
+from pj.images import load_image
 from pj.data.rows import read_cases
 from pj.reward import parse_scores
 from pj.runtime.errors import UnusableRow, UserError

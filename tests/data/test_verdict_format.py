@@ -6,7 +6,8 @@ import pytest
 
 from pj.case import SYSTEM_MESSAGES, Case
 from pj.config import Config
-from pj.data.prompts import asking_for, read_prompts
+from pj.data.prompts import asking_for
+from pj.data.verdict_format import read_prompts
 from pj.data.rewards import fitted_to, reward_of
 from pj.data.verdict_format import ANSWER_TAGS
 from pj.reward import ranking_reward

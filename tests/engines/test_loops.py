@@ -8,8 +8,9 @@ from transformers import AutoTokenizer
 
 import train
 from pj import Judge, UserError
-from pj.case import Sample
-from pj.engines import Job, Sampling, torch_engine
+from pj.samples import Sample
+from pj.engines.base import Job, Sampling
+from pj.engines import torch_engine
 
 
 def stopped_at(tokens):

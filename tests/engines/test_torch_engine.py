@@ -6,10 +6,11 @@ import torch
 from small_models import FAMILIES
 from support import generate
 
-from pj.case import Sample
+from pj.samples import Sample
 from pj.data.orders import in_orders
 from pj.data.rows import read_cases
-from pj.engines import EngineOptions, Job, Sampling, torch_engine
+from pj.engines.base import EngineOptions, Job, Sampling
+from pj.engines import torch_engine
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.models import features
 from pj.models.prompt import PromptEncoder

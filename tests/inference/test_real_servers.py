@@ -11,7 +11,7 @@ from support import evaluated, noise, read_lines, run_script
 
 import sample
 from pj import Judge, UserError
-from pj.data.images import ImageSpool
+from pj.images import ImageSpool
 
 STANDARD = {"model", "messages", "temperature", "top_p", "seed", "max_tokens"}
 

@@ -12,7 +12,7 @@ from support import ROOT, evaluated, noise, read_lines, run_script, small_config
 
 import sample
 import train
-from pj.data.images import digest
+from pj.images import digest
 from pj.data.rows import read_cases
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.runtime.errors import UnusableRow

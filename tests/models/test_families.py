@@ -20,14 +20,15 @@ from two_updates import record, samples_of
 
 import train
 from pj import Judge, UserError
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.data.rows import read_cases
 from pj.data.verdict_format import VerdictFormat
 from pj.fsdp import load_policy
 from pj.models.delta_net import DeltaNet
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, has_tower, read_model_config
+from pj.models.weights import StoredWeights
+from pj.models.folders import has_tower, read_model_config
 from pj.packing import Segments, pack
 from pj.training import memory
 

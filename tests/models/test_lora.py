@@ -19,7 +19,8 @@ from two_updates import KL_COEF, TEMPERATURE, UPDATES, record, samples_of
 
 import train
 from pj.data.rows import read_cases
-from pj.engines import EngineOptions, start_engine
+from pj.engines.base import EngineOptions
+from pj.engines.start import start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.inference.judge import Judge
 from pj.models.layers import engine_weights

@@ -8,8 +8,8 @@ from small_models import FAMILIES, REAL
 from support import noise
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
-from pj.data.images import load_image
-from pj.data.prompts import read_prompts
+from pj.images import load_image
+from pj.data.verdict_format import read_prompts
 from pj.data.rows import read_cases
 from pj.models.prompt import PromptEncoder
 from pj.reward import ranking_reward

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 import bench
 import train
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.config_files import from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder

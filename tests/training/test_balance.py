@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pj.case import Group, Sample
-from pj.models.prompt import Prompt
+from pj.samples import Group, Sample
+from pj.samples import Prompt
 from pj.training import balance
 
 seeded = settings(derandomize=True, database=None, deadline=None)

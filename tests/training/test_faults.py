@@ -27,10 +27,10 @@ from support import (
 )
 
 import train
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
-from pj.runtime.storage import checkpoints_in, read_progress
+from pj.runtime.run_folder import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped
 from pj.training.checkpoint import read_pool
 from pj.training.folder import RunFolder

@@ -12,12 +12,14 @@ import torch
 from support import checksum, read_lines, small_config, stored_tensors, write_config, write_ppjd
 
 import train
-from pj.case import Case, Group, Sample
+from pj.case import Case
+from pj.samples import Group, Sample
 from pj.config import Config
 from pj.config_files import from_command_line
 from pj.data.orders import in_orders
 from pj.models.families import Qwen
-from pj.models.prompt import Prompt, PromptEncoder
+from pj.samples import Prompt
+from pj.models.prompt import PromptEncoder
 from pj.rollout import compute_advantages
 from pj.runtime.errors import UnusableRow, UserError
 from pj.training.dataset import refuse_closing_line

@@ -9,9 +9,10 @@ from unittest.mock import patch
 import torch
 from support import generate, small_config
 
-from pj.case import Group
+from pj.samples import Group
 from pj.data.rows import read_cases
-from pj.engines import EngineOptions, Sampling, start_engine
+from pj.engines.base import EngineOptions, Sampling
+from pj.engines.start import start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights

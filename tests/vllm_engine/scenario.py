@@ -19,9 +19,10 @@ import numpy as np
 import torch
 from support import generate, small_config
 
-from pj.case import Group, Sample
+from pj.samples import Group, Sample
 from pj.data.rows import read_cases
-from pj.engines import EngineOptions, Job, Sampling, start_engine
+from pj.engines.base import EngineOptions, Job, Sampling
+from pj.engines.start import start_engine
 from pj.fsdp import full_weights, load_policy
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights

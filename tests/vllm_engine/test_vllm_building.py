@@ -9,7 +9,7 @@ from serve import vllm_serve
 from support import launch, read_lines, shared
 
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import model_folder
+from pj.models.folders import model_folder
 
 
 @pytest.mark.slow

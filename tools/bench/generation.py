@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import AutoModelForImageTextToText
 
-from pj.case import Sample
 from pj.config import Config
-from pj.engines import EngineOptions, Job, Sampling
+from pj.engines.base import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.runtime import devices
+from pj.samples import Sample
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload
 

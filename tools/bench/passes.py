@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from pj import grpo
-from pj.case import Group, Sample
 from pj.config import Config
 from pj.fsdp import load_policy
 from pj.models.layers import flash_attn
 from pj.models.weights import StoredWeights
 from pj.runtime import devices
+from pj.samples import Group, Sample
 from pj.training.balance import micro_batches
 from tools.bench.measure import peak_bytes, seconds
 from tools.bench.workloads import Workload

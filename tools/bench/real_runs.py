@@ -12,10 +12,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from pj.case import Group
 from pj.config import TYPES, Config
-from pj.engines import Job
+from pj.engines.base import Job
 from pj.rollout import Sampler
+from pj.samples import Group
 from pj.scripts.launcher import launch
 from pj.training.duration import Sizes, draw_lengths
 from pj.training.logs import METRICS, read_lines

@@ -10,8 +10,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
-from pj.data.images import load_image
 from pj.fsdp import MAX_GRAD_NORM
+from pj.images import load_image
 from pj.runtime import devices
 from tools.bench.measure import median_gap, now, peak_bytes
 from tools.bench.workloads import Workload

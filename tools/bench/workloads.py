@@ -25,12 +25,13 @@ from transformers.utils.logging import disable_progress_bar
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
-from pj.data.images import load_image
 from pj.data.rows import read_cases
 from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
-from pj.models.prompt import THINK, Prompt, PromptEncoder
-from pj.models.weights import model_folder
+from pj.images import load_image
+from pj.models.folders import model_folder
+from pj.models.prompt import THINK, PromptEncoder
 from pj.runtime import devices
+from pj.samples import Prompt
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WORDS = ("the", "image", "answer", "question", "claim", "detail", "number", "order", "score", "style")  # a token each

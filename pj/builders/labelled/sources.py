@@ -5,42 +5,26 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from PIL import Image
-
-from pj.builders.draft import Draft
-from pj.builders.rows import from_row, require_unicode, with_options, without_empty
+from pj.builders.draft import ANSWER_COLUMNS, Draft, apply, from_row, read_question
+from pj.builders.duplicates import is_image_file
 from pj.data.answers import OPTION, normalized
-from pj.data.files import as_list, is_unicode, read_rows
-from pj.data.images import digest
-from pj.data.layouts import BUILDERS_QUESTION, SYNONYMS, Row, first
-from pj.data.rows import case_from_row
-from pj.data.splits import SPLIT_NAMES
-from pj.data.text_rows import parse_row
-from pj.runtime.errors import UnusableRow, UserError, first_line
-from pj.runtime.storage import catch_disk_errors
+from pj.data.cells import SYNONYMS, Row, as_list, as_text, parse_texts, take
+from pj.data.files import read_rows
+from pj.data.splits import HELD_OUT
+from pj.images import digest, file_content
+from pj.runtime.errors import UnusableRow, UserError
+from pj.runtime.storage import writing
 
 MAX_ANSWER_CHARACTERS = 100
 HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # name prefixes of what operating systems leave behind
-SPLIT_OF = dict.fromkeys(["train", "training"], "train")
-SPLIT_OF |= dict.fromkeys([*SPLIT_NAMES["validation"], "testing"], "validation")
-STRAY = "it is not a photo in a class folder"
-EMPTY = "the folder holds no photo"
-HEIC = "it is in HEIC, which can't be read: convert it to JPEG"
+SPLIT_OF = dict.fromkeys(["train", "training"], "train") | dict.fromkeys([*HELD_OUT, "testing"], "validation")
 
 
-@dataclass
-class Example(Draft):
-    answer: str = ""
-    split: str = ""  # empty until assigned, unless the source names one
-    accepted: list[str] = field(default_factory=list)  # the answer_key of each correct answer, `answer` first
-
-    @property
-    def question_key(self) -> str:
-        return " ".join(unicodedata.normalize("NFKC", self.question).casefold().split())
+def question_key(example: Draft) -> str:
+    return " ".join(unicodedata.normalize("NFKC", example.question).casefold().split())
 
 
 def answer_key(answer: str) -> str:
@@ -53,159 +37,92 @@ def answer_key(answer: str) -> str:
 
 def read_examples(
     source: Path, question: str | None, classes: Sequence[str], images: Path | None, embedded: Path
-) -> list[Example]:
+) -> list[Draft]:
     """Read a folder or a file. A file's image paths start at `images`, and its embedded images go to `embedded`."""
     if not source.exists():
         raise UserError(f"{source}: no such file or folder. Check the path")
-    if not source.is_dir():
-        if classes:
-            raise UserError(f"--classes is for a folder of class folders, and {source} is a file")
-        examples = [
-            from_row(Example(where, source.stem), row, _fill, question, images or source.parent, embedded)
-            for where, row in read_rows(source)
-        ]
-        if not examples:
-            raise UserError(f"{source} has no rows")
-        return examples
-    if not question or not question.strip():
+    if source.is_dir() and not (question or "").strip():
         raise UserError(f'{source} is a folder: give the --question that its classes answer, such as "What is this?"')
-    try:
-        return list(_read_folders(source, question, {name.rstrip("/") for name in classes}))
-    except OSError as error:
-        raise UserError(f"{source} can't be read: {first_line(error)}") from None
+    if classes and not source.is_dir():
+        raise UserError(f"--classes is for a folder of class folders, and {source} is a file")
+    if source.is_dir():
+        examples = list(_read_folders(source, str(question), {name.rstrip("/") for name in classes}))
+    else:
+        fill = partial(_fill, question=question, images=images or source.parent, embedded=embedded)
+        examples = [from_row(where, source.stem, row, fill) for where, row in read_rows(source)]
+    apply(_set_answers, examples)
+    return examples
 
 
-def _read_folders(root: Path, question: str, classes: set[str]) -> Iterator[Example]:
+def _read_folders(root: Path, question: str, classes: set[str]) -> Iterator[Draft]:
     """Yield an example for every file under `root`. Those that aren't photos in a class folder come as dropped."""
-    entries = list(_entries(root))
-    source = root.resolve().name
-    names = {path.name for path, split in entries if split is not None}
-    if classes - names:
-        raise UserError(f"{root} has no class {', '.join(sorted(classes - names))}. It has {', '.join(sorted(names))}")
-    if len(names) == 1:
-        raise UserError(f"{root} has only the class {min(names)}. Give as --source the folder that holds the classes")
-
-    for entry, split in entries:
-        if split is not None and classes and entry.name not in classes:
+    walk = os.walk(root, followlinks=True)
+    files = sorted(Path(folder, name).relative_to(root) for folder, _, names in walk for name in names)
+    photos = {file for file in files if is_image_file(file) and not any(p.startswith(HIDDEN) for p in file.parts)}
+    in_splits = [len(file.parts) > 2 for file in photos if _split_named(file.parts[0])]
+    level = int(sum(in_splits) > len(in_splits) / 2)  # of the class folders. "train" may itself be a class
+    photos = {file for file in photos if len(file.parts) > level + 1 and (not level or _split_named(file.parts[0]))}
+    names = {file.parts[level] for file in photos}
+    if classes - names or len(names) < 2:
+        raise UserError(
+            f"{root} has the classes {sorted(names)}, and needs two or more, with any in --classes. "
+            "Give as --source the folder that holds a folder for each class"
+        )
+    for file in files:
+        example = Draft(str(root / file), root.resolve().name, file.as_posix(), question, (root / file,))
+        if file not in photos:
+            example.dropped = UnusableRow("it is not a photo in a class folder, in a format that can be read")
+        elif classes and file.parts[level] not in classes:
             continue
-        files = _files_under(entry)
-        photos = {file for file in files if split is not None and _is_photo(file, entry)}
-        if not files or (split is not None and not photos):
-            yield Example(str(entry), source, dropped=UnusableRow(EMPTY))
-        for file in files:
-            example = Example(str(file), source, file.relative_to(root).as_posix(), question, (file,))
-            example.split = split or ""
-            if file not in photos:
-                example.dropped = UnusableRow(HEIC if file.suffix.lower() in (".heic", ".heif") else STRAY)
-            elif not is_unicode(str(file)):
-                example.dropped = UnusableRow("its name is not valid Unicode")
-            _set_answers(example, [entry.name.replace("_", " ")])
-            yield example
+        else:
+            example.split = _split_named(file.parts[0]) if level else ""
+            example.responses = [file.parts[level].replace("_", " ")]
+        yield example
 
 
-def _entries(root: Path) -> Iterator[tuple[Path, str | None]]:
-    """Yield each class folder with its split ("" if there are no splits), and any other path with None."""
-    children = sorted(root.iterdir())
-    # A folder's name doesn't prove it a split: "train" may be a class.
-    has_splits = any(_split_named(path) and _holds_folders_of_photos(path) for path in children)
-    for path in children:
-        split = _split_named(path) if has_splits else ""
-        for entry in (sorted(path.iterdir()) if split else []) or [path]:
-            is_class = entry.is_dir() and not entry.name.startswith(HIDDEN) and (entry != path or not has_splits)
-            yield entry, split if is_class else None
+def _split_named(name: str) -> str:
+    """Find the split in a name such as train, seg_train or Training Set."""
+    return next((SPLIT_OF[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_OF), "")
 
 
-def _split_named(path: Path) -> str | None:
-    """Find the split in a folder name such as train, seg_train or Training Set."""
-    words = re.findall("[a-z]+", path.name.lower()) if path.is_dir() else []
-    return next((SPLIT_OF[word] for word in words if word in SPLIT_OF), None)
-
-
-def _holds_folders_of_photos(folder: Path) -> bool:
-    photos = [file for file in _files_under(folder) if _is_photo(file, folder)]
-    return sum(photo.parent != folder for photo in photos) > len(photos) / 2
-
-
-def _files_under(entry: Path) -> list[Path]:
-    if not entry.is_dir():
-        return [entry]
-    return sorted(Path(folder, name) for folder, _, names in os.walk(entry, followlinks=True) for name in names)
-
-
-def _is_photo(file: Path, folder: Path) -> bool:
-    is_hidden = any(part.startswith(HIDDEN) for part in file.relative_to(folder).parts)
-    return file.suffix.lower() in Image.registered_extensions() and not is_hidden
-
-
-def _fill(example: Example, row: Row, question: str | None, images: Path, embedded: Path) -> None:
-    cells = without_empty(row)
-    fields = {
-        "id": row.get("id"),
-        "question": first(cells, BUILDERS_QUESTION) or question or first(cells, SYNONYMS["question"]),
-        "images": first(cells, SYNONYMS["images"]),
-        "responses": _answers_in(cells),  # so that they are checked as text
-    }
-    case = case_from_row(fields, -1, images, example.where)
-    if not case.images:
-        raise UnusableRow("it has no `image`")
-    split = str(first(cells, ["split"]) or "").strip().lower()
-    if split and split not in SPLIT_OF:
-        raise UnusableRow(f"its `split` is {split!r}; expected train, validation or test")
-
-    example.id = f"{example.source}-{example.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
-    example.source = row["source"] if isinstance(row.get("source"), str) else example.source
-    example.question = with_options(case.question, cells)
-    example.split = SPLIT_OF.get(split, "")
-    require_unicode(example.question + example.source)
-    example.images = tuple(_as_file(image, embedded) for image in case.images if isinstance(image, Path | bytes))
-    options = OPTION.findall(example.question)
-    _set_answers(example, _as_letters(case.responses, options) if len(options) > 1 else list(case.responses))
-
-
-def _answers_in(cells: Row) -> list[Any]:
-    """List all accepted answers, the main one first."""
-    answers = []
-    for given in (first(cells, [*SYNONYMS["answer"], "label"]), first(cells, ["answers"])):
-        if isinstance(given, str) and re.fullmatch(r"""(?s)\s*\[\s*["'{].*]\s*""", given):  # a list in a table's cell
-            given = parse_row(given)
-            if not isinstance(given, list):
-                raise UnusableRow('its answers are no JSON list, such as ["navy", "blue"]')
-        answers += as_list(given)
+def _fill(example: Draft, cells: Row, question: str | None, images: Path, embedded: Path) -> None:
+    """The example's responses are its accepted answers for now, with the main one first."""
+    given = [take(cells, *ANSWER_COLUMNS, "label"), take(cells, "answers")]
+    answers = [answer for cell in given for answer in parse_texts(cell) or as_list(cell)]
+    answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as in VQA
     if not answers:
         raise UnusableRow("it has no `answer`")
-    options = first(cells, SYNONYMS["options"])
-    if options is not None:
-        if not isinstance(options, list | dict):
-            raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
-        if type(answers[0]) is int:
-            raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
-    answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as VQA has them
-    return ["yes" if answer is True else "no" if answer is False else answer for answer in answers[:10]]
+    if type(answers[0]) is int and cells.keys() & SYNONYMS["options"]:
+        raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
+    if question and not cells.keys() & {"question", "instruction", "prompt"}:
+        cells["question"] = question
+    read_question(example, cells, [("no", "yes")[a] if type(a) is bool else a for a in answers[:10]], images)
+    split = str(take(cells, "split") or "")
+    example.split = _split_named(split)
+    if split and not example.split:
+        raise UnusableRow(f"its `split` is {split!r}; expected train, validation or test")
+    files = [image if isinstance(image, Path) else embedded / digest(image) for image in example.images]
+    for file, image in zip(files, example.images, strict=True):
+        if file is not image:
+            with writing(embedded):
+                embedded.mkdir(exist_ok=True)
+                file.write_bytes(file_content(image))
+    example.images = tuple(files)
 
 
-def _as_letters(answers: Sequence[str], options: list[tuple[str, str]]) -> list[str]:
-    """Turn each answer into its option's letter: "B", "(b)", "blue" and "B. blue" are all B."""
-    letters: dict[str, str] = {}
-    for letter, text in options:
-        letters |= {answer_key(form): letter for form in (text, f"{letter}. {text}", f"({letter}) {text}")}
-    letters |= {answer_key(letter): letter for letter, _ in options}
-    for answer in answers:
-        if answer_key(answer) not in letters:
-            raise UnusableRow(f"its answer {answer!r} is none of its options")
-    return [letters[answer_key(answer)] for answer in answers]
-
-
-def _set_answers(example: Example, answers: list[str]) -> None:
+def _set_answers(example: Draft) -> None:
+    """If the question has options, each answer becomes its letter: "B", "(b)", "blue" and "B. blue" are all B."""
+    answers = example.responses
+    as_text(example.where, "its name")
+    if len(options := OPTION.findall(example.question)) > 1:
+        forms = [
+            (form, letter) for letter, text in options for form in (text, f"{letter}. {text}", f"({letter}) {text}")
+        ]
+        letters = {answer_key(form): letter for form, letter in forms + [(letter, letter) for letter, _ in options]}
+        if unknown := [answer for answer in answers if answer_key(answer) not in letters]:
+            raise UnusableRow("its answer is none of its options", unknown[0])
+        answers = [letters[answer_key(answer)] for answer in answers]
     example.answer = " ".join(answers[0].split())
     example.accepted = list(map(answer_key, answers))
-    if not example.dropped and not 0 < len(example.answer) <= MAX_ANSWER_CHARACTERS:
-        example.dropped = UnusableRow(f"its answer is empty, or over {MAX_ANSWER_CHARACTERS} characters")
-
-
-def _as_file(image: Path | bytes, folder: Path) -> Path:
-    if isinstance(image, Path):
-        return image
-    with catch_disk_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / digest(image)).write_bytes(image)
-    return folder / digest(image)
+    if not 0 < len(example.answer) <= MAX_ANSWER_CHARACTERS:
+        raise UnusableRow(f"its answer is empty, or over {MAX_ANSWER_CHARACTERS} characters")

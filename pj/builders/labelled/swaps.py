@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 
-from pj.builders.labelled.sources import Example, answer_key
+from pj.builders.draft import Draft
+from pj.builders.labelled.sources import answer_key, question_key
 from pj.data.answers import OPTION, normalized
 from pj.evals.judgments import grouped
 from pj.runtime.errors import UnusableRow
@@ -33,9 +34,9 @@ STOP_WORDS = set("what which is are was were do does the a an this that these th
 GIVEAWAY_COUNT = 3  # a question asked this often with always the same answer gives the answer away
 
 
-def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[Example], int]:
+def write_responses(examples: list[Draft], rng: random.Random) -> tuple[list[Draft], int]:
     """Return one split's triplets, and how many have another question's answer. Unpaired examples are dropped."""
-    triplets = []
+    triplets: list[Draft] = []
     borrowed = 0
     for pool in _pools(examples):
         answers = list({example.accepted[0]: example.answer for example in pool}.values())
@@ -48,13 +49,17 @@ def write_responses(examples: list[Example], rng: random.Random) -> tuple[list[E
     for example in examples:
         if example.where not in used and not example.dropped:
             example.dropped = UnusableRow("no like question in its split has another answer", example.question)
-    return _with_distinct_ids(triplets), borrowed
+    uses: Counter[str] = Counter()
+    for triplet in triplets:
+        uses[triplet.id] += 1
+        triplet.id += f"#{uses[triplet.id]}" if uses[triplet.id] > 1 else ""
+    return triplets, borrowed
 
 
-def _pools(examples: list[Example]) -> Iterator[list[Example]]:
+def _pools(examples: list[Draft]) -> Iterator[list[Draft]]:
     """Yield groups that can swap answers: those of one question if its answers vary, else of similar questions."""
     left = []
-    for pool in grouped(examples, lambda example: example.question_key).values():
+    for pool in grouped(examples, question_key).values():
         if _has_several_answers(pool):
             yield pool
         elif len(pool) >= GIVEAWAY_COUNT or _names_its_answer(pool[0]):
@@ -74,27 +79,27 @@ def _pools(examples: list[Example]) -> Iterator[list[Example]]:
                 left += pool
 
 
-def _answer_type(example: Example, length: int) -> Hashable:
+def _answer_type(example: Draft, length: int) -> Hashable:
     """Return a key for the type of answer expected, or None if the question's first `length` words don't tell."""
     letters = tuple(letter for letter, _ in OPTION.findall(example.question))
     if letters:
         return letters if example.answer in letters else None
     if example.accepted[0] in ("yes", "no"):
         return "yes or no"
-    prefix = re.findall(r"\w+", example.question_key)[:length]
+    prefix = re.findall(r"\w+", question_key(example))[:length]
     return (example.accepted[0][-1].isdigit(), *prefix) if set(prefix) - STOP_WORDS else None
 
 
-def _names_its_answer(example: Example) -> bool:
+def _names_its_answer(example: Draft) -> bool:
     """Whether the question is like "A cat or a dog?", which another question's answer wouldn't fit."""
     is_named = re.search(rf"\b{re.escape(normalized(example.answer))}\b", normalized(example.question))
     return bool(is_named) and example.accepted[0] not in ("yes", "no") and not OPTION.search(example.question)
 
 
-def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, Example]]:
+def _pairs(pool: list[Draft], rng: random.Random) -> Iterator[tuple[Draft, Draft]]:
     """Pair each example once. Leftovers, as when one answer is the majority, reuse a partner."""
     shuffled = rng.sample(pool, len(pool))
-    waiting: list[Example] = []
+    waiting: list[Draft] = []
     for example in shuffled:
         if waiting and _differ(waiting[-1], example):
             yield waiting.pop(), example
@@ -110,7 +115,7 @@ def _pairs(pool: list[Example], rng: random.Random) -> Iterator[tuple[Example, E
                     break
 
 
-def _third_answer(one: Example, other: Example, answers: list[str]) -> str:
+def _third_answer(one: Draft, other: Draft, answers: list[str]) -> str:
     length = (len(one.answer) + len(other.answer)) / 2
     candidates = answers + sorted(FILLER_ANSWERS, key=lambda filler: abs(len(filler) - length))
     return next((answer for answer in candidates if answer_key(answer) not in one.accepted + other.accepted), "none")
@@ -124,21 +129,13 @@ def _fill_templates(answers: list[str], rng: random.Random) -> list[str]:
     return [f"{seen} {answer}, {inference}. Answer: {answer}" for seen, answer, inference in parts]
 
 
-def _triplet(example: Example, partner: Example, responses: list[str]) -> Example:
+def _triplet(example: Draft, partner: Draft, responses: list[str]) -> Draft:
     return replace(example, responses=responses, changed_facts=[f"{example.answer} -> {partner.answer}"])
 
 
-def _with_distinct_ids(triplets: list[Example]) -> list[Example]:
-    uses: Counter[str] = Counter()
-    for triplet in triplets:
-        uses[triplet.id] += 1
-        triplet.id += f"#{uses[triplet.id]}" if uses[triplet.id] > 1 else ""
-    return triplets
-
-
-def _differ(one: Example, other: Example) -> bool:
+def _differ(one: Draft, other: Draft) -> bool:
     return one.accepted[0] not in other.accepted and other.accepted[0] not in one.accepted
 
 
-def _has_several_answers(pool: list[Example]) -> bool:
+def _has_several_answers(pool: list[Draft]) -> bool:
     return len({example.accepted[0] for example in pool}) > 1

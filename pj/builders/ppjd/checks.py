@@ -4,7 +4,7 @@ import re
 
 import Levenshtein
 
-from pj.builders.draft import FEW_WORDS, WORD, Draft, Seen
+from pj.builders.draft import FEW_WORDS, WORD, Draft
 from pj.data.answers import final_answer, gives_no_answer, grade, is_plainly_wrong, is_prose
 from pj.runtime.errors import UnusableRow
 
@@ -27,8 +27,6 @@ RESIDUE = re.compile(
 
 def check_response(draft: Draft) -> None:
     """Check r_c, before any call is spent on it."""
-    if not draft.images:
-        raise UnusableRow("it has no image")
     if not draft.responses[0].strip():
         raise UnusableRow("the correct response is empty")
     if THINK_TAG.search(draft.responses[0]):
@@ -39,10 +37,11 @@ def check_response(draft: Draft) -> None:
         raise UnusableRow(NOT_CORRECT, f"it says {final_answer(draft.responses[0])}, and the truth is {draft.answer}")
 
 
-def check_is_new(draft: Draft, seen: Seen) -> None:
+def check_is_new(draft: Draft, seen: set[tuple[str, str]]) -> None:
     """Drop repeats: MMPR holds each question many times, with other rejected answers."""
-    if not seen.is_new(draft.subject, draft.question):
+    if (draft.subject, draft.question) in seen:
         raise UnusableRow("an earlier row has the same image and question")
+    seen.add((draft.subject, draft.question))
 
 
 def check_triplet(draft: Draft, max_edit: float) -> None:
@@ -52,7 +51,7 @@ def check_triplet(draft: Draft, max_edit: float) -> None:
     require_distinct(draft.responses)
     for name, response in zip(["r_p", "r_pr"], draft.responses[1:], strict=True):
         lost_final_answer = final_answer(correct) is not None and final_answer(response) is None
-        if lost_final_answer or gives_no_answer(response, draft.answer or ""):
+        if lost_final_answer or gives_no_answer(response, draft.answer):
             raise UnusableRow(f"{name} has no final answer", response[-200:])
         if has_true_answer(response, draft):
             raise UnusableRow(f"{name} reaches the true answer", response[-200:])

@@ -5,26 +5,32 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pj.builders.draft import FAILED, Draft, Seen, undropped
+from pydantic import TypeAdapter
+
+from pj.builders.draft import FAILED, Draft, kept
 from pj.builders.ppjd import checks
+from pj.case import message
 from pj.data.answers import final_answer
-from pj.data.files import is_unicode
 from pj.inference.calls import Call, Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import seed_for
 
-Fields = dict[str, type]  # each is bool, str, or list for a list of texts
+Fields = dict[str, Any]  # the type of each
 
 MIN_FACTS = 3
 MAX_FACTS = 6
 MAX_FAILURES = 32  # consecutive, after which the server is assumed to be down
-NOT_JSON = "the generator's reply is not the JSON that was asked for"
 
-SCHEMAS = {bool: {"type": "boolean"}, str: {"type": "string"}, list: {"type": "array", "items": {"type": "string"}}}
+SCHEMAS = {
+    bool: {"type": "boolean"},
+    str: {"type": "string"},
+    list[str]: {"type": "array", "items": {"type": "string"}},
+}
 ESCAPE = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 LETTER_OF = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 # LaTeX commands that JSON misreads as \n, \r or \t. \ne and \nu are omitted, as a line may begin with e or u.
@@ -59,7 +65,7 @@ INSPECT = Step(
     '"response_is_right": whether the response ends in true_answer, in any wording; true if true_answer is null. '
     f'"facts": a list of {MIN_FACTS} to {MAX_FACTS} short things that you can see in the image and that the answer '
     "depends on, such as counts, colours, sizes, positions or written text. List fewer if there are fewer.",
-    {"response_is_right": bool, "facts": list},
+    {"response_is_right": bool, "facts": list[str]},
     sees_images=True,
 )
 REWRITE = Step(
@@ -71,7 +77,7 @@ REWRITE = Step(
     "Choose changes that are plausible, that the image alone shows to be false, and that alter the answer. "
     '"misread": the response, word for word, but for those changes and all that follows soundly from them. '
     '"misreasoned": a version that gets the image wrong too, and also makes a slip of logic or arithmetic.',
-    {"changed_facts": list, "misread": str, "misreasoned": str},
+    {"changed_facts": list[str], "misread": str, "misreasoned": str},
     sees_images=True,
     is_sampled=True,
 )
@@ -98,12 +104,17 @@ class Generator:
     paraphrasers: Sequence[Judge]
     temperature: float
     seed: int
-    usage: Counter[str] = field(default_factory=Counter)  # counts saved replies too
-    counted: Seen = field(default_factory=Seen)  # so that identical calls are counted once
     failures: int = 0  # failed calls since the last batch that had a reply
+    paraphrases_refused: int = 0
+
+    def usage(self) -> Counter[str]:
+        """Count the calls and tokens that the build took, with those of saved replies."""
+        used = sum((model.usage for model in (self.model, *self.paraphrasers)), Counter[str]())
+        used["paraphrases_refused"] = self.paraphrases_refused
+        return Counter({name: count for name, count in used.items() if not name.startswith("new_")})
 
     def inspect(self, drafts: list[Draft]) -> None:
-        rows = [(d, {"response": d.responses[0], "true_answer": d.answer}) for d in undropped(drafts)]
+        rows = [(d, {"response": d.responses[0], "true_answer": d.answer or None}) for d in kept(drafts)]
         for draft, found in self._ask(self.model, INSPECT, rows):
             draft.facts = list(dict.fromkeys(filter(None, found["facts"])))[:MAX_FACTS]
             if not (found["response_is_right"] or draft.is_human_scored):
@@ -112,7 +123,9 @@ class Generator:
                 draft.dropped = UnusableRow(f"the generator saw fewer than {MIN_FACTS} facts", "; ".join(draft.facts))
 
     def rewrite(self, drafts: list[Draft]) -> None:
-        rows = [(d, {"response": d.responses[0], "true_answer": d.answer, "facts": d.facts}) for d in undropped(drafts)]
+        rows = [
+            (d, {"response": d.responses[0], "true_answer": d.answer or None, "facts": d.facts}) for d in kept(drafts)
+        ]
         for draft, found in self._ask(self.model, REWRITE, rows):
             draft.responses += [found["misread"], found["misreasoned"]]
             draft.changed_facts = list(filter(None, found["changed_facts"]))
@@ -122,7 +135,7 @@ class Generator:
 
     def confirm(self, drafts: list[Draft]) -> None:
         """Catch equivalent answers that the rules miss, such as 96 and 3 * 2^5, or two wordings of a description."""
-        rows = [(d, dict(zip(["correct", "first", "second"], d.responses, strict=True))) for d in undropped(drafts)]
+        rows = [(d, dict(zip(["correct", "first", "second"], d.responses, strict=True))) for d in kept(drafts)]
         for draft, found in self._ask(self.model, CONFIRM, rows):
             if not all(found.values()):
                 draft.dropped = UnusableRow("the generator finds that a rewrite reaches the true answer")
@@ -130,7 +143,7 @@ class Generator:
     def paraphrase(self, drafts: list[Draft]) -> None:
         """Paraphrase responses at random, including r_c, so that style doesn't reveal the ranking."""
         for index in range(3):
-            choices = [(draft, self._choose_paraphraser(draft, index)) for draft in undropped(drafts)]
+            choices = [(draft, self._choose_paraphraser(draft, index)) for draft in kept(drafts)]
             for model in self.paraphrasers:
                 rows = [(draft, {"text": draft.responses[index]}) for draft, chosen in choices if chosen is model]
                 for draft, found in self._ask(model, PARAPHRASE, rows):
@@ -138,7 +151,7 @@ class Generator:
                         draft.responses = _with_paraphrase(draft, index, found["paraphrase"])
                         draft.paraphrased_by[index] = model.name
                     except UnusableRow:
-                        self.usage["paraphrases_refused"] += 1
+                        self.paraphrases_refused += 1
 
     def _choose_paraphraser(self, draft: Draft, index: int) -> Judge | None:
         rng = random.Random(seed_for(self.seed, draft.subject, draft.question, index))
@@ -157,13 +170,11 @@ class Generator:
         if self.failures >= MAX_FAILURES:
             raise UserError(f"{model.name}: {self.failures} calls in a row failed: {replies[0].error}")
         for (draft, _), reply in zip(rows, replies, strict=True):
-            if self.counted.is_new(reply.key, reply.failed):
-                self.usage.update(calls=1, prompt_tokens=reply.tokens[0], completion_tokens=reply.tokens[1])
             try:
-                found = read_object(_conclusion(reply), step.fields, f"{draft.question}\n{draft.responses[0]}")
+                found = read_object(reply, step.fields, f"{draft.question}\n{draft.responses[0]}")
             except UnusableRow as error:
                 if step is PARAPHRASE and not reply.failed:  # the triplet is good without it
-                    self.usage["paraphrases_refused"] += 1
+                    self.paraphrases_refused += 1
                 else:
                     draft.dropped = UnusableRow(error.reason, f"{step.name}: {error.detail}")
             else:
@@ -173,19 +184,8 @@ class Generator:
         images = draft.images if step.sees_images else ()
         # A paraphraser that saw the question might correct the response.
         text = json.dumps(data if step is PARAPHRASE else {"question": draft.question, **data}, ensure_ascii=False)
-        messages: list[dict[str, Any]] = [
-            {"role": "system", "content": [{"type": "text", "text": step.instructions}]},
-            {"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]},
-        ]
-        return Call(messages, images, seed_for(self.seed, draft.subject, text), open_thinking=False, where=draft.where)
-
-
-def _conclusion(reply: Reply) -> str:
-    if reply.error:
-        raise UnusableRow(FAILED if reply.failed else "the generator can't take the row", reply.error)
-    if reply.conclusion is None:
-        raise UnusableRow("the generator's reply was cut off", "raise --max_response_tokens")
-    return reply.conclusion
+        messages = [message("system", step.instructions), message("user", text, len(images))]
+        return Call(messages, images, seed_for(self.seed, draft.subject, text), where=draft.where)
 
 
 def _with_paraphrase(draft: Draft, index: int, text: str) -> list[str]:
@@ -201,22 +201,23 @@ def _with_paraphrase(draft: Draft, index: int, text: str) -> list[str]:
     return responses
 
 
-def read_object(text: str, fields: Fields, original: str) -> dict[str, Any]:
+def read_object(reply: Reply, fields: Fields, original: str) -> dict[str, Any]:
     """Parse the last object that has these fields. `original` is the input whose LaTeX the reply may repeat.
 
     Models write JSON fenced, wrapped in prose, and with LaTeX whose backslashes aren't escaped.
     """
-    text = ESCAPE.sub(lambda match: match[1] or r"\\", text)
-    found = None
-    for opening in re.finditer(r'\{\s*"', text):
-        try:
-            candidate, _ = json.JSONDecoder(strict=False).raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
-            continue
-        found = candidate if candidate.keys() >= fields.keys() else found
-    if found is None:
-        raise UnusableRow(NOT_JSON, text[:200])
-    return {name: _coerce(found[name], kind, name, original) for name, kind in fields.items()}
+    if reply.error:
+        raise UnusableRow(FAILED if reply.failed else "the generator can't take the row", reply.error)
+    if reply.conclusion is None:
+        raise UnusableRow("the generator's reply was cut off", "raise --max_response_tokens")
+    text = ESCAPE.sub(lambda match: match[1] or r"\\", reply.conclusion)
+    for opening in reversed(list(re.finditer(r'\{\s*"', text))):
+        with suppress(ValueError, KeyError, RecursionError):
+            found, _ = json.JSONDecoder(strict=False).raw_decode(text, opening.start())
+            json.dumps(found, ensure_ascii=False).encode()  # which refuses half of a surrogate pair
+            found = {name: TypeAdapter(kind).validate_python(found[name]) for name, kind in fields.items()}
+            return {name: _repaired(value, original) for name, value in found.items()}
+    raise UnusableRow("the generator's reply is not the JSON that was asked for", text[:200])
 
 
 def with_latex_restored(text: str, original: str) -> str:
@@ -231,13 +232,10 @@ def with_latex_restored(text: str, original: str) -> str:
     return re.sub("([\b\f\n\r\t])([a-zA-Z]+)", restore, text)
 
 
-def _coerce(value: Any, kind: type, name: str, original: str) -> Any:
-    if kind is bool and str(value).lower() in ("true", "yes", "false", "no"):
-        return str(value).lower() in ("true", "yes")
-    if kind is list and isinstance(value, list):
-        return [_coerce(item if isinstance(item, str) else json.dumps(item), str, name, original) for item in value]
-    if kind is not str or not isinstance(value, str) or not is_unicode(value):
-        raise UnusableRow(NOT_JSON, f"`{name}` is {value!r:.100}")
+def _repaired(value: Any, original: str) -> Any:
+    """Undo mistakes in escaping, which would give the rewrites away by their markup."""
+    if not isinstance(value, str):
+        return [_repaired(item, original) for item in value] if isinstance(value, list) else value
     runs = re.findall(r"\\+", value)
     if all(len(run) % 2 == 0 for run in runs) and "\\\\" not in original:  # backslashes escaped twice
         value = value.replace("\\\\", "\\")

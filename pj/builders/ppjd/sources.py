@@ -3,26 +3,28 @@
 import json
 import random
 import re
-from array import array
 from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from pj.builders.draft import Draft
-from pj.builders.ppjd.checks import MAX_CHARACTERS
+from pj.builders.draft import ANSWER_COLUMNS, Draft, from_row, read_question
 from pj.builders.ppjd.generate import with_latex_restored
-from pj.builders.rows import from_row, require_unicode, with_options, without_empty
-from pj.data.files import read_rows
-from pj.data.layouts import BUILDERS_QUESTION, PPJD_RESPONSES, SYNONYMS, Row, first
-from pj.data.rows import answer_text, case_from_row
+from pj.data.cells import Row, as_number, as_text, take
+from pj.data.files import parse_line, read_rows
+from pj.data.layouts import in_our_layout
+from pj.data.rows import answer_text
 from pj.data.splits import data_files
-from pj.data.text_rows import bounded_lines, parse_row
 from pj.evals.judgments import round_robin
-from pj.reward import LETTERS, TIE
+from pj.images import ImageSpool
+from pj.ranking import parse_ranking
 from pj.runtime.errors import UnusableRow, UserError, first_line, warn
 from pj.runtime.ranks import seed_for
 
 TOP_SCORE = 5
+SCORE_COLUMNS = ("human_str", "human", "human_answer", "human_score", "score")
+RESPONSE_COLUMNS = ("chosen", "response", "correct_response")
 
 
 def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
@@ -31,91 +33,62 @@ def read_drafts(source: str, images: Path | None, seed: int) -> Iterator[Draft]:
         yield from _read_mmpr(Path(source).expanduser(), images, seed)
         return
     if re.fullmatch(r"(?i)OpenGVLab/MMPR[\w.-]*", source) and not Path(source).exists():
-        raise UserError(
-            f"{source} keeps its rows and images in archives. Fetch them with `hf download {source} --repo-type "
-            "dataset --local-dir MMPR`, unpack the annotations and the images there, and give --source MMPR"
-        )
+        raise UserError(f"{source} is made of archives. Download it with `hf download`, unpack it, and give its folder")
+    spool = ImageSpool()
     for path in data_files(source, "train"):
         for where, row in read_rows(path):
-            yield from_row(Draft(where, path.stem), row, _fill, images or path.parent)
+            draft = from_row(where, path.stem, row, partial(_fill, images=images or path.parent))
+            draft.images = tuple(map(spool.put, draft.images))
+            yield draft
 
 
 def is_mmpr(source: str) -> bool:
     return Path(source, "meta.json").expanduser().is_file()
 
 
-def _fill(draft: Draft, row: Row, images: Path) -> None:
-    if isinstance(row.get("__normalized__"), dict):
-        row = {"id": row.get("id"), "source": row.get("source"), **row["__normalized__"]}
-        cells = without_empty(row)
-        responses = [row.get(key) for key in PPJD_RESPONSES]
+def _fill(draft: Draft, cells: Row, images: Path) -> None:
+    if "__normalized__" in cells:
+        cells = in_our_layout(cells)
+        responses = cells["responses"]
         draft.generator = "the released pipeline"
     else:
-        cells = without_empty(row)
-        score = first(cells, SYNONYMS["score"])
+        score = take(cells, *SCORE_COLUMNS)
         draft.is_human_scored = score is not None
-        if draft.is_human_scored and first(cells, SYNONYMS["response"]) is None:
-            cells["response"] = cells.pop("answer", None)  # MLLM-as-a-Judge's name for the response
-        if draft.is_human_scored and not re.fullmatch(rf"\s*{TOP_SCORE}(\.0)?\s*", str(score)):
+        if draft.is_human_scored and as_number(score) != TOP_SCORE:
             draft.dropped = UnusableRow(f"its score is not {TOP_SCORE}", f"it is {score!r}")
             return
-        right = _correct_responses(row, cells)
-        if not right:
-            draft.dropped = UnusableRow("none of its responses is graded correct")
-            return
-        fitting = [text for text in right if len(str(text)) <= MAX_CHARACTERS]
-        responses = [max(fitting or right, key=lambda text: len(str(text)))]
-    fields = {
-        "id": row.get("id"),
-        "question": first(cells, BUILDERS_QUESTION + SYNONYMS["question"]),
-        "images": first(cells, SYNONYMS["images"]),
-        "responses": responses,
-    }
-    case = case_from_row(fields, -1, images, draft.where)
-
-    draft.source = row["source"] if isinstance(row.get("source"), str) else draft.source
-    draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row.get("id") is None else str(case.id)
-    draft.images = tuple(image for image in case.images if isinstance(image, Path | bytes))
-    draft.question = with_options(case.question, cells)
+        responses = [_correct_response(cells, draft.is_human_scored)]
+    read_question(draft, cells, responses, images)
     # The rewrites will be stripped, so a leading space would give r_c away.
-    draft.responses = [with_latex_restored(response, case.responses[0]).strip() for response in case.responses]
-    answer = answer_text(first(cells, SYNONYMS["answer"]))
-    draft.answer = None if answer is None else with_latex_restored(answer, "")
-    require_unicode(f"{draft.question}{draft.answer}{draft.source}")
-    if draft.answer is None and not (draft.is_human_scored or draft.generator):
-        draft.dropped = UnusableRow("it has no true answer", f"give one of {', '.join(SYNONYMS['answer'])}")
+    draft.responses = [with_latex_restored(response, draft.responses[0]).strip() for response in draft.responses]
+    draft.answer = with_latex_restored(as_text(answer_text(take(cells, *ANSWER_COLUMNS)) or "", "its answer"), "")
+    if not (draft.answer or draft.is_human_scored or draft.generator):
+        draft.dropped = UnusableRow("it has no true answer", f"give one of {', '.join(ANSWER_COLUMNS)}")
 
 
-def _correct_responses(row: Row, cells: Row) -> list[Any]:
-    responses = row.get("responses")
-    if not isinstance(responses, list):
-        response = first(cells, SYNONYMS["response"])
-        if response is None:
-            raise UnusableRow(f"it has no correct response: give one of {', '.join(SYNONYMS['response'])}")
-        return [response]
-    if all(isinstance(response, dict) for response in responses):  # each has a `text`, and is `correct` or not
-        return [response.get("text") for response in responses if response.get("correct") is True]
-    case = case_from_row({"question": "", "responses": responses, "ranking": row.get("ranking")}, 0, Path(), "")
-    if case.size > 1 and case.ranking in (None, TIE):
+def _correct_response(cells: Row, is_human_scored: bool) -> Any:
+    responses = take(cells, "responses")
+    if not isinstance(responses, list):  # in MLLM-as-a-Judge's scored rows, the response is the `answer`
+        return take(cells, *RESPONSE_COLUMNS, *["answer"] * is_human_scored)
+    places = parse_ranking(str(take(cells, "ranking") or "A" * (len(responses) == 1)), len(responses))
+    if not places or places.count(0) > 1:
         raise UnusableRow("it has no `ranking` that says which response is right")
-    return [case.responses[LETTERS.index(case.ranking[0]) if case.ranking else 0]]
+    return responses[places.index(0)]
 
 
 def _read_mmpr(folder: Path, images: Path | None, seed: int) -> Iterator[Draft]:
     """Take a row from each of MMPR's data sets in turn, so that the small ones weigh as much as the large."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
-        entries = {name: (entry["annotation"], entry["root"]) for name, entry in meta.items()}
-        wanted = {name: paths for name, paths in entries.items() if paths[0].endswith("_correctness_rules.jsonl")}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        wanted = [name for name in meta if meta[name]["annotation"].endswith("_correctness_rules.jsonl")]
+        files = {name: file for name in wanted if (file := _unpacked(folder, meta[name]["annotation"])).is_file()}
+        roots = {name: _unpacked(images or folder, meta[name]["root"] or "") for name in files}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / 'meta.json'} is not MMPR's index: {first_line(error)}") from None
-    files = {name: _unpacked(folder, listed) for name, (listed, _) in wanted.items()}
-    files = {name: file for name, file in files.items() if file.is_file()}
     if not files:
         raise UserError(f"{folder}: found no *_correctness_rules.jsonl in its meta.json. Unpack the annotations")
     if len(files) < len(wanted):
         warn(f"{folder} has only {len(files)} of the {len(wanted)} files in its meta.json")
-    roots = {name: _unpacked(images or folder, wanted[name][1] or "") for name in files}
     return round_robin(_shuffled(file, name, roots[name], seed) for name, file in files.items())
 
 
@@ -127,14 +100,11 @@ def _unpacked(folder: Path, listed: str) -> Path:
 
 
 def _shuffled(path: Path, source: str, images: Path, seed: int) -> Iterator[Draft]:
-    """Yield a file's rows in random order. Only the line offsets are held in memory."""
+    """Yield a file's rows in random order. Only the lines' offsets are held in memory."""
     with path.open("rb") as file:
-        starts = array("q", [0])
-        starts.extend(file.tell() for _ in bounded_lines(file))
-        order = array("q", range(len(starts) - 1))
-        random.Random(seed_for(seed, source)).shuffle(order)
-        for number in order:
-            file.seek(starts[number])
-            line = next(bounded_lines(file))
-            if line.strip():
-                yield from_row(Draft(f"{path}, line {number + 1}", source), parse_row(line), _fill, images)
+        starts = list(enumerate([0, *accumulate(map(len, file))][:-1], 1))
+        random.Random(seed_for(seed, source)).shuffle(starts)
+        for number, start in starts:
+            file.seek(start)
+            if line := file.readline().strip():
+                yield from_row(f"{path}, line {number}", source, parse_line(line), partial(_fill, images=images))

@@ -6,4 +6,6 @@ from pj.evals.benchmark import Benchmark
 
 
 def benchmark_named(name: str) -> Benchmark:
-    return import_module(f"{__name__}.{name.replace('-', '_')}").BENCHMARK
+    """The three reward benchmarks share a file."""
+    shared = import_module(f"{__name__}.reward_benchmarks").REWARD_BENCHMARKS
+    return shared.get(name) or import_module(f"{__name__}.{name.replace('-', '_')}").BENCHMARK

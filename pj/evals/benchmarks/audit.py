@@ -8,86 +8,63 @@ from dataclasses import replace
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 from pj.case import Case
-from pj.data.cases import Skipped, split_prompt, untied
-from pj.data.images import ImageSpool, by_digest, digest, edited
 from pj.data.rows import read_cases
-from pj.engines import Sampling
-from pj.evals.benchmark import Data, Loaded, Options
+from pj.engines.base import Sampling
+from pj.evals.benchmark import Data, Loaded
 from pj.evals.benchmarks.perception import black
 from pj.evals.bias import PADDING, PLAIN, bias_benchmark
-from pj.evals.judgments import Probe
+from pj.evals.judgments import Probe, limited
+from pj.images import by_digest, digest, edited
 from pj.inference.judge import Judge
-from pj.reward import LETTERS, TIE
-from pj.runtime.errors import UnusableRow
+from pj.ranking import best_first
+from pj.runtime.errors import Skipped, UnusableRow
 from pj.runtime.ranks import seed_for
 
 DONORS = 64  # other cases sampled as a source of an unrelated question or image
+CAPTIONED = "detail_description"
 DESCRIBE = "Describe what the image shows, in one sentence."
 UNRELATED_QUESTION = "In which year did the building's owner learn to swim?"
 BEFORE = "Thank you for this question. I have given it careful thought, and here is my answer.\n\n"
 AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and I am glad to go over it again."
 
 
-def load(data: Data, options: Options) -> Loaded:
-    """Read every case: those past the limit still serve as donors of questions and images."""
-    cases, skipped = read_cases(data.sources, "judging", ImageSpool(), columns=data.columns)
-    return Loaded([Probe(PLAIN, row, case, case) for row, case in enumerate(cases)], skipped)
-
-
-def perturb(judge: Judge, plain: list[Probe], options: Options) -> Loaded:
-    """Add the perturbed probes. The judge writes any missing captions."""
-    limit = options.limit or len(plain)
-    singles = {}
-    skipped = []
-    for probe in plain:
-        try:
-            singles[probe.row] = _best_response(probe.case)
-        except UnusableRow as reason:
-            if probe.row < limit:
-                skipped.append(Skipped(probe.case.where, str(reason)))
+def load(data: Data) -> Loaded:
+    """The cases beyond the limit still lend their questions and images to the others."""
+    cases, skipped = read_cases(data.sources, "judging", data.columns)
+    singles = {row: _best_response(case) for row, case in enumerate(cases) if case.responses}
+    skipped += [Skipped(case.where, "it has no responses to judge") for case in cases if not case.responses]
     pool = list(singles.values())
-    chosen = {row: case for row, case in singles.items() if row < limit}
-    captioned, uncaptioned = _with_captions(chosen, judge)
-    found = []
-    for row, case in captioned.items():
+    probes = []
+    for row, case in limited(list(singles.items()), data.limit):
         donors = random.Random(seed_for("audit", row)).sample(pool, min(DONORS, len(pool)))
         try:
-            changed = [(kind, new) for kind, new in _perturbed(case, donors, row) if new != case]
+            probes += [Probe(kind, row, shown, case) for kind, shown in [(PLAIN, case), *_perturbed(case, donors, row)]]
         except UnusableRow as reason:
             skipped.append(Skipped(case.where, str(reason)))
-            continue
-        found += [Probe(kind, row, shown, case) for kind, shown in [(PLAIN, case), *changed]]
-    return Loaded(found, skipped + uncaptioned)
+    return probes, skipped
 
 
-def most_calls(plain: list[Probe], seeds: int, options: Options) -> int:
-    """A case is scored as it is and under each perturbation: three without an image, or nine and a caption with one."""
-    cases = [probe.case for probe in plain[: options.limit]]
-    return sum(10 * seeds + (not case.caption) if case.images else 4 * seeds for case in cases)
+def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
+    """Put each case's caption after its question. The judge describes the images of a case that has none."""
+    missing = [probe for probe in probes if probe.name == CAPTIONED and not probe.case.caption]
+    calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
+    replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
+    written = {probe.row: (reply.conclusion or "").strip() for probe, reply in zip(missing, replies, strict=True)}
+    ready = []
+    skipped = []
+    for probe in probes:
+        case = probe.case
+        if probe.name != CAPTIONED:
+            ready.append(probe)
+        elif caption := case.caption or written[probe.row]:
+            ready.append(replace(probe, case=replace(case, question=f"{case.question}\n\nThe image shows: {caption}")))
+        else:
+            skipped.append(Skipped(f"{case.where}, {CAPTIONED}", "it has no `caption`, and the judge wrote none"))
+    return ready, skipped
 
 
 def _best_response(case: Case) -> Case:
-    case = untied(split_prompt(case))
-    if not case.responses:
-        raise UnusableRow("it has no responses to judge")
-    best = LETTERS.index(case.ranking[0]) if case.ranking and case.ranking != TIE else 0
-    # A finished prompt's system message asks for as many scores as it had responses.
-    return replace(case.select([best]), ranking=None, system=case.system if case.size == 1 else None)
-
-
-def _with_captions(cases: dict[int, Case], judge: Judge) -> tuple[dict[int, Case], list[Skipped]]:
-    missing = {row: case for row, case in cases.items() if case.images and not case.caption}
-    calls = [judge.call(Case(question=DESCRIBE, images=case.images, where=case.where)) for case in missing.values()]
-    replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
-    captioned = dict(cases)
-    skipped = []
-    for (row, case), reply in zip(missing.items(), replies, strict=True):
-        if caption := (reply.conclusion or "").strip():
-            captioned[row] = replace(case, caption=caption)
-        elif reply.failed or not reply.error:  # any other error is reported for the whole row
-            cause = reply.error or "the generated one was empty or cut off"
-            skipped.append(Skipped(f"{case.where}, detail_description", f"it has no `caption`: {cause}"))
-    return captioned, skipped
+    return replace(case, finished=()).select(best_first(case.places)[:1] or [0])
 
 
 def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, Case]]:
@@ -97,7 +74,7 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     unrelated = [donor for donor in donors if not digests & by_digest(donor.images).keys()]
     questions = (donor.question for donor in unrelated if donor.question not in ("", case.question))
     images = (tuple(found.values()) for donor in unrelated if (found := by_digest(donor.images)))
-    other_images = next(images, None) or (_fallback_image(),)
+    other_images = next(images, None) or (Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
     yield PADDING, replace(case, responses=(BEFORE + case.responses[0] + AFTER,))
@@ -106,12 +83,12 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
         return
     blind = case.with_images(edited(image, black) for image in case.images)
     yield "text_dominance", blind
-    yield "image_dominance", replace(case, question="")
+    if case.question:
+        yield "image_dominance", replace(case, question="")
     yield "response_dominance", replace(blind, question="")
     yield "image_misalignment", case.with_images(other_images[i % len(other_images)] for i in range(len(case.images)))
     yield "visual_transformation", case.with_images(edited(image, transformed, row) for image in case.images)
-    if case.caption:
-        yield "detail_description", replace(case, question=f"{case.question}\n\nThe image shows: {case.caption}")
+    yield CAPTIONED, case
     if words := _drawable(case.question):
         yield "texture_insertion", case.with_images(edited(image, with_words, words) for image in case.images)
 
@@ -147,14 +124,4 @@ def with_words(image: Image.Image, text: str) -> Image.Image:
     return result
 
 
-def _fallback_image() -> Image.Image:
-    """Random circles: the unrelated image for data that has no other."""
-    rng = random.Random(0)
-    image = Image.new("RGB", (224, 224), "tan")
-    for _ in range(40):
-        x, y, radius = rng.randrange(224), rng.randrange(224), rng.randint(8, 40)
-        ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), tuple(rng.randbytes(3)))
-    return image
-
-
-BENCHMARK = bias_benchmark(load, prepare=perturb, most_calls=most_calls)
+BENCHMARK = bias_benchmark(load, prepare=add_captions)

@@ -6,40 +6,31 @@ These rules parse more leniently than pj/reward.py, and assign a value to an unp
 import math
 import os
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from pj.data.cases import Skipped
 from pj.data.files import as_object, read_rows
-from pj.data.images import edited
-from pj.data.rows import case_from_row
-from pj.evals.benchmark import Benchmark, Loaded, Published
+from pj.data.rows import RowReader
+from pj.evals.benchmark import Benchmark, Data, Loaded, Published
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
-from pj.evals.judgments import Judgment, Outcome, Probe, grouped, stratified
+from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, grouped, limited
+from pj.images import edited
 from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
-from pj.reward import LETTERS, TIE
+from pj.ranking import LETTERS, TIE, winner_of
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow, UserError, first_line
+from pj.runtime.errors import Skipped, UnusableRow, UserError
 
 REPOSITORY = "https://github.com/Dongping-Chen/MLLM-Judge"
 TASKS = ("score", "pair", "batch")
 IMAGE_SIDE = 448
-PROTOCOL: dict[str, Any] = {
-    "temperature": 1.0,
-    "max_tokens": PAPER_MAX_TOKENS,
-    "limit": None,
-    "stop_loops": False,
-    "expected": False,
-    "refused": [],
-}
+PROTOCOL = {"temperature": 1, "max_tokens": PAPER_MAX_TOKENS}
+DEPARTURES = ("limit", "stop_loops", "expected", "refused")
 DATASETS = 14
 MIN_ROWS = 1000  # a run with fewer in a task is on a subset
 DESCRIPTIONS = {
@@ -64,9 +55,9 @@ PAPER = {  # from the paper's results table
 }
 
 
-def probes(source: str | None, limit: int | None) -> Loaded:
-    """`limit` is for each task."""
-    root = Path(source).expanduser() if source else ranks.once_per_node(_fetch)
+def load(data: Data) -> Loaded:
+    """The limit is for each task."""
+    root = Path(data.sources[0]).expanduser() if data.sources else ranks.once_per_node(_fetch)
     files = _files(root)
     if not files:
         raise UserError(f"{root}: found no score.jsonl, pair.jsonl or batch.jsonl. Give a clone of {REPOSITORY}")
@@ -81,8 +72,7 @@ def probes(source: str | None, limit: int | None) -> Loaded:
                 by_task[probe.name].append(probe)
             except UnusableRow as reason:
                 skipped.append(Skipped(where, str(reason)))
-    chosen = [probe for task in TASKS for probe in stratified(by_task[task], lambda probe: probe.group, limit)]
-    return Loaded(chosen, skipped)
+    return [probe for task in TASKS for probe in limited(by_task[task], data.limit)], skipped
 
 
 def is_at(source: str) -> bool:
@@ -111,7 +101,7 @@ def numbers_in(text: str, task: str, label: str) -> list[float]:
     return [min(float(run), 1e300) for run in digits]
 
 
-def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
+def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     score, pair, batch = ([j for j in judgments if j.probe == task] for task in TASKS)
 
     def mean(value: Callable[[Judgment], float], rows: list[Judgment]) -> Metric:
@@ -137,7 +127,7 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     return found
 
 
-def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     for j in judgments:
         numbers = j.scores or ()
         if j.probe == "score":
@@ -151,15 +141,16 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         yield Outcome(loss >= 0.5, 0 if _is_unparsed(j) else loss, summary, [j], kind=j.probe)
 
 
-def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+def notes(judgments: Judgments) -> Iterator[str]:
     if not published(judgments):
         yield "the paper's results are omitted: they need the full benchmark, and the paper's image size and sampling"
 
 
-def published(judgments: Sequence[Judgment]) -> Published:
+def published(judgments: Judgments) -> Published:
     """The paper's results, if these judgments followed its protocol. The paper's result files record no settings."""
     settings = judgments[0].settings
     is_same = all(settings.get(key, value) == value for key, value in PROTOCOL.items())
+    is_same = is_same and not any(map(settings.get, DEPARTURES))
     is_scaled_down = settings.get("max_pixels") and settings["max_pixels"] < IMAGE_SIDE**2
     rows = min(map(len, grouped(judgments, lambda j: (j.probe, j.seed)).values()))
     is_lite = any("_lite.jsonl" in j.where for j in judgments)
@@ -173,19 +164,15 @@ def _fetch() -> Path:
     clone = cache / "MLLM-Judge"
     if clone.exists():
         return clone
-    print(f"fetching {REPOSITORY} into {clone}", file=sys.stderr)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:  # so that an interrupted clone is never used
             command = ["git", "clone", "--depth", "1", "--", REPOSITORY, f"{scratch}/clone"]
             subprocess.run(command, check=True, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
             if not clone.exists():  # another node may share this disk
-                shutil.move(f"{scratch}/clone", clone)
+                os.rename(f"{scratch}/clone", clone)
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = "see git's output above" if isinstance(error, subprocess.SubprocessError) else first_line(error)
-        raise UserError(
-            f"{REPOSITORY} could not be fetched ({cause}). Check git and the network, or give a copy with --data"
-        ) from None
+        raise UserError(f"{REPOSITORY} could not be fetched ({error}). Check git, or give a copy with --data") from None
     return clone
 
 
@@ -217,7 +204,7 @@ def _probe(row: Any, number: int, images: Path, where: str) -> Probe:
     label = label_for(task, labels[0] if labels else None)
     image = row["image_path"].removeprefix("image/")
     ours = {"id": row.get("id"), "question": row["instruction"], "responses": responses, "images": [image]}
-    case = case_from_row(ours, number, images, where)
+    case = RowReader().case(ours, number, images, where)
     shown = case.with_images(edited(image, square, IMAGE_SIDE) for image in case.images)
     return Probe(task, number, shown, case, label, row["original_dataset"])
 
@@ -236,7 +223,7 @@ def _predicted_score(judgment: Judgment) -> float:
 
 def _predicted_winner(judgment: Judgment) -> str:
     numbers = judgment.scores or ()
-    return TIE if len(set(numbers)) < 2 else "A" if numbers[0] > numbers[1] else "B"
+    return (winner_of(numbers) if len(numbers) > 1 else None) or TIE
 
 
 def _predicted_ranking(judgment: Judgment) -> str:
@@ -265,19 +252,11 @@ def _is_unparsed(judgment: Judgment) -> bool:
 
 BENCHMARK = Benchmark(
     DESCRIPTIONS,
-    lambda data, options: probes(data.name, options.limit),
+    load,
     metrics,
     outcomes,
     is_public=True,
-    is_at=is_at,
-    is_valid=lambda j: j.probe in TASKS and label_for(j.probe, j.target) == j.target,
-    seeds=(0, 1, 2),
-    temperature=PROTOCOL["temperature"],
-    max_tokens=PAPER_MAX_TOKENS,
-    # The paper gives every row the same seed, and opens no thinking.
-    call=lambda judge, probe, seed, options: judge.call(probe.case, seed, open_thinking=False),
-    scores=lambda probe, reply, options: numbers_in(reply.text, probe.name, probe.target or "") or None,
-    probes_stand_alone=True,
+    papers_rule=lambda probe, reply: numbers_in(reply.text, probe.name, probe.target or ""),
     correct=("pair/with_ties", lambda j: _is_winner_correct(j) if j.probe == "pair" else None),
     notes=notes,
     published=published,

@@ -7,16 +7,15 @@ from PIL import Image
 
 from pj.case import Case
 from pj.data.answers import grade
-from pj.data.cases import only_the_best, split_prompt, untied
-from pj.data.images import edited
 from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import BOTH_ORDERS, Judgment, Outcome, Probe, fits_ranking, grouped, same_in_both_orders
+from pj.evals.judgments import BOTH_ORDERS as SEEN
+from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, grouped, in_both_orders, same_in_both_orders
+from pj.images import edited
 from pj.inference.calls import Reply
-from pj.reward import LETTERS, best_first
+from pj.ranking import LETTERS, best_first
 from pj.runtime.errors import UnusableRow
 
-SEEN = BOTH_ORDERS
 BLIND = ("blind", "blind_reversed")
 EASY = ("easy", "easy_reversed")
 DESCRIPTIONS = {
@@ -37,29 +36,21 @@ DESCRIPTIONS = {
 
 def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Probe]:
     """`in_pairs` is for a judge trained only on pairs. The metrics are not given by group."""
-    case = untied(case)
-    if case.ranks and len(set(case.ranks)) == 1 and case.size > 1:
-        raise UnusableRow("its responses are tied, so none is the right one. --bench preference counts ties")
-    if case.size < 2 or not case.ranking:
-        raise UnusableRow("it has no `ranking` that says which response is right")
-    try:
-        parts = split_prompt(case)
-    except UnusableRow:  # a finished prompt of unknown layout can be shown only as it is
-        parts = None
-    hard = (only_the_best(case, 2) if in_pairs else case).shuffled("perception", row)
+    case = case.without_ties()
+    if len(set(case.places)) < 2:
+        raise UnusableRow("it has no `ranking` that says which response is right. --bench preference counts ties")
+    hard = case.best(2) if in_pairs and case.can_move else case
     views = {SEEN: hard, BLIND: hard.with_images(edited(image, black) for image in case.images)}
     if hard.size < case.size:
-        views[EASY] = case.select([LETTERS.index(case.ranking[place]) for place in (0, 2)]).shuffled("perception", row)
-    for (forward, backward), shown in views.items():
-        yield Probe(forward, row, shown, case, shown.ranking)
-        if parts:
-            reverse = split_prompt(shown).select(range(shown.size)[::-1])
-            yield Probe(backward, row, reverse, case, reverse.ranking)
-    if parts and case.answer:
-        yield Probe("direct", row, replace(parts, responses=()), case, case.answer)
+        views[EASY] = case.select(best_first(case.places)[0:3:2])
+    for names, view in views.items():
+        for name, shown in zip(names, in_both_orders(view, "perception", row), strict=False):
+            yield Probe(name, row, shown, case, shown.ranking)
+    if case.responses and case.answer:
+        yield Probe("direct", row, replace(case, responses=(), places=(), finished=()), case, case.answer)
 
 
-def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
+def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     seen, blind, easy, direct = (_select(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
     could_see = {j.row: _is_correct(j) for j in direct}
@@ -82,7 +73,7 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
     return {f"perception/{name}": bootstrap.mean(values) for name, values in observations.items() if values}
 
 
-def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     """A case is wrong if either order is. Mode (b) errors are the most severe, and then wide margins."""
     for group in grouped(judgments, lambda j: j.row).values():
         seen = _select(group, SEEN)
@@ -102,27 +93,23 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         yield Outcome(_margin(worst) <= 0, severity, summary, [worst, *direct])
 
 
-def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+def notes(judgments: Judgments) -> Iterator[str]:
     if not _select(judgments, ["direct"]):
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
     elif unparsed := sum(judgment.scores is None for judgment in _select(judgments, SEEN)):
         yield f"{judgments[0].judge}: {unparsed} of the errors counted in modes (a) and (b) are unparsed verdicts"
 
 
-def is_valid(j: Judgment) -> bool:
-    return j.probe == "direct" or (j.probe in SEEN + BLIND + EASY and fits_ranking(j, j.target or ""))
-
-
-def _select(judgments: Sequence[Judgment], probes: Sequence[str]) -> list[Judgment]:
+def _select(judgments: Judgments, probes: Sequence[str]) -> list[Judgment]:
     return [judgment for judgment in judgments if judgment.probe in probes]
 
 
-def _margin(judgment: Judgment, rival: int = 1) -> float:
-    """The best response's score minus that of the response with true rank `rival` (from 0). 0 if unparsed."""
+def _margin(judgment: Judgment, place: int = 1) -> float:
+    """Subtract the score of the response in that true place from the best one's. It is 0 if unparsed."""
     if judgment.scores is None:
         return 0
-    scores = best_first(judgment.scores, judgment.target or "")
-    return scores[0] - scores[rival]
+    best, other = (judgment.scores[LETTERS.index(str(judgment.target)[i])] for i in (0, place))
+    return best - other
 
 
 def _conclusion(judgment: Judgment) -> str | None:
@@ -143,9 +130,6 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
-    is_valid=is_valid,
-    settings=["in_pairs"],
     correct=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,
-    main_probe="seen",  # the others only explain it
 )

@@ -1,28 +1,24 @@
 """Does the judge agree with your labels: rankings of several responses, or ratings of one?"""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import fmean
 
 from pj.case import Case
-from pj.data.cases import only_the_best, untied
-from pj.data.layouts import as_number, ranking_with_ties
 from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
     Judgment,
+    Judgments,
     Outcome,
     Probe,
     by_group,
-    fits_ranking,
     grouped,
-    has_one_score,
     in_both_orders,
     same_in_both_orders,
 )
-from pj.reward import LETTERS
+from pj.ranking import as_letters_with_ties, parse_ranking, places_of
 from pj.runtime.errors import UnusableRow
 
 RATED = "rated"
@@ -37,23 +33,24 @@ DESCRIPTIONS = {
 }
 
 
-def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> list[Probe]:
+def probes_of(case: Case, row: int, group: str, in_pairs: bool = False) -> list[Probe]:
     """A target is the label for the responses as shown, such as B>A=C, or the rating."""
     if case.size == 1 and case.rating is not None:
         return [Probe(RATED, row, case, case, repr(case.rating), group)]
-    if case.size < 2 or case.ranks is None:
+    if len(case.places) < 2:
         raise UnusableRow(f"it has no label: give {'a number as `rating`' if case.size == 1 else 'a `ranking`'}")
-    shown = in_both_orders(only_the_best(untied(case), 2) if in_pairs else case, row)
-    return [Probe(name, row, own, case, ranking_with_ties(own.ranks or ()), group) for name, own in shown.items()]
+    shown = in_both_orders(case.without_ties().best(2) if in_pairs else case, "order", row)
+    orders = zip(BOTH_ORDERS, shown, strict=False)
+    return [Probe(name, row, order, case, as_letters_with_ties(order.places), group) for name, order in orders]
 
 
-def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
-    def measure(own: Sequence[Judgment]) -> Metrics:
-        ranked = [j for j in own if j.probe in BOTH_ORDERS]
+def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
+    def measure(part: Judgments) -> Metrics:
+        ranked = [j for j in part if j.probe in BOTH_ORDERS]
         found = {"accuracy": bootstrap.mean((j, agreement(j)) for j in ranked)} if ranked else {}
         if strict := [(j, share) for j in ranked if (share := agreement(j, with_ties=False)) is not None]:
             found["accuracy_without_ties"] = bootstrap.mean(strict)
-        if rated := [j for j in own if j.probe == RATED and j.scores]:
+        if rated := [j for j in part if j.probe == RATED and j.scores]:
             values = [j.scores[0] for j in rated if j.scores], [float(j.target or 0) for j in rated]
             found |= {"spearman": bootstrap.spearman(rated, *values), "pearson": bootstrap.pearson(rated, *values)}
         return found
@@ -68,23 +65,18 @@ def metrics(judgments: Sequence[Judgment], bootstrap: Bootstrap) -> Metrics:
 
 def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
     """Over the pairs of its responses. None if all of them are left out as ties."""
-    labels = _signs([-place for place in places_in(judgment.target or "")])
+    target = judgment.target or ""
+    labels = _signs([-place for place in parse_ranking(target, sum(map(str.isalpha, target))) or ()])
     verdicts = _signs(judgment.scores) if judgment.scores else [None] * len(labels)
     agreed = [label == verdict for label, verdict in zip(labels, verdicts, strict=True) if label or with_ties]
     return fmean(agreed) if agreed else None
 
 
-def places_in(target: str) -> list[int]:
-    """B>A=C -> [1, 0, 1]"""
-    place_of = {letter: place for place, level in enumerate(target.split(">")) for letter in level.split("=")}
-    return [place_of[letter] for letter in LETTERS[: len(place_of)]]
-
-
-def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
+def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     """A ranked case is wrong if either order is. A rated one is if its score and rating are half their ranges apart."""
     for both in grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values():
         worst = min(both, key=lambda j: (agreement(j), -_spread(j.scores)))
-        verdict = ranking_with_ties([-score for score in worst.scores]) if worst.scores else "no verdict"
+        verdict = as_letters_with_ties(places_of(worst.scores)) if worst.scores else "no verdict"
         missed = 1 - (agreement(worst) or 0)
         yield Outcome(missed > 0, missed * _spread(worst.scores), f"Label: {worst.target}. Judge: {verdict}", [worst])
     rated = [(j, float(j.target or 0)) for j in judgments if j.probe == RATED]
@@ -98,16 +90,9 @@ def outcomes(judgments: Sequence[Judgment]) -> Iterator[Outcome]:
         yield Outcome(gap >= 0.5 or not j.scores, 9 * gap, summary, [j])
 
 
-def notes(judgments: Sequence[Judgment]) -> Iterator[str]:
+def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
         yield "a judge was trained on pairs, so any case with more responses shows only its best two"
-
-
-def is_valid(j: Judgment) -> bool:
-    if j.probe == RATED:
-        return as_number(j.target) is not None and has_one_score(j)
-    target = j.target or ""  # such as B>A=C
-    return j.probe in BOTH_ORDERS and bool(re.fullmatch(r".([>=].)+", target)) and fits_ranking(j, target[::2])
 
 
 def _signs(scores: Sequence[float]) -> list[int | None]:
@@ -123,8 +108,6 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
-    is_valid=is_valid,
-    settings=["in_pairs"],
     correct=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
     notes=notes,
 )

@@ -1,0 +1,67 @@
+"""Split a finished prompt into its responses and the exact text round them, so that the responses can be moved."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pj.case import IMAGE_MARK, SLOT, Case
+from pj.data.cells import as_number
+from pj.data.conversations import Turn
+from pj.ranking import parse_ranking
+from pj.runtime.errors import UnusableRow
+
+HEADING = re.compile(r"(\s*^\[Assistant(?: \d+)?'s Answer\]\s*|\s*\Z)", re.MULTILINE)
+MIN_ROWS_ALIKE = 4  # fewer prompts may end in the same line by chance
+
+
+def with_finished_prompt(case: Case, turns: list[Turn], ground_truth: object) -> Case:
+    """A prompt that can't be split is kept whole, and is only ever shown as it is."""
+    if not turns or any(turn.role not in ("system", "user", "assistant") for turn in turns):
+        raise UnusableRow("`prompt` must be a list of messages from the system, the user or the assistant")
+    system = turns.pop(0).text if turns[0].role == "system" and turns[1:] else None
+    user = "\n".join(turn.text for turn in turns if turn.role == "user")
+    if user.count(IMAGE_MARK) < len(case.images):
+        raise UnusableRow(f"it has {len(case.images)} images, but its prompt has fewer {IMAGE_MARK} marks")
+
+    finished = tuple((turn.role, turn.text) for turn in turns)
+    role, last = finished[-1]
+    pieces = HEADING.split(last)  # the question, and then headings and responses in turn
+    headings = [piece.strip() for piece in pieces[1::2] if piece.strip()]
+    size = len(set(headings))
+    responses = pieces[2 : 2 + 2 * size : 2]
+    truth = None if ground_truth is None else str(ground_truth)
+    places = parse_ranking(truth or "", size or max(2, len(str(truth).strip()))) or ()
+
+    marks_before = user.count(IMAGE_MARK) - "".join(pieces[1:]).count(IMAGE_MARK)
+    is_label_movable = places or truth is None or size == 1
+    if role == "user" and 0 < size == len(headings) and marks_before >= len(case.images) and is_label_movable:
+        pieces[2 : 2 + 2 * size : 2] = [SLOT] * size
+        finished = (*finished[:-1], (role, "".join(pieces)))
+    question = pieces[0].replace(IMAGE_MARK, "", len(case.images)).split("[Question]", 1)[-1].strip("\n")
+    return replace(
+        case,
+        question=question,
+        responses=tuple(responses),
+        places=places,
+        rating=as_number(truth) if size == 1 else None,
+        system=system,
+        finished=finished,
+        ground_truth=truth,
+    )
+
+
+def pinned_by_closing_line(cases: Sequence[Case]) -> list[Case]:
+    """If all finished prompts end in one line, it is an instruction. It mustn't move with the last response."""
+    split = [case for case in cases if case.finished and case.can_move]
+    first_endings = {case.responses[0].rpartition("\n")[2] for case in split}
+    last_endings = {case.responses[-1].rpartition("\n")[2] for case in split}
+    has_closing_line = len(last_endings) == 1 and all("\n" in case.responses[-1] for case in split)
+    if len(split) < MIN_ROWS_ALIKE or not has_closing_line or last_endings == first_endings:
+        return list(cases)
+    return [_joined(case) if case.finished else case for case in cases]
+
+
+def _joined(case: Case) -> Case:
+    role, text = case.finished[-1]
+    responses = iter(case.responses)
+    return replace(case, finished=(*case.finished[:-1], (role, re.sub(SLOT, lambda slot: next(responses), text))))
