@@ -80,7 +80,7 @@ def _check_data(config: Config, folder: Path | None) -> Dataset | None:
     train_data = available(config.train_data, "train")
     val_data = available(config.val_data, "validation")
     sft_data = available(config.sft_data, "train") if config.sft_steps else []
-    has_adapter = not config.base_adapter or _find(config, config.base_adapter, _small_files)
+    adapter = _find(config, config.base_adapter, _small_files) if config.base_adapter else None
     verdict_format = read_prompts(config.prompts).verdict_format({})
     if train_data != as_list(config.train_data):
         for sources, split in [(train_data + sft_data, "train"), (val_data, "validation")]:
@@ -89,8 +89,10 @@ def _check_data(config: Config, folder: Path | None) -> Dataset | None:
         print("without the training data, the number of steps and the time are unknown")
         return None
 
-    encoder = make_encoder(config, folder) if folder and has_adapter and any(folder.glob("tokenizer*")) else None
-    if not encoder:
+    encoder = None
+    if folder and (adapter or not config.base_adapter) and any(folder.glob("tokenizer*")):
+        encoder = make_encoder(config, folder)
+    else:
         warn("without the model's tokenizer, rows are not checked against max_prompt_tokens")
     checked = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
     data = load_dataset(checked, encoder, encoder.verdict_format if encoder else verdict_format)
