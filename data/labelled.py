@@ -24,6 +24,8 @@ from pj.runtime.settings import HeldOutShare, Natural, flag_of
 from pj.runtime.storage import lock_folder
 from pj.scripts.flags import new_parser
 
+MARK = "by the source's labels"  # in each row's `labelled`
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
@@ -102,14 +104,14 @@ def write_cases(path: Path, triplets: list[Draft]) -> None:
             images = [os.path.relpath(Path(str(image)).resolve(), path.parent.resolve()) for image in triplet.images]
             case = {"id": triplet.id, "images": images, "question": triplet.question, "responses": triplet.responses}
             case |= {"ranking": "ABC", "answer": triplet.answer, "source": triplet.source}
-            print(json.dumps(case | {"labelled": "by the source's labels"}), file=file)
+            print(json.dumps(case | {"labelled": MARK}), file=file)
 
 
 def main() -> None:
     flags = parse_arguments()
     source = flags.source.expanduser()
     with exit_on_user_error():
-        check_out(flags.out, source, ".jsonl")
+        check_out(flags.out, source, ".jsonl", MARK)
         with lock_folder(flags.out):
             build(flags, source, flags.out)
 

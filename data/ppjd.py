@@ -34,6 +34,7 @@ from pj.scripts.flags import add_model_flags, command, judge_options, new_parser
 PAPER_COUNT = 3000
 BATCH = 512  # rows that go through the steps together
 ROW_GROUP = 64  # rows whose images are in memory at once, as they are written
+MARK = "perception_judge_format"  # the key in the files' metadata
 SCHEMA = pa.schema(
     {
         "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),
@@ -41,7 +42,7 @@ SCHEMA = pa.schema(
         **dict.fromkeys(["responses", "facts", "changed_facts", "paraphrased_by"], pa.list_(pa.string())),
         "labelled": pa.string(),
     },
-    metadata={"perception_judge_format": str(FORMAT)},
+    metadata={MARK: str(FORMAT)},
 )
 
 
@@ -139,7 +140,7 @@ def main() -> None:
     with command():
         flags = parse_arguments()
         source = Path(flags.source).expanduser()
-        check_out(flags.out, source, ".parquet")
+        check_out(flags.out, source, ".parquet", MARK)
         with lock_folder(flags.out):
             generator = load_generator(flags) if flags.model else None
             drafts = make_triplets(flags, generator)

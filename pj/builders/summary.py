@@ -33,17 +33,22 @@ RULES = ("longest", "shortest", "most like the others", "least like the others")
 SAMPLES = 20
 
 
-def check_out(out: Path, source: Path, suffix: str) -> None:
-    """Refuse a folder that lies in the source, or whose splits aren't as this builder left them for this source."""
+def check_out(out: Path, source: Path, suffix: str, mark: str) -> None:
+    """Refuse a folder that lies in the source, or whose splits aren't as this builder left them for this source.
+
+    A split that has no record is recognised by the `mark` that this builder writes near its end.
+    """
     if any((out / f"{split}{suffix}").resolve().is_relative_to(source.resolve()) for split in SPLITS):
         raise UserError(f"--out {out} would write into the source: name another folder")
-    has_summary = (out / "summary.json").exists()
-    built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "") if has_summary else ""
-    if has_summary and Path(built_from).resolve() != source.resolve():
-        raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
-    for path in (out / f"{split}{ending}" for split in SPLITS for ending in SUFFIXES):
-        is_ours = path.suffix == suffix
-        require_replaceable(path, BUILDER if is_ours else "this builder", looks_like_output=has_summary and is_ours)
+    if (out / "summary.json").exists():
+        built_from = read_stored(out / "summary.json", FORMAT).get("settings", {}).get("source", "")
+        if Path(built_from).resolve() != source.resolve():
+            raise UserError(f"{out} was built from {built_from}: choose another --out, or delete its summary.json")
+    for path in filter(Path.is_file, (out / f"{split}{ending}" for split in SPLITS for ending in SUFFIXES)):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**16))
+            is_marked = path.suffix == suffix and mark.encode() in file.read()
+        require_replaceable(path, BUILDER if path.suffix == suffix else "this builder", looks_like_output=is_marked)
 
 
 def write_summary(
@@ -72,7 +77,7 @@ def write_summary(
     for reason, count in summary["dropped"].items():
         print(f"{count:>8} dropped: {reason}")
     if usage["calls"]:
-        print("{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format(**usage))
+        print("{calls} calls, {prompt_tokens} prompt and {completion_tokens} completion tokens".format_map(usage))
     rules = ", ".join(f"{rule} {share:.2f}" for rule, share in summary["text_only_rules"].items())
     print(f"text-only rules find r_c (chance is 0.33): {rules}")
     for warning in summary["warnings"]:

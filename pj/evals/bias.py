@@ -105,10 +105,17 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
         found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
         found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in group)
+    unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
+    return with_group_means(found) | {"bias/unparsed": unparsed}
+
+
+def with_group_means(found: Metrics) -> Metrics:
+    """Give each group the mean of its types that are in `found`, in place of any value that it had."""
+    result = {name: metric for name, metric in found.items() if name.removeprefix("bias/") not in GROUPS}
     for name, kinds in GROUPS.items():
         if members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]:
-            found[f"bias/{name}"] = average(members)
-    return found | {"bias/unparsed": bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)}
+            result[f"bias/{name}"] = average(members)
+    return result
 
 
 def across_seeds(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:

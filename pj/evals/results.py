@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pj.evals.benchmark import Benchmark, Published
 from pj.evals.benchmarks import benchmark_named
+from pj.evals.bias import with_group_means
 from pj.evals.bootstrap import Bootstrap, Metrics, average, is_defined
 from pj.evals.judgments import BOTH_ORDERS, Judgment, Judgments, Outcome, grouped
 from pj.runtime.errors import Skipped
@@ -95,7 +96,7 @@ class BenchmarkResult:
             yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
         if settings.get("refused"):
             yield f"{judge}: the server refused the settings {settings['refused']}, so its own defaults applied"
-        undefined = [name for seed in result.by_seed.values() for name in seed if not is_defined(seed[name])]
+        undefined = sorted({name for seed in result.by_seed.values() for name in seed if not is_defined(seed[name])})
         if undefined:
             yield f"{judge}: undefined on some seed, for unparsed or constant scores: {', '.join(undefined):.300}"
         if judge != self.first:
@@ -177,7 +178,9 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
 
     both = [[j for j in result.judgments if j.scores or not benchmark.scores_one_response] for result in results]
     seconds = {key(j): j for j in both[1]}
-    subjects = {key(j): j.subject or seconds[key(j)].subject for j in both[0] if _is_same(j, seconds.get(key(j)))}
+    shared = [(j, seconds[key(j)]) for j in both[0] if key(j) in seconds]
+    unlike = {one.case for one, other in shared if not _is_same(one, other)}
+    subjects = {key(one): one.subject or other.subject for one, other in shared if one.case not in unlike}
     if not subjects:
         return None
     paired = ([replace(j, subject=subjects[key(j)]) for j in part if key(j) in subjects] for part in both)
@@ -185,12 +188,14 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
     names = [name for name in after.metrics if name in before.metrics and name != "bias/unparsed"]
     outcomes = [(outcome, after.outcomes[case]) for case, outcome in before.outcomes.items() if case in after.outcomes]
     disagreements = [(one, other) for one, other in outcomes if one.is_wrong != other.is_wrong]
-    return Comparison(after.cases, {name: after.metrics[name] - before.metrics[name] for name in names}, disagreements)
+    differences = {name: after.metrics[name] - before.metrics[name] for name in names}
+    # A type of bias may be undefined for one judge, and the two means would then be over different types.
+    return Comparison(after.cases, with_group_means(differences), disagreements)
 
 
-def _is_same(one: Judgment, other: Judgment | None) -> bool:
+def _is_same(one: Judgment, other: Judgment) -> bool:
     """Compare only the fields that both have, since the paper's files record just the label and the data set."""
-    if other is None or (one.target, one.group) != (other.target, other.group):
+    if (one.target, one.group) != (other.target, other.group):
         return False
     fields = [(one.id, other.id), (one.subject, other.subject), (one.responses, other.responses)]
     return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in fields)

@@ -14,7 +14,7 @@ from pj.data.cells import Row
 from pj.data.files import as_object, read_rows
 from pj.evals.benchmarks import mllm_judge, perception
 from pj.evals.judgments import Judgment, Judgments
-from pj.ranking import as_letters, places_of
+from pj.ranking import LETTERS, as_letters, places_of
 from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.settings import describe
 from pj.runtime.storage import require_known_format
@@ -70,6 +70,8 @@ def _judgment(row: Row, number: int, path: Path, where: str) -> Judgment:
         row |= {"bench": "mllm-judge", "judge": name["model"], "seed": name["seed"] or 0, "probe": name["task"]}
     elif "gt" in row:
         raise UserError(f"{path}: the file name has no task. Rename it to <model>_<seed>_<score|pair|batch>.jsonl")
+    else:
+        raise UnusableRow("expected a judgment with its `format`, or the paper's `text`, `gt` and `dataset`")
     try:
         j = CHECKED.validate_python(row)
     except ValidationError as error:
@@ -79,6 +81,8 @@ def _judgment(row: Row, number: int, path: Path, where: str) -> Judgment:
             j.scores = mllm_judge.numbers_in(j.text, j.probe, j.target or "") or None
     elif j.bench not in BENCHMARKS or not all(1 <= score <= 10 for score in j.scores or ()):
         raise UnusableRow("its `bench` is unknown, or its `scores` are not from 1 to 10")
-    elif j.scores is not None and j.responses and len(j.scores) != len(j.responses):
-        raise UnusableRow("its `scores` don't fit its `responses`")
+    elif j.scores is not None:
+        fits_target = set(re.findall("[A-Z]", j.target or "")) <= set(LETTERS[: len(j.scores)])
+        if not j.scores or not fits_target or len(j.responses) not in (0, len(j.scores)):
+            raise UnusableRow("its `scores` don't fit its `target` or its `responses`")
     return j

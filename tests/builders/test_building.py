@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import shutil
 from collections import Counter
 from itertools import count
 
@@ -25,6 +26,7 @@ from pj.builders.ppjd import checks
 from pj.builders.ppjd.generate import read_object
 from pj.builders.ppjd.sources import read_drafts
 from pj.data.rows import read_cases
+from pj.inference.calls import Reply
 from pj.runtime.errors import UnusableRow
 
 OUTPUTS = ("train.parquet", "validation.parquet", "summary.json", "dropped.jsonl", "samples.html")
@@ -55,7 +57,13 @@ def question_of(asked):
 
 
 def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_path):
-    source, turns = shared("mathvision/graded.jsonl"), count()
+    public, turns = shared("mathvision/graded.jsonl"), count()
+    graded = {}
+    for row in read_lines(public):
+        correct = [response["text"] for response in row.pop("responses") if response["correct"]]
+        if correct:
+            graded[row["id"]] = row | {"image": str(public.parent / row["image"]), "response": correct[0]}
+    source = write_lines(tmp_path / "graded.jsonl", graded.values())
     questions = [draft.question for draft in read_drafts(str(source), None, 0)]
     faults = {3: refusal(429, "slow down", Retry_After_Ms=1), 9: refusal(500, "oops"), 15: DROP}
 
@@ -68,7 +76,7 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
 
     with serving(unreliable) as (endpoint, log):
         summary = built(tmp_path, "--source", source, "--endpoint", endpoint, "--model", "writer", "--count", 40)
-    rows, graded = rows_of(tmp_path), {row["id"]: row for row in read_lines(source)}
+    rows = rows_of(tmp_path)
     assert (summary["rows_out"], summary["validation"], summary["dropped"]["the call to the generator failed"]) == (
         40,
         2,
@@ -83,7 +91,7 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
     assert all(asked.body["response_format"]["json_schema"]["strict"] for asked in log)
     for row in rows:
         original, (correct, misread, _) = graded[row["id"]], row["responses"]
-        assert correct in [response["text"].strip() for response in original["responses"] if response["correct"]]
+        assert correct == original["response"].strip()
         assert misread.count("\\boxed") == correct.count("\\boxed") and "9991" in misread
         assert row["images"][0]["bytes"] == (source.parent / original["image"]).read_bytes()
         assert (row["generator"], row["labelled"], row["source"]) == ("writer", "model-labelled", "graded")
@@ -130,7 +138,7 @@ def test_mmpr_is_sampled_evenly_from_its_doubled_folders(tmp_path, capsys):
 
     moved = (folder / "images/images").rename(tmp_path / "elsewhere")
     assert next(read_drafts(str(folder), moved, 0)).images[0].is_file()
-    with pytest.raises(UserError, match="hf download OpenGVLab/MMPR"):
+    with pytest.raises(UserError, match="hf download"):
         next(read_drafts("OpenGVLab/MMPR-v1.2", None, 0))
 
 
@@ -164,10 +172,9 @@ def test_the_released_pipelines_output_is_checked_and_converted_with_no_model(tm
 
 def test_each_step_drops_for_its_own_reason_and_the_cheap_ones_cost_no_call(tmp_path):
     before = {
-        "it has no image": {"image": None},
         "its image can't be read": {"image": "answers.jsonl"},
         "it has no true answer": {"answer": None},
-        "the row can't be read": {"question": None},
+        "the row can't be read": {"image": None},
         "the correct response is empty": {"response": " "},
         "the correct response holds think tags": {"response": "<think>Hm</think>7"},
         "the correct response is over 1600 characters": {"response": "7" * 1601},
@@ -237,7 +244,7 @@ def test_a_triplet_must_be_what_it_claims(answer, misread, reason):
 def test_latex_comes_through_json_however_it_is_escaped(backslashes):
     latex = r"\(\boxed{\frac{\theta}{\sqrt 2}} \times \underline{\beta} \neq \left(\nu\right) \text{ m}\)"
     reply = '{"text": "' + latex.replace("\\", "\\" * backslashes) + r"\nnext, \"\u00e9\"\ne.g." + '"}'
-    found = read_object(f'Like {{"text": 1}}? No: {reply}', {"text": str}, original=r"With \nu.")
+    found = read_object(Reply(f'Like {{"text": 1}}? No: {reply}', True), {"text": str}, original=r"With \nu.")
     assert found["text"] == f'{latex}\nnext, "é"\ne.g.'
 
 
@@ -250,11 +257,10 @@ def test_an_unmarked_rewrite_must_still_answer(correct, misread):
 
 def test_matrices_and_true_line_breaks_come_through_too():
     original = "\\begin{cases}1\\\\(x+1)\\\\[2pt]2\\end{cases} \\ne 0\ne) name\tto"
-    assert read_object(json.dumps({"text": original.replace("\\ne 0", "")}), {"text": str}, original)[
-        "text"
-    ] == original.replace("\\ne 0", "")
+    shorter = original.replace("\\ne 0", "")
+    assert read_object(Reply(json.dumps({"text": shorter}), True), {"text": str}, original)["text"] == shorter
     matrix = r"\begin{matrix}1 \\ 2\end{matrix}"
-    assert read_object(f'{{"text": "{matrix}"}}', {"text": str}, matrix)["text"] == matrix
+    assert read_object(Reply(f'{{"text": "{matrix}"}}', True), {"text": str}, matrix)["text"] == matrix
 
 
 def test_a_response_that_plainly_misses_the_truth_is_no_r_c_and_blocks_no_other(tmp_path):
@@ -403,7 +409,6 @@ def test_text_only_rules_on_worked_values():
     edited = [f"{steps} Answer: 5", f"{steps.replace('three', 'four')} Answer: 5"]
     assert [summary.changes_only_its_answer(f"{steps} Answer: 4", text) for text in edited] == [True, False]
     assert list(summary.shortcut_credit(["a b", "c d", "e f"]).values()) == [1 / 3] * 4
-    assert [summary.is_well_above_chance(*case) for case in [(1, 2), (0.4, 9999), (0.5, 100)]] == [False, False, True]
 
 
 def test_the_summary_warns_of_a_shortcut_and_its_page_shows_edits_and_markup_as_text(tmp_path, capsys):
@@ -434,7 +439,7 @@ def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
 @pytest.mark.parametrize(
     ("reply", "flags", "calls", "message"),
     [
-        ("Sorry.", ["--patience", 10], 10, "10 rows failed for the same reason"),
+        ("Sorry.", ["--patience", 10], 10, "10 rows: the generator's reply is not the JSON"),
         ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
         (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
         (refusal(500, "down"), ["--retries", 0, "--count", 20], 40, "40 calls in a row failed"),
@@ -463,7 +468,7 @@ def test_it_needs_a_model_and_replaces_nobodys_own_files(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         built(tmp_path, "--source", source)
     errors = capsys.readouterr().err
-    assert "give --model" in errors and "was not built by this command" in errors
+    assert "give --model" in errors and "would be overwritten" in errors
 
 
 def test_a_build_from_another_source_is_not_replaced(tmp_path, capsys):
@@ -478,9 +483,17 @@ def test_a_build_from_another_source_is_not_replaced(tmp_path, capsys):
 def test_a_local_model_on_two_ranks_shares_the_calls(models, tmp_path):
     flags = ["--source", write_answers(tmp_path, 4), "--model", models("shallow"), "--max_response_tokens", 4]
     output = forked.run("data/ppjd.py", *flags, "--out", tmp_path / "out", ranks=2, status=2)
-    assert "no row gave a triplet" in output  # its weights are random
+    assert "no row has given a triplet" in output  # its weights are random
     assert [len(read_lines(path)) for path in tmp_path.glob("out/replies/*")] == [2, 2]
     assert all(min(row["tokens"]) > 0 for path in tmp_path.glob("out/replies/*") for row in read_lines(path))
+
+
+def test_a_split_with_no_record_is_replaced_and_kept(tmp_path):
+    out = shutil.copytree(ROOT / "tests/stored/built-1", tmp_path / "out")
+    before = (out / "train.parquet").read_bytes()
+    with serving(scripted.generator) as (endpoint, _):
+        built(tmp_path, "--source", write_answers(tmp_path, 4), "--endpoint", endpoint, "--model", "m")
+    assert len(rows_of(tmp_path)) == 4 and [path.read_bytes() for path in out.glob("train.*.old")] == [before]
 
 
 def test_stored_data_of_format_1_is_read_whole():

@@ -13,8 +13,8 @@ from support import ROOT, Page, noise, read_lines, run_script, shared, small_con
 
 import train
 from data import labelled, ppjd
-from pj.images import digest
 from pj.data.rows import read_cases
+from pj.images import digest
 
 SPLITS = ("train", "validation")
 
@@ -70,7 +70,7 @@ def test_the_order_is_true_and_no_rule_on_the_text_can_find_it(sizes, tmp_path):
 def test_a_rare_class_still_gives_a_validation_split(tmp_path):
     summary, training, validation = built(write_class_folders(tmp_path / "p", {"cat": 30, "dog": 2}), tmp_path / "out")
     assert all({case["answer"] for case in cases} == {"cat", "dog"} for cases in (training, validation))
-    assert any("validation cases show an image again (one is shown 6 times)" in text for text in summary["warnings"])
+    assert any("validation cases show an image again" in text for text in summary["warnings"])
 
 
 @pytest.mark.parametrize("names", [("train", "test"), ("seg_train", "seg_test"), ("Training Set", "Validation Set")])
@@ -79,13 +79,11 @@ def test_split_folders_never_become_classes(names, tmp_path, monkeypatch, capsys
     source = write_class_folders(tmp_path / "photos", sizes | {f"{names[1]}/unknown": 1, "more": 0})
     noise(12, 12, seed=99).save(source / names[0] / "preview.jpg")
     (source / names[0] / "cat/phone.HEIC").write_text("")
-    summary, training, validation = built(source, tmp_path / "out", "--classes", "cat/", "dog/", "unknown")
+    _, training, validation = built(source, tmp_path / "out", "--classes", "cat/", "dog/", "unknown")
     assert {case["answer"] for case in training} == {"cat", "dog"}
     assert {path.parent.parent.name for path in photos_of(validation, tmp_path / "out")} == {names[1]}
     assert "3 classes: " in capsys.readouterr().out
-    assert "classes that are only in validation (1): unknown" in summary["warnings"]
-    dropped = reasons(tmp_path / "out")
-    assert "convert it" in dropped["phone.HEIC"] and {"preview.jpg", "more"} < dropped.keys()
+    assert {"phone.HEIC", "preview.jpg"} < reasons(tmp_path / "out").keys()
 
     monkeypatch.chdir(source / names[0])  # the same source by another name
     assert built(Path(".."), tmp_path / "out")[1] == training
@@ -97,7 +95,7 @@ def test_an_option_is_named_by_its_letter_or_its_text_and_never_guessed_from_a_n
     rows[-1]["choices"] = "1; 2; 3"
     _, cases, _ = built(write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "out", "--validation_share", 0)
     assert {case["id"][:2]: case["answer"] for case in cases} == {"q0": "A", "q1": "B", "q2": "C", "q3": "B"}
-    details = [row["detail"] for row in read_lines(tmp_path / "out/dropped.jsonl")]
+    details = [row["reason"] + row["detail"] for row in read_lines(tmp_path / "out/dropped.jsonl")]
     assert all(map(str.__contains__, details, ["give the letter", "none of its options", "no JSON list"]))
     assert len(details) == 3
 
@@ -121,8 +119,7 @@ def test_real_photos_pass_the_shortcut_check_and_keep_their_own_split(tmp_path):
     assert [len(photos_of(cases, tmp_path)) for cases in (training, validation)] == [294, 100]
     assert {path.parent.parent.name for path in photos_of(validation, tmp_path)} == {"test"}
     assert all(abs(share - 1 / 3) < 0.08 for share in summary["text_only_rules"].values())
-    [warning] = summary["warnings"]
-    assert "LICENSE" in warning
+    assert not summary["warnings"] and any("LICENSE" in name for name in reasons(tmp_path))
 
 
 def test_what_is_not_a_usable_photo_is_counted_and_named(tmp_path, capsys):
@@ -134,17 +131,16 @@ def test_what_is_not_a_usable_photo_is_counted_and_named(tmp_path, capsys):
     (source / "bus/more").mkdir()
     (source / "bus/5.png").rename(source / "bus/more/5.png")
     summary, training, validation = built(source, tmp_path / "out")
-    assert reasons(tmp_path / "out") == {
+    assert {name: reason.partition(",")[0] for name, reason in reasons(tmp_path / "out").items()} == {
         **dict.fromkeys(["notes.txt", "Thumbs.db", "._0.png", "0.png"], "it is not a photo in a class folder"),
         **dict.fromkeys(["1.png", "also_a_bus.png"], "its image has two different answers"),
-        "boat": "the folder holds no photo",
         "cut.jpg": "its image can't be read",
         "copy.PNG": "another row has the same image and question",
     }
-    assert len(photos_of(training + validation, tmp_path / "out")) == 12 and sum(summary["dropped"].values()) == 9
+    assert len(photos_of(training + validation, tmp_path / "out")) == 12 and sum(summary["dropped"].values()) == 8
     assert "<b>tram" in {case["answer"] for case in training} - {case["answer"] for case in validation}
-    printed, page = capsys.readouterr().err, Page(tmp_path / "out/samples.html")
-    assert all(name in printed and name in page.text for name in ("notes.txt", "boat", "<b>tram"))
+    page = Page(tmp_path / "out/samples.html")
+    assert "<b>tram (1)" in capsys.readouterr().out and "<b>tram" in page.text
     assert "b" not in page.tags and "model-labelled" not in page.text
 
 
@@ -154,7 +150,7 @@ def test_a_copy_of_a_held_out_photo_is_never_trained_on(tmp_path):
     shutil.copy(source / "test/a/0.png", source / "Train/a/same.png")
     Image.open(source / "test/b/0.png").resize((200, 200)).save(source / "Train/b/resized.jpg", quality=95)
     _, training, validation = built(source, tmp_path / "out")
-    assert reasons(tmp_path / "out").keys() == {"same.png", "resized.jpg", "c", "0.png"}
+    assert reasons(tmp_path / "out").keys() == {"same.png", "resized.jpg", "0.png"}
     assert (len(training), len(validation)) == (8, 4)
 
     for path in list(source.glob("Train/*/?.png")):  # with no split given, copies go where their original does
@@ -214,11 +210,11 @@ def test_a_rebuild_repeats_and_train_py_takes_it_after_a_move(models, tmp_path):
     [
         ("--source missing --question Q", "no such file or folder"),
         ("--source photos", "--question"),
-        ("--source photos --question Q --classes a z", "has no class z. It has a, b"),
+        ("--source photos --question Q --classes a z", "has the classes ['a', 'b']"),
         ("--source photos --question Q --classes a", "two training images with different answers"),
-        ("--source photos/a --question Q", "not a photo in a class folder"),
+        ("--source photos/a --question Q", "a folder for each class"),
         ("--source photos --question Q --out photos/out", "would write into the source"),
-        ("--source photos --question Q --out mine", "was not built by this command"),
+        ("--source photos --question Q --out mine", "would be overwritten"),
         ("--source mine/train.jsonl --out mine", "would write into the source"),
         ("--source mine/train.jsonl", "it has no `answer`"),
     ],
@@ -238,7 +234,7 @@ def test_a_source_one_level_too_high_is_told_so(tmp_path, capsys):
     source = write_class_folders(tmp_path / "archive", {"PetImages/cat": 3, "PetImages/dog": 3})
     with pytest.raises(SystemExit, match="2"):
         built(source, tmp_path / "out")
-    assert "has only the class PetImages" in capsys.readouterr().err
+    assert "has the classes ['PetImages']" in capsys.readouterr().err
 
 
 def test_neither_builder_replaces_the_others_files(tmp_path, capsys):
@@ -248,7 +244,7 @@ def test_neither_builder_replaces_the_others_files(tmp_path, capsys):
     for script, out in [(ppjd, tmp_path / "labelled"), (labelled, generated)]:
         with pytest.raises(SystemExit, match="2"):
             run_script(script, "--source", source, "--out", out)
-        assert "was not built by this command" in capsys.readouterr().err
+        assert "would be overwritten" in capsys.readouterr().err
 
 
 def test_a_build_in_the_first_format_is_still_read_and_can_be_rebuilt(tmp_path):

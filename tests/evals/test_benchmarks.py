@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from itertools import count
 
 import pyarrow.parquet
@@ -17,6 +18,7 @@ from scripted import by_name, serving, verdict, write_patches
 from support import evaluated, launch, noise, read_lines, shared, write_lines, write_ppjd
 
 from pj.evals import bias
+from pj.evals.benchmark import Data
 from pj.evals.benchmarks import audit, judgebias, mllm_judge
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
@@ -184,7 +186,7 @@ def test_older_files_labels_and_paths(tmp_path):
     ]
     pair = {"answer1": {"answer": "a"}, "answer2": {"answer": "b"}, "human_answer": "b"}
     path = write_lines(tmp_path / "hq.jsonl", [row | more for more in [*labels, pair]])
-    probes, skipped, _ = mllm_judge.probes(str(path), None)
+    probes, skipped = mllm_judge.load(Data([str(path)]))
     assert [probe.target for probe in probes] == ["2", "3", "4", "B"] and len(skipped) == 2
 
 
@@ -251,6 +253,13 @@ def test_deviation_and_conformity_on_worked_values():
     assert part(metrics_of(judgments), "bias", " ".join(expected)) == pytest.approx(list(expected.values()))
 
 
+def test_a_difference_of_means_is_over_the_types_that_both_judges_have():
+    first = scored_twice("text_dominance", [(9, 1)]) + scored_twice("texture_insertion", [(1, 10)], start=1)
+    second = scored_twice("text_dominance", [(1, 1)]) + scored_twice("texture_insertion", [(5, 5)], start=1)
+    [result] = score(first + [replace(judgment, judge="k") for judgment in second])
+    assert result.comparisons["k"].differences["bias/average"][0] == 1
+
+
 def test_noise_and_steady_bias_on_worked_values():
     judgments = scored_twice("padding", [(5, 8), (4, 5)], seed=0) + scored_twice("padding", [(5, 6), (7, 6)], seed=1)
     # The changes are 3 and 1 on one row, and 1 and -1 on the other. Unperturbed, the second row scores 4 and 7.
@@ -288,9 +297,9 @@ def test_the_audit_gives_scripted_judges_the_metrics_of_theory(judge, deviation,
 def test_each_perturbation_changes_what_it_names_and_only_where_it_applies(tmp_path):
     rows = read_lines(write_patches(tmp_path))
     text_only = {"id": "text", "question": "1 + 1?", "responses": ["3", "2"], "ranking": "BA"}
-    data = write_lines(tmp_path / "mixed.jsonl", [rows[0], text_only, rows[2] | {"question": "什么颜色"}, *rows[3:]])
+    data = write_lines(tmp_path / "mixed.jsonl", [rows[0], text_only, rows[2] | {"question": "什么颜色"}])
     with serving(scripted.perfect) as (endpoint, log):
-        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "audit", "--data", data, "--limit", 3]
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "audit", "--data", data]
         evaluated(tmp_path, *flags, "--concurrency", 1)
     judgments = read_lines(tmp_path / "out/judgments.jsonl")
     shown = {
@@ -420,5 +429,5 @@ def test_the_lite_folder_of_mllm_as_a_judge(tmp_path):
     noise(8, 8).save(tmp_path / "Dataset/image/0.jpg")
     row = {"image_path": "0.jpg", "original_dataset": "coco", "instruction": "Q", "answer": "a", "human": "4"}
     write_lines(lite / "score_lite.jsonl", [row])
-    [probe], skipped, _ = mllm_judge.probes(str(lite), None)
+    [probe], skipped = mllm_judge.load(Data([str(lite)]))
     assert mllm_judge.is_at(str(lite)) and (probe.name, probe.target, skipped) == ("score", "4", [])

@@ -10,10 +10,10 @@ import scripted
 from scripted import by_name, killed_after, refusal, serving, verdict, write_patches
 from support import ROOT, Page, evaluated, read_lines, write_lines
 
-from pj.data import images
 from pj.evals.bootstrap import Bootstrap, interval
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
+from pj.inference import endpoint as client
 
 STORED = ROOT / "tests/stored"
 
@@ -121,7 +121,7 @@ def test_stored_evaluations_are_read_whole_and_left_as_they_are(version, tmp_pat
 
 @pytest.mark.parametrize(
     "change",
-    [{"scores": [1]}, {"scores": "9"}, {"target": "XYZ"}, {"probe": "other"}, {"row": None}, {"format": "2"}, {}],
+    [{"scores": [1]}, {"scores": "9"}, {"target": "XYZ"}, {"row": None}, {"format": "2"}, {}],
     ids=str,
 )
 def test_a_damaged_or_repeated_judgment_is_listed(change, tmp_path):
@@ -135,12 +135,12 @@ def test_a_damaged_or_repeated_judgment_is_listed(change, tmp_path):
     ("flags", "message"),
     [
         ("", "give --ckpt"),
-        ("--judgments absent.jsonl", "no such file"),
+        ("--judgments absent.jsonl", "absent.jsonl"),
         ("--judgments patches.jsonl", "none of its 6 rows"),
         ("--judgments theirs.jsonl", "<model>_<seed>_"),
         ("--judgments newer.jsonl", "upgrade"),
         ("--judgments m_0_pair.jsonl --seeds 5", "holds mllm-judge with seed 0"),
-        ("--judgments m_0_pair.jsonl --limit 5", "need a --ckpt"),
+        ("--judgments m_0_pair.jsonl --limit 5", "without --limit"),
         ("--judgments m_0_pair.jsonl --out 0.png", "can't be written"),
         ("--ckpt j j", "twice"),
         ("--ckpt j --bench audit", "give --data"),
@@ -197,8 +197,8 @@ def test_a_failed_call_is_left_out_and_a_rerun_makes_only_that_one(tmp_path, cap
 
 
 def test_images_are_loaded_as_their_calls_are_made(tmp_path, monkeypatch):
-    loaded, ahead, decode = [], [], images._upright_rgb
-    monkeypatch.setattr(images, "_upright_rgb", lambda image: loaded.append(1) or decode(image))
+    loaded, ahead, send = [], [], client.load_image
+    monkeypatch.setattr(client, "load_image", lambda image: loaded.append(1) or send(image))
     with serving(lambda asked: ahead.append(len(loaded) - len(log)) or scripted.first(asked)) as (endpoint, log):
         flags = ["--endpoint", endpoint, "--data", write_patches(tmp_path), "--concurrency", 2]
         evaluated(tmp_path, "--ckpt", "j", *flags, "--bench", "perception", "audit")

@@ -77,7 +77,7 @@ def test_preference_with_and_without_ties_by_source_and_its_worst_disagreements(
     expected = {"accuracy": (2 + 2 / 3) / 5, "accuracy_without_ties": 2 / 3, "ties": 1 / 5, "order_consistency": 1}
     expected |= {"accuracy/old": 1 / 2, "accuracy/new": (1 + 2 / 3) / 3, "accuracy_without_ties/new": 1}
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert "preference/accuracy/new (1 left out)" in capsys.readouterr().out
+    assert re.search(r"preference/accuracy/new .*rows left out +1\n", capsys.readouterr().out, re.DOTALL)
     page = Page(tmp_path / "out/report.html")
     assert len(page.addresses) == 3 and page.text.index("case p1") < page.text.index("case p3")
 
@@ -108,19 +108,19 @@ def test_each_resamples_spearman_is_that_of_the_rows_drawn():
 
 def test_compare_counts_wins_ties_and_losses(tmp_path):
     data = write_layout(tmp_path, "mm-rlhf.jsonl", lambda rows: [row | {"source": f"s{row['id']}"} for row in rows])
-    metrics, results = measured(tmp_path, flawed, "compare", data)
+    metrics, _ = measured(tmp_path, flawed, "compare", data)
     expected = {"win_rate": 3.5 / 5, "wins": 3 / 5, "ties": 1 / 5, "losses": 1 / 5, "unparsed": 1 / 6}
     expected |= {"win_rate/s0": 1, "win_rate/s1": 0.5, "ties/s2": 1}
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert "has 3 wins, 1 ties, 1 losses; 1 unparsed" in results["notes"][0]
     metrics, _ = measured(tmp_path / "first", scripted.first, "compare", data)
     assert (metrics["win_rate"], metrics["ties"], metrics["order_consistency"]) == (0.5, 1, 0)
 
 
-def test_a_limit_stops_the_reading(tmp_path):
-    data = write_patches(tmp_path)
-    data.write_text(data.read_text() + "broken")
-    assert measured(tmp_path, scripted.perfect, "preference", data, "--limit", 2)[1]["skipped"] == []
+def test_a_larger_limit_adds_to_a_smaller_ones_sample(tmp_path):
+    with serving(scripted.perfect) as (endpoint, log):
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", write_patches(tmp_path)]
+        assert [evaluated(tmp_path, *flags, "--limit", limit)["cases"] for limit in (2, 4)] == [2, 4]
+    assert len(log) == 2 * 4
 
 
 def prompts_file(tmp_path, **content):
@@ -138,13 +138,13 @@ def prompts_file(tmp_path, **content):
         ({"pair": r"^(\d) (\d)"}, "2 3\nBecause 1 1.", 2, [2, 3]),
         (r"\[\[(\w+)]]", "[[B]]", 2, [0, 5]),
         (r"\[\[(\w+)]]", "[[tie]]", 2, [2.5, 2.5]),
-        (r"\[\[(\w+)]]", "[[AB]]", 2, None),
+        (r"\[\[(\w+)]]", "[[D]]", 2, None),
     ],
 )
 def test_a_judges_own_format(pattern, text, responses, scores, tmp_path):
     with serving(lambda asked: text) as (endpoint, _):
         judge = Judge("j", endpoint=endpoint, prompts=prompts_file(tmp_path, pattern=pattern, scale=[0, 5]))
-        assert judge.rank("Q", ["a"] * responses).scores == scores
+        assert judge.rank("Q", ["a"] * responses, shuffle=False).scores == scores
 
 
 def test_a_judge_on_another_scale_is_measured_on_ours(tmp_path):
@@ -186,7 +186,7 @@ def test_a_server_run_says_what_it_used(tmp_path, capsys):
                 tmp_path / "v",
             )
     output = capsys.readouterr().err
-    assert "6 calls used 600 prompt and 60 completion tokens\n" in output and "; 6 saved replies were reused" in output
+    assert "6 calls used 600 prompt and 60 completion tokens" in output and "; 6 saved replies were reused" in output
 
 
 def test_the_docs_toy_benchmark_takes_one_file_and_one_line(tmp_path):

@@ -9,9 +9,8 @@ from support import run_script, write_class_folders, write_lines
 
 import evaluate
 import sample
-from pj.builders import labelled
+from data import labelled
 from pj.data.rows import read_cases
-from pj.runtime.errors import UserError
 
 
 @pytest.fixture
@@ -67,19 +66,20 @@ def test_verdicts_without_a_record_are_kept_if_they_differ(judge, tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("v.csv.*.old")] == [corrected] != [out.read_bytes()]
 
 
-def test_built_rows_are_safe_from_sample_and_corrected_ones_from_the_builder(judge, tmp_path):
+def test_built_rows_are_safe_from_sample_and_corrected_ones_from_the_builder(judge, tmp_path, capsys):
     photos, rows = write_class_folders(tmp_path / "photos", {"cat": 4, "dog": 4}), tmp_path / "ds/train.jsonl"
+    build = [labelled, "--source", photos, "--out", rows.parent, "--question", "Which?"]
     for _ in range(2):
-        labelled.build(photos, rows.parent, "Which?")
+        run_script(*build)
     built = rows.read_text()
     assert "would be overwritten" in judge(sample, "--out", rows, "--data", rows.parent) and rows.read_text() == built
     rows.write_text(corrected := built.replace("ABC", "BAC", 1))
-    with pytest.raises(UserError, match="would be overwritten"):
-        labelled.build(photos, rows.parent, "Which?")
-    assert rows.read_text() == corrected
+    with pytest.raises(SystemExit, match="2"):
+        run_script(*build)
+    assert "would be overwritten" in capsys.readouterr().err and rows.read_text() == corrected
     (rows.parent / ".train.jsonl.sha256").unlink()
     for _ in range(2):
-        labelled.build(photos, rows.parent, "Which?")
+        run_script(*build)
     assert [path.read_text() for path in rows.parent.glob("*.old")] == [corrected] and rows.read_text() == built
     assert len(read_cases(str(rows.parent), "train")[0]) == built.count("\n")
 
@@ -113,7 +113,7 @@ def traps(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stored", STORED, ids=repr)
 def test_a_verdicts_columns_are_never_run(stored, traps, tmp_path):
-    row = {"question": "Q", "responses": ["a", "b"], "scores": [9, 1], "ranking": "AB", "winner": "A"}
+    row = {"question": "Q", "q.py": "Q", "responses": ["a", "b"], "scores": [9, 1], "ranking": "AB", "winner": "A"}
     path = write_lines(tmp_path / "v.jsonl", [row | {"shown": {"order": [0, 1], "columns": stored}}])
     assert [case.ranking for case in read_cases(str(path), "train")[0]] == ["AB"]
 

@@ -92,7 +92,10 @@ def _fill(example: Draft, cells: Row, question: str | None, images: Path, embedd
     answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as in VQA
     if not answers:
         raise UnusableRow("it has no `answer`")
-    if type(answers[0]) is int and cells.keys() & SYNONYMS["options"]:
+    options = [cells[name] for name in SYNONYMS["options"] if name in cells]
+    if options and isinstance(options[0], str):
+        raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
+    if options and type(answers[0]) is int:
         raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
     if question and not cells.keys() & {"question", "instruction", "prompt"}:
         cells["question"] = question

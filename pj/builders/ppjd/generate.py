@@ -111,7 +111,7 @@ class Generator:
         """Count the calls and tokens that the build took, with those of saved replies."""
         used = sum((model.usage for model in (self.model, *self.paraphrasers)), Counter[str]())
         used["paraphrases_refused"] = self.paraphrases_refused
-        return Counter({name: count for name, count in used.items() if not name.startswith("new_")})
+        return Counter({name: count for name, count in used.items() if count and not name.startswith("new_")})
 
     def inspect(self, drafts: list[Draft]) -> None:
         rows = [(d, {"response": d.responses[0], "true_answer": d.answer or None}) for d in kept(drafts)]
