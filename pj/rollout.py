@@ -135,7 +135,7 @@ def reward_for(
     """Return the reward, and its parts if the config's own function names any. The paper's is `ranking`."""
     target = target_of(case, reward)
     if callable(reward):
-        name = f"{case.where}: the reward function"
+        name = f"the reward function, on {case.where},"
         offered = {"case": case, "tokens": [*sample.tokens], "parse_verdict": verdict_format.parse}
         return as_parts(name, call(name, reward, sample.text, target, **offered))
     if reward == "rating":

@@ -12,7 +12,6 @@ from torch.profiler import ProfilerActivity, profile
 
 from pj import packing
 from pj.case import Case
-from pj.samples import Group, Sample
 from pj.config import Config
 from pj.fsdp import apply_fsdp, full_weights, load_policy, load_ref_model, make_optimizer
 from pj.models.families import name_in_memory
@@ -20,6 +19,7 @@ from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.policy import empty_policy
 from pj.runtime import devices, ranks
+from pj.samples import Group, Sample
 from pj.training import export, memory
 
 

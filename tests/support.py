@@ -19,10 +19,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import evaluate
-from pj.samples import Sample
 from pj.config import Config
 from pj.config_files import from_command_line
 from pj.engines.base import Job
+from pj.samples import Sample
 
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))

@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
 
 from pj import packing
-from pj.samples import Group, Sample
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy
 from pj.models.layers import use_fast_layers
@@ -27,6 +26,7 @@ from pj.models.weights import StoredWeights
 from pj.packing import pack
 from pj.policy import HEAD_CHUNK
 from pj.runtime import devices
+from pj.samples import Group, Sample
 
 TOLERANCE = 1e-5
 

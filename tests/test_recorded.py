@@ -72,7 +72,7 @@ def prompts_by_layout(folder):
     encoder = PromptEncoder(folder / "model", {})
     return {
         path.name: [
-            {"tokens": encoder.prompt(case).tokens, "ranks": list(case.ranks or ()), "rating": case.rating}
+            {"tokens": encoder.prompt(case).tokens, "ranks": list(case.places), "rating": case.rating}
             for case in read_cases(str(path), "train")[0][:2]
         ]
         for path in paths

@@ -2,8 +2,10 @@ from itertools import permutations
 
 import pytest
 
-from pj.data.rankings import best_wins, ranking_from
+from pj.case import Case
+from pj.ranking import as_letters, as_letters_with_ties, parse_ranking, places_of
 from pj.reward import pair_reward, parse_scores, ranking_reward
+from pj.training.metrics import _best_wins
 
 
 def verdict(*scores):
@@ -74,11 +76,14 @@ def test_a_target_that_makes_no_sense_is_refused(reward, target):
         reward(verdict(1, 2), target)
 
 
-def test_ranking_from_scores():
-    assert ranking_from([3, 9, 3, 7]) == "BDAC"
+def test_a_ranking_is_written_and_read_as_letters():
+    places = places_of([3, 9, 3, 7])
+    assert (places, as_letters(places), as_letters_with_ties(places)) == ((2, 0, 2, 1), "BDAC", "B>D>A=C")
+    assert parse_ranking("b > d > a = c", 4) == places
+    assert [parse_ranking(text, 2) for text in ("B", "tie", "A>>B", "1", "AA")] == [(1, 0), (0, 0), (0, 1), None, None]
 
 
-def test_best_wins_needs_two_scores_and_a_ranking():
-    assert best_wins([5, 9, 1], "BAC") and best_wins([4, 4], "C")
-    for scores, ranking in [([9, 9, 1], "ABC"), ([4, 5], "C"), (None, "AB"), ([9, 1], None), ([9], "A")]:
-        assert not best_wins(scores, ranking)
+def test_accuracy_is_the_best_response_above_the_second_best():
+    assert _best_wins([5, 9, 1], Case(places=(1, 0, 2))) and _best_wins([4, 4], Case(places=(0, 0)))
+    for scores, places in [([9, 9, 1], (0, 1, 2)), ([4, 5], (0, 0)), (None, (0, 1))]:
+        assert not _best_wins(scores, Case(places=places))

@@ -17,6 +17,7 @@ from support import checksum, read_lines, small_config, stored_tensors, without_
 import train
 from pj.case import Case
 from pj.config import Config
+from pj.data.verdict_format import ANSWER_TAGS
 from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.rollout import Sampler
@@ -44,7 +45,9 @@ def test_validation_metrics_for_a_scripted_engine(models, monkeypatch):
 
     engine, policy = SimpleNamespace(decode=decode, encoder=encoder), SimpleNamespace(cache_image_features=len)
     sampler = Sampler(engine, policy, [], Config())
-    metrics = verdict_metrics(validate(sampler, [Case(question="Q", responses=("a", "b", "c"), ranking="ABC")] * 5))
+    metrics = verdict_metrics(
+        validate(sampler, [Case(question="Q", responses=("a", "b", "c"), places=(0, 1, 2))] * 5), ANSWER_TAGS, False
+    )
     assert [metrics[name] for name in ("reward", "accuracy", "parsed")] == pytest.approx([0.4, 0.4, 0.8])
 
 
@@ -163,11 +166,11 @@ def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, c
     record = GrpoRun.log
 
     def solved_after(run, *arguments):
-        monkeypatch.setattr("pj.rollout.call_reward", lambda *_: (1.0, {}))
+        monkeypatch.setattr("pj.rollout.reward_for", lambda *_: (1.0, {}))
         record(run, *arguments)
 
     monkeypatch.setattr(GrpoRun, "log", solved_after)
-    with pytest.raises(UserError, match=r"step 2, as the data has no mixed group left.*mean of 1\..*--max_steps=1"):
+    with pytest.raises(UserError, match=r"step 2.*mean of 1\..*--max_steps=1"):
         train.train(config)
     train.train(replace(config, max_steps=1))
     assert [line["step"] for line in read_lines(tmp_path / "metrics.jsonl")] == [1]

@@ -19,14 +19,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pj import fsdp
-from pj.samples import Group, Sample
 from pj.config_files import from_command_line
 from pj.models.families import Qwen
 from pj.models.layers import flash_attention
-from pj.samples import Prompt
 from pj.packing import Segments, pack
 from pj.policy import empty_policy
 from pj.runtime import devices
+from pj.samples import Group, Prompt, Sample
 from pj.training import memory
 
 

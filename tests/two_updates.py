@@ -11,14 +11,12 @@ from plain import in_tower
 from support import algorithm_of, small_config, update_on_made_up_samples
 
 import train
-from pj.samples import Group, Sample
-from pj.data.orders import in_orders
 from pj.data.rows import read_cases
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
-from pj.samples import share_start
 from pj.models.weights import StoredWeights
 from pj.runtime import devices, ranks
+from pj.samples import Group, Sample, share_start
 
 TEMPERATURE, KL_COEF = 0.7, 0.3
 REF_MODEL_SCALE = 1.03125  # so that the ref_model can't be mistaken for the old policy
@@ -37,7 +35,7 @@ def samples_of(row, order=0):
 
 
 def groups_of(row, case, orders, encoder):
-    prompts = [encoder.prompt(shown) for shown in in_orders(case, orders)]
+    prompts = [encoder.prompt(shown) for shown in case.in_orders(orders)]
     share_start(prompts)
     assert all(prompt.start for prompt in prompts) == (orders > 1)
     return [Group(prompt, samples_of(row, order)) for order, prompt in enumerate(prompts)]

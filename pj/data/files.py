@@ -93,9 +93,11 @@ def _batches(path: Path, suffix: str) -> Iterator[Any]:
     import pyarrow.parquet
 
     with pyarrow.OSFile(str(path)) as file:
+        is_feather = file.read(6) == b"ARROW1"
+        file.seek(0)
         if suffix == ".parquet":
             yield from pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(8)
-        elif file.read_at(6, 0) == b"ARROW1":  # as pandas writes it; `datasets` writes a stream
+        elif is_feather:  # as pandas writes it; `datasets` writes a stream
             reader = pyarrow.ipc.open_file(file)
             yield from map(reader.get_batch, range(reader.num_record_batches))
         else:
@@ -116,6 +118,8 @@ def _json_rows(file: IO[str], suffix: str) -> Iterator[tuple[str, Any]]:
         yield from ((f"row {number}", row) for number, row in enumerate(whole))
     elif isinstance(whole, dict) and "__normalized__" not in whole and {*map(type, whole.values())} == {dict}:
         yield from ((f"key {key!r}", {"id": key} | row) for key, row in whole.items())
+    elif isinstance(whole, UnusableRow):
+        raise ValueError(whole)
     elif whole is not None:
         yield "line 1", whole
     else:

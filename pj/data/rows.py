@@ -54,6 +54,8 @@ def read_cases(
         reader.report(", ".join(sources), may_lack_columns)
     if count := sum(bool(case.verdict and case.verdict.is_label) for case in cases):
         warn(f"{', '.join(sources)}: {count} rows have no label of their own, so their labels are a model's verdicts")
+    if count := sum(bool(case.verdict and not case.images and "shown" not in case.row) for case in cases):
+        warn(f"{count} verdicts have no `shown` and no image. If they had embedded ones, run their sample.py again")
     return cases, skipped
 
 
@@ -101,7 +103,7 @@ class RowReader:
 def _cells(row: Row, naming: Names | Converter, where: str) -> Row:
     cells = filled_cells(row)
     if callable(naming):
-        converted = user_functions.call(f"{where}: the `columns` function", naming, dict(row))
+        converted = user_functions.call(f"the `columns` function, on {where},", naming, dict(row))
         if converted is None:
             raise UnusableRow("the `columns` function skips it")
         if not isinstance(converted, Mapping):

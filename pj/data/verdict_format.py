@@ -136,10 +136,13 @@ class VerdictFormat:
         if not slots or len(words) % slots:
             return []
         remaining = iter(words)
-        pieces = [regex.sub("{score}", lambda _: next(remaining), template) for _ in range(len(words) // slots)]
+        pieces = [regex.sub(r"\{score\}", lambda _: next(remaining), template) for _ in range(len(words) // slots)]
         text = "\n".join(pieces)
         is_read_back = [text[start:end] for start, end in self.spans(text, responses)] == words
         return pieces if is_read_back and self.after_thinking(f"</think>{text}", responses) else []
+
+
+ANSWER_TAGS = VerdictFormat()
 
 
 def rescaled(value: float, old: Sequence[float], new: Sequence[float]) -> float:

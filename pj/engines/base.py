@@ -84,8 +84,8 @@ class Engine(Protocol):
     def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:
         """Run a decoding pass at each iteration, and yield the jobs that it finished. Every rank must call this.
 
-        If `pausable`, the caller may close the generator early, and unfinished samples keep their tokens so far.
-        Raises Stopped soon after a signal.
+        The jobs' sampling may differ only in max_tokens. If `pausable`, the caller may close the generator early,
+        and unfinished samples keep their tokens so far. Raises Stopped soon after a signal.
         """
 
     def stream(self, jobs: Iterator[Job]) -> Iterator[Job]:

@@ -1,7 +1,6 @@
 """The built-in engine: batched decoding in plain PyTorch, with one prefill for all of a prompt's samples."""
 
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, groupby, islice
 
@@ -180,24 +179,20 @@ class TorchEngine:
         axes = len(prompts[0].positions)
         text_model = self.model.get_decoder()
         draws = torch.stack([_draws(job, steps) for job in jobs]).to(device)  # [rows, steps]
-        rules = [replace(job.sampling, max_tokens=0) for job in jobs]  # as validation's are greedy, they may differ
-        distinct = list(dict.fromkeys(rules))
-        rule_of = torch.tensor([distinct.index(rule) for rule in rules], device=device)
-        alternatives = max(rule.top_logprobs for rule in distinct)
+        sampling = jobs[0].sampling
         active = torch.arange(len(jobs), device=device)  # which job each row of the cache holds
 
         for step in range(steps):
             if stop_requested():
                 raise Stopped
             logits = self.model.lm_head(hidden).float()
-            picks = torch.stack([pick_tokens(logits, draws[active, step], rule) for rule in distinct])
-            tokens = picks.gather(0, rule_of[active][None])[0]
+            tokens = pick_tokens(logits, draws[active, step], sampling)
             logprobs = -F.cross_entropy(logits.div_(self.logprob_temperature), tokens, reduction="none")
             running = [jobs[index] for index in active.tolist()]
             for job, token, logprob in zip(running, tokens.tolist(), logprobs.tolist(), strict=True):
                 job.append(token, logprob, self.encoder.stop_tokens)
-            if alternatives:
-                top = logits.log_softmax(-1).topk(alternatives)
+            if sampling.top_logprobs:
+                top = logits.log_softmax(-1).topk(sampling.top_logprobs)
                 for job, likeliest, values in zip(running, top.indices.tolist(), top.values.tolist(), strict=True):
                     job.note_alternatives(zip(likeliest, values, strict=True))
             yield [job for job in running if job.sample.finished]

@@ -58,10 +58,15 @@ def checked_loss(function: Function) -> Function:
     """Wrap a `policy_loss`. It fails on one rank amid the updates, where the run can't be saved."""
     name = "the policy_loss function"
 
+    def check_gradient(gradient: Any) -> None:
+        if not gradient.isfinite().all():
+            raise UserError(f"{name} has a gradient that is not finite")
+
     def policy_loss(logprobs: Any, old_logprobs: Any, advantage: float) -> Any:
+        copy = logprobs.clone()  # so that it may work in place
+        copy.register_hook(check_gradient)
         try:
-            losses = call(name, function, logprobs.clone(), old_logprobs.clone(), advantage)  # it may work in place
-            losses = as_tensor_like(name, losses, logprobs)
+            losses = as_tensor_like(name, call(name, function, copy, old_logprobs.clone(), advantage), logprobs)
         except StopAndSave as error:
             raise UserError(str(error)) from None
         if advantage and not losses.requires_grad:

@@ -46,7 +46,11 @@ def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: 
         case.in_orders(config.orders)  # a finished prompt may not allow it
         lengths.append(checked_prompt_tokens(case, config, encoder))
 
-    train, skipped = usable_cases(config.train_data, "train", check, config)
+    def check_for_training(case: Case) -> None:
+        require_distinct_responses(case)
+        check(case)
+
+    train, skipped = usable_cases(config.train_data, "train", check_for_training, config)
     if len(train) * config.orders < config.prompts_per_step:
         raise UserError(
             f"{config.train_data}: {len(train)} usable rows can't fill a step of {config.prompts_per_step} prompts. "
@@ -146,7 +150,6 @@ def _count_repeated(validation: list[Case], train: list[Case]) -> int:
 
 
 def _require_label(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
-    require_distinct_responses(case)
     if config.reward == "rating":
         if case.size != 1 or case.rating is None:
             raise UnusableRow("the rating reward needs one response, and a number as its `rating`")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pj.case import Case
 from pj.config import Config
 from pj.data.answers import final_answer
-from pj.data.verdict_format import VerdictFormat
+from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 from pj.training.dataset import require_distinct_responses
@@ -17,7 +17,7 @@ QUOTED_WORDS = 12  # of a response's reasoning, at most
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 
 
-def require_target(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
+def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:
     """Raise UnusableRow if the case has no completion, and none can be written for it."""
     if case.completion is not None:
         return
@@ -33,7 +33,9 @@ def require_target(case: Case, config: Config, verdict_format: VerdictFormat) ->
     with_target(case, config, 0, "" if config.sft_own_answers else None, verdict_format)  # which may be impossible
 
 
-def with_target(case: Case, config: Config, number: int, own_answer: str | None, verdict_format: VerdictFormat) -> Case:
+def with_target(
+    case: Case, config: Config, number: int, own_answer: str | None = None, verdict_format: VerdictFormat = ANSWER_TAGS
+) -> Case:
     """Make the stage's example of this number: the case in a fresh order, with a `completion`."""
     if case.completion is not None:
         return case

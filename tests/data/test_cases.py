@@ -11,6 +11,7 @@ from support import noise, shared, small_config, write_lines
 
 from pj.case import Case
 from pj.data.rows import read_cases
+from pj.images import file_content
 from pj.models.prompt import PromptEncoder
 from pj.rollout import cases_at
 from pj.runtime.errors import UserError
@@ -65,19 +66,19 @@ def test_images_are_paths_beside_the_file_or_bytes(tmp_path):
         [],
     ]
     pq.write_table(pa.Table.from_pylist([ROW | {"images": [png()]}]), tmp_path / "cases.parquet")
-    assert read_cases(str(tmp_path / "cases.parquet"), "train")[0][0].images == (png(),)
+    assert file_content(*read_cases(str(tmp_path / "cases.parquet"), "train")[0][0].images) == png()
 
 
 def test_an_image_embedded_in_json(tmp_path):
     path = write_lines(
         tmp_path / "cases.jsonl", [ROW | {"image": f"data:image/png;base64,{b64encode(png()).decode()}"}]
     )
-    assert read_cases(str(path), "train")[0][0].images == (png(),)
+    assert file_content(*read_cases(str(path), "train")[0][0].images) == png()
 
 
 @pytest.mark.parametrize(
     ("responses", "truth", "ranking"),
-    [(3, "BAC", "BAC"), (3, "BA", None), (3, "C", None), (2, "B", "BA"), (2, "C", "C")],
+    [(3, "BAC", "BAC"), (3, "BA", ""), (3, "C", ""), (2, "B", "BA"), (2, "C", "C")],
 )
 def test_a_verl_ground_truth_must_fit_the_prompts_responses(responses, truth, ranking, tmp_path):
     text = "\n".join(f"[Assistant {i + 1}'s Answer]\nYes" for i in range(responses))
@@ -140,7 +141,7 @@ def test_unusable_rows_are_listed_with_their_reasons(tmp_path, models):
         ("cut.json", b"[{", "can't be read"),
         ("latin.jsonl", b'{"question": "\xe9"}', "UTF-8"),
         ("cut.parquet", b"PAR1", "can't be read"),
-        ("cases.docx", b"PK", "expected a file ending in"),
+        ("cases.docx", b"PK", "file ending in"),
         ("cases.xlsx", b"PK", "not a workbook"),
     ],
 )
@@ -187,12 +188,12 @@ def test_real_verl_rows_that_are_no_rankings(models):
 
 
 def test_a_folder_never_validates_on_its_training_file(tmp_path):
-    for name in ("train", "train_val", "train_old", "cases"):
+    for name in ("train_val", "train_old", "cases"):
         write_lines(tmp_path / f"{name}.jsonl", [ROW])
     (tmp_path / "data").mkdir()
-    write_lines(tmp_path / "data/train-00000-of-00001.jsonl", [ROW])
+    write_lines(tmp_path / "data/train-00000-of-00001.jsonl", [ROW, ROW])
     assert len(read_cases(str(tmp_path), "train")[0]) == 2
-    with pytest.raises(UserError, match=r"no validation\.jsonl"):
+    with pytest.raises(UserError, match="has no split 'validation'"):
         read_cases(str(tmp_path), "validation")
     assert len(read_cases(str(tmp_path), "judging")[0]) == 2
 
@@ -202,7 +203,7 @@ def best_to_worst(case):
 
 
 def test_shuffling_keeps_the_ranking_true():
-    case = Case(responses=("middle", "best", "worst"), ranking="BAC")
+    case = Case(responses=("middle", "best", "worst"), places=(1, 0, 2))
     shuffles = [case.shuffled(seed) for seed in range(60)]
     assert len({shuffle.responses for shuffle in shuffles}) == 6
     assert all(best_to_worst(shuffle) == ["best", "middle", "worst"] for shuffle in shuffles)

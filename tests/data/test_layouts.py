@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -18,11 +17,9 @@ from support import checksum, evaluated, launch, noise, read_lines, shared, smal
 import train
 from pj.case import SYSTEM_MESSAGES, chat_messages
 from pj.config_files import from_command_line
-from pj.data.cases import only_the_best, untied
+from pj.data.rows import RowReader, read_cases
 from pj.images import load_image
-from pj.data.rows import case_from_row, read_cases
 from pj.runtime.errors import UnusableRow, UserError
-from pj.training import folder as run_folder
 
 
 def one_case(tmp_path, row, columns=None):
@@ -51,7 +48,7 @@ def test_the_sample_file_of_each_layout_gives_the_same_pairs():
     for path in sorted(shared("layouts").glob("*.*")):
         cases, skipped = read_cases(str(path), "judging")
         assert not skipped
-        best_first = [only_the_best(case, 2).select([ord(letter) - 65 for letter in case.ranking]) for case in cases]
+        best_first = [case.best(2).select([ord(letter) - 65 for letter in case.ranking]) for case in cases]
         found[path.name] = [(c.question, c.responses, load_image(*c.images).size) for c in best_first]
     assert len(found) == 9 and all(own == found["mm-rlhf.jsonl"] for own in found.values())
 
@@ -66,7 +63,9 @@ def test_earlier_turns_a_rubric_and_a_reference_are_shown_and_nothing_else_chang
         "[Assistant 1's Answer]\nNo.\n\n[Assistant 2's Answer]\nYes."
     )
     assert "Reference" not in shown(case.select([]))  # the direct question
-    bare = one_case(tmp_path, {"question": "<image> Q", "responses": ["a"], "rubric": None, "reference": ""})
+    bare = one_case(
+        tmp_path, {"question": "<image> Q", "images": [], "responses": ["a"], "rubric": None, "reference": ""}
+    )
     assert shown(bare) == "[Question]\n<image> Q\n\n[Assistant's Answer]\na"
 
 
@@ -99,17 +98,17 @@ def test_pictures_inside_messages_and_verl_rows_with_parts(tmp_path):
     case = one_case(tmp_path, {"messages": [{"role": "user", "content": parts}], "chosen": "a", "rejected": "b"})
     assert (case.images, case.question) == ((tmp_path / "a.png",), "Q")
     case = one_case(tmp_path, {"prompt": [message("user", None, "Q")], "images": ["a.png"], "reward_model": {}})
-    assert case.messages == (("user", "<image>Q"),)
+    assert case.finished == (("user", "<image>Q"),)
 
 
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"prompt": "Q", "video": "a.mp4"}, "a video, in `video`"),
-        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "holds a video"),
-        ({"prompt": "<video>Q"}, "has a <video>"),
-        ({"prompt": "<image>Q"}, "more image marks than the 0"),
-        ({"prompt": [message("user", None, None, "Q")], "images": ["a.png"]}, "more image marks than the 1"),
+        ({"prompt": "Q", "video": "a.mp4"}, "`video` seems to hold"),
+        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, "a video part"),
+        ({"prompt": "<video>Q"}, "<video>"),
+        ({"prompt": "<image>Q"}, "marks a picture"),
+        ({"prompt": [message("user", None, None, "Q")], "images": ["a.png"]}, "marks a picture"),
         ({"prompt": "Q", "rejected": None}, "no `rejected`"),
         ({"prompt": "Q", "images": ["a.png"], "rejected_images": ["b.png"]}, "`rejected_images`"),
         ({key: [message("user", key), message("assistant", "a")] for key in ("chosen", "rejected")}, "differ before"),
@@ -125,8 +124,8 @@ def test_ratings_that_tie_are_kept_for_evaluation_and_untied_for_training(tmp_pa
     as_lists = {key: [completion[key] for completion in completions] for key in completions[0]}
     case = one_case(tmp_path, {"prompt": "Q", "completions": completions})
     assert case == one_case(tmp_path, {"prompt": "Q", "completions": as_lists})
-    assert (case.ranking, case.ranks, case.select([3, 1, 2]).ranks) == (None, (1, 0, 1, 2), (2, 0, 1))
-    assert (untied(case).responses, untied(case).ranking) == (("a", "b", "d"), "BAC")
+    assert (case.ranking, case.places, case.select([3, 1, 2]).places) == ("", (1, 0, 1, 2), (2, 0, 1))
+    assert (case.without_ties().responses, case.without_ties().ranking) == (("a", "b", "d"), "BAC")
 
 
 @pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])
@@ -156,12 +155,15 @@ def test_a_refusal_lists_the_columns_and_naming_them_works(name, names, label, c
     assert len(read_cases(str(path), "train", columns=from_command_line(["tiny", *flags])[0].columns)[0]) == 6
 
 
-def test_mistaken_columns_are_named(tmp_path, capsys):
+def test_mistaken_columns_stop_the_reading(tmp_path):
     row = {"q": "Q", "a": "x", "b": "y", "pick": "b", "answer": "kept"}
-    case = one_case(tmp_path, row, {"question": "q", "responses": ["b", "a"], "ranking": "pick", "source": "typo"})
+    case = one_case(tmp_path, row, {"question": "q", "responses": ["b", "a"], "ranking": "pick"})
     assert (case.responses, case.ranking, case.answer) == (("y", "x"), "AB", "kept")  # `pick` names a column
-    assert "has no column typo" in capsys.readouterr().err
-    for columns, problem in [("query=q", "a field among question"), ("question=a,b", "takes one column")]:
+    for columns, problem in [
+        ("query=q", "a field among question"),
+        ("question=a,b", "takes one column"),
+        ("question=q responses=a,b ranking=pcik", "has no column pcik"),
+    ]:
         with pytest.raises(UserError, match=problem):
             one_case(tmp_path, row, columns)
 
@@ -175,18 +177,6 @@ def test_a_few_steps_train_from_chosen_and_rejected(models, tmp_path):
     assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)}
     assert {line["target"] for line in lines} == {"AB", "BA"}
     assert all(line["reward"] == checksum(line["text"], "") for line in lines)
-
-
-def test_a_run_that_began_without_its_rows_references_resumes_without_them(models, tmp_path, monkeypatch, capsys):
-    data = write_lines(
-        tmp_path / "a.jsonl", [{"question": "Q", "responses": [1, 2], "ranking": "A", "reference": "1"}] * 8
-    )
-    with monkeypatch.context() as older:
-        older.setattr("pj.data.rows._guide", lambda *_: None)
-        train.train(small_config(models("shallow"), data, tmp_path / "run", max_steps=1))
-    monkeypatch.setattr(run_folder, "write_report", lambda _, run, __: print({c.reference for c in run.data.train}))
-    train.train(small_config(models("shallow"), data, tmp_path / "run"))
-    assert "{None}" in (output := capsys.readouterr().out) and "stay unshown" in output
 
 
 def questions(source, purpose="judging"):
@@ -222,7 +212,7 @@ def test_configs_and_splits_are_named_or_the_default_or_else_listed(tmp_path):
     (tmp_path / "README.md").unlink()
     (tmp_path / "de/hard-00000.parquet").rename(tmp_path / "de/test-00000.parquet")
     assert questions(f"{tmp_path}:de") == ["de/hard"]
-    with pytest.raises(UserError, match="has the configs de, en"):
+    with pytest.raises(UserError, match=r"found de/test.*, en/test"):
         questions(tmp_path)
 
 
@@ -282,26 +272,26 @@ def test_folders_that_datasets_saved_or_that_hold_images_with_metadata(tmp_path,
 )
 def test_a_picture_or_a_video_in_any_other_column_is_named(cells):
     with pytest.raises(UnusableRow, match=f"`{list(cells)[-1]}`"):
-        case_from_row({"question": "Q", "responses": ["a"]} | cells, 0, Path(), "")
+        RowReader().case({"question": "Q", "responses": ["a"]} | cells)
 
 
 def test_an_empty_cell_never_stands_for_another_column(tmp_path):
     lines = ["Results, by question", "question,new,old,ranking,human", 'Q,"[1, 2]",b,A,', "Q,a,,A,A"]
     (path := tmp_path / "a.csv").write_text("\n".join(lines))
     [case], [skipped] = read_cases(str(path), "judging", columns="responses=new,old ranking=human")
-    assert case.ranking is None and case.order_is_label and "response 2 is missing" in skipped.reason
-    assert read_cases(str(path), "judging", columns="responses=new ranking=none")[0][0].responses == ("[1, 2]",)
+    assert not case.places and "response 2 is missing" in skipped.reason
+    assert read_cases(str(path), "judging", columns="responses=new ranking=human")[0][0].responses == ("[1, 2]",)
 
 
 @pytest.mark.parametrize("other", ["test_10k.jsonl", "old/test.jsonl"])
-def test_files_that_are_no_shards_of_a_split_are_not_merged_in_silence(other, tmp_path, capsys):
+def test_files_that_are_no_shards_of_a_split_are_not_merged_in_silence(other, tmp_path):
     (tmp_path / "old").mkdir()
     for name in ("test.jsonl", other):
         write_lines(tmp_path / name, [{"question": "Q", "responses": ["a"]}])
-    read_cases(str(tmp_path), "judging")
-    assert other in capsys.readouterr().err
+    with pytest.raises(UserError, match=other):
+        read_cases(str(tmp_path), "judging")
 
 
 @pytest.mark.parametrize(("cell", "rating"), [("2,5", 2.5), ("2.5", 2.5), (4, 4), ("1,234", None), ("n/a", None)])
 def test_a_rating_may_have_a_decimal_comma(cell, rating):
-    assert case_from_row({"question": "Q", "responses": ["a"], "rating": cell}, 0, Path(), "").rating == rating
+    assert RowReader().case({"question": "Q", "responses": ["a"], "rating": cell}).rating == rating

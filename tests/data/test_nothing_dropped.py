@@ -18,14 +18,14 @@ from support import evaluated, noise, read_lines, run_script, write_lines
 import sample
 from pj import Judge, UserError
 from pj.case import SYSTEM_MESSAGES, chat_messages
-from pj.images import load_image
 from pj.data.rows import read_cases
+from pj.images import load_image
 
 PAIR = {"question": "Q", "chosen": "a", "rejected": "b"}
 
 
 def read(folder, rows, columns=None):
-    return read_cases(str(write_lines(folder / "rows.jsonl", rows)), "train", keep_rows=True, columns=columns)
+    return read_cases(str(write_lines(folder / "rows.jsonl", rows)), "train", columns=columns)
 
 
 def png(seed):
@@ -94,14 +94,14 @@ def test_each_picture_rubric_and_response_is_in_the_prompt_or_its_row_is_skipped
         texts = [f"{name} {i} {rng.choice(ENDINGS)}" for name in "QABR"]
         row = make_row(*texts[:3]) | ({"rubric": texts[3]} if i % 2 else {})
         (picture := tmp_path / f"{i}.png").write_bytes(png(i))
-        has_picture = i > 0 and rng.random() < 0.8
+        has_picture = i == 1 or (i > 0 and rng.random() < 0.8)
         if has_picture:
-            row[rng.choice([usual, usual, *PICTURE_COLUMNS])] = rng.choice([str(picture), data_uri(i)])
+            row["pic" if i == 1 else rng.choice([usual, usual, *PICTURE_COLUMNS])] = rng.choice(
+                [str(picture), data_uri(i)]
+            )
         rows.append(row)
         given[f"Q {i} "] = (texts if i % 2 else texts[:3], [noise(8, 8, i).tobytes()] * has_picture)
     save(tmp_path / container, rows)
-    if layout == "numbered" and not container.endswith(("sv", "xlsx")):  # only a table gathers such columns
-        columns = "responses=response_1,response_2"
     cases, skipped = read_cases(str(tmp_path / container), "train", columns=columns)
     assert len(cases) + len(skipped) == len(rows) and any(case.images for case in cases)
     for case in cases:
@@ -119,30 +119,40 @@ def test_a_file_without_the_named_column_keeps_its_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("extra", "told"),
+    ("extra", "shown"),
     [
-        ({"input": "Good night"}, "input"),
-        ({"input": "5, 3"}, "input"),
-        ({"story": "It was a dark night", "license": "CC BY 4.0", "labelled": "by a rule, not by people"}, "story"),
-        ({"options": ["red", "blue"], "model": "gpt-4o", "file": "x"}, "options"),
-        ({"上下文": "这是一段背景"}, "上下文"),
-        ({"winner": "tie (bothbad)", "image": "my photo.png"}, None),
+        ({"input": "5, 3"}, "5, 3"),
+        ({"context": ["It was", "a dark night"], "hint": "Night."}, "It was\na dark night\nNight."),
+        ({"options": ["red", "B. blue"]}, "(A) red\nB. blue"),
+        ({"A": "red", "B": 2, "C": None}, "(A) red\n(B) 2"),
     ],
 )
-def test_text_that_the_judge_is_not_shown_is_named(extra, told, tmp_path, capsys):
-    row = {"instruction": "Translate into French.", "response1": "Bonne nuit", "response2": "Bonjour"}
-    read(tmp_path, [row | extra], "question=instruction responses=response1,response2")
+def test_context_and_options_follow_the_question(extra, shown, tmp_path, capsys):
+    [case], _ = read(tmp_path, [PAIR | extra])
+    assert case.question == f"Q\n{shown}" and not capsys.readouterr().err
+
+
+def test_every_unread_column_is_named_once_and_costs_nothing(tmp_path, capsys):
+    mine = {"frame": "formal", "scores": [1, 2], "winner": "x", "上下文": 7}
+    cases, skipped = read(tmp_path, [PAIR] * 600 + [PAIR | mine] * 2)
     said = capsys.readouterr().err
-    assert f"isn't shown the text in {told}." in said if told else not said
+    assert len(cases) == 602 and not skipped and all(said.count(name) == 1 for name in mine)
+
+
+@pytest.mark.parametrize("mark", ["<image>", "<image 1>", "<image1>", "<img>door.png</img>"])
+def test_a_question_that_marks_a_picture_needs_one(mark, tmp_path):
+    row = PAIR | {"question": f"What is {mark}?"}
+    [case], [skipped] = read(tmp_path, [row, row | {"images": []}])
+    assert "marks a picture" in skipped.reason and case.question == row["question"]
 
 
 def test_a_long_column_without_spaces_stays_in_the_row_and_only_pictures_leave(tmp_path):
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 2000}}
+    picture = {"type": "image_url", "image_url": {"url": data_uri(0)}}
     question = [{"role": "user", "content": [picture, {"type": "text", "text": "Q"}]}]
     [case], _ = read(
         tmp_path, [PAIR | {"question": question, "notes": "三" * 2000, "image": picture["image_url"]["url"]}]
     )
-    assert case.row["notes"] == "三" * 2000 and "AAAA" not in str(case.row) and "'Q'" in str(case.row["question"])
+    assert case.row["notes"] == "三" * 2000 and "base64" not in str(case.row) and "'Q'" in str(case.row["question"])
 
 
 @pytest.mark.parametrize("wrap", [tuple, np.array, lambda values: datasets.Dataset.from_dict({"a": values})["a"]])
@@ -167,7 +177,7 @@ def test_a_labels_letter_means_the_column_of_that_letter(label, best, tmp_path):
     row |= {"a_text": "a", "b_text": "b"}
     for order in ("response_a,response_b", "response_b,response_a", "b_text,a_text"):
         [case], _ = read(tmp_path, [row], f"responses={order} ranking=winner")
-        assert case.responses[case.ranks.index(0)] == best if best else case.ranking == "C"
+        assert case.responses[case.places.index(0)] == best if best else case.ranking == "C"
 
 
 @pytest.mark.parametrize(
@@ -196,7 +206,6 @@ def test_whole_dialogues_share_their_start(row, tmp_path):
     ("row", "columns", "cause"),
     [
         ({"q": "Q", "a": "1", "b": "2", "label": 2}, "question=q responses=a,b ranking=label", "can't be guessed"),
-        ({"prompt": '["Q"]', "a": '["1"]', "b": '["2"]'}, "responses=a,b", "can't be guessed"),
         ({"data": {"query": "Q"}, "a": "1", "b": "2", "label": 2}, None, "Its columns are data, a, b, label"),
     ],
 )
@@ -204,10 +213,10 @@ def test_what_cannot_be_guessed_is_refused_with_a_function_to_copy(row, columns,
     with pytest.raises(UserError, match=cause) as refusal:
         read(tmp_path, [row], columns)
     (tmp_path / "mine.py").write_text("def columns" + str(refusal.value).partition("def columns")[2])
-    [case], [skipped] = read(
-        tmp_path, [{"data": {"query": "Q"}, "a": "1", "b": "2", "label": 2}, {}], str(tmp_path / "mine.py")
-    )
-    assert case.ranking == "BA" and "KeyError('label')" in skipped.reason
+    good = {"data": {"query": "Q"}, "a": "1", "b": "2", "label": 2}
+    assert read(tmp_path, [good], str(tmp_path / "mine.py"))[0][0].ranking == "BA"
+    with pytest.raises(UserError, match=r"(?s)function, on .*line 2.*KeyError: '0'"):
+        read(tmp_path, [good, good | {"label": 0}], str(tmp_path / "mine.py"))
 
 
 def test_a_file_of_verdicts_or_a_run_never_starts_the_function_that_read_it(tmp_path, capsys):
@@ -231,7 +240,7 @@ def test_a_function_cannot_lose_the_picture_by_naming_a_file_in_a_text(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"a": ROW, "a": ROW}', "the same key"), ('{\n "a": ROW,\n}', "it is not valid JSON")]
+    ("text", "message"), [('{"a": ROW, "a": {}}', "twice"), ('{\n "a": ROW,\n}', "is not valid JSON")]
 )
 def test_a_broken_object_of_rows_is_refused_whole(text, message, tmp_path):
     (tmp_path / "a.json").write_text(text.replace("ROW", json.dumps(PAIR)))
@@ -249,8 +258,8 @@ def write_parquet(folder, *names, row=PAIR):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["train-00000-of-00003", "train-00002-of-00003"], "of the 3 shards of train, it has only the numbers 0, 2"),
-        (["train-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], "of several sets"),
+        (["train-00000-of-00003", "train-00002-of-00003"], r"2 shards, whose names say \[3\]"),
+        (["train-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], r"say \[1, 2\]"),
     ],
 )
 def test_shards_must_be_one_whole_set(names, message, tmp_path):
@@ -262,9 +271,9 @@ def test_files_that_are_named_after_no_split_are_for_training(tmp_path):
     source = write_parquet(tmp_path, "Set_000", "Set_001")
     (tmp_path / "notes.json").write_text("{}")
     assert len(read_cases(source, "train")[0]) == 2
-    with pytest.raises(UserError, match="found no validation"):
+    with pytest.raises(UserError, match="no split 'validation"):
         read_cases(source, "validation")
-    with pytest.raises(UserError, match=r"it has heldout\.parquet, pairs\.parquet"):
+    with pytest.raises(UserError, match=r"found heldout\.parquet, pairs\.parquet"):
         read_cases(write_parquet(tmp_path / "other", "pairs", "heldout"), "train")
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from support import noise, write_lines
 
 from pj.builders.ppjd.sources import read_drafts
-from pj.images import load_image
 from pj.data.rows import read_cases
+from pj.images import load_image
 from pj.runtime.errors import UserError
 
 QUESTION = 'كم, "三"?\u2028Élan;\nwhy'
@@ -95,20 +95,21 @@ def test_a_tables_cells_stay_as_typed_and_its_columns_count_as_numbers(tmp_path)
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "question,response_1;response_2\nQ,a;b", "mixes commas and semicolons"),
-        ("a.csv", "My cases\nQ", "line 1 is 'My cases', but it must be a header"),
+        ("a.csv", "question,response_1;response_2\nQ,a;b", "one kind of separator"),
+        ("a.csv", "My cases\nQ", "needs a header"),
         ("a.csv", "question,response_1,Response 1\nQ,a,b", "two columns named 'response_1'"),
-        ("a.csv", "question,response_1,response_3\nQ,a,b", "no column response_2"),
-        ("a.csv", "question,response,response_1\nQ,a,b", "both the columns response and response_1"),
+        ("a.csv", "question,response_1,response_3\nQ,a,b", "response_2 is empty"),
+        ("a.tsv", 'question\tresponse_1\tresponse_2\nQ\t"It is 5\tb\nQ\tabout 6"\tc', "a quote joins 2 lines"),
+        ("a.csv", "question,response,response_1\nQ,a,b", "both `response` and `response_1`"),
         ("a.csv", 'question,response\nQ,a\nQ,"b\nQ,c\nQ,"d"', "from line 3, .*unclosed or stray quote"),
         ("a.csv", "question,response\nCafé,a", "not UTF-8 at .*Caf.*cp1252"),
-        ("a.json", '[\n{"a": 1}\n{"a": 2}]', "line 2 is not valid JSON"),
-        ("a.json", "[{}]\n[{}]", "more follows the ]"),
+        ("a.json", '[\n{"a": 1}\n{"a": 2}]', "line 3 is not valid JSON"),
+        ("a.json", "[{}]\n[{}]", "line 2 is not valid JSON"),
     ],
 )
 def test_a_file_in_doubt_is_refused_with_the_cause(name, text, message, tmp_path):
     (tmp_path / name).write_text(text, "cp1252")
-    with pytest.raises(UserError, match=f"{name}.*{message}"):
+    with pytest.raises(UserError, match=f"(?s){name}.*{message}"):
         read_cases(str(tmp_path / name), "train")
 
 
@@ -127,33 +128,26 @@ def test_a_table_row_in_doubt_is_listed_with_its_line(tmp_path):
         "response_1 is empty": "Q,,b,,",
         "column without a name": "Q,a,b,,c",
         "repeats the header": header,
-        "`img` is not read": "Q,a,b,a.png,",
+        "`img` seems to hold": "Q,a,b,a.png,",
     }
     (tmp_path / "a.csv").write_text("\n".join(["", header, '"Two\nlines",a,b,,', *bad.values()]))
     assert_only_these_are_skipped(tmp_path / "a.csv", bad, first_line=5)
-
-
-def test_quotes_in_an_unquoted_tsv_dont_join_rows_in_silence(tmp_path):
-    rows = ["question\tresponse_1\tresponse_2", 'Q\t"code:\n\tindented"\tb', 'Q\t"It is 5\tb', 'Q\tabout 6"\tc']
-    (tmp_path / "a.tsv").write_text("\n".join(rows))
-    assert_only_these_are_skipped(tmp_path / "a.tsv", ["a quote joins 2 lines"], first_line=4)
 
 
 def test_a_json_row_in_doubt_is_listed_with_its_line(tmp_path):
     bad = {
         "'ranking' is there twice": '"ranking": "AB", "ranking": "BA"',
         "best first": '"ranking": "a < b"',
-        "`img_path` is not read": '"img_path": "a.png"',
-        "`file` is not read": '"file": "a.JPG"',
-        "`frames` is not read": '"frames": ["a", "b"]',
-        "`extra` is not read": '"extra": {"shot": "data:image/png;base64,AA"}',
-        "a video, in `videos`": '"image": "a.png", "videos": ["a"]',
-        "a video, in `clip`": '"clip": "a.mp4"',
-        "`img` is not read": '"images": null, "image": "", "img": "a.png"',
-        "`image_2` is not; list them all": '"image": "a.png", "image_2": "b.png"',
-        "Windows drive": r'"image": "C:\\img\\a.png"',
+        "`img_path` seems to hold": '"img_path": "a.png"',
+        "`file` seems to hold": '"file": "a.JPG"',
+        "`extra` seems to hold": '"extra": {"shot": "data:image/png;base64,AA"}',
+        "`videos` seems": '"image": "a.png", "videos": ["a"]',
+        "`clip` seems": '"clip": "a.mp4"',
+        "`img` seems to hold": '"images": null, "image": "", "img": "a.png"',
+        "both `image` and `image_2`": '"image": "a.png", "image_2": "b.png"',
+        "a path from the file's folder": r'"image": "C:\\img\\a.png"',
         "not valid JSON.*backslash twice": r'"image": "img\a.png"',
-        "control character.*backslash twice": r'"image": "img\new.png"',
+        "no single backslash": r'"image": "img\new.png"',
     }
     fields = ['"images": [], "image_path": "left out on purpose.png"', *bad.values()]
     (tmp_path / "a.jsonl").write_text("".join(f'{{"question": "Q", "responses": [1, 2], {f}}}\n' for f in fields))

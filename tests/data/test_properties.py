@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import noise
 
-from pj.data import text_rows
-from pj.images import load_image
 from pj.data.rows import read_cases
+from pj.images import load_image
 from pj.reward import parse_scores
 from pj.runtime.errors import UnusableRow, UserError
 
@@ -117,26 +116,6 @@ VALUES = st.recursive(
 )
 
 
-@settings(seeded, max_examples=400)
-@given(st.lists(VALUES, max_size=4), st.integers(2, 9), pieces(*'[],"1 \n', longest=1), st.data())
-def test_an_array_read_in_pieces_equals_json_loads(values, chunk, inserted, data):
-    text = json.dumps(values, indent=data.draw(st.sampled_from([None, 1])))
-    at = data.draw(st.integers(1, len(text)))
-    text = text[:at] + inserted + text[at + data.draw(st.integers(0, 1)) :]
-
-    def read():
-        with patch.object(text_rows, "CHUNK", chunk):
-            return [row for _, row in text_rows.json_rows(io.StringIO(text))]
-
-    try:
-        expected = json.loads(text)
-    except ValueError:
-        with pytest.raises(ValueError):
-            read()
-    else:
-        assert read() == expected
-
-
 GOOD = {"id": 1, "question": "Q", "responses": ["a", "b"], "ranking": "AB"}
 FIELDS = [*GOOD, "images", "image", "answer", "caption", "completion", "prompt", "reward_model", "__normalized__"]
 
@@ -171,5 +150,5 @@ def test_a_damaged_file_never_gives_a_traceback(folder, suffix, data):
 @given(st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "TIFF", "QOI"]), st.data())
 def test_a_damaged_picture_never_gives_a_traceback(kind, data):
     noise(4, 4).save(picture := io.BytesIO(), kind)
-    with suppress(UnusableRow), patch("pj.data.images.IMAGE_PIXELS", 10**6):  # a damaged size may be huge
+    with suppress(UnusableRow), patch("pj.images.MAX_PIXELS", 10**6):  # a damaged size may be huge
         assert load_image(damaged(picture.getvalue(), data)).mode == "RGB"

@@ -6,12 +6,12 @@ import pytest
 
 from pj.case import SYSTEM_MESSAGES, Case
 from pj.config import Config
-from pj.data.prompts import asking_for
-from pj.data.verdict_format import read_prompts
-from pj.data.rewards import fitted_to, reward_of
-from pj.data.verdict_format import ANSWER_TAGS
+from pj.data.verdict_format import ANSWER_TAGS, read_prompts
 from pj.reward import ranking_reward
+from pj.rollout import reward_for
 from pj.runtime.errors import UnusableRow, UserError
+from pj.samples import Sample
+from pj.training.dataset import fitted_to_ratings
 from pj.training.targets import require_target, with_target
 
 
@@ -24,6 +24,11 @@ def format_of(tmp_path):
     return read
 
 
+def earned(text, case, reward, verdict_format):
+    sample = Sample([], [], text=text, scores=verdict_format.parse(text, case.size))
+    return reward_for(sample, case, reward, verdict_format)[0]
+
+
 @pytest.mark.parametrize(
     ("pattern", "scores", "written"),
     [
@@ -31,20 +36,50 @@ def format_of(tmp_path):
         (r"\[\[(A|B)\]\]", [1, 9], ["[[B]]"]),
         (r"\[\[\s*([ABC])\s*]]", [5, 5], ["[[C]]"]),
         (r"Winner: (A|B|tie)", [5, 5], ["Winner: tie"]),
-        (r"\[\[(A)]]|\[\[(B)]]", [1, 9], ["[[B]]"]),
         (r"\\boxed\{([A-C])\}", [1, 2, 9], [r"\boxed{C}"]),
         (r"\[\[(\w+)]]", [9, 1], ["[[9]]", "[[1]]"]),
-        (r"(?i)^(?:score|rating):\s*(\d+(?:\.\d+)?)\s*/\s*10$", [7], ["score: 7 / 10"]),
-        (r"\[RESULT\]\s+\(?(\d)\)?", [4], ["[RESULT] 4"]),
-        (r"(?<=Grade )(\d\.\d)", [4], ["Grade 4.0"]),
-        (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4], ["A=3, B=4"]),
-        (r"A=(\d), B=(\d)(?:, C=(\d))?", [3, 4, 5], ["A=3, B=4, C=5"]),
-        (r"Assistant \d: (\d+)", [3], ["Assistant 1: 3"]),
-        (r"#{3} Score.*?(\d)", [3], ["### Score 3"]),
+        (r"(?i)^score:\s*(\d+(?:\.\d+)?)\s*/\s*10$", [7], ["score: 7/10"]),
+        (r"Grade (\d\.\d)", [4], ["Grade 4.0"]),
+        (r"A=(\d), B=(\d)", [3, 4], ["A=3, B=4"]),
     ],
 )
 def test_a_verdict_is_written_from_the_pattern_alone(pattern, scores, written, format_of):
     assert format_of(pattern).write(scores) == written
+
+
+@pytest.mark.parametrize(
+    ("pattern", "template", "written"),
+    [
+        (r"\[RESULT\]\s+\(?(\d)\)?", "[RESULT] {score}", "[RESULT] 4"),
+        (r"(?<=Grade )(\d\.\d)", "Grade {score}", "Grade 4.0"),
+        (r"#{3} Score.*?(\d)", "### Score: {score}", "### Score: 4"),
+    ],
+)
+def test_any_other_pattern_needs_a_template(pattern, template, written, format_of):
+    with pytest.raises(UnusableRow, match="give a `template`"):
+        format_of(pattern).write([4])
+    assert format_of(pattern, template=template).write([4]) == [written]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reply", "responses", "scores"),
+    [
+        (r"Winner: ([AB])", "Winner: Assistant 2", 2, None),
+        (r"Winner: ([AB])", "Winner: Both are fine", 2, None),
+        (r"Winner: ([AB])", "Winner: A. No, Winner: B.", 2, [1, 10]),
+        (r"Rating: (\d)", "Rating: 10/10", 1, None),
+        (r"Rating: (\d)", "Rating: 4.5", 1, None),
+        (r"Rating: (\d)", "Rating: 4.", 1, [4]),
+        (r"(\d+) (\d+)", "9 8.5", 2, None),
+        (r"(\d+) (\d+)", "8.5 9", 2, None),
+        (r"Score: (\d+(\.\d+)?)", "Score: 3.0, Score: 8.5", 2, [3, 8.5]),
+        *[(r"\[\[([AB<>=]+)]]", f"[[{text}]]", 2, [10, 1]) for text in ("A>B", "A>>B")],
+        (r"\[\[([AB<>=]+)]]", "[[A=B]]", 2, [5.5, 5.5]),
+        (r"Winner: (\w+)", "Winner: tie", 2, [5.5, 5.5]),
+    ],
+)
+def test_a_verdict_is_read_whole_or_not_at_all(pattern, reply, responses, scores, format_of):
+    assert format_of(pattern, thinking=False).parse(reply, responses) == scores
 
 
 def test_a_pattern_that_takes_either_follows_the_example_in_the_message(format_of):
@@ -60,11 +95,11 @@ def test_a_verdict_that_cannot_be_written_is_refused(pattern, scores, format_of)
 @pytest.mark.parametrize(
     ("content", "reward", "labels"),
     [
-        ({"pattern": r"\[\[([AB])]]"}, "pair", {"ranking": "BCA"}),
-        ({"pattern": r"(\d)", "scale": [1, 5]}, "ranking", {"ranking": "BCA"}),  # it matches inside the responses
-        ({"pattern": r"p=([\d.]+)", "scale": [0, 1]}, "ranking", {"ranking": "BCA"}),
-        ({"pattern": r"^(\d+) (\d+)"}, "pair", {"ranking": "BCA"}),
-        ({"thinking": False}, "ranking", {"ranking": "BCA"}),
+        ({"pattern": r"\[\[([AB])]]"}, "pair", {"places": (2, 0, 1)}),
+        ({"pattern": r"(\d)", "scale": [1, 5]}, "ranking", {"places": (2, 0, 1)}),  # it matches inside the responses
+        ({"pattern": r"p=([\d.]+)", "scale": [0, 1]}, "ranking", {"places": (2, 0, 1)}),
+        ({"pattern": r"^(\d+) (\d+)"}, "pair", {"places": (2, 0, 1)}),
+        ({"thinking": False}, "ranking", {"places": (2, 0, 1)}),
         ({"scale": [0, 100]}, "rating", {"responses": ("a",), "rating": 35}),
     ],
 )
@@ -72,10 +107,9 @@ def test_a_verdict_that_cannot_be_written_is_refused(pattern, scores, format_of)
 def test_sfts_true_verdicts_earn_the_whole_reward(content, reward, labels, answer, format_of):
     verdict_format = format_of(**content)
     case = Case(**{"responses": ("It is 1.", "It is 2.", "It is 3."), "answer": answer} | labels)
-    record = reward_of(reward, verdict_format)
     for number in range(4):
         shown = with_target(case, Config(reward=reward, sft_steps=1, sft_labels=True), number, None, verdict_format)
-        assert record.function(shown.completion, record.target(shown)) == 1
+        assert earned(shown.completion, shown, reward, verdict_format) == 1
         assert ("</think>" in shown.completion) == verdict_format.thinking
         untrue = with_target(case, Config(reward=reward), number, answer, verdict_format)
         assert verdict_format.parse(untrue.completion, untrue.size)
@@ -87,20 +121,16 @@ def test_sft_refuses_at_the_start_a_scale_that_the_pattern_cannot_write(format_o
 
 
 def test_a_verdict_inside_the_thinking_earns_nothing(format_of):
-    reward = reward_of("pair", format_of(r"\[\[([AB])]]")).function
-    assert [reward(text, "A") for text in ("[[A]]", "[[A]]</think>", "[[A]]</think>[[B]]", "</think>[[A]]")] == [
-        0,
-        0,
-        0,
-        1,
-    ]
+    case, verdict_format = Case(places=(0, 1)), format_of(r"\[\[([AB])]]")
+    texts = ("[[A]]", "[[A]]</think>", "[[A]]</think>[[B]]", "</think>[[A]]")
+    assert [earned(text, case, "pair", verdict_format) for text in texts] == [0, 0, 0, 1]
 
 
 def test_a_configs_own_reward_can_read_the_format(format_of):
     def halved(completion, target, parse_verdict):
         return ranking_reward(completion, target, parse_verdict) / 2
 
-    assert reward_of(halved, format_of(r"=(\d)", thinking=False)).function("=1 =3", "BA") == 0.5
+    assert earned("=1 =3", Case(places=(1, 0)), halved, format_of(r"=(\d)", thinking=False)) == 0.5
 
 
 @pytest.mark.parametrize(
@@ -114,19 +144,18 @@ def test_a_configs_own_reward_can_read_the_format(format_of):
     ],
 )
 def test_ratings_are_stretched_unless_they_are_on_the_judges_scale(scale, ratings, rewards, format_of):
-    reward = reward_of(
-        "rating", fitted_to([Case(rating=rating) for rating in ratings], format_of(scale=scale))
-    ).function
-    assert [reward("</think><answer>4</answer>", str(rating)) for rating in ratings] == pytest.approx(rewards)
-    assert reward("</think>", "4") == 0
+    cases = [Case(responses=("a",), rating=rating) for rating in ratings]
+    fitted = fitted_to_ratings(cases, format_of(scale=scale))
+    assert [earned("</think><answer>4</answer>", case, "rating", fitted) for case in cases] == pytest.approx(rewards)
+    assert earned("</think>", cases[0], "rating", fitted) == 0
 
 
 def test_our_own_messages_ask_for_the_format_and_others_stay(format_of):
-    assert asking_for(ANSWER_TAGS, SYSTEM_MESSAGES) == SYSTEM_MESSAGES
-    messages = asking_for(format_of(r"\[\[([AB])]]", thinking=False), SYSTEM_MESSAGES | {"rank": "Mine."})
+    assert ANSWER_TAGS.reworded(SYSTEM_MESSAGES) == SYSTEM_MESSAGES
+    messages = format_of(r"\[\[([AB])]]", thinking=False).reworded(SYSTEM_MESSAGES | {"rank": "Mine."})
     assert messages["pair"].endswith("[[B]]") and "<" not in messages["pair"] and messages["rank"] == "Mine."
 
 
 def test_thinking_must_be_a_boolean(format_of):
-    with pytest.raises(UserError, match="true or false"):
+    with pytest.raises(UserError, match=r"thinking.*boolean"):
         format_of(thinking="false")

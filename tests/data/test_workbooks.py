@@ -32,7 +32,7 @@ def write(path, **sheets):
 def test_a_workbook_gives_its_tables_cases(sheets, tmp_path):
     cases, skipped = read_cases(write(tmp_path / "a.xlsx", **sheets), "judging")
     found = [(case.id, case.question, case.responses, case.ranking) for case in cases]
-    assert found == [(7, "How many?", ("3", "2.5"), "AB"), (8, "Why?", ("1.0",), None)] and not skipped
+    assert found == [(7, "How many?", ("3", "2.5"), "AB"), (8, "Why?", ("1.0",), "")] and not skipped
 
 
 def test_a_second_table_or_a_pasted_picture_is_never_ignored(tmp_path):
@@ -64,9 +64,9 @@ def test_merged_cells_give_their_value_and_broken_ones_skip_their_rows(tmp_path)
     cases, skipped = read_cases(str(tmp_path / "a.xlsx"), "judging")
     assert [image.name for case in cases for image in case.images] == ["a.png"] * 3 and len(cases) == 3
     assert [(row.where[-5:], row.reason.partition(":")[0]) for row in skipped[:3]] == [
-        ("row 6", "its `image` cell holds the error #N/A"),
-        ("row 7", "its `image` cell is a formula with no value"),
-        ("row 8", "its `response_2` cell holds the error #DIV/0!"),
+        ("row 6", "its `image` holds the error #N/A"),
+        ("row 7", "its `image` holds a formula with no value"),
+        ("row 8", "its `responses` holds the error #DIV/0!"),
     ]
 
 

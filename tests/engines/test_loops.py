@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 import train
 from pj import Judge, UserError
-from pj.samples import Sample
-from pj.engines.base import Job, Sampling
 from pj.engines import torch_engine
+from pj.engines.base import Job, Sampling
+from pj.samples import Sample
 
 
 def stopped_at(tokens):

@@ -6,16 +6,15 @@ import torch
 from small_models import FAMILIES
 from support import generate
 
-from pj.samples import Sample
-from pj.data.orders import in_orders
 from pj.data.rows import read_cases
-from pj.engines.base import EngineOptions, Job, Sampling
 from pj.engines import torch_engine
+from pj.engines.base import EngineOptions, Job, Sampling
 from pj.engines.torch_engine import TorchEngine, pick_tokens
 from pj.models import features
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.runtime.ranks import seed_for
+from pj.samples import Sample
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.6, top_p=0.9, top_k=50)
 
@@ -58,7 +57,7 @@ def test_logprobs_equal_transformers_while_finished_samples_leave_the_batch(name
 def test_judging_encodes_an_image_once_within_its_memory_limit(name, models, cases_file, monkeypatch):
     monkeypatch.setattr(torch_engine, "MAX_JOBS", 5)
     engine, cases, _, _ = engine_for(models(name), cases_file)
-    calls = [shown for case in cases * 2 for shown in in_orders(case, 2)]
+    calls = [shown for case in cases * 2 for shown in case.in_orders(2)]
     encoded, encode_images = [], torch_engine.encode_images
     monkeypatch.setattr(torch_engine, "encode_images", lambda *given: encoded.append(1) or encode_images(*given))
 

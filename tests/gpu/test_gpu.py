@@ -22,12 +22,12 @@ from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, 
 
 import train
 from pj.data.rows import read_cases
-from pj.runtime.offload import MOMENTS
 from pj.fsdp import clip_and_step, load_policy, load_ref_model, make_optimizer
 from pj.models.layers import attend_within_windows, flash_attn
 from pj.models.weights import StoredWeights
 from pj.packing import Segments, pack
 from pj.runtime import devices
+from pj.runtime.offload import MOMENTS
 from pj.training.balance import DUMMY_GROUP
 
 DEVICE, GPUS = devices.device(), devices.gpu_count()

@@ -23,7 +23,7 @@ def judged(reply, responses, tmp_path, prompts=None, **options):
     (tmp_path / "prompts.json").write_text(json.dumps(prompts or {}))
     with serving(reply if callable(reply) else lambda asked: reply) as (endpoint, log):
         judge = Judge("j", endpoint=endpoint, prompts=tmp_path / "prompts.json", expected=True)
-        return judge.rank("Q", list("abc"[:responses]), **options), log
+        return judge.rank("Q", list("abc"[:responses]), shuffle=False, **options), log
 
 
 def tagged(*pieces):
@@ -90,9 +90,9 @@ def test_tokens_may_hold_the_servers_thinking_its_stop_token_and_garbled_text(tm
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        (verdict(5), "gives no log-probs for j, and --expected"),
-        (refusal(400, "`logprobs` is not supported with this model"), "gives no log-probs for j .*not supported"),
-        (with_logprobs("Hello", content=verdict(5)), "not for the tokens of its reply"),
+        (verdict(5), "gives no log-probs, and --expected"),
+        (refusal(400, "`logprobs` is not supported with this model"), "gives no log-probs .*not supported"),
+        (with_logprobs("Hello", content=verdict(5)), "don't fit its reply"),
     ],
 )
 def test_a_server_without_logprobs_is_refused(reply, message, tmp_path):
@@ -114,7 +114,7 @@ def test_the_torch_engine_gives_what_transformers_logits_do(models, cases_file, 
     reference = plain.load(folder)
     for _ in ("asked", "saved"):
         judge = Judge(folder, expected=True, max_response_tokens=32, replies=tmp_path / "replies")
-        verdicts = list(judge.judge(cases))
+        verdicts = list(judge.judge(cases, shuffle=False))
         for case, found in zip(cases, verdicts, strict=True):
             assert found.scores == pytest.approx(plain.expected_scores(*reference, case, found.text), abs=0.01)
     assert judge.usage["new_calls"] == 0
@@ -152,7 +152,15 @@ def test_stored_replies_are_not_asked_for_again(version, flags, tmp_path):
     replies = shutil.copytree(ROOT / f"tests/stored/replies-{version}", tmp_path / "out.jsonl.replies")
     [saved] = replies.iterdir()
     run_script(
-        sample, "--ckpt", tmp_path / "run", "--data", tmp_path / "cases.jsonl", "--out", replies.with_suffix(""), *flags
+        sample,
+        "--ckpt",
+        tmp_path / "run",
+        "--data",
+        tmp_path / "cases.jsonl",
+        "--out",
+        replies.with_suffix(""),
+        "--no-shuffle",
+        *flags,
     )
     assert list(replies.iterdir()) == [saved]
     assert {line["text"] for line in read_lines(tmp_path / "out.jsonl")} == {line["text"] for line in read_lines(saved)}

@@ -56,13 +56,15 @@ def test_grpo_starts_from_the_sft_model(taught):
 
 def test_one_case_from_the_command_line(taught, capsys):
     flags = ["--image", taught / "black.png", "--question", "Q", "--response", "a", "--response", "a"]
-    run_script(sample, "--ckpt", taught / "run", *flags)
+    run_script(sample, "--ckpt", taught / "run", "--no-shuffle", *flags)
     assert capsys.readouterr().out == f"{BLACK_LOSES}\n\nwinner: B\nscores: [2, 9]\nranking: BA\n"
 
 
 def test_a_file_of_cases_with_the_remembered_system_message(taught, rows, tmp_path, capsys):
     data = write_lines(tmp_path / "more.jsonl", [rows[0], rows[0] | {"image": "gone.png"}, rows[1]])
-    run_script(sample, "--ckpt", taught / "run/final", "--data", data, "--out", tmp_path / "verdicts.jsonl")
+    run_script(
+        sample, "--ckpt", taught / "run/final", "--data", data, "--no-shuffle", "--out", tmp_path / "verdicts.jsonl"
+    )
     assert [
         [line[key] for key in ("id", "scores", "ranking", "winner", "text")]
         for line in read_lines(tmp_path / "verdicts.jsonl")
@@ -153,12 +155,12 @@ def test_saved_replies_follow_the_weights_and_not_the_folders_name(taught, tmp_p
 
 def test_ranks_share_the_calls_evenly_and_each_image_goes_to_one():
     images = [(b"a",), (b"b",), (), (b"c",), (b"d",), ()] * 4
-    calls = [(str(number), Call([], own)) for number, own in enumerate(images)]
+    calls = {str(number): Call([], own) for number, own in enumerate(images)}
     shares = [_share_of(calls, engine, 3) for engine in range(3)]
-    assert sorted(key for share in shares for key, _ in share) == sorted(key for key, _ in calls)
+    assert sorted(key for share in shares for key in share) == sorted(calls)
     assert [len(share) for share in shares] == [8, 8, 8]
-    assert sum(len({call.images for _, call in share if call.images}) for share in shares) == 4
-    assert [len(_share_of([("key", Call([], (b"a",)))] * 6, engine, 3)) for engine in range(3)] == [2, 2, 2]
+    assert sum(len({call.images for call in share.values() if call.images}) for share in shares) == 4
+    assert [len(_share_of(dict.fromkeys("123456", Call([], (b"a",))), engine, 3)) for engine in range(3)] == [2, 2, 2]
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 0}, {"engine": "sglang"}, {"max_pixel": 100}, {"retries": 0.5}])

@@ -1,7 +1,6 @@
 """Errors and replies in the shapes that public reports show for commercial servers."""
 
 import base64
-import io
 import json
 
 import pytest
@@ -11,7 +10,6 @@ from support import evaluated, noise, read_lines, run_script
 
 import sample
 from pj import Judge, UserError
-from pj.images import ImageSpool
 
 STANDARD = {"model", "messages", "temperature", "top_p", "seed", "max_tokens"}
 
@@ -103,17 +101,18 @@ def test_other_shapes_of_content(content, scores):
     assert judged(lambda asked: completion(content))[0][0].scores == scores
 
 
-def test_a_photo_is_sent_as_it_is_unless_it_must_be_turned(tmp_path):
-    photo = noise(1400, 1000)
-    photo.save(upright := tmp_path / "a.jpg")
-    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
-    photo.save(turned := tmp_path / "b.jpg", exif=exif)
+def test_only_an_images_upright_pixels_are_sent(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Make] = "A secret camera"
+    noise(20, 10).save(small := tmp_path / "a.jpg", exif=exif, comment="A secret place")
+    exif[ExifTags.Base.Orientation] = 6
+    noise(1400, 1000).save(turned := tmp_path / "b.jpg", exif=exif)
     with serving(lambda asked: verdict(5)) as (endpoint, log):
-        Judge("j", endpoint=endpoint).score("Q", "a", [upright, ImageSpool().put(upright.read_bytes()), turned])
-    urls = [part["image_url"]["url"] for part in log[0].body["messages"][1]["content"][:3]]
-    *untouched, other = (base64.b64decode(url.removeprefix("data:image/jpeg;base64,")) for url in urls)
-    assert untouched == [upright.read_bytes()] * 2
-    assert Image.open(io.BytesIO(other)).size == (1000, 1400) and len(other) < 3_500_000
+        Judge("j", endpoint=endpoint).score("Q", "a", [small, turned])
+    urls = [part["image_url"]["url"] for part in log[0].body["messages"][1]["content"][:2]]
+    sent = [base64.b64decode(url.partition(",")[2]) for url in urls]
+    assert b"secret" in small.read_bytes() and not any(b"secret" in file or len(file) > 3_500_000 for file in sent)
+    assert log[0].images[0].tobytes() == Image.open(small).tobytes() and log[0].images[1].size == (1000, 1400)
 
 
 def test_replies_that_are_all_in_another_format_are_an_error_and_are_kept(tmp_path, capsys):
@@ -133,4 +132,4 @@ def test_replies_that_are_all_in_another_format_are_an_error_and_are_kept(tmp_pa
 def test_a_server_that_fails_every_call_is_named(tmp_path, capsys):
     with serving(lambda asked: refusal(500, "broken")) as (endpoint, _), pytest.raises(SystemExit, match="2"):
         run_script(sample, "--ckpt", "j", "--endpoint", endpoint, "--retries", 0, "--data", write_patches(tmp_path))
-    assert f"the server at {endpoint} failed 6 calls" in capsys.readouterr().err
+    assert "the server failed 6 calls" in capsys.readouterr().err

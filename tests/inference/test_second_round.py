@@ -12,9 +12,9 @@ from support import ROOT, evaluated, noise, read_lines, run_script, small_config
 
 import sample
 import train
-from pj.images import digest
 from pj.data.rows import read_cases
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
+from pj.images import digest
 from pj.runtime.errors import UnusableRow
 from pj.training.distillation import describe_distillation, distilled
 
@@ -117,14 +117,23 @@ def test_the_rows_label_wins_without_some_of_the_verdicts_fields(dropped, tmp_pa
     assert {ranking for _, _, ranking, *_ in essentials(verdicts)} == {"BA"}
 
 
-def test_a_persons_correction_of_a_verdict_is_a_label_unless_the_row_has_another(tmp_path, capsys):
-    row = {"question": "Q", "responses": ["bad", GOOD], "votes": "3-2", "reference": "三" * 2000}
-    verdicts = judged(write_lines(tmp_path / "rows.jsonl", [row, row, row | {"ranking": "B"}]), tmp_path / "out.jsonl")
-    edits = [{"ranking": "AB"}, {"winner": "A"}, {"ranking": "AB"}]
+def test_a_label_goes_into_row_ranking_and_an_edited_verdict_is_skipped(tmp_path, capsys):
+    row = {"question": "Q", "responses": ["bad", GOOD], "votes": "3-2"}
+    verdicts = judged(write_lines(tmp_path / "rows.jsonl", [row] * 4), tmp_path / "out.jsonl")
+    edits = [{"row_ranking": "AB"}, {"ranking": "AB"}, {"winner": "A"}, {"scores": [9, 2]}]
     write_lines(verdicts, [line | edit for line, edit in zip(read_lines(verdicts), edits, strict=True)])
-    cases, [skipped] = read_cases(str(verdicts), "train")
-    assert [(case.ranking, case.reference) for case in cases] == [("AB", row["reference"])] * 2
-    assert "mend that label" in skipped.reason and "a model's" not in capsys.readouterr().err
+    [case], skipped = read_cases(str(verdicts), "train")
+    assert case.ranking == "AB" and "a model's" not in capsys.readouterr().err
+    assert len(skipped) == 3 and all("put a label in `row_ranking`" in row.reason for row in skipped)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_correction_in_a_stored_file_of_verdicts_is_its_label(version, tmp_path, capsys):
+    line = read_lines(ROOT / f"tests/stored/verdicts-{version}/verdicts.jsonl")[0]
+    line["responses"] = [line.pop("chosen"), line.pop("rejected")]
+    lines = [line | {"ranking": "AB"}, line | {"winner": "A"}, line | {"winner": "A", "row_ranking": "tie"}]
+    cases, _ = read_cases(str(write_lines(tmp_path / "edited.jsonl", lines)), "train")
+    assert [case.ranking for case in cases] == ["AB", "AB", "C"] and "a model's" not in capsys.readouterr().err
 
 
 def test_an_earlier_judges_figures_are_renamed_and_its_labels_are_noted(tmp_path):
@@ -143,7 +152,7 @@ def test_without_a_label_the_verdict_is_one_and_that_is_said(tmp_path, capsys):
         tmp_path / "verdicts.jsonl",
         script=lambda asked: "Pass." if "?" in asked.responses else teacher(asked),
     )
-    assert [row[2:4] for row in essentials(verdicts)] == [("BA", None), ("C", None), (None, 9), (None, None)]
+    assert [row[2:4] for row in essentials(verdicts)] == [("BA", None), ("C", None), ("", 9), ("", None)]
     assert "3 rows have no label of their own, so their labels are a model's" in capsys.readouterr().err
 
 
@@ -154,16 +163,16 @@ def test_an_embedded_image_that_was_not_kept_is_missed_aloud(tmp_path, capsys):
         )
     (tmp_path / "piped.jsonl").write_text(capsys.readouterr().out + json.dumps({"question": "Q", "responses": ["a"]}))
     cases, skipped = read_cases(str(tmp_path / "piped.jsonl"), "train")
-    assert len(cases) == 1 and all("its image was embedded" in row.reason for row in skipped)
+    assert len(cases) == 1 and all("only with --out" in row.reason for row in skipped)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", ["verdicts.jsonl", "verdicts.csv", "averaged.jsonl"])
 def test_stored_verdicts_give_targets_in_the_order_that_their_judge_saw(version, name, capsys):
     """Of chosen and rejected texts, judged by `teacher`."""
     cases = read_cases(str(ROOT / f"tests/stored/verdicts-{version}" / name), "train")[0]
     assert [(case.responses, case.ranking) for case in cases] == [((GOOD, "bad"), "AB")] * 8
-    assert ("didn't keep embedded ones" in capsys.readouterr().err) == (version == 1)
+    assert ("If they had embedded ones" in capsys.readouterr().err) == (version == 1)
     targets = [distilled(case, ANSWER_TAGS) for case in cases[2:]]
     assert {(target.responses[0], ANSWER_TAGS.parse(target.completion, 2)[0]) for target in targets} == {
         (GOOD, 9),
@@ -201,9 +210,9 @@ def test_sft_counts_the_verdicts_that_it_leaves_out(models, tmp_path, capsys):
     assert [row["where"][-6:] for row in read_lines(tmp_path / "run/skipped.jsonl")] == ["line 1", "line 2"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--shuffle"]])
+@pytest.mark.parametrize("flags", [[], ["--no-shuffle"]])
 def test_targets_whose_best_response_always_stands_first_get_a_warning(flags, tmp_path, capsys):
     rows = [{"question": i, "responses": [GOOD, "bad"], "ranking": "AB"} for i in range(40)]
     verdicts = judged(write_lines(tmp_path / "cases.jsonl", rows), tmp_path / "verdicts.jsonl", *flags)
     describe_distillation([distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], [], "them")
-    assert ("same position in 40 of 40" in capsys.readouterr().err) == (not flags)
+    assert ("same position in 40 of 40" in capsys.readouterr().err) == bool(flags)

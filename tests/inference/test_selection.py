@@ -47,7 +47,9 @@ def test_verdicts_keep_their_rows_columns_and_a_tie_has_no_winner(tmp_path):
     data = write_rows(tmp_path / "cases.csv", [row | {"text": "@mine"} for row in rows])
     with serving(by_number) as (endpoint, _):
         for name in ("out.jsonl", "out.csv"):
-            run_script(sample, "--ckpt", "j", "--endpoint", endpoint, "--data", data, "--out", tmp_path / name)
+            run_script(
+                sample, "--ckpt", "j", "--endpoint", endpoint, "--data", data, "--out", tmp_path / name, "--no-shuffle"
+            )
     lines = read_lines(tmp_path / "out.jsonl")
     assert [(line["scores"], line["winner"], line["row_text"]) for line in lines] == [
         ([5, 5], None, "@mine"),
@@ -72,7 +74,9 @@ def test_a_chosen_response_is_not_always_shown_first_and_no_picture_is_copied(tm
         for name in ("first", "perfect"):
             run_script(sample, "--ckpt", name, "--endpoint", endpoint, "--data", data, "--out", tmp_path / name)
     biased, perfect = (Counter(line["winner"] for line in read_lines(tmp_path / name)) for name in ("first", "perfect"))
-    assert 15 < biased["A"] < 45 and perfect == {"A": 60} and "image" not in read_lines(tmp_path / "first")[0]
+    assert (
+        15 < biased["A"] < 45 and perfect == {"A": 60} and read_lines(tmp_path / "first")[0]["image"]["bytes"] is None
+    )
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 11, 40])
@@ -112,7 +116,7 @@ def test_a_completion_with_no_verdict_gets_none_and_a_warning():
         judge = Judge("j", endpoint=endpoint)
         with pytest.warns(UserWarning, match="2 of 4 completions get a reward of None.*'Hm.'"):
             rewards = judge.reward(["Q", "Q", "?", "?"], ["1", "2", "1", "2"], log_metric=logged.__setitem__)
-        with pytest.raises(UserError, match="judged blind"):
+        with pytest.raises(UserError, match="`photo` seems to hold a picture"):
             judge.reward(["Q"], ["1"], photo=[RED])
     assert rewards == [2.5, 3.5, None, None] and logged == {"judge/unscored": 0.5}
 

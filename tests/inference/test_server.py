@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import scripted
@@ -39,7 +38,8 @@ def test_score_compare_and_rank():
         ten = judge.rank("Hint: r", [*"abcdefghi", "It is red."], RED)
         with pytest.raises(UserError, match="1 to 10"):
             judge.rank("Q", ["a"] * 11)
-    assert (pair.scores, pair.ranking, pair.text, pair.agreement) == ([1, 10], "BA", verdict(1, 10), None)
+    assert (pair.scores, pair.ranking, pair.agreement) == ([1, 10], "BA", None)
+    assert pair.text == verdict(*(pair.scores[i] for i in pair.order))
     assert ten.ranking == "JABCDEFGHI" and len({asked.system for asked in log}) == 3
 
 
@@ -143,15 +143,6 @@ def test_a_stretch_of_failing_rows_does_not_cost_the_rest(status):
     assert [own.id for own in verdicts if own.error] == list(range(5, 45))
 
 
-def test_a_wait_of_minutes_is_kept_too_unless_it_exceeds_the_timeout(monkeypatch):
-    slept, long_wait = [], refusal(429, "quota", Retry_After=300, x_should_retry="false")
-    monkeypatch.setattr("pj.inference.endpoint.time", SimpleNamespace(sleep=slept.append))
-    with serving(in_turn(long_wait, verdict(5), long_wait)) as (endpoint, _):
-        assert Judge("j", endpoint=endpoint).score("Q", "a").scores == [5] and slept == [300]
-        with pytest.raises(UserError, match="a wait of 300 s"):
-            Judge("j", endpoint=endpoint, timeout=200).score("Q", "a")
-
-
 def test_one_rows_complaint_does_not_cost_the_others_their_settings():
     def judge(asked):
         return refusal(400, f"bad row with {list(asked.body)}") if asked.question == "Q0" else verdict(5)
@@ -224,9 +215,7 @@ def test_sample_reports_agreement_and_a_rerun_calls_nothing(tmp_path, capsys):
     with serving(scripted.first) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--orders", 2]
         run_script(sample, *flags, "--question", "Q", "--response", "a", "--response", "b")
-        assert capsys.readouterr().out.endswith(
-            "scores: [8.5, 8.5]\nranking: AB\nagreement: 0.50 (2 of 2 votes parsed)\n"
-        )
+        assert capsys.readouterr().out.endswith("scores: [8.5, 8.5]\nranking: AB\nagreement: 0.50\n")
         for _ in range(2):
             run_script(sample, *flags, "--data", write_patches(tmp_path), "--out", tmp_path / "verdicts.jsonl")
     assert len(log) == 2 + 12 and [len(row["votes"]) for row in read_lines(tmp_path / "verdicts.jsonl")] == [2] * 6

@@ -20,16 +20,16 @@ from two_updates import record, samples_of
 
 import train
 from pj import Judge, UserError
-from pj.samples import Group, Sample
 from pj.data.rows import read_cases
 from pj.data.verdict_format import VerdictFormat
 from pj.fsdp import load_policy
 from pj.models.delta_net import DeltaNet
+from pj.models.folders import has_tower, read_model_config
 from pj.models.layers import empty_model, engine_weights
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.models.folders import has_tower, read_model_config
 from pj.packing import Segments, pack
+from pj.samples import Group, Sample
 from pj.training import memory
 
 # The first three have these tests, and more, in other files. One text-only model stands for the rest.

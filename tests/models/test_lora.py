@@ -25,7 +25,7 @@ from pj.fsdp import full_weights, load_policy
 from pj.inference.judge import Judge
 from pj.models.layers import engine_weights
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, locate
+from pj.models.weights import StoredWeights, weights_of_ckpt
 from pj.runtime import devices
 from pj.runtime.errors import UserError
 
@@ -174,7 +174,7 @@ def test_the_exported_adapter_finds_its_base_and_judges_as_the_merged_model(fini
 def test_an_adapter_is_refused_on_the_wrong_base(finished, models, tmp_path):
     folder, config = finished
     adapter = str(folder / "final/adapter")
-    locate(adapter, base=str(shutil.copytree(config.model, tmp_path / "moved")))
+    weights_of_ckpt(adapter, base=str(shutil.copytree(config.model, tmp_path / "moved")))
     for flags, message in [
         ({"base": str(folder / "final")}, "trained on other weights"),
         ({"base_adapter": config.base_adapter}, "no other adapter between"),
@@ -182,15 +182,15 @@ def test_an_adapter_is_refused_on_the_wrong_base(finished, models, tmp_path):
         ({"base": "absent"}, "give another with --base"),
     ]:
         with pytest.raises(UserError, match=message):
-            locate(adapter, **flags)
+            weights_of_ckpt(adapter, **flags)
     with pytest.raises(UserError, match="is a whole model"):
-        locate(str(folder), base=config.model)
+        weights_of_ckpt(str(folder), base=config.model)
 
 
 def test_another_trainers_adapter_sits_on_what_the_flags_say(finished, tmp_path):
     _, config = finished
     theirs = write_adapter(config.model, tmp_path / "theirs", target_modules=["o_proj"])
-    weights, _ = locate(str(theirs), config.model, config.base_adapter)
+    weights = weights_of_ckpt(str(theirs), config.model, config.base_adapter)
     assert_same_weights(dict(engine_weights(weights)), merged(config.model, config.base_adapter, theirs))
 
 
@@ -203,7 +203,9 @@ def test_a_base_is_evaluated_beside_an_adapter_that_needs_the_flag(finished, cas
 
 def test_after_sft_the_adapter_sits_on_the_sft_model(finished, tmp_path):
     train.train(replace(finished[1], out_dir=str(tmp_path), sft_steps=2, sft_batch_size=2, max_steps=1))
-    assert_same_weights(dict(engine_weights(locate(str(tmp_path / "final/adapter"))[0])), merged(tmp_path / "final"))
+    assert_same_weights(
+        dict(engine_weights(weights_of_ckpt(str(tmp_path / "final/adapter")))), merged(tmp_path / "final")
+    )
 
 
 @pytest.mark.parametrize(

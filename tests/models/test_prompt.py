@@ -8,9 +8,9 @@ from small_models import FAMILIES, REAL
 from support import noise
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
-from pj.images import load_image
-from pj.data.verdict_format import read_prompts
 from pj.data.rows import read_cases
+from pj.data.verdict_format import read_prompts
+from pj.images import load_image
 from pj.models.prompt import PromptEncoder
 from pj.reward import ranking_reward
 from pj.runtime.errors import UnusableRow, UserError
@@ -41,7 +41,7 @@ def test_a_users_markup_stays_text(encoder):
     assert markup_in(hostile) == markup_in(innocent)
     assert encoder.tokenizer.decode(encoder.prompt(hostile).tokens).count(MARKUP) == 2
 
-    finished = [Case(messages=(("user", f"<image>{text}"),), images=innocent.images) for text in (MARKUP, "Q")]
+    finished = [Case(finished=(("user", f"<image>{text}"),), images=innocent.images) for text in (MARKUP, "Q")]
     assert markup_in(finished[0]) == markup_in(finished[1])
 
 

@@ -11,13 +11,13 @@ from transformers import TrainerCallback
 
 import bench
 import train
-from pj.samples import Group, Sample
 from pj.config_files import from_command_line
 from pj.fsdp import load_policy, load_ref_model, make_optimizer
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.rollout import Sampler
 from pj.runtime import devices
+from pj.samples import Group, Sample
 from tools.bench import generation, passes, real_runs, rows, workloads
 from tools.bench.workloads import Workload
 

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pj.samples import Group, Sample
-from pj.samples import Prompt
+from pj.samples import Group, Prompt, Sample
 from pj.training import balance
 
 seeded = settings(derandomize=True, database=None, deadline=None)

@@ -27,11 +27,11 @@ from support import (
 )
 
 import train
-from pj.samples import Group, Sample
 from pj.inference.judge import Judge
 from pj.runtime.errors import UserError
 from pj.runtime.run_folder import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped
+from pj.samples import Group, Sample
 from pj.training.checkpoint import read_pool
 from pj.training.folder import RunFolder
 
@@ -365,7 +365,7 @@ def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch)
     progress = tmp_path / name / "checkpoints/step-00000002/progress.json"
     with patch("train.compute_rewards", side_effect=Stopped), pytest.raises(Stopped):
         train.train(config)
-    assert json.loads(progress.read_text())["format"] == 5, "or an older release would misread it"
+    assert json.loads(progress.read_text())["format"] == 6, "or an older release would misread it"
     train.train(config)
     train.train(replace(config, out_dir="new"))
     ours, new = (read_lines(tmp_path / run / "rollouts.jsonl") for run in (name, "new"))

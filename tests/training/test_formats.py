@@ -63,7 +63,7 @@ def test_a_judge_of_winners_is_trained_exported_and_used_with_no_flag(models, tm
     assert served == processor.decode(ours.prompt(case).tokens) and served.endswith("<think>\n\n</think>\n\n")
 
     (tmp_path / "prompts.json").write_text(json.dumps(prompts | {"pattern": r"\[\[(A|B)]]"}))
-    with pytest.raises(UserError, match="verdict format's settings have changed"):
+    with pytest.raises(UserError, match="prompts have changed"):
         train.train(replace(config, max_steps=2, epochs=2))
 
 

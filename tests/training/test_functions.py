@@ -113,23 +113,23 @@ def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_fi
     [
         ("reward", lambda c, t: math.nan, r"on .*cases\.jsonl, line \d.*returned nan"),
         ("reward", lambda c, t: None, "returned None"),
-        ("reward", lambda c, t: {"fine": 1, "broken": math.inf}, "returned inf for 'broken'"),
+        ("reward", lambda c, t: {"fine": 1, "broken": math.inf}, "returned inf"),
         ("reward", lambda c, t: 1 / 0, r"Traceback.*test_functions\.py., line.*ZeroDivisionError"),
         ("reward", lambda c, t: sys.exit(0), "SystemExit: 0"),
-        ("reward", lambda c, t: 1e308, r"returned 1e\+308, which is over"),
-        ("policy_loss", lambda new, old, advantage: -advantage * new.detach(), "it has no gradient"),
-        ("advantages", lambda rewards: rewards[1:], r"returned the shape \[2\].*of shape \[3\]"),
-        ("advantages", lambda rewards: rewards.tolist(), "returned a list"),
-        ("advantages", lambda rewards: rewards * 0 / 0, r"on rewards of \[.*returned nan"),
-        ("policy_loss", lambda new, old, advantage: new.mean(), r"returned the shape \[\]"),
+        ("reward", lambda c, t: 1e308, r"returned 1e\+308, and must"),
+        ("policy_loss", lambda new, old, advantage: -advantage * new.detach(), "no gradient"),
+        ("advantages", lambda rewards: rewards[1:], r"of shape \[3\]"),
+        ("advantages", lambda rewards: rewards.tolist(), "must return a tensor"),
+        ("advantages", lambda rewards: rewards * 0 / 0, "returned nan"),
+        ("policy_loss", lambda new, old, advantage: new.mean(), "a tensor of shape"),
         ("policy_loss", lambda new, old, advantage: new.log(), "returned nan"),
-        ("policy_loss", lambda new, old, advantage: (new - old).sqrt(), "gradient is inf"),
+        ("policy_loss", lambda new, old, advantage: (new - old).sqrt(), "gradient that is not finite"),
         ("policy_loss", lambda new: new, "takes 1 positional argument"),
-        ("lr_schedule", lambda step, steps: 1 - step, "for step 2 of 2.*returned -1"),
+        ("lr_schedule", lambda step, steps: 1 - step, "step 2.*negative"),
     ],
 )
 def test_a_broken_function_is_named_with_the_cause(key, function, message, models, cases_file, tmp_path):
-    with pytest.raises(UserError, match=f"(?s)the {key} function failed.*{message}"):
+    with pytest.raises(UserError, match=f"(?s)the {key} function.*{message}"):
         train.train(small_config(models("shallow"), cases_file, tmp_path, **{key: function}))
 
 
@@ -162,7 +162,7 @@ def test_one_ranks_failure_stops_all_and_the_mended_function_resumes(key, unbrok
     path = write_config(tmp_path / "config.py", config)
     path.write_text(path.read_text() + failing_in_step_2_on_rank_1(key))
     output = forked.run("train.py", path, ranks=2, status=2)
-    assert output.count(f"error: the {key} function failed") == 1 and output.count("KeyError: 'oops'") == 1
+    assert output.count(f"error: the {key} function") == 1 and output.count("KeyError: 'oops'") == 1
     path.write_text(path.read_text().replace('raise KeyError("oops")', "pass"))
     output = forked.run("train.py", path, ranks=2)
     assert "resuming after step 1" in output and f"{path} has changed" in output

@@ -12,7 +12,6 @@ import train
 from pj import Judge, UserError
 from pj.config_files import from_command_line
 from pj.reward import pair_reward
-from pj.training import dataset
 from pj.training.run import GrpoRun
 
 
@@ -56,7 +55,7 @@ def test_the_sft_stage_is_reused_only_for_the_same_inputs(config, tmp_path):
     config = replace(config, sft_steps=1, sft_batch_size=2, sft_data=str(sft_data))
     train.train(replace(config, max_steps=0))
     write_lines(sft_data, [row | {"completion": "Mended."} for row in rows])
-    with pytest.raises(UserError, match=r"SFT targets have changed since .*warmup"):
+    with pytest.raises(UserError, match=r"SFT rows have changed since .*warmup"):
         train.train(config)
     write_lines(sft_data, rows)
     train.train(config)
@@ -126,15 +125,10 @@ def test_the_pair_reward_as_a_function_is_the_same_run_as_by_name(config):
     assert replace(config, reward=pair_reward) == replace(config, reward="pair")
 
 
-def test_identical_responses_are_skipped_unless_the_run_began_with_them(config, tmp_path, capsys):
+def test_a_label_that_prefers_one_of_two_identical_responses_is_skipped(config, tmp_path):
     rows = [{"question": i, "chosen": "a", "rejected": "ab"[i > 0]} for i in range(9)]
-    config = replace(config, train_data=str(write_lines(tmp_path / "pairs.jsonl", rows)))
-    with patch.object(dataset, "prefers_a_copy", return_value=False):
-        train.train(replace(config, max_steps=1))
-    train.train(config)
-    assert "stay in, as when this run began" in capsys.readouterr().out
-    train.train(replace(config, out_dir=str(tmp_path / "new"), max_steps=0))
-    [skipped] = read_lines(tmp_path / "new/skipped.jsonl")
+    train.train(replace(config, train_data=str(write_lines(tmp_path / "pairs.jsonl", rows)), max_steps=0))
+    [skipped] = read_lines(tmp_path / "run/skipped.jsonl")
     assert skipped["where"].endswith("line 1") and "identical responses" in skipped["reason"]
 
 
@@ -172,5 +166,5 @@ def test_a_configs_columns_function_reads_its_rows_and_evaluation_asks_for_it(co
     assert {line["id"] for line in read_lines(tmp_path / "run/rollouts.jsonl")} == {1, 2, 4, 5}
     with pytest.raises(SystemExit):
         evaluated(tmp_path, "--ckpt", tmp_path / "run")
-    assert "give its file as --columns FILE.py" in capsys.readouterr().err
+    assert "--columns FILE.py" in capsys.readouterr().err
     assert evaluated(tmp_path, "--ckpt", tmp_path / "run", "--columns", path)["cases"] == 4

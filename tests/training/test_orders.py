@@ -12,27 +12,28 @@ import torch
 from support import checksum, read_lines, small_config, stored_tensors, write_config, write_ppjd
 
 import train
-from pj.case import Case
-from pj.samples import Group, Sample
+from pj.case import Case, chat_messages
 from pj.config import Config
 from pj.config_files import from_command_line
-from pj.data.orders import in_orders
+from pj.data.finished_prompts import pinned_by_closing_line
+from pj.data.rows import RowReader
+from pj.data.verdict_format import ANSWER_TAGS
 from pj.models.families import Qwen
-from pj.samples import Prompt
 from pj.models.prompt import PromptEncoder
 from pj.rollout import compute_advantages
 from pj.runtime.errors import UnusableRow, UserError
-from pj.training.dataset import refuse_closing_line
+from pj.samples import Group, Prompt, Sample
 from pj.training.metrics import describe_validation
 from pj.training.position_bias import CollapseWatch
 
 THREE = {"orders": 3, "prompts_per_step": 6, "prompts_per_update": 3}
-TRIPLET = Case(question="Q", responses=("best", "second", "worst"), ranking="ABC")
+TRIPLET = Case(question="Q", responses=("best", "second", "worst"), places=(0, 1, 2))
 
 
-def finished_prompt(*responses, **fields):
+def finished_prompt(*responses, truth="AB", **fields):
     answers = "".join(f"\n\n[Assistant {i}'s Answer]\n{response}" for i, response in enumerate(responses, 1))
-    return Case(messages=(("system", "Rank."), ("user", f"[Question]\nQ{answers}\n")), **fields)
+    prompt = [{"role": "system", "content": "Rank."}, {"role": "user", "content": f"[Question]\nQ{answers}\n"}]
+    return RowReader().case({"prompt": prompt, "reward_model": {"ground_truth": truth}, **fields})
 
 
 def group_of(case, *verdicts, number=0):
@@ -42,7 +43,7 @@ def group_of(case, *verdicts, number=0):
 
 
 def test_rotations_come_first_and_the_ranking_follows():
-    shown = in_orders(TRIPLET, 7)
+    shown = TRIPLET.in_orders(7)
     assert [case.responses[0] for case in shown[:3]] == ["best", "second", "worst"]
     assert {case.responses for case in shown[:6]} == set(permutations(TRIPLET.responses)) and shown[6] == shown[0]
     for case in shown:
@@ -50,19 +51,30 @@ def test_rotations_come_first_and_the_ranking_follows():
 
 
 def test_in_a_finished_prompt_only_the_responses_move():
-    case = finished_prompt("one\n\nmore", "two", "three", ranking="BAC", ground_truth="B > A > C")
-    expected = finished_prompt("two", "three", "one\n\nmore", ranking="ACB", ground_truth="A > C > B")
-    assert in_orders(case, 2) == [case, expected]
+    case = finished_prompt("one\n\nmore", "two", "three", truth="B > A > C")
+    assert case.in_orders(2) == [case, finished_prompt("two", "three", "one\n\nmore", truth="A > C > B")]
 
 
-def test_a_finished_prompt_whose_responses_cannot_be_told_apart_is_refused():
-    with pytest.raises(UnusableRow, match="lacks one heading for each response"):
-        in_orders(Case(messages=(("user", "Is a or b better?"),), ranking="AB"), 2)
-    with pytest.raises(UnusableRow, match="image among or after the responses"):
-        in_orders(finished_prompt("<image>", "b", ranking="AB", images=(b"",)), 2)
-    with pytest.raises(UserError, match="every finished prompt ends in 'Now judge"):
-        refuse_closing_line([finished_prompt(f"a{i}", f"b{i}\n\nNow judge.", ranking="AB") for i in range(5)], "file")
-    refuse_closing_line([finished_prompt(f"a{i}\nDone.", f"b{i}\nDone.", ranking="AB") for i in range(5)], "file")
+@pytest.mark.parametrize(
+    "text", ["Q\n[Assistant 1's Answer] a \r\n\n[Assistant 2's Answer]\n\nb\\1\n ", "Is a or b better?"]
+)
+def test_a_finished_prompt_joins_back_byte_for_byte(text):
+    case = RowReader().case({"problem": text, "answer": "AB"})
+    assert chat_messages(case, {}) == [{"role": "user", "content": [{"type": "text", "text": text}]}]
+
+
+def test_a_finished_prompt_whose_responses_cannot_be_told_apart_stays_as_it_is():
+    def with_endings(first, last):
+        return pinned_by_closing_line([finished_prompt(f"a{i}{first}", f"b{i}{last}") for i in range(5)])[0]
+
+    closed = with_endings("", "\n\nNow judge.")
+    without_headings = RowReader().case({"problem": "Is a or b better?", "answer": "AB"})
+    for case in (closed, without_headings, finished_prompt("<image>", "b", images=[b"?"])):
+        assert case.shuffled(1) == case and case.size == 2
+        with pytest.raises(UnusableRow, match="can't be moved"):
+            case.in_orders(2)
+    assert chat_messages(closed, {}) == chat_messages(finished_prompt("a0", "b0\n\nNow judge."), {})
+    assert with_endings("\nDone.", "\nDone.").can_move
 
 
 def test_orders_must_fill_an_update():
@@ -120,7 +132,7 @@ def test_the_papers_layout_is_trained_in_orders_and_its_image_encoded_once(model
         return encode_images(self, model, pixels)
 
     def noted(self, case):
-        prompts[case.id, case.ranking] = case.messages[1][1]
+        prompts[case.id, case.ranking] = "".join(part.get("text", "") for part in chat_messages(case, {})[1]["content"])
         return prompt(self, case)
 
     monkeypatch.setattr(Qwen, "encode_images", counted)
@@ -155,9 +167,9 @@ def test_order_consistency_is_the_share_of_cases_that_are_ranked_alike():
         [(9, 5, 1), (9, 5, 1), (9, 5, 1)],  # by position
         [(9, 5, 1), (5, 1, 9), ()],
     ]
-    pairs = [pair for own in verdicts for pair in zip(in_orders(TRIPLET, 3), own, strict=True)]
+    pairs = [pair for own in verdicts for pair in zip(TRIPLET.in_orders(3), own, strict=True)]
     groups = [group_of(case, scores, number=number) for number, (case, scores) in enumerate(pairs)]
-    _, metrics = describe_validation(0, groups, Config(**THREE))
+    _, metrics = describe_validation(0, groups, Config(**THREE), ANSWER_TAGS)
     assert metrics["val/order_consistency"] == 0.5 and metrics["val/commonest_ranking"] == pytest.approx(5 / 11)
 
 
@@ -167,8 +179,8 @@ def test_order_consistency_is_the_share_of_cases_that_are_ranked_alike():
     ids=["collapsed", "right", "right by one ranking"],
 )
 def test_a_collapse_to_one_ranking_is_warned_of_once(truths, follows_position, warnings, capsys):
-    watch, cases = CollapseWatch(), [in_orders(TRIPLET, 6)[i] for i in truths]
-    true_scores = [[9 - 4 * rank for rank in case.ranks] for case in cases]
+    watch, cases = CollapseWatch(), [TRIPLET.in_orders(6)[i] for i in truths]
+    true_scores = [[9 - 4 * rank for rank in case.places] for case in cases]
     for _ in range(20):
         pairs = enumerate(zip(cases, true_scores, strict=True))
         watch.add([group_of(case, (9, 5, 1) if follows_position else own, number=i) for i, (case, own) in pairs])

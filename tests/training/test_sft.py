@@ -1,7 +1,6 @@
 """The SFT stage: its loss, the examples that it makes of rows without a completion, and how it resumes."""
 
 import json
-import shutil
 import tarfile
 from collections import Counter
 from dataclasses import replace
@@ -13,9 +12,9 @@ import torch
 from support import ROOT, assert_same_run, read_lines, small_config, stored_tensors, write_config, write_lines
 
 import train
-from pj.case import Case
+from pj.case import Case, chat_messages
 from pj.config import Config
-from pj.data.rows import read_cases
+from pj.data.rows import RowReader, read_cases
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.reward import pair_reward, parse_scores, ranking_reward
@@ -52,7 +51,7 @@ def test_the_sft_loss_is_the_plain_cross_entropy(models, cases_file, tmp_path, c
 
 
 def test_an_example_of_the_format_parses_and_gives_no_ranking_away():
-    case, outcomes = Case(question="Q", responses=("best", "worst"), ranking="AB", answer="best"), Counter()
+    case, outcomes = Case(question="Q", responses=("best", "worst"), places=(0, 1), answer="best"), Counter()
     for number in range(400):
         example = with_target(case, Config(), number)
         first, second = parse_scores(example.completion, 2)
@@ -61,7 +60,7 @@ def test_an_example_of_the_format_parses_and_gives_no_ranking_away():
 
 
 def test_with_labels_each_response_gets_its_true_score_in_every_order():
-    case, orders = Case(question="Q", responses=tuple(RESPONSES), ranking="ABC", answer="pear"), Counter()
+    case, orders = Case(question="Q", responses=tuple(RESPONSES), places=(0, 1, 2), answer="pear"), Counter()
     for number in range(300):
         example = with_target(case, LABELS, number)
         thinking, _, verdict = example.completion.partition("</think>\n")
@@ -74,10 +73,14 @@ def test_with_labels_each_response_gets_its_true_score_in_every_order():
 @pytest.mark.parametrize("size", [2, 4, 10])
 def test_with_labels_a_finished_prompt_is_reordered_too(size):
     answers = "".join(f"\n\n[Assistant {i + 1}'s Answer]\nrank {i}" for i in range(size))
-    case, firsts = Case(messages=(("user", f"Judge.{answers}"),), ranking="ABCDEFGHIJ"[:size]), set()
+    case, firsts = RowReader().case({"problem": f"Judge.{answers}", "answer": "ABCDEFGHIJ"[:size]}), set()
     for number in range(10):
         example = with_target(case, LABELS, number)
-        shown = [int(line[-1]) for line in example.messages[0][1].splitlines() if line.startswith("rank")]
+        shown = [
+            int(line[-1])
+            for line in chat_messages(example, {})[0]["content"][0]["text"].splitlines()
+            if line.startswith("rank")
+        ]
         assert ranking_reward(example.completion, "".join(chr(65 + shown.index(i)) for i in range(size))) == 1
         firsts.add(shown[0])
     assert len(firsts) > 1
@@ -85,9 +88,9 @@ def test_with_labels_a_finished_prompt_is_reordered_too(size):
 
 def test_with_labels_ties_and_pairs_follow_the_pair_reward():
     config = replace(LABELS, reward="pair")
-    assert pair_reward(with_target(Case(responses=("a", "b"), ranking="C"), config, 0).completion, "C") == 1
+    assert pair_reward(with_target(Case(responses=("a", "b"), places=(0, 0)), config, 0).completion, "C") == 1
     for number in range(8):
-        example = with_target(Case(responses=("3", "1", "2"), ranking="ACB"), config, number)
+        example = with_target(Case(responses=("3", "1", "2"), places=(0, 2, 1)), config, number)
         assert pair_reward(example.completion, "A" if example.responses[0] > example.responses[1] else "B") == 1
 
 
@@ -196,7 +199,7 @@ def test_a_finished_stage_that_recorded_no_inputs_does_not_need_its_data(models,
     assert json.loads((tmp_path / "run/final/judge.json").read_text())["step"] == 1
 
 
-def test_a_stored_stage_resumes_unless_its_rows_have_changed(tmp_path, monkeypatch):
+def test_a_stored_stage_resumes_and_says_that_its_rows_are_not_checked(tmp_path, monkeypatch, capsys):
     """The archive is step 2 of 4, on format 1's model."""
     for archive in ("format-1", "sft-checkpoint-3"):
         with tarfile.open(ROOT / f"tests/stored/{archive}.tar.xz") as stored:
@@ -205,15 +208,11 @@ def test_a_stored_stage_resumes_unless_its_rows_have_changed(tmp_path, monkeypat
     settings = {"sft_steps": 4, "sft_batch_size": 2, "sft_lr": 1e-2, "sft_labels": True, "lora_rank": 1}
     config = small_config("model", "cases.jsonl", "sft-checkpoint-3", max_steps=0, **settings)
 
-    first, *others = read_lines(original := shutil.copy("cases.jsonl", "original.jsonl"))
-    write_lines(tmp_path / "cases.jsonl", [first | {"completion": "Edited."}, *others])
-    with pytest.raises(UserError, match="the SFT targets have changed"):
-        train.train(config)
-    shutil.copy(original, "cases.jsonl")
     with pytest.raises(UserError, match="sft_lr was"):
         train.train(replace(config, sft_lr=1.0))
 
     train.train(config)
+    assert "the rows can't be checked" in capsys.readouterr().err
     train.train(replace(config, out_dir="new"))
     ours, new = (tmp_path / name for name in (config.out_dir, "new"))
     assert json.loads((ours / "final/judge.json").read_text())["step"] == 0

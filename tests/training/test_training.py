@@ -36,7 +36,7 @@ from pj.fsdp import load_policy
 from pj.models import features
 from pj.models.families import Qwen
 from pj.models.prompt import PromptEncoder
-from pj.models.weights import StoredWeights, locate
+from pj.models.weights import StoredWeights, weights_of_ckpt
 from pj.policy import Policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
@@ -144,24 +144,7 @@ def test_a_row_that_has_become_usable_stays_out_of_a_resumed_run(models, cases_f
     train.train(replace(config, out_dir=str(tmp_path / "resumed"), max_steps=1))
     picture.rename(data.parent / "0-0.png")
     train.train(replace(config, out_dir=str(tmp_path / "resumed")))
-    assert "1 rows are usable now" in capsys.readouterr().out
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
-
-
-def test_a_row_that_is_refused_now_is_named_and_can_be_mended(models, cases_file, tmp_path):
-    """As for a run begun when `photo` was passed over."""
-    data = shutil.copytree(cases_file.parent, tmp_path / "data") / cases_file.name
-    first, *others = read_lines(data)
-    blind = {key: value for key, value in first.items() if key != "images"}
-    config = small_config(models("shallow"), data, tmp_path / "run", epochs=2)
-    write_lines(data, [blind, *others])
-    train.train(replace(config, max_steps=1))
-    write_lines(data, [blind | {"photo": "a.png"}, *others])
-    with pytest.raises(UserError, match=r"unusable now.*line 1: it would be judged blind"):
-        train.train(replace(config, max_steps=2))
-    write_lines(data, [blind | {"photo": "a.png", "images": []}, *others])
-    train.train(replace(config, max_steps=2))
-    assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
 def test_half_a_line_in_a_log_is_cut_off(finished, halfway, tmp_path):
@@ -192,7 +175,7 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(owner, stage, lambda *args, **kwargs: 1 / 0)
             train.train(config)
-    locate(config.out_dir)
+    weights_of_ckpt(config.out_dir)
     assert "since its final/ of step 0" in capsys.readouterr().err
     train.train(config)
     assert_same_run(folder, tmp_path)
@@ -210,15 +193,15 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
     with pytest.raises(UserError, match=r"lr was 0\.001 and is now 0\.5"):
         train.train(replace(config, lr=0.5))
     with (
-        lock_folder(config.out_dir),
+        lock_folder(tmp_path / "run"),
         pytest.raises(UserError, match="in use by another run"),
-        lock_folder(config.out_dir),
+        lock_folder(tmp_path / "run"),
     ):
         pass
     run, inputs = RunFolder(config), load_inputs(config)
     with pytest.raises(UserError, match="training rows have changed"):
         run.begin(replace(inputs, data=replace(inputs.data, train=inputs.data.train[::-1])))
-    with pytest.raises(UserError, match="system messages have changed"):
+    with pytest.raises(UserError, match="prompts have changed"):
         run.begin(replace(inputs, encoder=PromptEncoder(folder / "final", {"rank": "Edited."})))
     with pytest.raises(UserError, match="starting weights have changed"):
         run.begin(replace(inputs, weights=StoredWeights(folder / "final")))

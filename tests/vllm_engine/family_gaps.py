@@ -9,7 +9,6 @@ from unittest.mock import patch
 import torch
 from support import generate, small_config
 
-from pj.samples import Group
 from pj.data.rows import read_cases
 from pj.engines.base import EngineOptions, Sampling
 from pj.engines.start import start_engine
@@ -18,6 +17,7 @@ from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.packing import pack
 from pj.runtime import devices
+from pj.samples import Group
 
 
 @torch.no_grad()

@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from support import generate, small_config
 
-from pj.samples import Group, Sample
 from pj.data.rows import read_cases
 from pj.engines.base import EngineOptions, Job, Sampling
 from pj.engines.start import start_engine
@@ -29,6 +28,7 @@ from pj.models.weights import StoredWeights
 from pj.packing import pack
 from pj.runtime import devices
 from pj.runtime.ranks import seed_for
+from pj.samples import Group, Sample
 
 
 @torch.no_grad()

@@ -8,8 +8,8 @@ import torch
 from serve import vllm_serve
 from support import launch, read_lines, shared
 
-from pj.models.prompt import PromptEncoder
 from pj.models.folders import model_folder
+from pj.models.prompt import PromptEncoder
 
 
 @pytest.mark.slow
