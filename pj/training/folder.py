@@ -24,6 +24,7 @@ MAY_CHANGE_ON_RESUME = {
     *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel", "vllm_args"),
     *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
+TRAINING_ROWS = "training rows or their images"
 
 
 def require_unchanged(saved: dict[str, str], now: dict[str, str], output: Path) -> None:
@@ -70,7 +71,7 @@ class RunFolder:
     def begin(self, inputs: Inputs) -> None:
         """Check that the checkpoint had these inputs. Then store the config, and cut the logs back to that step."""
         self.inputs = inputs
-        self.fingerprints = inputs.fingerprints("training rows", inputs.data.train)
+        self.fingerprints = inputs.fingerprints(TRAINING_ROWS, inputs.data.train)
         if self.step:
             self._keep_rows_skipped()
             require_unchanged(self.progress["inputs"], self.fingerprints, self.path)
@@ -113,11 +114,11 @@ class RunFolder:
     def _keep_rows_skipped(self) -> None:
         """Skip the same rows as before, even if they are usable now. Adding one would change the order of all."""
         data = self.inputs.data
-        saved = self.progress["inputs"].get("training rows")
-        if saved and saved != self.fingerprints["training rows"]:
+        saved = self.progress["inputs"].get(TRAINING_ROWS)
+        if saved and saved != self.fingerprints[TRAINING_ROWS]:
             skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
             data.train = [case for case in data.train if case.where not in skipped]
-            self.fingerprints = self.inputs.fingerprints("training rows", data.train)
+            self.fingerprints = self.inputs.fingerprints(TRAINING_ROWS, data.train)
 
     def _announce_resume(self, steps: int) -> None:
         if self.step > steps:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import islice
 
 import plain
@@ -137,7 +138,7 @@ def test_the_sampling_distribution(options, weights):
 
 def test_a_paused_sample_goes_on_as_if_it_had_not_paused_whatever_shares_its_batch(models, cases_file):
     engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)
-    rules = [SAMPLING, Sampling(5)] * 4
+    rules = [SAMPLING, replace(SAMPLING, max_tokens=5)] * 4
     alone = [generate(engine, [p], [row[:1]], rule)[0][0] for p, row, rule in zip(prompts, seeds, rules, strict=True)]
     jobs = [Job(p, row[0], rule, Sample([], [])) for p, row, rule in zip(prompts, seeds, rules, strict=True)]
     assert len(list(islice(engine.decode(jobs, pausable=True), 3))) == 3 == max(len(j.sample.tokens) for j in jobs)

@@ -91,7 +91,7 @@ def test_tokens_may_hold_the_servers_thinking_its_stop_token_and_garbled_text(tm
     ("reply", "message"),
     [
         (verdict(5), "gives no log-probs, and --expected"),
-        (refusal(400, "`logprobs` is not supported with this model"), "gives no log-probs .*not supported"),
+        (refusal(400, "`logprobs` is not supported with this model"), "gives no log-probs.*not supported"),
         (with_logprobs("Hello", content=verdict(5)), "don't fit its reply"),
     ],
 )

@@ -179,7 +179,7 @@ def test_an_adapter_is_refused_on_the_wrong_base(finished, models, tmp_path):
         ({"base": str(folder / "final")}, "trained on other weights"),
         ({"base_adapter": config.base_adapter}, "no other adapter between"),
         ({"base": str(models("smolvlm"))}, "doesn't fit"),
-        ({"base": "absent"}, "give another with --base"),
+        ({"base": "absent"}, "give one with --base"),
     ]:
         with pytest.raises(UserError, match=message):
             weights_of_ckpt(adapter, **flags)

@@ -18,8 +18,9 @@ from stand_in_hub import serving
 from support import PYTHONPATH, ROOT, command_for, environment, evaluated, launch, small_config
 
 import train
-from pj import Judge, engines
+from pj import Judge
 from pj.config_files import from_command_line
+from pj.engines import start
 from pj.inference import local
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
@@ -56,7 +57,7 @@ def test_only_a_large_model_needs_the_gpu(name):
 
 def test_with_the_torch_engine_a_large_model_is_only_warned_of(tmp_path, capsys):
     small_models.qwen3_4b_config(lambda token: 0).save_pretrained(tmp_path)
-    memory.print_plan(recipe("qwen3_4b"), tmp_path, "torch")
+    memory.print_plan(recipe("qwen3_4b"), tmp_path, "torch", memory.this_machine(1))
     assert "very slow on the CPU" in capsys.readouterr().err
 
 
@@ -145,7 +146,7 @@ def run(models, cases_file, tmp_path_factory):
 )
 def test_how_many_ranks_a_command_starts(gpus, flags, is_one_case, expected, run, monkeypatch):
     monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
-    monkeypatch.setattr(engines, "choose_engine", lambda name: name)
+    monkeypatch.setattr(start, "choose_engine", lambda name: name)
     monkeypatch.setattr(ranks, "distributed", lambda: None)
     defaults = {"endpoint": None, "ranks": None, "engine": "vllm", "tensor_parallel": None}
     arguments = argparse.Namespace(**defaults | flags)

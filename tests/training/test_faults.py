@@ -226,7 +226,7 @@ def reward(completion, target):
         ("lambda: 1 / 0", 1, "ZeroDivisionError"),
         ("lambda: sys.exit('gave up')", 1, "SystemExit: gave up"),
         (
-            "lambda: pj.runtime.storage.read_run_config(pj.runtime.storage.Path('absent'))",
+            "lambda: pj.runtime.run_folder.read_run_config(pj.runtime.storage.Path('absent'))",
             2,
             "error: absent/config.json",
         ),

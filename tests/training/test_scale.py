@@ -191,8 +191,8 @@ def test_an_engine_that_vllm_could_not_split_is_refused(real_config, monkeypatch
     assert memory.tensor_parallel_sizes(real_config("flex_7b"), 8) == [1, 2, 4]  # 28 heads
     monkeypatch.setenv("WORLD_SIZE", "6")
     with pytest.raises(UserError, match=r"tensor_parallel = 4 must divide .*\(6\).* Use 1 or 2"):
-        memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "vllm")
-    memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "torch")
+        memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "vllm", memory.this_machine(1))
+    memory.print_plan(recipe("flex_32b"), real_config("flex_32b"), "torch", memory.this_machine(1))
     assert "estimated" in capsys.readouterr().out
 
 

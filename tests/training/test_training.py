@@ -199,7 +199,7 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
     ):
         pass
     run, inputs = RunFolder(config), load_inputs(config)
-    with pytest.raises(UserError, match="training rows have changed"):
+    with pytest.raises(UserError, match="training rows or their images have changed"):
         run.begin(replace(inputs, data=replace(inputs.data, train=inputs.data.train[::-1])))
     with pytest.raises(UserError, match="prompts have changed"):
         run.begin(replace(inputs, encoder=PromptEncoder(folder / "final", {"rank": "Edited."})))
@@ -358,7 +358,7 @@ def test_one_ranks_mistake_ends_every_rank_with_one_message(models, cases_file, 
     path = write_config(tmp_path / "config.py", small_config(models("shallow"), cases_file, tmp_path / "run"))
     path.write_text(path.read_text() + "\nimport os\ndef reward(c, t): return 1 / (1 - int(os.environ['RANK']))")
     result = launch("train.py", path, ranks=2, check=False)
-    assert result.stderr.count("error: the reward function failed") == 1
+    assert result.stderr.count("error: the reward function, on ") == 1
     assert "exitcode  : 2" in result.stderr and 'train.py", line' not in result.stderr
 
 
@@ -379,7 +379,7 @@ def test_a_replaced_image_refuses_the_resume(models, tmp_path):
     data = write_cases(tmp_path)
     train.train(small_config(models("shallow"), data, tmp_path / "run", max_steps=1))
     noise(64, 96, seed=99).save(tmp_path / "0-0.png")
-    with pytest.raises(UserError, match="training images have changed"):
+    with pytest.raises(UserError, match="training rows or their images have changed"):
         train.train(small_config(models("shallow"), data, tmp_path / "run"))
 
 
