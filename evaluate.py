@@ -128,12 +128,13 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
     failed = [Skipped(f"{j.where} ({j.judge}, {j.probe}, seed {j.seed})", str(j.error)) for j in judgments if j.failed]
     served = judges if flags.endpoint else []
     usage = {judge.name: {key: n for key, n in judge.usage.items() if not key.startswith("new_")} for judge in served}
-    data = ", ".join(runners[0].data.sources) or None if runners else None
+    first_data = ", ".join(runners[0].data.sources) if runners else ""
 
     scored = results.score(judgments)
-    summary = report.as_json(scored, usable(judgments)[-1].judge, skipped, failed) | {"data": data, "usage": usage}
+    summary = report.as_json(scored, usable(judgments)[-1].judge, skipped, failed)
+    summary |= {"data": first_data or None, "usage": usage}
     texts = [[json.dumps(summary, indent=2)], [report.as_html(scored, skipped, failed)]]
-    for name, lines in zip(names, [*texts, saved_judgments.as_lines(judgments)], strict=False):
+    for name, lines in zip(names, [*texts, saved_judgments.as_lines(judgments)], strict=False):  # in place, two names
         with output_file(out / name, "evaluate.py") as file:
             file.writelines(lines)
     print(*map(report.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")

@@ -11,7 +11,8 @@ and moves the policy towards those that beat their group. The paper trains for o
 Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
 The algorithm is this file and the top of pj/, best read in this order: case.py, samples.py, rollout.py, reward.py,
-grpo.py, packing.py, policy.py, fsdp.py and vllm_engine.py.
+grpo.py, packing.py, policy.py, fsdp.py and vllm_engine.py. Rows become cases in data/rows.py, are checked in
+training/dataset.py, and become tokens in models/prompt.py.
 
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
@@ -126,7 +127,7 @@ def update_policy(
 ) -> dict[str, float]:
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     metrics = UpdateMetrics(config)
-    sizes = [size_per_rank(groups) for groups in minibatches]  # groups skipped below still count
+    divisors = [size_per_rank(groups) for groups in minibatches]  # of the loss. Groups skipped below still count
     minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # equal rewards, with no KL term
 
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
@@ -143,7 +144,7 @@ def update_policy(
             for batch in chain(*updates):
                 batch.ref = ref_model(batch)
 
-    for batches, size in zip(updates, sizes, strict=True):
+    for batches, divisor in zip(updates, divisors, strict=True):
         for batch in batches:  # gradients accumulate
             new = policy(batch)
             if batch.old is None:  # in a step's first update, the policy is still the old one
@@ -151,10 +152,10 @@ def update_policy(
                 metrics.add_gaps(batch, batch.old)
             if batch.ref is None:  # in step 1, or with no KL term
                 batch.ref = batch.old
-            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, config)
+            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, divisor, config)
             metrics.add(batch, new, loss)
             loss.total.backward()
-        if batches is updates[0]:  # the last moment at which the weights are those of a whole step
+        if batches is updates[0]:  # before the first optimizer step, while the weights are those that sampled
             require_small_gap(metrics.engine_gap(), config)
         metrics.grad_norms.append(clip_and_step(optimizer))
     return metrics.means(optimizer.param_groups[0]["lr"])

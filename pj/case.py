@@ -15,7 +15,7 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from pj.images import ImageSource
-from pj.ranking import LETTERS, TIE, Order, Places, as_letters, best_first, places_by_position, rotations_first
+from pj.ranking import LETTERS, TIE, Order, Places, as_letters, best_first, places_lowest_first, rotations_first
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
 
@@ -111,7 +111,7 @@ class Case:
         return replace(
             case,
             responses=tuple(self.responses[i] for i in order),
-            places=places_by_position([self.places[i] for i in order if self.places]),
+            places=places_lowest_first([self.places[i] for i in order if self.places]),
             order=tuple(self.order[i] if self.order else i for i in order),
         )
 

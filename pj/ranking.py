@@ -19,7 +19,7 @@ def places_of(scores: Sequence[float]) -> Places:
     return tuple(map(levels.index, scores))
 
 
-def places_by_position(values: Sequence[float]) -> Places:
+def places_lowest_first(values: Sequence[float]) -> Places:
     """Number the places afresh, for values of which the lowest is best."""
     return places_of([-value for value in values])
 

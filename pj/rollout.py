@@ -46,7 +46,7 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], config: Config) -> l
         epoch, place = divmod(number // config.orders, epoch_size)
         row = rows[epoch][place]
         case = cases[row]
-        if not case.finished:  # of a triplet, the pair reward gets two at random
+        if not case.finished:  # shuffle the responses with their label. The pair reward keeps the first two
             case = case.select(permutation(case.size, config.seed, "responses", epoch, row)[: config.responses_shown])
         shown.append(case.in_orders(config.orders)[number % config.orders])
     return shown

@@ -11,7 +11,7 @@ from pj.case import IMAGE_MARK
 from pj.data.cells import Row, as_list, as_number, filled_cells, parse_list, take
 from pj.data.conversations import Turn, turns_of
 from pj.data.files import parse_line
-from pj.ranking import as_letters_with_ties, places_by_position, places_of
+from pj.ranking import as_letters_with_ties, places_lowest_first, places_of
 from pj.runtime.errors import UnusableRow
 
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
@@ -108,7 +108,7 @@ def _response(cells: Row) -> Row:
     if len(responses) < 2 or "ranking" in cells or not isinstance(places, list) or None in map(as_number, places):
         return {"responses": responses}
     del cells[key]
-    return {"responses": responses, "ranking": as_letters_with_ties(places_by_position([*map(float, places[:10])]))}
+    return {"responses": responses, "ranking": as_letters_with_ties(places_lowest_first([*map(float, places[:10])]))}
 
 
 def _verl(cells: Row) -> Row:

@@ -70,6 +70,7 @@ class RowReader:
 
     def case(self, given: Any, number: int = 0, folder: Path = Path(), where: str = "") -> Case:
         self.seen |= dict.fromkeys(map(str, as_object(given)))
+        # A line of sample.py's output is unwrapped to its original row. Any other row passes through.
         row, shown, verdict = split_verdict(given, where)
         earlier_shown = shown
         while (earlier := split_verdict(row, where))[2]:  # a file of verdicts may itself have been judged

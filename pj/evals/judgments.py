@@ -12,7 +12,7 @@ from pj.runtime.ranks import permutation
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-BOTH_ORDERS = ("seen", "seen_reversed")  # the probes of a case whose responses are shown in two orders
+BOTH_ORDERS = ("seen", "seen_reversed")  # the probes that show a case's responses shuffled, and then reversed
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Probe:
     """One way of showing one row of data."""
 
     name: str
-    row: int
+    row: int  # the case's index among those that could be read
     case: Case  # as shown
     original: Case
     target: str | None = None

@@ -67,9 +67,9 @@ def as_table(result: BenchmarkResult) -> str:
     """Show the headline metrics, and those by source or by seed that belong to them."""
     columns = {name: (judge.metrics, "", judge.cases) for name, judge in result.by_judge.items()}
     columns |= {f"{name} - first": (pair.differences, "+", pair.cases) for name, pair in result.comparisons.items()}
-    main = [] if result.benchmark.papers_rule else [next(iter(result.headlines), ""), "preference/spearman"]
-    parts = [name for name in columns[result.first][0] if name.rpartition("/")[0] in main or name.endswith("/steady")]
-    rows = [[result.bench, *columns]]
+    main = () if result.benchmark.papers_rule else (next(iter(result.headlines), "") + "/", "preference/spearman/")
+    parts = [name for name in columns[result.first][0] if name.startswith(main) or name.endswith("/steady")]
+    rows = [[f"{result.bench} [95% interval]", *columns]]
     for name in [*result.headlines, *parts]:
         rows.append([f"  {name}", *(_cell(metrics.get(name), sign) for metrics, sign, _ in columns.values())])
     rows.append(["  cases", *(str(cases) for _, _, cases in columns.values())])

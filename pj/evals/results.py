@@ -118,7 +118,7 @@ def score(judgments: Judgments) -> list[BenchmarkResult]:
 
 
 def usable(judgments: Judgments) -> list[Judgment]:
-    """Keep the judgments with a reply. One order alone would be biased, so a case in two is lost whole to an error."""
+    """Keep the judgments with a reply. If one order of a case has an error, drop both: one alone is biased."""
 
     def case_of(j: Judgment) -> tuple[str, str, int, int]:
         return j.bench, j.judge, j.seed, j.row

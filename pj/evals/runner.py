@@ -40,9 +40,9 @@ class Runner:
         self.benchmark = benchmark_named(name)
         self.data = data
         self.flags = flags
-        self.is_papers = bool(self.benchmark.papers_rule)
+        self.uses_paper_protocol = bool(self.benchmark.papers_rule)
         self.has_score_line = self.benchmark.scores_one_response and flags.verdict_format == "score"
-        self.seeds = list(dict.fromkeys(flags.seeds or (PAPER_SEEDS if self.is_papers else [0])))
+        self.seeds = list(dict.fromkeys(flags.seeds or (PAPER_SEEDS if self.uses_paper_protocol else [0])))
         self.probes, self.skipped = self.benchmark.load(data)
         self.unread_rows = len(self.skipped)
         require_usable(", ".join(data.sources) or name, len(self.probes), self.skipped)
@@ -76,12 +76,14 @@ class Runner:
     def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
         """The paper gives every row the same seed, and opens no thinking. Otherwise each row's noise is its own."""
         flags = self.flags
-        temperature = float(self.is_papers or len(self.seeds) > 1) if flags.temperature is None else flags.temperature
-        max_tokens = flags.max_response_tokens or (PAPER_MAX_TOKENS if self.is_papers else judge.max_tokens)
+        temperature = flags.temperature
+        if temperature is None:
+            temperature = 1.0 if self.uses_paper_protocol or len(self.seeds) > 1 else 0.0
+        max_tokens = flags.max_response_tokens or (PAPER_MAX_TOKENS if self.uses_paper_protocol else judge.max_tokens)
         system = bias.SCORE_LINE_MESSAGE if self.has_score_line else None
         calls = [
             judge.call(probe.case, seed, open_thinking=False)
-            if self.is_papers
+            if self.uses_paper_protocol
             else judge.call(probe.case, seed_for(seed, probe.name, probe.row), system=system)
             for seed, probe in requests
         ]

@@ -73,19 +73,19 @@ def usable_cases(
     split: str,
     check: Callable[[Case], object],
     config: Config,
-    prepare: Callable[[Case], Case] = Case.without_ties,
+    convert: Callable[[Case], Case] = Case.without_ties,  # of responses that tie, training keeps only the first
 ) -> tuple[list[Case], list[Skipped]]:
     """Check every row up front, shared among the ranks, so that a bad one can't end the run hours later."""
     found, skipped = read_cases(sources, split, config.columns, may_lack_columns=sources != config.train_data)
     failures = []
     for row in ranks.shard(range(len(found))):
         try:
-            check(prepare(found[row]))
+            check(convert(found[row]))
         except UnusableRow as reason:
             failures.append((row, str(reason)))
     reasons = dict(sorted(ranks.all_gather(failures)))
     skipped += [Skipped(found[row].where, reason) for row, reason in reasons.items()]
-    usable = [prepare(case) for row, case in enumerate(found) if row not in reasons]
+    usable = [convert(case) for row, case in enumerate(found) if row not in reasons]
     source = ", ".join(as_list(sources))
     require_usable(source, len(usable), skipped)
     examples = "".join(f"\n  skipped {row}" for row in skipped[:5])

@@ -96,8 +96,8 @@ def sft_cases(
         checked_prompt_tokens(case, config, encoder)
 
     data = config.sft_data or config.train_data
-    prepare = Case.without_ties if config.sft_labels else partial(distilled, verdict_format=verdict_format)
-    cases, skipped = usable_cases(data, "train", check, config, prepare)
+    convert = Case.without_ties if config.sft_labels else partial(distilled, verdict_format=verdict_format)
+    cases, skipped = usable_cases(data, "train", check, config, convert)
     if not config.sft_labels:
         describe_distillation(cases, skipped, data)
     return cases, skipped

@@ -100,7 +100,7 @@ def scenario(folder, data, lora_rank):
     list(engine.decode(jobs))
     batch = pack([Group(job.prompt, [job.sample]) for job in jobs])
     results["continued"] = (policy(batch)[1] - batch.engine_logprobs).view(3, 12)[:, 2:].abs().max().item()
-    with patch("pj.engines.is_looping", return_value=True):
+    with patch("pj.engines.base.is_looping", return_value=True):
         results["stopped loop"] = len(generate(engine, prompts[:1], [[0]], Sampling(99, stop_loops=True))[0][0].tokens)
     # One stream is put aside while another call runs its requests to their end.
     streamed = [Job(prompts[1], 0, Sampling(n, stop_loops=True), Sample([], [])) for n in (2, 9)]

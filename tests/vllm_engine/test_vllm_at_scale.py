@@ -24,7 +24,7 @@ def test_four_ranks_as_two_engines_with_lora_until_a_signal(models, cases_file, 
 import os, signal
 from dataclasses import replace
 from pj import vllm_engine
-from pj.engines import Sampling
+from pj.engines.base import Sampling
 
 def _counted(self, jobs, max_in_flight, pausable, run=vllm_engine.VllmEngine._run, calls=[]):
     calls.append(1)

@@ -40,7 +40,7 @@ def test_two_judges_take_turns_in_one_tensor_parallel_engine(models, cases_file,
     model = sft_on_unsure_scores(models("qwen2.5"), cases_file, tmp_path / "unsure")
     train.train(small_config(model, cases_file, tmp_path / "run", max_steps=1, lora_rank=2, lr=0.3, tensor_parallel=2))
     adapter = tmp_path / "run/final/adapter"
-    flags = ["--ckpt", model, adapter, "--data", cases_file, "--limit", 3, "--max_response_tokens", 24, "--expected"]
+    flags = ["--ckpt", model, adapter, "--data", cases_file, "--max_response_tokens", 24, "--expected"]
     flags += ["--max_prompt_tokens", 1024, "--max_pixels", 80 * 80]
     on_vllm = ["--engine", "vllm", "--ranks", 2, "--out", tmp_path / "out"]
     launch("evaluate.py", *flags, *on_vllm)
@@ -65,7 +65,7 @@ def test_a_served_export_judges_as_it_does_locally(models, cases_file, tmp_path)
 
 def test_a_real_server_gives_expected_scores(models, cases_file, tmp_path):
     model = sft_on_unsure_scores(models("shallow"), cases_file, tmp_path / "unsure")
-    flags = ["--ckpt", model, "--data", cases_file, "--limit", 2, "--max_response_tokens", 24, "--expected"]
+    flags = ["--ckpt", model, "--data", cases_file, "--max_response_tokens", 24, "--expected"]
     with vllm_serve(model, tmp_path / "log") as endpoint:
         evaluated(tmp_path, *flags, "--endpoint", endpoint)
     assert_expected_scores_are_plain(tmp_path, model, cases_file)

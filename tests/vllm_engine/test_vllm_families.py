@@ -24,7 +24,7 @@ def test_the_gap_is_rounding_from_disk_and_after_a_sync(name, models, cases_file
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="in bf16, greedy verdicts differ between engines")
 def test_another_model_judges_as_transformers_would(models, cases_file, tmp_path):
-    flags = ["--data", cases_file, "--max_response_tokens", 6, "--max_prompt_tokens", 1024]
+    flags = ["--data", cases_file, "--max_response_tokens", 6, "--max_prompt_tokens", 1024, "--no-shuffle"]
     launch_ranks("sample.py", "--ckpt", models("llava"), *flags, "--out", tmp_path / "out.jsonl")
     model, processor = plain.load(models("llava"))
     for case, verdict in zip(read_cases(str(cases_file), "train")[0], read_lines(tmp_path / "out.jsonl"), strict=True):

@@ -66,7 +66,8 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
 def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
     """Over the pairs of its responses. None if all of them are left out as ties."""
     target = judgment.target or ""
-    labels = _signs([-place for place in parse_ranking(target, sum(map(str.isalpha, target))) or ()])
+    responses = sum(map(str.isalpha, target))
+    labels = _signs([-place for place in parse_ranking(target, responses) or ()])
     verdicts = _signs(judgment.scores) if judgment.scores else [None] * len(labels)
     agreed = [label == verdict for label, verdict in zip(labels, verdicts, strict=True) if label or with_ties]
     return fmean(agreed) if agreed else None
@@ -92,7 +93,9 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
-        yield "a judge was trained on pairs, so any case with more responses shows only its best two"
+        yield "a judge was trained on pairs, so a case with more responses shows one from each of its top two places"
+    if any("=" in (j.target or "") and len(j.responses) > 2 for j in judgments):
+        yield "our message for three responses or more forbids equal scores, so read `accuracy_without_ties`"
 
 
 def _signs(scores: Sequence[float]) -> list[int | None]:
