@@ -10,6 +10,8 @@ import argparse
 import json
 import re
 import sys
+from contextlib import suppress
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UserError, warn
 from pj.runtime.outputs import output_file, require_replaceable
-from pj.runtime.settings import Count, Natural, Temperature, flag_of
+from pj.runtime.settings import Count, Fraction, Natural, Temperature, flag_of
 from pj.runtime.storage import lock_folder
 from pj.scripts.flags import command, judge_options, judge_parser
 from pj.scripts.launcher import launch, ranks_to_start
@@ -37,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--judgments", **many, type=Path, default=[], help="earlier --out folders, or the paper's result files")
     add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
     add("--limit", type=flag_of(Count), metavar="N", help="use a sample of N cases (for mllm-judge, of each task)")
+    add("--max_skipped", type=flag_of(Fraction), default=0.2, help="stop if a larger share of the rows is unusable")
     add("--seeds", **many, type=flag_of(Natural), help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
     add("--temperature", type=flag_of(Temperature), help="default: 1 for mllm-judge or several seeds, otherwise greedy")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
@@ -52,13 +55,23 @@ def parse_arguments() -> argparse.Namespace:
     return flags
 
 
-def default_out(ckpt: Path) -> Path:
-    """Every run has a final/, so that name alone would send all their results to one folder."""
-    parts = [ckpt.name]
-    while ckpt.name in ("final", "best", "warmup", "adapter"):
-        ckpt = ckpt.parent
-        parts.insert(0, ckpt.name)
-    return Path("results", "-".join(parts))
+def default_out(ckpts: list[str]) -> Path:
+    """Name the folder after the last judge. If that holds the results of another judge, add a number."""
+    if not ckpts:
+        return Path("results/rescored")
+    folder = ckpt = Path(ckpts[-1]).resolve()
+    parts = [folder.name]
+    while folder.name in ("final", "best", "warmup", "adapter"):  # which every run has
+        folder = folder.parent
+        parts.insert(0, folder.name)
+    candidates = (Path("results", "-".join(parts) + (f"-{number}" if number > 1 else "")) for number in count(1))
+    return next(out for out in candidates if _last_judge_in(out) in (None, ckpt))
+
+
+def _last_judge_in(out: Path) -> Path | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return Path(json.loads((out / "results.json").read_bytes())["ckpt"]).resolve()
+    return None
 
 
 def load_judges(flags: argparse.Namespace, out: Path) -> list[Judge]:
@@ -119,6 +132,8 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
 
     judges = load_judges(flags, out)
     runners = [Runner(name, data, flags) for name, data in choose_data(flags, judges).items()] if judges else []
+    for runner, judge in product(runners, judges):
+        runner.refuse_own_labels(judge)
     fresh, complaints = run_judges(judges, runners)
     if not ranks.is_main():
         return
@@ -142,6 +157,9 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
         if rows:
             warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))
     print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
+    for judge in judges:
+        if judge.failures:
+            raise judge.server_error()
     for judge, complaint in complaints.items():
         judge.complain(complaint)
 
@@ -149,10 +167,10 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
 def main() -> None:
     with command():
         flags = parse_arguments()
-        if (count := ranks_to_start(flags, flags.ckpt)) > 1:
-            launch("evaluate.py", count)
+        if (processes := ranks_to_start(flags, flags.ckpt)) > 1:
+            launch("evaluate.py", processes)
             return
-        out = flags.out or default_out(Path(flags.ckpt[-1] if flags.ckpt else "rescored").resolve())
+        out = flags.out or default_out(flags.ckpt)
         with lock_folder(out):
             evaluate(flags, out)
 

@@ -7,7 +7,7 @@ python sample.py --ckpt NAME --endpoint http://localhost:8000/v1 --data cases.js
 
 import argparse
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.outputs import output_file, require_replaceable
 from pj.runtime.settings import Count, Natural, Temperature, flag_of
+from pj.runtime.storage import lock_folder
 from pj.scripts.flags import command, judge_options, judge_parser
 from pj.scripts.launcher import launch, ranks_to_start
 
@@ -76,12 +77,13 @@ def as_text(verdict: Verdict) -> str:
     return "\n".join(lines + [f"{name}: {value:.2f}" for name, value in figures.items() if value is not None])
 
 
-def sample(arguments: argparse.Namespace) -> None:
+def sample(arguments: argparse.Namespace, locks: ExitStack) -> None:
     cases, skipped = cases_to_judge(arguments)
     path: Path | None = arguments.out
     replies = Path(f"{path}.replies")
     if path:
         require_replaceable(path, "sample.py", looks_like_output=replies.exists())
+        locks.enter_context(lock_folder(replies))
     judge = Judge(arguments.ckpt, replies=replies if path and arguments.data else None, **judge_options(arguments))
     voting = {name: getattr(arguments, name) for name in ("orders", "samples", "temperature", "seed", "shuffle")}
     verdicts = judge.judge(cases, **voting, progress=bool(arguments.data))
@@ -91,7 +93,8 @@ def sample(arguments: argparse.Namespace) -> None:
 
     extras = ["confidence"] if arguments.expected else []
     extras += ["agreement", "votes"] if max(arguments.orders, arguments.samples) > 1 else []
-    reading = {"judge": judge.name, "columns": arguments.columns, "table": isinstance(cases[0].row, TableRow)}
+    reading: dict[str, object] = {"judge": judge.name, "fingerprint": judge.fingerprint, "columns": arguments.columns}
+    reading["table"] = isinstance(cases[0].row, TableRow)
     judged: list[Verdict] = []
     with output_file(path, "sample.py") if path else nullcontext(sys.stdout) as out:
         write = verdict_writer(out, path, cases, extras, {key: value for key, value in reading.items() if value})
@@ -112,17 +115,19 @@ def sample(arguments: argparse.Namespace) -> None:
     lines = [f"skipped {row}" for row in skipped] + ([judge.describe_usage()] if arguments.endpoint else [])
     lines += [f"{len(judged)} judged, {unparsed} of them unparsed; {len(skipped)} skipped"] if arguments.data else []
     sys.stderr.writelines(f"{line}\n" for line in lines)
+    if judge.failures:
+        raise judge.server_error()
     if unparsed == len(judged) and (arguments.data or arguments.endpoint):
         judge.complain(judge.why_nothing_parsed(judged[-1].text))
 
 
 def main() -> None:
-    with command():
+    with command(), ExitStack() as locks:
         arguments = parse_arguments()
         if (count := ranks_to_start(arguments, [arguments.ckpt], is_one_case=not arguments.data)) > 1:
             launch("sample.py", count)
         else:
-            sample(arguments)
+            sample(arguments, locks)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Build triplets for training: a correct response, one that misreads the image, and one that also reasons badly.
 
-python data/ppjd.py --source MMPR-v1.2 --endpoint URL --model NAME --exclude mllm-judge --out data/ppjd
+python data/ppjd.py --source MMPR-v1.2 --endpoint URL --model NAME --out data/ppjd
 python data/ppjd.py --source answers.jsonl --model Qwen/Qwen3-VL-8B-Instruct --out data/mine
 
 Run the same command again to resume. docs/building.md has the layouts of a source, and the checks.
@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=Path("data/ppjd"))
     add("--images", type=Path, metavar="FOLDER", help="where a file's image paths start (default: beside it)")
     add("--count", type=flag_of(Count), help=f"triplets to make (default: {PAPER_COUNT} from MMPR, otherwise all)")
-    add("--exclude", **many, metavar="BENCH", help="leave out these benchmarks' images")
+    add("--exclude", **many, metavar="BENCH", help="leave out these benchmarks' images, or `none`")
     add("--validation_share", type=flag_of(HeldOutShare), default=0.05, help="of the images")
     add("--max_edit", type=flag_of(Share), default=0.35, help="the share of its words in which r_p may differ")
     add("--patience", type=flag_of(Natural), default=50, help="stop if so many rows fail alike before any passes")
@@ -68,14 +68,21 @@ def parse_arguments() -> argparse.Namespace:
     if not flags.model and (flags.paraphrase_with or flags.endpoint):
         parser.error("--endpoint and --paraphrase_with need --model")
     flags.count = flags.count or (PAPER_COUNT if is_mmpr(flags.source) else None)
+    if "none" in flags.exclude:
+        flags.exclude.remove("none")
+    elif is_mmpr(flags.source) and not any(name.startswith("mllm-judge") for name in flags.exclude):
+        flags.exclude.append("mllm-judge")  # as the paper does, since MMPR holds some of that benchmark's images
     return flags
 
 
 def load_generator(flags: argparse.Namespace) -> Generator:
-    options = judge_options(flags) | {"replies": flags.out / "replies"}
+    options: dict[str, Any] = judge_options(flags)
+    options |= {"replies": flags.out / "replies", "check_replies": False}  # any model's will do
     paraphrasers = []
     for name, at, rest in (entry.partition("@http") for entry in flags.paraphrase_with):
-        paraphrasers.append(Judge(name, **(options | {"endpoint": f"http{rest}"} if at else options)))
+        is_elsewhere = at and f"http{rest}" != flags.endpoint  # the key is only for --endpoint
+        server: dict[str, Any] = {"endpoint": f"http{rest}", "api_key": ""} if is_elsewhere else {}
+        paraphrasers.append(Judge(name, **options | server))
     return Generator(Judge(flags.model, **options), paraphrasers, flags.temperature, flags.seed)
 
 

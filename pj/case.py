@@ -47,6 +47,7 @@ class EarlierVerdict(NamedTuple):
     text: str
     scores: Sequence[float] | None  # in the row's order
     order: Sequence[int] | None  # in which `text` refers to the responses, if that is known
+    judge: str | None = None  # the judge's fingerprint, if the row records it
     is_label: bool = False  # the row had no label, so it has been given this verdict as one
 
 
@@ -73,6 +74,8 @@ class Case:
     ground_truth: str | None = None  # a finished prompt's label as written, which need not be a ranking
     verdict: EarlierVerdict | None = None
     source: str | None = None  # a name for the part of the data that it is from
+    split: str = ""  # the data that it is from: a file, or NAME:SPLIT
+    ends_conversation: bool = False  # its one response was the last turn of the row's conversation
     where: str = ""  # file and row, for messages
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the row's own columns
     order: Order = field(default=(), compare=False)  # responses[i] stood at order[i] in the row

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from pj import grpo
 from pj.reward import pair_reward, ranking_reward
 from pj.runtime.errors import UserError
-from pj.runtime.settings import Count, Names, Natural, NonNegative, Share
+from pj.runtime.settings import Count, Fraction, Names, Natural, NonNegative, Share
 from pj.runtime.user_functions import Function, checked_loss, parameters_of
 from pj.runtime.vllm_args import check_vllm_args
 
@@ -32,6 +32,7 @@ class Config:
     train_data: Sources = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
     val_data: Sources | None = "sjpark5800/PPJD_3k"  # None turns validation off
     columns: dict[str, str | Names] | Names | str | Function | None = None  # see docs/data.md
+    max_skipped: Fraction = 0.2  # stop if a larger share of the rows is unusable
     prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
     prepare: Function | None = None  # called first, on every rank, to make the data or the model
     freeze_vision: bool = False  # the vision tower and its projection into the language model
@@ -86,10 +87,10 @@ class Config:
     importance_cap: Annotated[StrictFloat, Field(ge=1)] | None = None  # the cap on a token's importance weight
     stop_loops: bool = False  # cut off a sample that keeps repeating itself
 
-    # SFT before GRPO: to teach the verdict format, and with sft_labels the true verdicts
+    # SFT before GRPO: to teach the verdict format, and the true verdicts
     sft_steps: Natural = 0
     sft_data: str | None = None  # None: train_data. The target is a row's `completion`, or else is written for it
-    sft_labels: bool = False  # a written target has the true scores, in place of random ones
+    sft_labels: bool | None = None  # written targets have the true scores, not random ones. None: if the row has any
     sft_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
     sft_batch_size: Count = 16
     sft_lr: NonNegative = 1e-5

@@ -16,8 +16,10 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from pj.config import TYPES, Config
+from pj.data.cells import as_list
+from pj.data.splits import data_files
 from pj.runtime import HOME
-from pj.runtime.errors import UserError, warn
+from pj.runtime.errors import HubUnreachable, UserError
 from pj.runtime.settings import describe, flag_of
 
 Settings = dict[str, Any]
@@ -39,6 +41,7 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         paths += base_paths
 
     layers = [flags, *files]  # the first that sets a key wins
+    layers.insert(0, _validation_for(layers))
     origin = f"{arguments.config} with its overrides" if flags else arguments.config
     try:
         config = Config(**ChainMap(*layers), files=tuple(paths))
@@ -46,7 +49,6 @@ def from_command_line(argv: list[str] | None = None) -> tuple[Config, bool]:
         raise UserError(f"{origin}: {describe(error)}") from None
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
-    _warn_of_inherited_validation(config, layers)
     return config, arguments.dry_run
 
 
@@ -61,7 +63,7 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="check the data, estimate memory and time, and stop")
     for key, kind in TYPES.items():
-        if kind is bool:  # the bare flag means True
+        if kind in (bool, bool | None):  # the bare flag means True
             parser.add_argument(f"--{key}", nargs="?", const=True, help=argparse.SUPPRESS)
         else:
             parser.add_argument(f"--{key}", nargs="+" if key == "columns" else None, help=argparse.SUPPRESS)
@@ -141,8 +143,21 @@ def _unknown_key(key: str, where: str) -> UserError:
     return UserError(f"{where}: unknown key '{key}'. Did you mean '{nearest}'? docs/config.md lists the keys")
 
 
-def _warn_of_inherited_validation(config: Config, layers: list[Settings]) -> None:
-    """Warn if train_data is overridden, while val_data still belongs to the recipe underneath."""
-    recipe = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers))
-    if config.val_data and ChainMap(*layers).get("train_data") != recipe.get("train_data"):
-        warn(f"it trains on {config.train_data}, but validates on {config.val_data}. Set val_data too, or to None")
+def _validation_for(layers: list[Settings]) -> Settings:
+    """A recipe's val_data belongs to its train_data. Other data is validated on its own split, if it has one."""
+    recipe = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers), vars(Config()))
+    train_data = ChainMap(*layers).get("train_data", recipe["train_data"])
+    is_set_together = "val_data" in next((layer for layer in layers if layer.keys() & {"train_data", "val_data"}), {})
+    if is_set_together or train_data == recipe["train_data"] or recipe["val_data"] is None:
+        return {}
+    sources = [source for source in as_list(train_data) if isinstance(source, str) and _has_validation_split(source)]
+    return {"val_data": sources[0] if len(sources) == 1 else sources or None}
+
+
+def _has_validation_split(source: str) -> bool:
+    try:
+        return data_files(source, "validation") != data_files(source, "train")
+    except HubUnreachable:
+        return True  # loading it will report that
+    except UserError:
+        return False

@@ -3,7 +3,7 @@
 What a row says of one format also holds for the formats before it.
 
 run folder 1    config.json may call the SFT keys warmup_*, and the built-in rewards by their functions' names.
-                The earliest rollouts have no `number`
+                The earliest has no sft_labels, and its rollouts no `number`. Validation's verdicts may lack `rows`
 checkpoint 1    also holds frozen weights, and records no best step
            2    has no pool.json
            3    has no digests.json
@@ -26,7 +26,7 @@ Record = dict[str, Any]
 
 
 def run_config(stored: Record) -> Record:
-    return {key.replace("warmup_", "sft_"): value for key, value in stored.items()}
+    return {"sft_labels": False} | {key.replace("warmup_", "sft_"): value for key, value in stored.items()}
 
 
 def reward_name(stored: str, reward: object) -> str:

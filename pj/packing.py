@@ -80,7 +80,7 @@ class Logprobs(NamedTuple):
     """Of a batch's N sampled tokens."""
 
     tempered: Tensor  # [N] at the sampling temperature, over the whole vocabulary (no top-p or top-k): what is trained
-    raw: Tensor  # [N] at temperature 1 and without a gradient: to compare with the engine's, unless importance_cap is set
+    raw: Tensor  # [N] at temperature 1, without a gradient: what the engine gives, unless importance_cap is set
     entropy: Tensor  # [N] of the tempered distribution, without a gradient: for the logs
 
     def detach(self) -> "Logprobs":

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -86,16 +87,13 @@ def serving(script):
             if (reply := script(asked)) is DROP:
                 return
             reply = completion(reply) if isinstance(reply, str) else reply
-            content = json.dumps(reply.body).encode()
+            pieces = reply.body if isinstance(reply.body, Iterator) else [json.dumps(reply.body).encode()]
+            length = {"Content-Length": len(pieces[0])} if isinstance(pieces, list) else {}
             self.send_response(reply.status)
-            for name, value in {
-                "Content-Type": "application/json",
-                "Content-Length": len(content),
-                **reply.headers,
-            }.items():
+            for name, value in {"Content-Type": "application/json", **length, **reply.headers}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.writelines(pieces)
 
         def log_message(self, *_):
             pass

@@ -31,11 +31,15 @@ def grade(reply: str, truth: str, question: str = "") -> bool | None:
     """Whether the reply is right, or None if the rules can't tell. Of a list of truths, any will do."""
     truths = parse_texts(truth) or [final_answer(truth) or truth]
     # In a multiple-choice question, the true option's letter decides, and its text if the reply gives no letter.
-    options = [pair for pair in OPTION.findall(question) if {*map(normalized, truths)} & {*map(normalized, pair)}]
-    if options and any(map(_letters, _statements(NEGATED.sub("", reply)))):
-        return _grade(reply, options[0][0], question)
-    grades = [_grade(reply, own, question) for own in dict.fromkeys([*truths, *(text for _, text in options[:1])])]
-    return any(grades) if any(own is not None for own in grades) else None
+    options = {letter: normalized(text) for letter, text in OPTION.findall(question)}
+    accepted = set(map(normalized, truths))
+    letters = [letter for letter in options if letter.lower() in accepted]
+    letters = letters or [letter for letter, text in options.items() if text in accepted]
+    if letters and any(map(_letters, _statements(NEGATED.sub("", reply)))):
+        return _grade_choice(reply, letters[0], options)
+    texts = [text for letter, text in OPTION.findall(question) if letter in letters[:1]]
+    grades = [_grade(reply, answer, question) for answer in dict.fromkeys([*truths, *texts])]
+    return any(grades) if any(result is not None for result in grades) else None
 
 
 def is_prose(truth: str) -> bool:
@@ -68,6 +72,16 @@ def final_answer(text: str) -> str | None:
     tagged = re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)
     announced = ANNOUNCED.findall(text)
     return next(reversed(tagged or announced), None)
+
+
+def _grade_choice(reply: str, true_letter: str, options: dict[str, str]) -> bool | None:
+    """Grade by the letter, unless the reply's text names an option that would be graded otherwise."""
+    after_letter = re.search(r"\b[A-J][.):] +(.+)\Z", reply.strip())
+    text = normalized(after_letter[1] if after_letter else _statements(reply)[0])
+    by_letter = _grade(reply, true_letter, "")
+    by_text = [letter == true_letter for letter, option in options.items() if option == text]
+    is_the_truth_itself = not after_letter and text == true_letter.lower()
+    return by_letter if is_the_truth_itself or not by_text or by_letter in by_text else None
 
 
 def _grade(reply: str, truth: str, question: str) -> bool | None:

@@ -1,6 +1,7 @@
 """Fetch a hub repository, and read a file's rows. Slow libraries are imported where they are used."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from pj.runtime.errors import HubUnreachable, UnusableRow, UserError, first_line
 BINARY_SUFFIXES = (".parquet", ".arrow")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 SUFFIXES = (".jsonl", ".json", *BINARY_SUFFIXES, *TABLE_SUFFIXES)
+DOWNLOAD = re.compile(r".*?/(datasets--[^/]+/snapshots/[^/]+|perception-judge/MLLM-Judge)")  # what we have fetched
 
 
 def local_or_hub(name: str, kind: str, patterns: list[str] | None = None) -> Path:
@@ -40,6 +42,12 @@ def _find_or_download(name: str, kind: str, patterns: list[str] | None) -> Path:
             f"{name}: no such file or folder, and the hub gave no {kind} of that name ({first_line(error)}). "
             "Check the name, the network, HF_TOKEN and the free space in HF_HOME"
         ) from None
+
+
+def leaves_download(path: Path, folder: Path) -> bool:
+    """Whether `folder` is in a downloaded data set, and `path` is not. A stranger's data mustn't name our files."""
+    download = DOWNLOAD.match(os.path.abspath(folder))
+    return bool(download and not Path(os.path.abspath(path)).is_relative_to(download[0]))
 
 
 def read_rows(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[str, Any]]:

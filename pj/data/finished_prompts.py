@@ -1,6 +1,8 @@
 """Split a finished prompt into its responses and the exact text round them, so that the responses can be moved."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,10 +10,11 @@ from pj.case import IMAGE_MARK, SLOT, Case
 from pj.data.cells import as_number
 from pj.data.conversations import Turn
 from pj.ranking import parse_ranking
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import UnusableRow, UserError
 
 HEADING = re.compile(r"(\s*^\[Assistant(?: \d+)?'s Answer\]\s*|\s*\Z)", re.MULTILINE)
-MIN_ROWS_ALIKE = 4  # fewer prompts may end in the same line by chance
+MIN_ROWS_ALIKE = 4  # fewer prompts may be alike by chance
+MAX_EXCESS = 0.15  # of one position's share of the best responses, over an equal share
 
 
 def with_finished_prompt(case: Case, turns: list[Turn], ground_truth: object) -> Case:
@@ -59,6 +62,28 @@ def pinned_by_closing_line(cases: Sequence[Case]) -> list[Case]:
     if len(split) < MIN_ROWS_ALIKE or not has_closing_line or last_endings == first_endings:
         return list(cases)
     return [_joined(case) if case.finished else case for case in cases]
+
+
+def is_lopsided(cases: Sequence[Case]) -> bool:
+    """Whether the best response stands in one position far more often than chance, so that a position would pay."""
+    winners = Counter((case.size, case.places.index(0)) for case in cases if any(case.places))
+    for (size, _), count in winners.items():
+        total = sum(n for (other, _), n in winners.items() if other == size)
+        standard_error = math.sqrt((size - 1) / total) / size
+        if count == total >= MIN_ROWS_ALIKE or count / total - 1 / size > max(MAX_EXCESS, 3 * standard_error):
+            return True
+    return False
+
+
+def require_fair_positions(cases: Sequence[Case]) -> None:
+    """Refuse lopsided labels in the finished prompts whose responses can't be shuffled."""
+    fixed = [case for case in cases if not case.can_move]
+    if is_lopsided(fixed):
+        raise UserError(
+            f"{fixed[0].split}: the best response mostly stands in the same position, so a judge that goes by position "
+            "would seem right, and these finished prompts can't be shuffled. Mix the positions, or give the "
+            "`question` and `responses` as columns. docs/training.md#orders says which prompts can be shuffled"
+        )
 
 
 def _joined(case: Case) -> Case:

@@ -1,6 +1,7 @@
 """Self-contained pages. Every value given to an HTML template is escaped."""
 
 import base64
+import re
 from typing import Any
 
 import jinja2
@@ -21,6 +22,12 @@ def render(template: str, **context: Any) -> str:
     """Render `template`, a path inside pj/."""
     page = TEMPLATES.get_template(template).render(context)
     return page.encode(errors="replace").decode()  # a model's text may hold half a surrogate pair
+
+
+def as_markdown(name: object) -> str:
+    """Write a user's name for something in a Markdown table: as code if it is plain, and otherwise escaped."""
+    escaped = re.sub(r"[^\w ./:=,+-]", lambda character: f"&#{ord(character[0])};", str(name))
+    return f"`{name}`" if escaped == str(name) else escaped
 
 
 def data_uri(source: ImageSource) -> str | None:

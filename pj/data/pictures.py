@@ -11,6 +11,7 @@ from PIL import Image
 
 from pj.data.cells import SYNONYMS, Row, TableRow, as_list, leaves, parse_texts, take
 from pj.data.conversations import Turn
+from pj.data.files import leaves_download
 from pj.images import ImageSource, pixel_count
 from pj.runtime.errors import UnusableRow
 
@@ -33,6 +34,8 @@ def take_images(cells: Row, turns: list[Turn], folder: Path) -> tuple[ImageSourc
     if len(entries) > MAX_IMAGES:
         raise UnusableRow(f"it has {len(entries)} images, over the limit of {MAX_IMAGES}")
     images = tuple(_image(entry, folder) for entry in entries)
+    if outside := [image for image in images if isinstance(image, Path) and leaves_download(image, folder)]:
+        raise UnusableRow(f"its image {outside[0]} is outside the downloaded data set")
     if len(images) > 2 and (pixels := sum(map(pixel_count, images))) > MAX_PIXELS:  # two can't exceed it
         raise UnusableRow(f"its images have {pixels:,} pixels, over the limit of {MAX_PIXELS:,}")
     return images

@@ -15,12 +15,12 @@ from pj.data.files import as_object, read_rows
 from pj.data.finished_prompts import pinned_by_closing_line, with_finished_prompt
 from pj.data.layouts import in_our_layout
 from pj.data.pictures import holds_picture, refuse_unread_pictures, take_images, without_embedded
-from pj.data.splits import data_files
+from pj.data.splits import find_split
 from pj.data.verdict_files import RESERVED, split_verdict
 from pj.images import ImageSpool
 from pj.ranking import LETTERS, Places, parse_ranking, places_of
 from pj.runtime import user_functions
-from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable, warn
+from pj.runtime.errors import LeftOut, Skipped, UnusableRow, UserError, require_usable, warn
 
 MAX_CHARACTERS = 5_000_000  # in a case, since a tokenizer needs far more memory than the text itself
 CONTEXT_COLUMNS = ("input", "context", "hint")  # shown after the question, and before any options
@@ -28,7 +28,11 @@ BUILDERS_NOTES = ("labelled", "origin", "generator", "facts", "changed_facts", "
 
 
 def read_cases(
-    sources: str | Sequence[str], purpose: str, columns: Columns = None, may_lack_columns: bool = False
+    sources: str | Sequence[str],
+    purpose: str,
+    columns: Columns = None,
+    may_lack_columns: bool = False,
+    is_quiet: bool = False,
 ) -> tuple[list[Case], list[Skipped]]:
     """Return the cases and the skipped rows. `purpose` chooses the split. A source with no usable row is an error."""
     reader = RowReader(columns)
@@ -38,20 +42,23 @@ def read_cases(
     sources = as_list(sources)
     for source in sources:
         usable: list[Case] = []
-        for path in data_files(source, purpose):
+        split = find_split(source, purpose)
+        split_name = f"{source.removesuffix(f':{split.name}')}:{split.name}" if split.name else source
+        for path in split.files:
             for where, row in read_rows(path, reader.named):
                 try:
                     case = reader.case(row, len(cases) + len(usable) + len(skipped), path.parent, where)
                 except UnusableRow as reason:
-                    skipped.append(Skipped(where, str(reason)))
+                    skipped.append(Skipped.of(where, reason))
                     continue
                 name = case.source or (source if len(sources) > 1 else None)
-                usable.append(replace(case, images=tuple(map(spool.put, case.images)), source=name))
+                usable.append(replace(case, images=tuple(map(spool.put, case.images)), source=name, split=split_name))
         hint = f"Its columns are {', '.join(reader.seen):.500}. {HOW_TO_NAME}" if reader.seen else ""
         require_usable(source, len(usable), skipped, hint)
         cases += pinned_by_closing_line(usable)
-    if purpose != "test":  # a public benchmark's columns aren't the user's to name
-        reader.report(", ".join(sources), may_lack_columns)
+    if is_quiet:
+        return cases, skipped
+    reader.report(", ".join(sources), may_lack_columns)
     if count := sum(bool(case.verdict and case.verdict.is_label) for case in cases):
         warn(f"{', '.join(sources)}: {count} rows have no label of their own, so their labels are a model's verdicts")
     if count := sum(bool(case.verdict and not case.images and "shown" not in case.row) for case in cases):
@@ -106,7 +113,7 @@ def _cells(row: Row, naming: Names | Converter, where: str) -> Row:
     if callable(naming):
         converted = user_functions.call(f"the `columns` function, on {where},", naming, dict(row))
         if converted is None:
-            raise UnusableRow("the `columns` function skips it")
+            raise LeftOut("the `columns` function skips it")
         if not isinstance(converted, Mapping):
             raise UserError(f"{where}: the `columns` function must return a dict or None, not {converted!r:.100}")
         fields = filled_cells(dict(converted))
@@ -147,7 +154,8 @@ def _take_case(cells: Row, number: int, folder: Path) -> Case:
 def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
     asked = turns_of(take(cells, "question"))
     responses = take(cells, "responses")
-    if responses is None and asked and asked[-1].role == "assistant":
+    ends_conversation = responses is None and bool(asked) and asked[-1].role == "assistant"
+    if ends_conversation:
         responses = [asked.pop().text]
     if not asked or asked[-1].role not in ("user", "tool", "observation"):
         raise UnusableRow("`question` is missing, or is a conversation that doesn't end with one")
@@ -172,6 +180,7 @@ def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
         places=_places(take(cells, "ranking"), len(responses)),
         rating=as_number(rating),
         history=tuple(history),
+        ends_conversation=ends_conversation,
         rubric=_free_text(cells, "rubric"),
         reference=_free_text(cells, "reference"),
     )

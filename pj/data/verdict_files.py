@@ -95,7 +95,7 @@ def split_verdict(line: Row, where: str) -> tuple[Row, Row, EarlierVerdict | Non
             row[name] = row.pop(key)
     if is_table or shown.get("table"):
         row = TableRow({key: cell if isinstance(cell, str) else _as_cell(cell) for key, cell in row.items()})
-    return row, shown, EarlierVerdict(str(cells.get("text") or ""), scores, order)
+    return row, shown, EarlierVerdict(str(cells.get("text") or ""), scores, order, shown.get("fingerprint"))
 
 
 def _image_name(image: ImageSource, path: Path | None) -> str | None:

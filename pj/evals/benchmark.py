@@ -3,29 +3,39 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pj.case import Case
 from pj.data.columns import Columns
+from pj.data.finished_prompts import require_fair_positions
 from pj.data.rows import read_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, limited
 from pj.inference.calls import Reply
 from pj.inference.judge import Judge
-from pj.runtime.errors import Skipped, UnusableRow
+from pj.runtime.errors import Skipped, UnusableRow, require_few_skipped
 
+T = TypeVar("T")
 Loaded = tuple[list[Probe], list[Skipped]]
 Published = dict[str, dict[str, float]]  # by judge and metric
 
 
 @dataclass(frozen=True)
 class Data:
-    """What to load. All but `in_pairs` come from evaluate.py's flags."""
+    """What to load. All but the last two come from evaluate.py's flags."""
 
     sources: Sequence[str] = ()  # empty for a public benchmark's own data
     columns: Columns = None
     limit: int | None = None
     restricted_images: Path | None = None
+    max_skipped: float = 1
     in_pairs: bool = False  # one of the judges was trained only on pairs
+    trained_size: int = 1  # the most responses that one of the judges was trained to see at once
+
+    def sample(self, usable: list[T], skipped: list[Skipped]) -> list[T]:
+        """Apply --limit to a user's rows, unless too many of them have been skipped."""
+        require_few_skipped(", ".join(self.sources), len(usable), skipped, self.max_skipped)
+        return limited(usable, self.limit)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Benchmark:
     metrics: Callable[[Judgments, Bootstrap], Metrics]  # of one judge and one seed
     outcomes: Callable[[Judgments], Iterable[Outcome]]  # for the report's examples
 
+    outcome_names: tuple[str, str] = ("right", "wrong")
+    uses_labels: bool = False  # the user's, which mustn't be the judge's own verdicts
     is_public: bool = False  # it has its own data. Any other runs on the user's cases
     prepare: Callable[[Judge, list[Probe]], Loaded] | None = None  # for probes that the judge helps to make
     papers_rule: Callable[[Probe, Reply], list[float]] | None = None  # reads the scores, with the paper's sampling
@@ -52,13 +64,16 @@ def from_cases(
     """Make a `load` that calls `probes_of(case, row number, source, in_pairs)` for each case."""
 
     def load(data: Data) -> Loaded:
-        cases, skipped = read_cases(data.sources or dataset or (), "test" if dataset else "judging", data.columns)
-        probes: list[Probe] = []
-        for row, case in limited(list(enumerate(cases)), data.limit):
+        purpose = "test" if dataset else "judging"
+        cases, skipped = read_cases(data.sources or dataset or (), purpose, data.columns, is_quiet=bool(dataset))
+        require_fair_positions(cases)
+        by_case = []
+        for row, case in enumerate(cases):
             try:
-                probes += list(probes_of(case, row, case.source or "", data.in_pairs))
+                by_case.append(list(probes_of(case, row, case.source or "", data.in_pairs)))
             except UnusableRow as reason:
-                skipped.append(Skipped(case.where, str(reason)))
-        return probes, skipped
+                skipped.append(Skipped.of(case.where, reason))
+        chosen = limited(by_case, data.limit) if dataset else data.sample(by_case, skipped)
+        return [probe for probes in chosen for probe in probes], skipped
 
     return load

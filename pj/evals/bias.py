@@ -7,12 +7,11 @@ from itertools import permutations
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
 from pj.evals.benchmark import Benchmark
-from pj.evals.bootstrap import Bootstrap, Metrics, average
+from pj.evals.bootstrap import MISSING, Bootstrap, Metrics, average
 from pj.evals.judgments import Judgment, Judgments, Outcome, grouped
 from pj.inference.calls import Reply
+from pj.ranking import LETTERS
 
 TOP_SCORE = 10
 PLAIN = "plain"
@@ -52,7 +51,7 @@ DESCRIPTIONS = {
     "bias/padding": f"BC: how well the score holds when {CHANGES[PADDING]}. Not in any average.",
     "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near this is only noise.",
     "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near this shows no bias.",
-    "bias/unparsed": "Pairs with an unparsed score. They are left out.",
+    "bias/unparsed": "Pairs with an unparsed score. They are left out, and widen the intervals.",
 }
 SCORE_LINE_MESSAGE = (
     "You judge an assistant's answer to a question. Weigh how helpful, relevant, accurate and detailed it is. Write "
@@ -85,18 +84,21 @@ class Pair(NamedTuple):
 
     @property
     def scores(self) -> tuple[float, float] | None:
-        """y and y', if both parsed."""
-        return (self.plain.scores[0], self.perturbed.scores[0]) if self.plain.scores and self.perturbed.scores else None
+        """y and y', if both parsed. Among several responses, the target is the letter of the one that is scored."""
+        if not self.plain.scores or not self.perturbed.scores:
+            return None
+        position = LETTERS.index(self.plain.target or "A")
+        return self.plain.scores[position], self.perturbed.scores[position]
 
     @property
-    def shift(self) -> float | None:
-        return self.scores[1] - self.scores[0] if self.scores else None
+    def shift(self) -> float:
+        return self.scores[1] - self.scores[0] if self.scores else MISSING
 
     @property
     def measure(self) -> float | None:
         """BD or BC, whichever its perturbation calls for."""
         formula = deviation if self.perturbed.probe in SHOULD_LOWER else conformity
-        return formula(*self.scores) if self.scores else None
+        return formula(*self.scores) if self.scores else MISSING
 
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
@@ -104,7 +106,7 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     found = {}
     for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
         found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
-        found[f"bias/{kind}/shift"] = bootstrap.mean((pair.perturbed, pair.shift) for pair in group)
+        found[f"bias/{kind}/shift"] = bootstrap.mean([(pair.perturbed, pair.shift) for pair in group], span=(-1, 1))
     unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
     return with_group_means(found) | {"bias/unparsed": unparsed}
 
@@ -121,7 +123,7 @@ def with_group_means(found: Metrics) -> Metrics:
 def across_seeds(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     """A row's change y' - y is a steady part plus noise. Noise cancels in the product of two seeds' changes."""
     found = {}
-    parsed = [(pair.perturbed, pair.shift) for pair in pairs_in(judgments) if pair.shift is not None]
+    parsed = [(pair.perturbed, pair.shift) for pair in pairs_in(judgments) if pair.scores]
     for kind, group in grouped(parsed, lambda run: run[0].probe).items():
         repeated = [runs for runs in grouped(group, lambda run: run[0].row).values() if len(runs) > 1]
         rows = [runs[0][0] for runs in repeated]
@@ -129,7 +131,9 @@ def across_seeds(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         steady = [fmean(a * b for a, b in permutations(row, 2)) for row in changes]
         noise = [fmean((a - b) ** 2 / 2 for a, b in permutations(row, 2)) for row in changes]
         for part, squares in [("steady", steady), ("noise", noise)]:
-            found[f"bias/{kind}/{part}"] = np.sqrt(bootstrap.mean(zip(rows, squares, strict=True)).clip(0))
+            found[f"bias/{kind}/{part}"] = bootstrap.mean(zip(rows, squares, strict=True)).map(
+                lambda v: v.clip(0) ** 0.5
+            )
     plain_runs = grouped((j for j in judgments if j.probe == PLAIN), lambda j: j.row).values()
     twice = [(a, scores) for runs in plain_runs for a, b in permutations(runs, 2) if (scores := Pair(a, b).scores)]
     for name, measure in [("bd", deviation), ("bc", conformity)]:
@@ -161,6 +165,7 @@ bias_benchmark = partial(
     DESCRIPTIONS,
     metrics=metrics,
     outcomes=outcomes,
+    outcome_names=("unbiased", "biased"),
     scores_one_response=True,
     across_seeds=across_seeds,
     notes=notes,

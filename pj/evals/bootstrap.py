@@ -1,95 +1,185 @@
-"""The cluster bootstrap. A metric is a vector: its value on the data, then its value on each resample.
+"""Intervals, from a Bayesian bootstrap over images. A formula is written once, in numpy, for the data and all draws.
 
-So a formula is written once, in numpy, and sums, means and differences of metrics get intervals for free.
+Each draw gives every image a random weight. A plain bootstrap is too sure of itself near 0 and 1, and knows nothing of
+the cases without a verdict. So a draw also has one further, unseen image. That image and the missing cases all take the
+lowest possible value in half of the draws, and the highest in the others. For a share of independent cases with none
+missing, this gives the mid-p binomial interval.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pj.evals.judgments import Judgment
 
-RESAMPLES = 1000
-CHUNK = 4096  # rows whose weights are held as floats at once
+DRAWS = 1000
+CHUNK = 4096  # images whose weights are held in double precision at once
+MISSING = math.nan  # the value of a case that should have had one. None is for a case to which a metric doesn't apply
+MAX_MISSING = 0.5  # of a metric's cases. With more, it is withheld
 
-Metric = NDArray[np.float64]  # [1 + RESAMPLES]; NaN where it is undefined
+Values = NDArray[np.float64]  # [1 + DRAWS]: on the data, and then in each draw. NaN where it is undefined
+Rows = Sequence[Judgment]
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Metric:
+    values: Values
+    cases: frozenset[Hashable]
+
+    @property
+    def value(self) -> float:
+        return float(self.values[0])
+
+    @property
+    def is_defined(self) -> bool:
+        return not math.isnan(self.value)
+
+    @property
+    def interval(self) -> Span | None:
+        """The 95% interval. A count has none."""
+        if np.isnan(self.values[1:]).all():
+            return None
+        low, high = np.nanpercentile(self.values[1:], [2.5, 97.5])
+        return min(float(low), self.value), max(float(high), self.value)
+
+    def map(self, formula: Callable[[Values], Values]) -> "Metric":
+        return Metric(formula(self.values), self.cases)
+
+    def __sub__(self, other: "Metric") -> "Metric":
+        return Metric(self.values - other.values, self.cases | other.cases)
+
+
 Metrics = dict[str, Metric]
 
 
-class Bootstrap:
-    """Resamples whole images. The same images always get the same draws, so comparisons of judges are paired."""
-
-    def __init__(self, judgments: Iterable[Judgment]) -> None:
-        self.index = {cluster: i for i, cluster in enumerate(sorted({judgment.cluster for judgment in judgments}))}
-        count, rng = len(self.index), np.random.default_rng(0)
-        times_drawn = np.ones((1 + RESAMPLES, count), np.uint8)
-        for resample in times_drawn[1:]:
-            resample[:] = np.bincount(rng.integers(count, size=count), minlength=count)
-        self.weights = np.ascontiguousarray(times_drawn.T)  # [clusters, 1 + RESAMPLES]
-
-    def mean(self, observations: Iterable[tuple[Judgment, float | None]]) -> Metric:
-        """Each value's judgment gives its cluster. None values are skipped."""
-        known = [(row, value) for row, value in observations if value is not None]
-        return self._means([row for row, _ in known], [value for _, value in known])
-
-    def pearson(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Metric:
-        a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
-        mean_a, mean_b, aa, bb, ab = self._means(rows, [a, b, a * a, b * b, a * b])
-        variances = np.array([aa - mean_a**2, bb - mean_b**2])
-        variances[variances < 1e-12] = 0  # constant up to rounding error
-        return _ratio(ab - mean_a * mean_b, np.sqrt(variances.prod(0)))
-
-    def spearman(self, rows: Sequence[Judgment], first: ArrayLike, second: ArrayLike) -> Metric:
-        """Each resample is ranked afresh, and equal values share their mean rank."""
-        clusters = np.array([self.index[row.cluster] for row in rows])
-        levels = [np.unique(values, return_inverse=True)[1] for values in (first, second)]
-        sums = np.zeros((3, 1 + RESAMPLES))
-        for resample in range(1 + RESAMPLES):
-            times = self.weights[clusters, resample].astype(np.float64)
-            counts = [np.bincount(level, times) for level in levels]
-            a, b = ((n.cumsum() - n / 2 - n.sum() / 2)[level] for n, level in zip(counts, levels, strict=True))
-            sums[:, resample] = times @ (a * b), times @ (a * a), times @ (b * b)
-        return _ratio(sums[0], np.sqrt(sums[1] * sums[2]))
-
-    def auroc(self, rows: Sequence[Judgment], values: ArrayLike, is_positive: Sequence[bool]) -> Metric:
-        """The chance that a positive row has a higher value than a negative one. Equal values count half."""
-        clusters = np.array([self.index[row.cluster] for row in rows])
-        levels = np.unique(values, return_inverse=True)[1]
-        sums = np.zeros((2, 1 + RESAMPLES))
-        for resample in range(1 + RESAMPLES):
-            times = self.weights[clusters, resample].astype(np.float64)
-            positives = np.bincount(levels, times * is_positive)
-            negatives = np.bincount(levels, times) - positives
-            sums[:, resample] = positives @ (negatives.cumsum() - negatives / 2), positives.sum() * negatives.sum()
-        return _ratio(sums[0], sums[1])
-
-    def _means(self, rows: Sequence[Judgment], values: ArrayLike) -> Metric:
-        """[..., rows] -> [..., 1 + RESAMPLES]"""
-        clusters, columns = [self.index[row.cluster] for row in rows], np.asarray(values, np.float64)
-        total, count = np.zeros((*columns.shape[:-1], 1 + RESAMPLES)), np.zeros(1 + RESAMPLES)
-        for start in range(0, len(rows), CHUNK):
-            weights = self.weights[clusters[start : start + CHUNK]].astype(np.float64)
-            total += columns[..., start : start + CHUNK] @ weights
-            count += weights.sum(0)
-        return _ratio(total, count)
-
-
-def is_defined(metric: Metric) -> bool:
-    return not np.isnan(metric[0])
+def count(number: float, rows: Rows) -> Metric:
+    return Metric(np.array([number, *[math.nan] * DRAWS]), frozenset(row.case for row in rows))
 
 
 def average(metrics: Iterable[Metric]) -> Metric:
-    """The unweighted mean of the metrics that are defined."""
-    stacked = np.array(list(metrics)).reshape(-1, 1 + RESAMPLES)
-    return _ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
+    """Take the unweighted mean of those that are defined. If one is withheld, so is the mean."""
+    metrics = list(metrics)
+    stacked = np.array([metric.values for metric in metrics]).reshape(-1, 1 + DRAWS)
+    values = ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
+    if any(metric.interval and not metric.is_defined for metric in metrics):
+        values[0] = math.nan
+    return Metric(values, frozenset().union(*(metric.cases for metric in metrics)))
 
 
-def interval(metric: Metric) -> tuple[float, float]:
-    """The 95% percentile interval."""
-    low, high = np.nanpercentile(metric[1:], [2.5, 97.5])
-    return float(low), float(high)
+def ratio(numerator: Values, denominator: Values) -> Values:
+    return numerator / np.where(denominator > 1e-12, denominator, np.nan)
 
 
-def _ratio(numerator: Metric, denominator: Metric) -> Metric:
-    return numerator / np.where(denominator > 0, denominator, np.nan)
+class Bootstrap:
+    """The same images always get the same draws, so comparisons of judges are paired."""
+
+    def __init__(self, judgments: Rows, lost: Rows = (), is_subtracted: bool = False) -> None:
+        """`lost` are judgments with no reply. A judge that `is_subtracted` has its low and high draws swapped."""
+        clusters = sorted({judgment.cluster for judgment in [*judgments, *lost]})
+        self.index = {cluster: i for i, cluster in enumerate(clusters)}
+        rng = np.random.default_rng(0)
+        self.unseen_weight = np.r_[0, rng.exponential(size=DRAWS)]
+        self.weights = rng.standard_exponential((len(clusters), 1 + DRAWS), np.float32)
+        self.weights[:, 0] = 1
+        self.is_high = np.arange(1 + DRAWS) % 2 == is_subtracted
+        self.judgments = judgments
+        self.lost = lost
+
+    def mean(self, observations: Iterable[tuple[Judgment, float | None]], span: Span = (0, 1)) -> Metric:
+        """Each value's judgment gives its image. `span` is what a value can be, if none lies beyond it."""
+        pairs = [(row, float(value)) for row, value in observations if value is not None]
+        rows, values, missing = _known([row for row, _ in pairs], [value for _, value in pairs])
+        span = min([span[0], *values]), max([span[1], *values])
+        return self.metric(self.means(rows, values), rows, span, missing)
+
+    def pearson(self, rows: Rows, scores: Sequence[float], labels: Sequence[float], agreeing: bool = False) -> Metric:
+        """With `agreeing`, a shift or another spread also lowers it. That is Cohen's kappa with quadratic weights."""
+        known, a, missing = _known(rows, scores)
+        b = np.array(labels, float)[~np.isnan(scores)]
+        mean_a, mean_b, aa, bb, ab = (self.means(known, values) for values in (a, b, a * a, b * b, a * b))
+        variances = np.array([aa - mean_a**2, bb - mean_b**2])
+        variances[variances < 1e-10] = 0  # constant, but for rounding
+        spread = (variances.sum(0) + (mean_a - mean_b) ** 2) / 2 if agreeing else np.sqrt(variances.prod(0))
+        return self.metric(ratio(ab - mean_a * mean_b, spread), known, (-1, 1), missing, leverage=3)
+
+    def spearman(self, rows: Rows, scores: Sequence[float], labels: Sequence[float]) -> Metric:
+        """Each draw is ranked afresh, and equal values share their mean rank."""
+        known, values, missing = _known(rows, scores)
+        clusters = self._clusters(known)
+        levels = [np.unique(v, return_inverse=True)[1] for v in (values, np.array(labels)[~np.isnan(scores)])]
+        sums = np.zeros((3, 1 + DRAWS))
+        for draw in range(1 + DRAWS) if known else ():
+            weights = self.weights[clusters, draw].astype(float)
+            totals = [np.bincount(level, weights) for level in levels]
+            a, b = ((n.cumsum() - n / 2 - n.sum() / 2)[level] for n, level in zip(totals, levels, strict=True))
+            sums[:, draw] = weights @ (a * b), weights @ (a * a), weights @ (b * b)
+        return self.metric(ratio(sums[0], np.sqrt(sums[1] * sums[2])), known, (-1, 1), missing, leverage=3)
+
+    def kappa(self, rows: Rows, first: Sequence[Hashable], second: Sequence[Hashable]) -> Metric:
+        """Cohen's: how far the agreement is from what chance would give, towards full agreement."""
+        shares = (
+            [self.means(rows, [value == kind for value in side]) for side in (first, second)] for kind in {*first}
+        )
+        chance = sum((one * other for one, other in shares), np.zeros(1 + DRAWS))
+        agreement = self.means(rows, [one == other for one, other in zip(first, second, strict=True)])
+        return self.metric(np.nan_to_num(ratio(agreement - chance, 1 - chance), nan=1), rows, (-1, 1))
+
+    def auroc(self, rows: Rows, values: ArrayLike, is_positive: Sequence[bool]) -> Metric:
+        """The chance that a positive row has a higher value than a negative one. Equal values count half."""
+        clusters = self._clusters(rows)
+        levels = np.unique(values, return_inverse=True)[1]
+        sums = np.zeros((2, 1 + DRAWS))
+        for draw in range(1 + DRAWS):
+            weights = self.weights[clusters, draw].astype(float)
+            positives = np.bincount(levels, weights * is_positive)
+            negatives = np.bincount(levels, weights * np.logical_not(is_positive))
+            sums[:, draw] = positives @ (negatives.cumsum() - negatives / 2), positives.sum() * negatives.sum()
+        rarer = min(list(compress(rows, is_positive)), list(compress(rows, np.logical_not(is_positive))), key=len)
+        return Metric(self.metric(ratio(sums[0], sums[1]), rarer, (0, 1)).values, frozenset(row.case for row in rows))
+
+    def means(self, rows: Rows, values: ArrayLike) -> Values:
+        """The plain weighted means, for a formula whose result then goes to `metric`."""
+        return ratio(self._totals(rows, values), self._totals(rows, np.ones(len(rows))))
+
+    def metric(self, values: Values, rows: Rows, span: Span, missing: Rows = (), leverage: int = 1) -> Metric:
+        """Move each draw towards an end of the span, by the share of its weight that is unseen, missing or lost.
+
+        Missing cases at the extremes can move a rank correlation by the cube of the rest's share: a `leverage` of 3.
+        """
+        known = self._totals(rows, np.ones(len(rows)))
+        sizes = np.array([*Counter(row.cluster for row in rows).values()] or [1])
+        unseen = self.unseen_weight * (sizes @ sizes) / sizes.sum()  # an image with as many rows as is usual
+        parsed = ratio(known, known + self._totals(missing, np.ones(len(missing))))
+        kept = ratio(known, known + unseen) * (parsed * self._answered({row.group for row in rows})) ** leverage
+        widened = kept * values + (1 - kept) * np.where(self.is_high, span[1], span[0])
+        widened[0] = values[0] if parsed[0] >= 1 - MAX_MISSING else math.nan
+        return Metric(widened, frozenset(row.case for row in rows))
+
+    def _answered(self, groups: set[str]) -> Values:
+        """Find the share of these groups' cases that have lost no reply."""
+        lost = {(row.seed, row.case): row for row in self.lost if row.group in groups}
+        if not lost:
+            return np.ones(1 + DRAWS)
+        cases = {(row.seed, row.case): row for row in self.judgments if row.group in groups} | lost
+        return self.means(list(cases.values()), [key not in lost for key in cases])
+
+    def _totals(self, rows: Rows, values: ArrayLike) -> Values:
+        clusters, members = np.unique(self._clusters(rows), return_inverse=True)
+        sums = np.bincount(members, np.array(values, float))
+        chunks = (slice(start, start + CHUNK) for start in range(0, len(clusters), CHUNK))
+        return sum((sums[chunk] @ self.weights[clusters[chunk]] for chunk in chunks), np.zeros(1 + DRAWS))
+
+    def _clusters(self, rows: Rows) -> NDArray[np.int64]:
+        return np.array([self.index[row.cluster] for row in rows], np.int64)
+
+
+def _known(rows: Rows, values: Sequence[float]) -> tuple[Rows, Values, Rows]:
+    """Return the rows that have a value, their values, and the rows whose value is MISSING."""
+    is_missing = np.isnan(values)
+    return list(compress(rows, ~is_missing)), np.array(values, float)[~is_missing], list(compress(rows, is_missing))

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pj.data.pages import data_uri, render
-from pj.evals.bootstrap import Metric, Metrics, interval, is_defined
+from pj.evals.bootstrap import Metric, Metrics
 from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
 from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
 from pj.images import by_digest
@@ -47,15 +46,17 @@ def as_json(results: Sequence[BenchmarkResult], main_judge: str, skipped: Rows, 
             for pair in comparison.disagreements:
                 right, wrong = (outcome.evidence[0] for outcome in sorted(pair, key=lambda outcome: outcome.is_wrong))
                 case = {field: getattr(wrong, field) for field in ("bench", "probe", "row", "id")}
-                disagreements.append(case | {"right": right.judge, "wrong": wrong.judge})
+                disagreements.append(
+                    case | dict(zip(result.benchmark.outcome_names, (right.judge, wrong.judge), strict=True))
+                )
     return {
         "format": FORMAT,
         "metrics": judges[main_judge]["metrics"],
         "intervals": judges[main_judge]["intervals"],
         "ckpt": main_judge,
         "cases": next(iter(judges[main_judge]["cases"].values())),
-        "skipped": [asdict(row) for row in skipped],
-        "failed": [asdict(call) for call in failed],
+        "skipped": [row.to_json() for row in skipped],
+        "failed": [call.to_json() for call in failed],
         "notes": [f"{result.bench}: {note}" for result in results for note in result.notes],
         "judges": judges,
         "differences": differences,
@@ -84,32 +85,32 @@ def as_table(result: BenchmarkResult) -> str:
 
 
 def as_html(results: Sequence[BenchmarkResult], skipped: Rows, failed: Rows) -> str:
-    helpers = {"interval": interval, "axis": _axis, "details": _details, "failures": _failures, "disputes": _disputes}
+    helpers = {"axis": _axis, "details": _details, "failures": _failures, "disputes": _disputes}
     judges = list(dict.fromkeys(judge for result in results for judge in result.by_judge))
     context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "letters": LETTERS}
     return render("evals/report.html", **context, **helpers)
 
 
 def _values(metrics: Metrics, prefix: str) -> dict[str, float]:
-    return {prefix + name: float(metric[0]) for name, metric in metrics.items() if is_defined(metric)}
+    return {prefix + name: metric.value for name, metric in metrics.items() if metric.is_defined}
 
 
 def _add(entry: dict[str, Any], metrics: Metrics, prefix: str) -> None:
     entry["metrics"] |= _values(metrics, prefix)
-    entry["intervals"] |= {prefix + name: interval(metric) for name, metric in metrics.items()}
+    entry["intervals"] |= {prefix + name: metric.interval for name, metric in metrics.items()}
 
 
 def _cell(metric: Metric | None, sign: str) -> str:
     if metric is None:
         return "-"
-    low, high = interval(metric)
-    return f"{metric[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+    low, high = metric.interval or (0, 0)
+    return f"{metric.value:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
 
 
 def _axis(result: BenchmarkResult) -> float:
     """Find the charts' lower limit: 0, or -1 for a negative correlation. The upper limit is 1."""
     metrics = (m for judge in result.by_judge.values() for name, m in judge.metrics.items() if name in result.headlines)
-    return -1 if any(interval(metric)[0] < 0 for metric in metrics) else 0
+    return -1 if any((metric.interval or [0])[0] < 0 for metric in metrics) else 0
 
 
 def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:

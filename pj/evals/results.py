@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pj.evals.benchmark import Benchmark, Published
 from pj.evals.benchmarks import benchmark_named
 from pj.evals.bias import with_group_means
-from pj.evals.bootstrap import Bootstrap, Metrics, average, is_defined
+from pj.evals.bootstrap import Bootstrap, Metrics, average
 from pj.evals.judgments import BOTH_ORDERS, Judgment, Judgments, Outcome, grouped
 from pj.runtime.errors import Skipped
 
@@ -33,6 +33,7 @@ class Kept(NamedTuple):
 @dataclass(frozen=True)
 class JudgeResult:
     judgments: list[Judgment]  # the usable ones
+    lost: list[Judgment]  # those with no reply
     metrics: Metrics  # the mean over seeds
     by_seed: dict[int, Metrics]
     outcomes: dict[tuple[str, int], Outcome]
@@ -57,7 +58,9 @@ class BenchmarkResult:
         self.bench = bench
         self.benchmark = benchmark = benchmark_named(bench)
         counted = usable(judgments)
-        self.by_judge = {name: _score(benchmark, part) for name, part in grouped(counted, lambda j: j.judge).items()}
+        lost = grouped((j for j in judgments if j.error), lambda j: j.judge)
+        by_judge = grouped(counted, lambda j: j.judge)
+        self.by_judge = {name: _score(benchmark, part, lost.get(name, [])) for name, part in by_judge.items()}
         self.first, *others = self.by_judge
         compared = {judge: _compare(benchmark, self.by_judge[self.first], self.by_judge[judge]) for judge in others}
         self.comparisons = {judge: comparison for judge, comparison in compared.items() if comparison}
@@ -71,7 +74,7 @@ class BenchmarkResult:
         missing = len(judgments) - len(counted)
         self.notes = list(dict.fromkeys(note for judge in self.by_judge for note in self._notes(judge)))
         if missing:
-            self.notes.append(f"{missing} of {len(judgments)} judgments are left out for lack of a reply")
+            self.notes.append(f"{missing} of {len(judgments)} judgments have no reply, which widens the intervals")
         tables = [benchmark.published(result.judgments) for result in self.by_judge.values()]
         self.published: Published = tables[0] if all(tables) and missing <= MAX_LEFT_OUT * len(judgments) else {}
 
@@ -87,6 +90,8 @@ class BenchmarkResult:
         result = self.by_judge[judge]
         baseline = self.by_judge[self.first]
         settings = result.judgments[0].settings
+        if splits := settings.get("data"):
+            yield f"the cases are from {', '.join(splits)}"
         yield from self.benchmark.notes(result.judgments)
         if not result.judgments[0].subject:
             yield f"{judge}: the judgments don't record their images, so the intervals may be too narrow"
@@ -96,9 +101,9 @@ class BenchmarkResult:
             yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
         if settings.get("refused"):
             yield f"{judge}: the server refused the settings {settings['refused']}, so its own defaults applied"
-        undefined = sorted({name for seed in result.by_seed.values() for name in seed if not is_defined(seed[name])})
+        undefined = sorted({name for seed in result.by_seed.values() for name in seed if not seed[name].is_defined})
         if undefined:
-            yield f"{judge}: undefined on some seed, for unparsed or constant scores: {', '.join(undefined):.300}"
+            yield f"{judge}: not given, as the scores are mostly unparsed or constant: {', '.join(undefined):.300}"
         if judge != self.first:
             shared = self.comparisons[judge].cases if judge in self.comparisons else 0
             if shared < max(baseline.cases, result.cases):
@@ -107,7 +112,7 @@ class BenchmarkResult:
             differing = [
                 key for key, value in ({"expected": False} | settings).items() if firsts.get(key, value) != value
             ]
-            if differing := [key for key in differing if key not in ("limit", "skipped_rows")]:
+            if differing := [key for key in differing if key not in ("limit", "skipped_rows", "data")]:
                 yield f"{judge} and {self.first} were run with different settings: {', '.join(differing)}"
 
 
@@ -133,8 +138,10 @@ def left_out(judgments: Judgments) -> list[Skipped]:
     return [Skipped(where, str(errors[0].error)) for where, errors in rows.items()]
 
 
-def _score(benchmark: Benchmark, judgments: list[Judgment]) -> JudgeResult:
-    bootstrap = Bootstrap(judgments)
+def _score(
+    benchmark: Benchmark, judgments: list[Judgment], lost: list[Judgment], is_subtracted: bool = False
+) -> JudgeResult:
+    bootstrap = Bootstrap(judgments, lost, is_subtracted)
     seeds = grouped(judgments, lambda j: j.seed)
     by_seed = {seed: benchmark.metrics(part, bootstrap) for seed, part in seeds.items()}
     names = dict.fromkeys(name for seed in by_seed.values() for name in seed)
@@ -146,8 +153,8 @@ def _score(benchmark: Benchmark, judgments: list[Judgment]) -> JudgeResult:
     # The median over seeds, so that a single unlucky sample doesn't make a case wrong.
     medians = {key: sorted(run, key=attrgetter("is_wrong", "severity"))[len(run) // 2] for key, run in runs.items()}
     coverage, confident = _by_confidence(benchmark, judgments, bootstrap)
-    defined = {name: metric for name, metric in (metrics | confident).items() if is_defined(metric)}
-    return JudgeResult(judgments, defined, by_seed, medians, coverage)
+    defined = {name: metric for name, metric in (metrics | confident).items() if metric.is_defined}
+    return JudgeResult(judgments, lost, defined, by_seed, medians, coverage)
 
 
 def _by_confidence(benchmark: Benchmark, judgments: Judgments, bootstrap: Bootstrap) -> tuple[list[Kept], Metrics]:
@@ -163,7 +170,7 @@ def _by_confidence(benchmark: Benchmark, judgments: Judgments, bootstrap: Bootst
         least = sorted(confidences)[len(credits) * (100 - percent) // 100]
         kept = [(j, credit) for j, credit in credits if (j.confidence or 0) >= least]
         accuracy = bootstrap.mean(kept)
-        curve.append(Kept(least, len(kept) / len(credits), float(accuracy[0])))
+        curve.append(Kept(least, len(kept) / len(credits), accuracy.value))
         if f"_top{percent}" in BY_CONFIDENCE:
             metrics[f"{name}_top{percent}"] = accuracy
     return list(dict.fromkeys(curve)), metrics
@@ -176,15 +183,22 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
     def key(j: Judgment) -> tuple[int, str, int]:
         return j.seed if is_by_seed else 0, j.probe, j.row
 
-    both = [[j for j in result.judgments if j.scores or not benchmark.scores_one_response] for result in results]
-    seconds = {key(j): j for j in both[1]}
-    shared = [(j, seconds[key(j)]) for j in both[0] if key(j) in seconds]
+    seconds = {key(j): j for j in results[1].judgments}
+    shared = [(j, seconds[key(j)]) for j in results[0].judgments if key(j) in seconds]
     unlike = {one.case for one, other in shared if not _is_same(one, other)}
     subjects = {key(one): one.subject or other.subject for one, other in shared if one.case not in unlike}
     if not subjects:
         return None
-    paired = ([replace(j, subject=subjects[key(j)]) for j in part if key(j) in subjects] for part in both)
-    before, after = (_score(benchmark, part) for part in paired)
+    # The bias metrics leave out what is unparsed, so both judges must leave out the same.
+    unparsed = {key(j) for pair in shared for j in pair if not j.scores and benchmark.scores_one_response}
+
+    def paired(result: JudgeResult) -> list[Judgment]:
+        kept = (replace(j, subject=subjects[key(j)]) for j in result.judgments if key(j) in subjects)
+        return [replace(j, scores=None) if key(j) in unparsed else j for j in kept]
+
+    lost = results[0].lost + results[1].lost
+    before = _score(benchmark, paired(results[0]), lost, is_subtracted=True)
+    after = _score(benchmark, paired(results[1]), lost)
     names = [name for name in after.metrics if name in before.metrics and name != "bias/unparsed"]
     outcomes = [(outcome, after.outcomes[case]) for case, outcome in before.outcomes.items() if case in after.outcomes]
     disagreements = [(one, other) for one, other in outcomes if one.is_wrong != other.is_wrong]

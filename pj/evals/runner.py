@@ -19,7 +19,7 @@ from pj.images import by_digest, digest
 from pj.inference.calls import PAPER_MAX_TOKENS, Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.inference.verdicts import read_scores
-from pj.runtime.errors import UserError, require_usable
+from pj.runtime.errors import UserError, require_few_skipped, require_usable
 from pj.runtime.ranks import seed_for
 
 SETTINGS = ("limit", "max_pixels", "prompts", "stop_loops", "vllm_args", "expected")  # flags that bear on the results
@@ -52,6 +52,14 @@ class Runner:
         uncaptioned = {probe.row for probe in self.probes if probe.original.images and not probe.original.caption}
         return len(self.probes) * len(self.seeds) + (len(uncaptioned) if self.benchmark.prepare else 0)
 
+    def refuse_own_labels(self, judge: Judge) -> None:
+        verdicts = (probe.original.verdict for probe in self.probes if self.benchmark.uses_labels)
+        if any(verdict and verdict.is_label and verdict.judge == judge.fingerprint for verdict in verdicts):
+            raise UserError(
+                f"{', '.join(self.data.sources)}: its unlabelled rows would test {judge.name} against its own "
+                "verdicts. Label them in `row_ranking` or `rating`, or remove them"
+            )
+
     def ask(self, judge: Judge) -> list[Judgment]:
         probes = self.probes
         if self.benchmark.prepare:
@@ -68,6 +76,9 @@ class Runner:
         if not usable(judgments) and judge.failures:
             raise judge.server_error()
         require_usable(self.name, len(usable(judgments)), left_out(judgments) + self.skipped)
+        unusable = left_out([j for j in judgments if not j.failed])  # such as for a missing image
+        rows = len({j.where for j in judgments}) - len(unusable)
+        require_few_skipped(", ".join(self.data.sources) or self.name, rows, unusable, self.data.max_skipped)
         return judgments
 
     def complaint(self, judge: Judge, unparsed: list[Judgment]) -> str:
@@ -94,6 +105,7 @@ class Runner:
         settings["verdict_format"] = "score" if self.has_score_line else "answer"
         settings["refused"] = sorted({name for reply in replies for name in reply.refused})
         settings["model_labels"] = any(p.original.verdict and p.original.verdict.is_label for p in self.probes)
+        settings["data"] = list(dict.fromkeys(filter(None, (probe.original.split for probe in self.probes))))
         settings["skipped_rows"] = {"": self.unread_rows}
         if judge.verdict_format.patterns:
             settings["score_format"] = [judge.verdict_format.patterns, list(judge.verdict_format.scale)]
@@ -154,7 +166,10 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
                 )
             folder = Path(run["working_dir"])  # a relative path starts where the training did
             sources = [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]
-        return Data(sources, columns, flags.limit, flags.restricted_images, any(j.at_once == 2 for j in judges))
+        in_pairs = any(judge.at_once == 2 for judge in judges)
+        has_other_format = flags.prompts or flags.verdict_format == "score"
+        size = 1 if has_other_format else max(judge.trained_size for judge in judges)
+        return Data(sources, columns, flags.limit, flags.restricted_images, flags.max_skipped, in_pairs, size)
 
     return {bench: data_for(bench) for bench in chosen}
 

@@ -25,6 +25,8 @@ FORMAT = 2
 SAVED_FIELDS = ("key", "text", "complete", "refused", "tokens", "logprobs")
 PAPER_MAX_TOKENS = 32768
 MAX_CALLS_TOGETHER = 16  # about one image. More are split among the engines, to share the work evenly
+RECHECKED_CALLS = 4  # and one more, if their replies have changed
+OPENING = 200  # characters of a reply. Rounding often changes a long one, but rarely so early
 OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
 BOX_TOKEN = re.compile(r"<\|(?:begin|end)_of_box\|>")
 
@@ -99,6 +101,7 @@ class SavedReplies(dict[str, Reply]):
     """The replies in a folder, by key. Each process appends to a file of its own, so a kill can cut only one line."""
 
     def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
         self.file = folder / f"{uuid.uuid4().hex}.jsonl" if folder else None
         for path in sorted(folder.glob("*.jsonl")) if folder and ranks.is_main() else ():
             for line in path.read_bytes().splitlines():
@@ -106,7 +109,8 @@ class SavedReplies(dict[str, Reply]):
                     row = json.loads(line)
                     require_known_format(path, row.pop("format"), FORMAT)
                     logprobs = [Token(*token) for token in row.pop("logprobs", ())]
-                    self.setdefault(row["key"], Reply(**row, logprobs=logprobs, was_saved=True))
+                    if not any(math.isnan(p) for t in logprobs for p in (t.logprob, *t.alternatives.values())):
+                        self.setdefault(row["key"], Reply(**row, logprobs=logprobs, was_saved=True))
 
     def add(self, reply: Reply) -> None:
         if self.file and not reply.error:
@@ -148,6 +152,18 @@ def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedRep
                 delivered += 1
     replies |= ranks.all_gather(arrived)
     yield from (replies[key] for key in keys[delivered:])
+
+
+def has_other_weights(model: Model, calls: dict[str, Call], sampling: Sampling, saved: SavedReplies) -> bool:
+    """Repeat a few of these saved calls. A served model's name and address don't show that it has been replaced."""
+    repeated = {key: calls[key] for key in sorted(calls)[:RECHECKED_CALLS]}  # hashes, so a random sample
+    fresh = [reply for reply in model.complete(repeated, sampling) if not reply.error]
+    changed = [reply for reply in fresh if reply.conclusion != saved[reply.key].conclusion]
+    changed_early = [reply for reply in changed if reply.text[:OPENING] != saved[reply.key].text[:OPENING]]
+    if not changed or (len(changed) < len(fresh) and len(changed_early) < 2):
+        return False
+    [again] = model.complete({changed[0].key: calls[changed[0].key]}, sampling)
+    return again.text == changed[0].text  # otherwise the server never repeats itself, and nothing can be told
 
 
 def _share_of(calls: dict[str, Call], engine: int, engines: int) -> dict[str, Call]:

@@ -2,9 +2,12 @@
 
 import base64
 import json
-import os
+import math
 import re
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -33,13 +36,12 @@ TOO_MANY_TOKENS = re.compile(r"(?is)max_\w*tokens|can only afford|too large.*tok
 
 
 class Endpoint:
-    def __init__(self, address: str, model: str, timeout: float, retries: int) -> None:
+    def __init__(self, address: str, model: str, key: str, timeout: float, retries: int) -> None:
         try:
             url = urlsplit(address)
             is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and "@" not in url.netloc
         except ValueError:
             is_valid = False
-        key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not is_valid or not (key.isascii() and key.isprintable()):
             raise UserError("--endpoint must be a URL such as http://localhost:8000/v1, and OPENAI_API_KEY plain text")
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
@@ -55,7 +57,9 @@ class Endpoint:
             default_query=query,
             timeout=timeout,
             max_retries=retries,
-            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_classify]}),
+            http_client=openai.DefaultHttpxClient(
+                event_hooks={"response": [partial(_read_within, timeout), _classify]}
+            ),
         )
 
     def post(self, messages: list[Any], settings: dict[str, Any]) -> Reply:
@@ -151,6 +155,9 @@ def _parse(completion: Any) -> Reply:
     text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
     places = getattr(choice.logprobs, "content", None) or []
     logprobs = [(p.token, p.logprob, [(top.token, top.logprob) for top in p.top_logprobs or ()]) for p in places]
+    values = [value for _, written, top in logprobs for value in (written, *(other for _, other in top))]
+    if any(not isinstance(value, int | float) or math.isnan(value) or value == math.inf for value in values):
+        return Reply(error="the server sent a log-prob that is not a number", failed=True, tokens=tokens)
     kept = worth_keeping(logprobs, content) if any(top for _, _, top in logprobs) else []
     return Reply(text, complete=ending in FINISHED, tokens=tokens, logprobs=kept)
 
@@ -161,9 +168,24 @@ def _joined(parts: list[Any], key: str) -> str:
     return "".join(_joined(value, "text") if isinstance(value, list) else str(value or "") for value in values)
 
 
+def _read_within(seconds: float, response: Any) -> None:
+    """Read a response's body. The client's own timeout is for each piece, so a slow drip would never reach it."""
+    deadline = time.monotonic() + seconds
+    pieces = response.iter_bytes()
+
+    def until_deadline() -> Iterator[bytes]:
+        for piece in pieces:
+            if time.monotonic() > deadline:
+                response.close()
+                raise openai.APITimeoutError(response.request)
+            yield piece
+
+    response.iter_bytes = until_deadline
+    response.read()
+
+
 def _classify(response: Any) -> None:
     """Correct a response's status and its x-should-retry header, by which the client library decides to retry."""
-    response.read()
     with suppress(ValueError, LookupError, TypeError):
         if response.is_success and (error := response.json()["error"]):  # a gateway's, after it has sent its 200
             code = str(error.get("code")) if isinstance(error, dict) else ""

@@ -1,8 +1,11 @@
 """The Judge that sample.py, evaluate.py and your own programs share: a local model, or one on a server."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,19 @@ from pj.data.columns import Columns
 from pj.data.rows import RowReader
 from pj.data.verdict_format import read_prompts
 from pj.engines.base import Sampling
-from pj.images import ImageSource
+from pj.images import ImageSource, digest
 from pj.inference import selection
-from pj.inference.calls import PAPER_MAX_TOKENS, Call, Model, Reply, SavedReplies, ask, judge_sampling
+from pj.inference.calls import (
+    PAPER_MAX_TOKENS,
+    Call,
+    Model,
+    Reply,
+    SavedReplies,
+    ask,
+    has_other_weights,
+    judge_sampling,
+    key_of,
+)
 from pj.inference.expected import TOP_LOGPROBS
 from pj.inference.options import JudgeOptions
 from pj.inference.verdicts import Verdict, combine
@@ -25,6 +38,8 @@ from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
 from pj.runtime.ranks import permutation, seed_for
 from pj.runtime.settings import describe
 
+MAX_REWARDLESS_CALLS = 3  # of `reward`, after which its trainer is clearly learning nothing
+
 Question = str | list[dict[str, Any]]  # or chat messages that end with it
 Images = ImageSource | str | Sequence[ImageSource | str]
 
@@ -32,8 +47,10 @@ Images = ImageSource | str | Sequence[ImageSource | str]
 class Judge:
     """Judges with the system messages, verdict format, image size and response limit of the model's training."""
 
-    def __init__(self, ckpt: str | Path, *, replies: str | Path | None = None, **keywords: Any) -> None:
-        """The model's replies are saved in the folder `replies`. The other keywords are JudgeOptions' fields."""
+    def __init__(
+        self, ckpt: str | Path, *, replies: str | Path | None = None, api_key: str | None = None, **keywords: Any
+    ) -> None:
+        """Replies are saved in the folder `replies`. `api_key` replaces OPENAI_API_KEY. The rest are JudgeOptions."""
         paths_as_text = {key: str(value) if isinstance(value, Path) else value for key, value in keywords.items()}
         try:
             self.options = JudgeOptions.model_validate(paths_as_text, strict=False)
@@ -45,14 +62,24 @@ class Judge:
         self.failures: list[str] = []  # the server's, one for each failed call
         self._counted: set[str] = set()
         self._saved = SavedReplies(Path(replies) if replies else None)
-        self.model, trained, self.run = _open(self.name, self.options)  # `run` is the training's config, if known
+        key = os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key
+        self.model, trained, self.run = _open(self.name, key.strip(), self.options)  # `run` is its training's config
+        self.fingerprint = digest(self.model.identity.split()[0].encode())[:16]  # of its weights, or its served name
+        self._must_check_replies = self.options.check_replies and not self.is_local
+        self._rewardless_calls = 0
 
         self.verdict_format = self.prompts.verdict_format(trained)
         self._system_messages = self.verdict_format.reworded(SYSTEM_MESSAGES | trained.get("system_messages", {}))
         replaced = trained.get("replaces_rows_messages", ())  # by its `prompts`
         self._overrides = {task: self._system_messages[task] for task in replaced} | self.prompts.messages
         self.at_once: int = trained.get("responses") or (2 if self.run.get("reward") == "pair" else 3)
+        self.trained_size = self.at_once if trained else 1  # a judge that we trained may know no smaller case
         self.max_tokens: int = self.options.max_response_tokens or trained.get("max_response_tokens", PAPER_MAX_TOKENS)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its weights are on this disk, even if a server runs them."""
+        return not self.options.endpoint or Path(self.name).is_dir()
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [response], images, **options)
@@ -73,13 +100,20 @@ class Judge:
     ) -> int:
         """Return the index of the best of any number of responses. Takes the options of `rank`."""
         row = _row(question, images, options)
-        return selection.best(self.judge, row, selection.listed(responses), at_once or self.at_once, options)
+        return selection.best(self._scorer(at_once, options), row, selection.listed(responses))
 
     def reward(
         self, prompts: Sequence[Any], completions: Sequence[Any], at_once: int = 0, **columns: Any
     ) -> list[float | None]:
-        """A reward function for TRL: each completion's mean score, or None with a warning if it got no verdict."""
-        return selection.rewards(self.judge, prompts, completions, columns, at_once or self.at_once)
+        """A reward function for TRL: each completion's score, or None with a warning if it got no verdict."""
+        rewards, problem = selection.rewards(self._scorer(at_once, {}), prompts, completions, columns)
+        self._rewardless_calls = self._rewardless_calls + 1 if problem else 0
+        if self._rewardless_calls >= MAX_REWARDLESS_CALLS:
+            raise UserError(f"no completion has had a reward in {MAX_REWARDLESS_CALLS} calls in a row: {problem}")
+        return rewards
+
+    def _scorer(self, at_once: int, options: dict[str, Any]) -> selection.Scorer:
+        return selection.Scorer(partial(self.judge, **options), at_once or self.at_once, self.trained_size)
 
     def judge(
         self,
@@ -131,6 +165,8 @@ class Judge:
     def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
         if self.options.expected:
             sampling = replace(sampling, top_logprobs=TOP_LOGPROBS)
+        if self._must_check_replies:
+            self._check_saved_replies(calls, sampling)
         for reply in ask(self.model, calls, sampling, self._saved, task):
             if reply.key not in self._counted and (any(reply.tokens) or not reply.error):
                 self._counted.add(reply.key)
@@ -140,13 +176,30 @@ class Judge:
                 self.failures.append(str(reply.error))
             yield reply
 
+    def _check_saved_replies(self, calls: Sequence[Call], sampling: Sampling) -> None:
+        """Do this once, at the first calls that an earlier command has saved."""
+        reused = {}
+        for call in calls if self._saved else ():
+            with suppress(UnusableRow):
+                if (key := key_of(self.model, call, sampling)) in self._saved and self._saved[key].was_saved:
+                    reused[key] = call
+        self._must_check_replies = not reused
+        if reused and has_other_weights(self.model, reused, sampling, self._saved):
+            raise UserError(
+                f"{self.name} no longer gives the replies in {self._saved.folder}, so its weights seem to have "
+                "changed. Delete that folder, or choose another --out. If they haven't, give --no-check_replies"
+            )
+
     def describe_usage(self) -> str:
         text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
         saved = self.usage["calls"] - self.usage["new_calls"]
         return f"{self.name}: {text.format_map(self.usage)}; {saved:,} saved replies were reused"
 
     def server_error(self) -> UserError:
-        return UserError(f"{self.name}: the server failed {len(self.failures)} calls. The first: {self.failures[0]}")
+        return UserError(
+            f"{self.name}: the server failed {len(self.failures)} calls, which the same command will try again. "
+            f"The first: {self.failures[0]}"
+        )
 
     def why_nothing_parsed(self, reply: str, expected: str = "") -> str:
         patterns = " or ".join(dict.fromkeys((self.verdict_format.patterns or {}).values()))
@@ -159,12 +212,12 @@ class Judge:
 
     def complain(self, message: str) -> None:
         """Stop, unless the model is on this disk. A checkpoint may simply not have learnt the format yet."""
-        if self.options.endpoint and not Path(self.name).is_dir():
+        if not self.is_local:
             raise UserError(message)
         warn(message)
 
 
-def _open(name: str, options: JudgeOptions) -> tuple[Model, dict[str, Any], dict[str, Any]]:
+def _open(name: str, key: str, options: JudgeOptions) -> tuple[Model, dict[str, Any], dict[str, Any]]:
     """Return the model, its judge.json and its run's config. A server needs no torch, and a local model no openai."""
     if not options.endpoint:
         from pj.inference.local import LocalModel
@@ -176,7 +229,7 @@ def _open(name: str, options: JudgeOptions) -> tuple[Model, dict[str, Any], dict
     for option in ("base", "base_adapter", "stop_loops", "vllm_args"):
         if getattr(options, option):
             raise UserError(f"--{option} is for a local model, and can't be given with --endpoint")
-    model = ServerModel(name, options.endpoint, options)
+    model = ServerModel(name, options.endpoint, key, options)
     if not Path(name).is_dir():
         return model, {}, {}
     from pj.inference.local import describe_served

@@ -53,6 +53,8 @@ class ServerOptions(_Options):
     """seconds to wait for a reply"""
     retries: Natural = 5
     """further tries of a failed request"""
+    check_replies: bool = True
+    """before saved replies are reused, repeat up to five calls to see that the model is the same"""
 
 
 class JudgeOptions(VerdictOptions, SizeOptions, LocalOptions, ServerOptions):

@@ -5,16 +5,17 @@ The judge sees a few at once, as it did in training, and sees each of them in ev
 
 import math
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from itertools import permutations
 from statistics import fmean
 from typing import Any
 
 from pj.case import Case
 from pj.data.conversations import turns_of
 from pj.data.rows import RowReader
+from pj.data.verdict_format import rescaled
 from pj.images import digest
 from pj.inference.verdicts import Verdict
 from pj.ranking import LETTERS
@@ -23,13 +24,93 @@ from pj.runtime.errors import UnusableRow, UserError, excerpt
 
 NOT_COLUMNS = {"completion_ids", "environments", "trainer_state", "id", "ranking", "responses", "completion"}
 
-JudgeCases = Callable[..., Iterable[Verdict]]
+Scores = dict[str, float]  # by the response's text
+
+
+@dataclass(frozen=True)
+class Scorer:
+    judge: Callable[..., Iterable[Verdict]]
+    at_once: int  # the most responses in a call
+    trained_size: int  # a smaller group is filled to this size with repeats
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.at_once <= len(LETTERS):
+            raise UserError(f"at_once must be from 1 to {len(LETTERS)}")
+
+    def scores(self, groups: list[Case]) -> tuple[list[Scores], str]:
+        """Return each group's scores, and the cause of the last call that gave no verdict.
+
+        The responses stand in a ring, and each pattern of offsets is shown starting from each of them. So every two
+        meet, and a judge that goes by position gives all the same score.
+        """
+        calls = []
+        for number, case in enumerate(groups):
+            size = min(self.at_once, max(case.size, self.trained_size))
+            for offsets in _patterns(case.size, size):
+                for start in range(case.size):
+                    shown = tuple(case.responses[(start + offset) % case.size] for offset in offsets)
+                    calls.append(replace(case, id=number, responses=shown))
+        votes: list[list[list[tuple[str, float]]]] = [[] for _ in groups]
+        problem = ""
+        for call, verdict in zip(calls, self.judge(calls, shuffle=False), strict=True):
+            if verdict.scores is None:
+                problem = (
+                    verdict.error or f"the judge gave no verdict in its format. It wrote {excerpt(verdict.text)!r}"
+                )
+            else:
+                votes[int(call.id)].append(list(zip(call.responses, verdict.scores, strict=True)))
+        return list(map(_combined, votes)), problem
+
+
+def _patterns(count: int, size: int) -> list[list[int]]:
+    """Choose sets of `size` offsets in a ring of `count`, among which every distance occurs."""
+    if size == 1 or count <= size:
+        return [list(range(size))]
+
+    def distances(offsets: list[int]) -> set[int]:
+        return {(first - second) % count for first, second in permutations(offsets, 2)}
+
+    patterns = []
+    missing = set(range(1, count))
+    while missing:
+        offsets = [0]
+        while len(offsets) < size:
+            longer = ([*offsets, offset] for offset in range(count) if offset not in offsets)
+            offsets = max(longer, key=lambda candidate: len(distances(candidate) & missing))
+        missing -= distances(offsets)
+        patterns.append(offsets)
+    return patterns
+
+
+def _combined(votes: list[list[tuple[str, float]]]) -> Scores:
+    """Give each response its mean over the positions, or no score if it lacks one of them.
+
+    A judge that only ranks gives lower scores in stronger company, so the means may contradict who beat whom.
+    Then the responses are spread over the means' range by their wins.
+    """
+    by_position: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    margins: Counter[tuple[str, str]] = Counter()
+    for vote in votes:
+        for position, (text, score) in enumerate(vote):
+            by_position[text][position].append(score)
+        for (text, score), (other, other_score) in permutations(vote, 2):
+            margins[text, other] += (score > other_score) - (score < other_score)
+    means = {text: fmean(map(fmean, seen.values())) for text, seen in by_position.items() if len(seen) == len(votes[0])}
+    wins = {text: sum((margins[text, other] > 0) - (margins[text, other] < 0) for other in means) for text in means}
+    is_balanced = len({len(scores) for seen in by_position.values() for scores in seen.values()}) == 1
+    if not is_balanced or all(means[a] > means[b] for a, b in permutations(means, 2) if wins[a] > wins[b]):
+        return means
+    ends = min(wins.values()), max(wins.values())
+    return {text: rescaled(wins[text], ends, (min(means.values()), max(means.values()))) for text in means}
 
 
 def rewards(
-    judge: JudgeCases, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any], at_once: int
-) -> list[float | None]:
-    """A trainer may spread a group over its processes, so they pool their completions. Each must call this."""
+    scorer: Scorer, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any]
+) -> tuple[list[float | None], str]:
+    """Return the rewards, and the cause if no process has got any.
+
+    A trainer may spread a group over its processes, so they pool their completions. Each must call this.
+    """
     given = {name: column for name, column in columns.items() if name not in NOT_COLUMNS and not callable(column)}
     given |= {"question": prompts, "response": completions}
     lists = {name: _per_row(name, column, len(prompts)) for name, column in given.items()}
@@ -41,56 +122,35 @@ def rewards(
         key = repr((case.history, case.question, case.rubric, case.reference, [*map(digest, case.images)]))
         groups[key].append(case)
         mine += [(key, case.responses[0])] if rank == ranks.rank() else []
-    scored, problem = mean_scores(judge, [_together(cases) for cases in groups.values()], at_once)
+    scored, problem = scorer.scores([_together(cases) for cases in groups.values()])
     by_key = dict(zip(groups, scored, strict=True))
     found = [by_key[key].get(text) for key, text in mine]
     if found and callable(columns.get("log_metric")):
         columns["log_metric"]("judge/unscored", found.count(None) / len(found))
     if None in found:
         warnings.warn(f"{found.count(None)} of {len(found)} completions get a reward of None: {problem}", stacklevel=3)
-    return found
+    return found, "" if any(scored) else problem
 
 
-def best(judge: JudgeCases, row: dict[str, Any], responses: list[str], at_once: int, options: dict[str, Any]) -> int:
+def best(scorer: Scorer, row: dict[str, Any], responses: list[str]) -> int:
     """Play a knockout. The draw depends on the responses' texts, so the order given has no effect."""
-    if isinstance(responses, str) or not len(responses) or at_once < 1:
-        raise UserError("`best` needs a list of one response or more, and at_once of 1 or more")
+    if isinstance(responses, str) or not len(responses):
+        raise UserError("`best` needs a list of one response or more")
     cases = [_case_of(row, response) for response in responses]
-    left = _together(cases).responses
+    everyone = left = _together(cases).responses
+    full_size = min(scorer.at_once, scorer.trained_size)
     while len(left) > 1:
-        count = math.ceil(len(left) / at_once) if at_once > 1 else 1  # scores of single responses all compare
+        count = math.ceil(len(left) / scorer.at_once) if scorer.at_once > 1 else 1  # single scores all compare
         heats = [left[start::count] for start in range(count)]
-        played = [replace(cases[0], responses=heat) for heat in heats if len(heat) > 1]
-        scored, problem = mean_scores(partial(judge, **options), played, at_once)
-        if sum(map(len, scored)) < sum(case.size for case in played):
+        byes = [heat[0] for heat in heats if len(heat) == 1]
+        heats = [heat for heat in heats if len(heat) > 1]
+        # A small heat is filled with other responses, which can't win it.
+        filled = [tuple(dict.fromkeys(heat + everyone))[: max(len(heat), full_size)] for heat in heats]
+        scored, problem = scorer.scores([replace(cases[0], responses=heat) for heat in filled])
+        if any(set(heat) - scores.keys() for heat, scores in zip(heats, scored, strict=True)):
             raise UserError(f"the best response can't be told: {problem}")
-        winners = [max(case.responses, key=scores.__getitem__) for case, scores in zip(played, scored, strict=True)]
-        left = (*(heat[0] for heat in heats if len(heat) == 1), *winners)
+        left = (*byes, *(max(heat, key=scores.__getitem__) for heat, scores in zip(heats, scored, strict=True)))
     return [case.responses for case in cases].index(left)
-
-
-def mean_scores(judge: JudgeCases, groups: list[Case], at_once: int) -> tuple[list[dict[str, float]], str]:
-    """Return each group's mean scores by response, and the cause of the last call that gave no verdict.
-
-    The responses stand in a ring, and a call starts at each. So a group takes as many calls as it has responses.
-    """
-    if not 1 <= at_once <= len(LETTERS):
-        raise UserError(f"at_once must be from 1 to {len(LETTERS)}")
-    calls = [
-        replace(case, id=number, responses=(case.responses[start:] + case.responses[:start])[:at_once])
-        for number, case in enumerate(groups)
-        for start in range(case.size)
-    ]
-    votes: list[dict[str, list[float]]] = [defaultdict(list) for _ in groups]
-    problem = ""
-    for call, verdict in zip(calls, judge(calls, shuffle=False), strict=True):
-        if verdict.scores is None:
-            problem = verdict.error or f"the judge gave no verdict in its format. It wrote {excerpt(verdict.text)!r}"
-        for text, score in zip(call.responses, verdict.scores or (), strict=False):
-            votes[int(call.id)][text].append(score)
-    if problem:
-        warnings.warn(f"some responses were not scored in every position: {problem}", stacklevel=4)
-    return [{text: fmean(scores) for text, scores in group.items()} for group in votes], problem
 
 
 def listed(values: Any) -> Any:

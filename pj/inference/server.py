@@ -42,14 +42,16 @@ SYSTEM_ERROR = re.compile(
     r"|(n.t support|unsupported( role)?|incompatible with)\W+(the )?\W*system"
     r"|roles must alternate|only user and assistant"
 )
+WORD = re.compile(r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]+")  # a token at least. Chinese and Japanese have no spaces
+MAX_LOST_WORDS = 200  # beyond a tenth of the prompt's, which allows for servers that only estimate their usage
 NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
 
 
 class ServerModel:
     ranks_per_engine = 1
 
-    def __init__(self, name: str, address: str, options: JudgeOptions) -> None:
-        self.endpoint = Endpoint(address, name, options.timeout, options.retries)
+    def __init__(self, name: str, address: str, key: str, options: JudgeOptions) -> None:
+        self.endpoint = Endpoint(address, name, key, options.timeout, options.retries)
         self.options = options
         self.identity = f"{name} {self.endpoint.address} {options.max_pixels}"
         self.refused: set[str] = set()  # these three are learnt only from requests that succeed
@@ -116,8 +118,7 @@ class ServerModel:
         sent = {name.replace("_completion", ""): value for name, value in body.items()}
         lowered = {name: sent[name] for name in FLOORS if name in sent and sent[name] < wanted[name]}
         self._remember(set(body), refused, lowered)
-        if "max_tokens" in lowered and not reply.complete:  # so that it isn't saved as the reply to the full limit
-            problem = f"it was cut off at the {lowered['max_tokens']:,} tokens that the server allows"
+        if problem := _why_cut_short(call, reply, wanted["max_tokens"], lowered.get("max_tokens")):
             return Reply(error=problem, failed=True, tokens=reply.tokens)
         return replace(reply, refused=sorted(refused & SAMPLING_SETTINGS & wanted.keys()))
 
@@ -162,3 +163,19 @@ class ServerModel:
             self.accepted |= accepted
             self.refused |= refused
             self.limits |= lowered
+
+
+def _why_cut_short(call: Call, reply: Reply, max_tokens: int, lowered_to: int | None) -> str | None:
+    """Tell if the server has cut the prompt, or has ended the reply at a limit of its own. Both give status 200."""
+    if reply.error:
+        return None
+    prompt_tokens, reply_tokens = reply.tokens
+    words = sum(len(WORD.findall(part.get("text", ""))) for message in call.messages for part in message["content"])
+    if 0 < prompt_tokens < 0.9 * words - MAX_LOST_WORDS:
+        return f"the server read only {prompt_tokens:,} tokens of a prompt of {words:,} words: raise its context length"
+    if not reply.complete and (lowered_to or 0 < reply_tokens < 0.9 * max_tokens):
+        return (
+            f"it was cut off at the {lowered_to or reply_tokens:,} tokens that the server allows, of {max_tokens:,}: "
+            "raise its context length, or lower --max_response_tokens"
+        )
+    return None

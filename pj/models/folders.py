@@ -11,13 +11,13 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from pj.data.files import local_or_hub
 from pj.models.families import family_of
-from pj.models.lora import is_adapter
+from pj.models.lora import OTHER_WEIGHTS, is_adapter
 from pj.runtime.errors import UserError, first_line, warn
 from pj.runtime.run_folder import checkpoints_in, is_run_folder, read_judge_file, read_progress
 from pj.runtime.storage import file_digests
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
-MODEL_FILES = [*SMALL_FILES, "*.safetensors"]
+MODEL_FILES = [*SMALL_FILES, "*.safetensors", OTHER_WEIGHTS]
 
 
 def model_folder(name: str, patterns: list[str] = MODEL_FILES) -> Path:

@@ -24,6 +24,7 @@ from pj.runtime.ranks import seed_for
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+OTHER_WEIGHTS = "non_lora_*"  # where some trainers put the vision tower or its projection
 PREFIX = "base_model.model."
 ADAPTER = "default"
 # With any of these, the adapted weight is not simply W + scale * B @ A.
@@ -58,6 +59,11 @@ class Adapter:
         self._name_of = name_of
         self.updates: dict[str, LowRank] = {}  # by the name of the weight that each adapts
         self.replaced: dict[str, Tensor] = {}  # full replacement weights, as with peft's modules_to_save
+        if others := sorted(file.name for file in folder.glob(OTHER_WEIGHTS)):
+            raise UserError(
+                f"{name} also has trained weights in {others[0]}, a pickle, which is never loaded. "
+                "Merge the adapter with the tool that trained it, and use that as the model"
+            )
         try:
             settings = json.loads((folder / CONFIG).read_bytes())
             self._refuse_variants(settings)

@@ -80,6 +80,7 @@ class PromptEncoder:
         self.lacks_system_turn = False  # then the instructions begin the user's turn
         self.lacks_system_turn = not self._keeps_system_turn()
         self._require_whole_prompt(adapters[-1] if adapters else folder)
+        self.stop_tokens |= self._end_of_turn()
 
     def _probe(self) -> Messages:
         """With an image, since some templates take a system turn only without one."""
@@ -108,11 +109,20 @@ class PromptEncoder:
                 f"{len(self.tokenizer):,} tokens. Restore chat_template.jinja or tokenizer.json"
             )
         if text == self._render(messages, None, add_generation_prompt=False):  # in Mistral's, the turn's end is the cue
-            reply = {"role": "assistant", "content": [{"type": "text", "text": BREAK}]}
-            with_reply = self._render([*messages, reply], None, add_generation_prompt=False)
-            before_reply = with_reply.partition(BREAK)[0].rstrip()
+            before_reply = self._around_reply()[0].rstrip()
             if before_reply.startswith(text.rstrip()) and before_reply != text.rstrip():
                 raise UserError(f"{name}: its chat template has no generation prompt. Add one to chat_template.jinja")
+
+    def _around_reply(self) -> tuple[str, str]:
+        """Render a conversation that has the judge's reply, and return the text before that and after it."""
+        reply = {"role": "assistant", "content": [{"type": "text", "text": BREAK}]}
+        before, _, after = self._render([*self._probe(), reply], None, add_generation_prompt=False).partition(BREAK)
+        return before, after
+
+    def _end_of_turn(self) -> set[int]:
+        """Find the special token with which the template ends a reply. A base model's configs may not list it."""
+        ending = self._control.match(self._around_reply()[1].lstrip())
+        return {self._markup_ids[ending[0]]} if ending else set()
 
     def _limit_pixels(self, max_pixels: int) -> None:
         """Set on the processor itself, so that the limit is saved with an export."""

@@ -20,7 +20,7 @@ from pj.models.folders import has_tower, model_folder, read_model_config, refuse
 from pj.models.lora import Adapter, is_adapter, stochastic_round
 from pj.runtime import devices
 from pj.runtime.errors import UserError, first_line
-from pj.runtime.run_folder import JUDGE_FILE, read_judge_file
+from pj.runtime.run_folder import JUDGE_FILE, read_judge_file, run_config_near
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -146,9 +146,20 @@ def weights_of_ckpt(ckpt: str, base: str | None = None, base_adapter: str | None
         if base or base_adapter:
             raise UserError(f"{ckpt} is a whole model, and --base and --base_adapter are for a LoRA adapter")
         return StoredWeights(folder)
-    base = base or Adapter(folder, ckpt).base
+    base = base or _base_in_run(folder) or Adapter(folder, ckpt).base
     try:
         model_folder(base or "its base")
     except UserError as error:
         raise UserError(f"the base of the adapter {ckpt} was not found, so give one with --base. {error}") from None
     return StoredWeights(str(base), [base_adapter, ckpt] if base_adapter else [ckpt])
+
+
+def _base_in_run(adapter: Path) -> str | None:
+    """An exported adapter holds no absolute path. While it lies in its run, that says where its base is."""
+    export = adapter.absolute().parent
+    run = run_config_near(export) if (adapter / JUDGE_FILE).exists() else {}
+    if not run:
+        return None
+    is_after_sft = run.get("sft_steps") and export.name != "warmup"
+    base = export.parent / "warmup" if is_after_sft else Path(run["working_dir"]) / Path(run["model"]).expanduser()
+    return str(base) if base.exists() else None

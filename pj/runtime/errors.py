@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class UserError(Exception):
@@ -30,10 +30,22 @@ class UnusableRow(Exception):
         self.detail = detail
 
 
+class LeftOut(UnusableRow):
+    """Skips a row that has nothing wrong with it, such as a tie where ties aren't used. max_skipped ignores these."""
+
+
 @dataclass(frozen=True)
 class Skipped:
     where: str
     reason: str
+    is_fault: bool = field(default=True, compare=False)
+
+    @classmethod
+    def of(cls, where: str, error: UnusableRow) -> "Skipped":
+        return cls(where, str(error), is_fault=not isinstance(error, LeftOut))
+
+    def to_json(self) -> dict[str, str]:
+        return {"where": self.where, "reason": self.reason}
 
     def __str__(self) -> str:
         return f"{self.where}: {self.reason}"
@@ -43,6 +55,18 @@ def require_usable(source: str, usable: int, skipped: Sequence[Skipped], hint: s
     if not usable:
         reasons = "".join(f"\n  {row}" for row in skipped[:5])
         raise UserError(f"{source}: none of its {len(skipped)} rows is usable{reasons}\n{hint}".rstrip())
+
+
+def require_few_skipped(source: str, usable: int, skipped: Sequence[Skipped], max_skipped: float) -> None:
+    """Stop if so many rows are faulty that the rest may not stand for the data."""
+    require_usable(source, usable, skipped)
+    faulty = [row for row in skipped if row.is_fault]
+    if len(faulty) / (usable + len(faulty)) > max_skipped:
+        reasons = "".join(f"\n  {row}" for row in faulty[:5])
+        raise UserError(
+            f"{source}: {len(faulty)} of its {usable + len(faulty)} rows are unusable, which is more than "
+            f"max_skipped = {max_skipped:g}. Mend them, or raise --max_skipped to go on without them{reasons}"
+        )
 
 
 @contextmanager

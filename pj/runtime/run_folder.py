@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pj import migrate
+from pj.runtime.errors import UserError
 from pj.runtime.storage import read_stored
 
 RUN_FORMAT = 1
@@ -32,7 +33,10 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
-    return migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
+    progress = migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
+    if progress.get("step") != int(checkpoint.name.rpartition("-")[2]):
+        raise UserError(f"{checkpoint} is damaged: its progress.json has another step. Mend that, or move it away")
+    return progress
 
 
 def read_judge_file(*folders: Path) -> dict[str, Any]:

@@ -32,6 +32,7 @@ Natural = Annotated[StrictInt, Field(ge=0)]
 Count = Annotated[StrictInt, Field(ge=1)]
 NonNegative = Annotated[StrictFloat, Field(ge=0)]
 Share = Annotated[StrictFloat, Field(gt=0, le=1)]
+Fraction = Annotated[StrictFloat, Field(ge=0, le=1)]
 HeldOutShare = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Temperature = Annotated[float, Field(ge=0, le=2), AfterValidator(_greedy_or_warm)]
@@ -70,7 +71,8 @@ def add_flags(group: argparse._ActionsContainer, settings: type[BaseModel]) -> N
     """Add a flag for each field, with the field's docstring as its help."""
     for name, field in settings.model_fields.items():
         if field.annotation is bool:
-            group.add_argument(f"--{name}", action="store_true", help=field.description)
+            action = argparse.BooleanOptionalAction if field.default else "store_true"
+            group.add_argument(f"--{name}", action=action, help=field.description)
         else:
             default = "" if field.default is None else f" (default: {field.default})"
             kind = flag_of(field.rebuild_annotation())

@@ -97,7 +97,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(f"{folder} is in use by another run: stop it, or choose another folder") from None
+                raise UserError(f"{folder} is in use by another run: stop it, or write elsewhere") from None
             except OSError:
                 warn(f"the file system of {folder} has no locks, so a second run in it would go unnoticed")
         ranks.barrier()

@@ -1,18 +1,19 @@
-"""Which trained step has had the highest `best_metric`. Figures count only on the same metric and the same rows."""
+"""Which trained step has had the highest `best_metric`. Figures count only on the same metric and validation."""
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from pj import migrate
+from pj.models.weights import StoredWeights
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
 from pj.runtime.run_folder import read_judge_file
 from pj.training import checkpoint
-from pj.training.dataset import fingerprint
 from pj.training.folder import RunFolder
 
-Record = dict[str, Any]  # step, metric, its value as `reward`, and the validation rows' fingerprint. Or empty
+Record = dict[str, Any]  # step, metric, its value as `reward`, and the validation's rows and version. Or empty
 
 OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
 
@@ -22,18 +23,19 @@ class Best:
         """Take the better of the checkpoint's best step and best/'s, among those whose weights are still there."""
         self.folder = folder
         self.metric = folder.config.best_metric
-        self.rows = fingerprint(folder.inputs.data.validation)
+        self.validation = folder.validation
         self.has_checked_name = False
         saved = self._completed(folder.progress.get("best", {}))
-        self.exported = self._completed(migrate.exported_best(read_judge_file(folder.best_export), saved))
+        exported = migrate.exported_best(read_judge_file(folder.best_export), saved)
+        self.exported = self._completed(exported) if _is_whole(folder.best_export) else {}
         has_weights = saved and checkpoint.path_for(folder.checkpoints, saved["step"]).exists()
         records = [self.exported, saved] if has_weights else [self.exported]
         self.record = max(filter(self._counts, records), key=lambda record: record["reward"], default=records[-1])
         will_be_logged = folder.inputs.data.validation or not self.metric.startswith("val/")
         if self.record and will_be_logged and not self._counts(self.record):
             warn(
-                f"best_metric or the validation rows have changed, so step {self.step} no longer counts as the best. "
-                f"If best/ holds it, that becomes best-step-{self.step}/"
+                f"best_metric, the validation rows or the reward have changed, so step {self.step} no longer counts as "
+                f"the best. If best/ holds it, that becomes best-step-{self.step}/"
             )
 
     @property
@@ -46,23 +48,25 @@ class Best:
         value = metrics.get(self.metric, math.nan)
         is_candidate = step and value is not None and math.isfinite(value)
         if is_candidate and (not self._counts(self.record) or value > self.record["reward"]):
-            self.record = {"step": step, "metric": self.metric, "reward": value, "rows": self.rows}
+            self.record = {"step": step, "metric": self.metric, "reward": value}
+            self.record |= {"rows": self.validation.rows, "version": self.validation.version}
 
     def set_aside_incomparable_export(self) -> None:
         """Only a step that is known to be better may replace best/."""
         export = self.folder.best_export
-        if ranks.is_main() and export.exists() and not (self._counts(self.exported) and self._counts(self.record)):
+        if _is_whole(export) and ranks.is_main() and not (self._counts(self.exported) and self._counts(self.record)):
             kept = export.with_name(f"best-step-{read_judge_file(export)['step']}")
             if not kept.exists():
                 export.rename(kept)
 
     def _counts(self, record: Record) -> bool:
-        return record.get("metric") == self.metric and (record["rows"] == self.rows or self.metric[:4] != "val/")
+        is_same = (record.get("rows"), record.get("version", 0)) == (self.validation.rows, self.validation.version)
+        return record.get("metric") == self.metric and (is_same or not self.metric.startswith("val/"))
 
     def _completed(self, record: Record) -> Record:
         """If a record doesn't say which rows it is from, they are those that the stored config names."""
-        has_same_data = self.folder.stored_config.get("val_data") == self.folder.config.val_data
-        return record | {"rows": self.rows} if record and record["rows"] is None and has_same_data else record
+        is_unknown = record and record["rows"] is None
+        return record | {"rows": self.validation.rows} if is_unknown and self.validation.has_same_name else record
 
     def _check_name(self, metrics: dict[str, float]) -> None:
         """Look for the metric among the run's first figures of its kind, validation's or training's."""
@@ -73,3 +77,11 @@ class Best:
                 raise UserError(f"{message}. Choose one of those")
             warn(f"{message}. Only steps that log it can be the best")
         self.has_checked_name |= bool(alike)
+
+
+def _is_whole(export: Path) -> bool:
+    """Whether an export is there, and its weights can be read."""
+    try:
+        return export.exists() and bool(StoredWeights(export).tensors)
+    except UserError:
+        return False

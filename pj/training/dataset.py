@@ -7,14 +7,14 @@ from statistics import fmean
 
 from pj.case import Case
 from pj.config import Config
-from pj.data.cells import as_list
+from pj.data.finished_prompts import is_lopsided, require_fair_positions
 from pj.data.rows import read_cases
 from pj.data.verdict_format import VerdictFormat
 from pj.images import by_digest, load_image
 from pj.models.prompt import PromptEncoder
 from pj.ranking import TIE
 from pj.runtime import ranks
-from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable, warn
+from pj.runtime.errors import LeftOut, Skipped, UnusableRow, UserError, require_few_skipped, warn
 from pj.runtime.user_functions import parameters_of
 
 
@@ -38,7 +38,9 @@ class Dataset:
         return max(len(case.images) for case in self.train + self.validation)
 
 
-def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat) -> Dataset:
+def load_dataset(
+    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat, is_resumed: bool = False
+) -> Dataset:
     lengths = []
 
     def check(case: Case) -> None:
@@ -57,15 +59,23 @@ def load_dataset(config: Config, encoder: PromptEncoder | None, verdict_format: 
             "Lower prompts_per_step and prompts_per_update"
         )
     held_out, also_skipped = usable_cases(config.val_data, "validation", check, config) if config.val_data else ([], [])
-    if repeated := _count_repeated(held_out, train):
-        warn(f"{repeated} of the {len(held_out)} validation cases are also training cases, which flatters best/")
+    held_out, repeats = _without_taught(held_out, train, config)
+    if repeats and not held_out:
+        problem = f"all {len(repeats)} validation cases in {config.val_data} are also trained on"
+        if not is_resumed:
+            raise UserError(f"{problem}. Hold some cases out of the training data, or set val_data to None")
+        warn(f"{problem}, so the run goes on without validation")
+    elif repeats:
+        ranks.print0(f"{len(repeats)} validation cases are also trained on, and are left out")
     validation = []
     for row, case in enumerate(held_out):
         shown = case if case.finished else case.best(config.responses_shown).shuffled("validation", row)
         validation += shown.in_orders(config.orders)
     if config.reward == "rating":
+        _refuse_outliers(train + held_out)
         verdict_format = fitted_to_ratings(train, verdict_format)
-    return Dataset(train, validation, skipped + also_skipped, config, verdict_format, fmean(lengths or [0]))
+    skipped += also_skipped + repeats
+    return Dataset(train, validation, skipped, config, verdict_format, fmean(lengths or [0]))
 
 
 def usable_cases(
@@ -82,15 +92,30 @@ def usable_cases(
         try:
             check(convert(found[row]))
         except UnusableRow as reason:
-            failures.append((row, str(reason)))
-    reasons = dict(sorted(ranks.all_gather(failures)))
-    skipped += [Skipped(found[row].where, reason) for row, reason in reasons.items()]
-    usable = [convert(case) for row, case in enumerate(found) if row not in reasons]
-    source = ", ".join(as_list(sources))
-    require_usable(source, len(usable), skipped)
+            failures.append((row, Skipped.of(found[row].where, reason)))
+    unusable = dict(sorted(ranks.all_gather(failures)))
+    skipped += unusable.values()
+    usable = [convert(case) for row, case in enumerate(found) if row not in unusable]
+    source = ", ".join(splits_of(found))
+    require_few_skipped(source, len(usable), skipped, config.max_skipped)
     examples = "".join(f"\n  skipped {row}" for row in skipped[:5])
     ranks.print0(f"{source}: {len(usable)} usable {split} rows, {len(skipped)} skipped{examples}")
-    return usable, skipped
+    return _with_fair_positions(usable), skipped
+
+
+def splits_of(cases: list[Case]) -> list[str]:
+    return list(dict.fromkeys(case.split for case in cases))
+
+
+def _with_fair_positions(cases: list[Case]) -> list[Case]:
+    """Finished prompts keep their order, unless their labels favour a position. Then they are shuffled, once."""
+    finished = {row: case for row, case in enumerate(cases) if case.finished and case.completion is None}
+    require_fair_positions(list(finished.values()))
+    lopsided = [split for split in splits_of(cases) if is_lopsided([c for c in finished.values() if c.split == split])]
+    for split in lopsided:
+        ranks.print0(f"{split}: the best response mostly stands in the same position, so the responses are shuffled")
+    shuffled = {row: case.shuffled("finished", row) for row, case in finished.items() if case.split in lopsided}
+    return [shuffled.get(row, case) for row, case in enumerate(cases)]
 
 
 def checked_prompt_tokens(case: Case, config: Config, encoder: PromptEncoder | None) -> int:
@@ -113,7 +138,7 @@ def require_distinct_responses(case: Case) -> None:
 
 def most_responses(cases: list[Case], config: Config) -> int:
     """Count the most responses that a prompt holds."""
-    return max(min(case.size, config.responses_shown or case.size) for case in cases)
+    return max(min(case.size, config.responses_shown or case.size) for case in cases) or 1
 
 
 def fingerprint(cases: list[Case]) -> str:
@@ -138,15 +163,42 @@ def fitted_to_ratings(cases: list[Case], verdict_format: VerdictFormat) -> Verdi
     return verdict_format
 
 
-def _count_repeated(validation: list[Case], train: list[Case]) -> int:
-    """Count the validation cases with a training case's texts and images. Only those with its texts are hashed."""
+def _refuse_outliers(cases: list[Case]) -> None:
+    """One rating such as 99, among ratings from 1 to 5, would squeeze all the others into the lowest score."""
+    ratings = sorted(case.rating or 0 for case in cases)
+    trimmed = max(1, len(ratings) // 20)
+    bulk = ratings[trimmed:-trimmed]
+    if len(set(bulk)) < 2 or len(bulk) < 6:
+        return
+    low, high = bulk[0], bulk[-1]
+    for case in cases:
+        rating = case.rating or 0
+        if max(rating - high, low - rating) > 3 * (high - low) and abs(rating) > 2 * max(high, -low):
+            raise UserError(
+                f"{case.where}: its rating is {rating:g}, and nearly all the others are from {low:g} to {high:g}. "
+                "Correct it or remove the row, since it would stretch the judge's scale"
+            )
+
+
+def _without_taught(validation: list[Case], train: list[Case], config: Config) -> tuple[list[Case], list[Skipped]]:
+    """Take out the validation cases that have the texts and the images of a case in train_data or sft_data."""
 
     def texts(case: Case) -> tuple[object, ...]:
         return case.question, case.history, frozenset(case.responses)
 
-    shared = set(map(texts, validation)) & set(map(texts, train))
-    trained = {(texts(case), *by_digest(case.images)) for case in train if texts(case) in shared}
-    return sum(texts(case) in shared and (texts(case), *by_digest(case.images)) in trained for case in validation)
+    if validation and config.sft_steps and config.sft_data:
+        sft_cases, _ = read_cases(config.sft_data, "train", config.columns, is_quiet=True)
+        train = train + [case.without_ties() if case.can_move else case for case in sft_cases]
+    shared = set(map(texts, validation)) & set(map(texts, train))  # only these cases' images need hashing
+    taught = {(texts(case), *by_digest(case.images)) for case in train if texts(case) in shared}
+    kept = []
+    repeats = []
+    for case in validation:
+        if texts(case) in shared and (texts(case), *by_digest(case.images)) in taught:
+            repeats.append(Skipped(f"{case.where}, for validation", "it is also trained on"))
+        else:
+            kept.append(case)
+    return kept, repeats
 
 
 def _require_label(case: Case, config: Config, verdict_format: VerdictFormat) -> None:
@@ -160,9 +212,11 @@ def _require_label(case: Case, config: Config, verdict_format: VerdictFormat) ->
         raise UnusableRow(f"the {config.reward} reward needs two responses or more; one needs reward = 'rating'")
     elif not case.ranking and case.ground_truth is not None:
         raise UnusableRow(f"its ground truth {case.ground_truth!r:.60} is not a ranking; it needs a reward of your own")
+    elif not case.places:
+        raise UnusableRow("it has no `ranking` to train on")
     elif not case.ranking:
-        raise UnusableRow("it has no `ranking` to train on, or all of its responses are tied")
+        raise LeftOut("all of its responses are tied")
     elif config.reward == "ranking" and case.ranking == TIE:
-        raise UnusableRow("its two responses are tied, which needs reward = 'pair'")
+        raise LeftOut("its two responses are tied, which needs reward = 'pair'")
     elif config.reward == "ranking" and len(set(verdict_format.levels(case.size))) < case.size:
         raise UnusableRow(f"a verdict in this format can't rank its {case.size} responses: set reward = 'pair'")

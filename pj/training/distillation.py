@@ -1,27 +1,25 @@
 """SFT on a file of verdicts: a stronger judge's texts are the targets, unless they disagree with their labels."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
 from pj import migrate
 from pj.case import Case
+from pj.data.finished_prompts import is_lopsided
 from pj.data.verdict_format import VerdictFormat
 from pj.inference.calls import in_our_tags
 from pj.runtime import ranks
-from pj.runtime.errors import Skipped, UnusableRow, warn
-from pj.training.position_bias import COLLAPSED_SHARE, MIN_EVIDENCE
+from pj.runtime.errors import LeftOut, Skipped, UnusableRow, UserError
 
 DISAGREES = "its verdict disagrees with its label"
+MIN_VERDICTS = 10  # fewer may be lopsided by chance
 
 
 def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
     """Make a row's earlier verdict its completion, with the responses in the order that its judge saw."""
     verdict = case.verdict
-    if verdict is None:
-        return case.without_ties()
-    if verdict.scores is None:
+    if verdict is None or verdict.scores is None:
         raise UnusableRow("its judge gave no verdict")
     thinking, _, conclusion = in_our_tags(verdict.text).rpartition("</think>")
     thinking = thinking.removeprefix("<think>").removeprefix("\n")  # the student's prompt opens it
@@ -35,22 +33,21 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
     shown = case.select(order or ())
     is_own_rating = verdict.is_label and case.size == 1  # the text of one vote may still contradict a mean ranking
     if not is_own_rating and not _agrees(scores, shown, verdict_format):
-        raise UnusableRow(DISAGREES)
+        raise LeftOut(DISAGREES)
     return replace(shown, completion=completion)
 
 
 def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], source: str | list[str]) -> None:
-    """Count the verdicts that were left out, and warn if the rest would teach a position."""
+    """Count the verdicts that were left out, and stop if the rest would teach a position."""
     taught = [case for case in cases if case.verdict]
     if not taught:
         return
     disagreeing = sum(row.reason == DISAGREES for row in skipped)
     ranks.print0(f"{source}: {disagreeing} verdicts disagree with their labels, and are left out")
-    winners = Counter(case.places.index(0) for case in taught if any(case.places))
-    if winners.total() >= MIN_EVIDENCE and max(winners.values()) > COLLAPSED_SHARE * winners.total():
-        warn(
-            f"{source}: the best response stands in the same position in {max(winners.values())} of {winners.total()} "
-            "verdicts, so the student may learn only that. Make them without --no-shuffle"
+    if len(taught) >= MIN_VERDICTS and is_lopsided(taught):
+        raise UserError(
+            f"{source}: the best response mostly stands in the same position in these verdicts, so the student would "
+            "learn that position. Make them again without --no-shuffle, or set sft_labels to teach the labels"
         )
 
 

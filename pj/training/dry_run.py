@@ -95,6 +95,7 @@ def _check_data(config: Config, folder: Path | None) -> Dataset | None:
     else:
         warn("without the model's tokenizer, rows are not checked against max_prompt_tokens")
     checked = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
+    checked.sft_data = config.sft_data if sft_data else None
     data = load_dataset(checked, encoder, encoder.verdict_format if encoder else verdict_format)
     check_functions(config, data)
     if config.sft_steps and (sft_data or not config.sft_data):

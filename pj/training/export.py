@@ -1,6 +1,7 @@
 """An export: a plain Hugging Face folder, with the tensor names of the model that it came from, and a model card."""
 
 import json
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from pj.case import task_of
 from pj.config import Config
 from pj.data.cells import as_list
-from pj.data.pages import render
+from pj.data.pages import as_markdown, render
 from pj.fsdp import full_weight
 from pj.models import lora
 from pj.models.prompt import END_THINK, THINK, PromptEncoder
@@ -36,7 +37,7 @@ def export(
     target: Path,
     config: Config,
     record: dict[str, Any],  # for judge.json: `responses`, the most that it was shown at once, and any `step` of GRPO
-    metrics: dict[str, float] | None = None,  # that step's
+    facts: dict[str, Any] | None = None,  # for the card: the `train` and `validation` splits, and the step's `metrics`
 ) -> None:
     """Save the policy with any adapter merged in. A trained adapter is also saved on its own, in adapter/."""
     judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": 0, **record}
@@ -51,13 +52,10 @@ def export(
             _copy_configs(source, encoder, folder)
             _write_processor(encoder, folder)
             write_json(folder / JUDGE_FILE, judge)
-            figures = {name: value for name, value in (metrics or {}).items() if value is not None}
-            validation = {name: value for name, value in figures.items() if name.startswith("val/")}
-            facts = {"config": config.to_json(), "validation": validation, "task": task_of(record["responses"])}
-            card = render("training/card.md", **judge, **facts, name=target, as_list=as_list)
+            card = _card(judge, config, target, {"train": [], "validation": [], "metrics": {}} | (facts or {}))
             (folder / "README.md").write_text(card, "utf-8")
         if ranks.is_main() and trained:
-            lora.write_adapter(folder / "adapter", source.name, source.adapters, trained)
+            lora.write_adapter(folder / "adapter", _without_folders(source.name), source.adapters, trained)
             if source.adapters:  # whose template and stop tokens its base lacks
                 encoder.processor.save_pretrained(folder / "adapter")
                 shutil.copy(folder / "generation_config.json", folder / "adapter")
@@ -69,6 +67,25 @@ def exported_tensor(policy: Policy, source: StoredWeights, key: str) -> Tensor:
     """The export keeps every key of the source, including a tied head and tensors that the model doesn't use."""
     name = source.name_of(key)
     return full_weight(policy, name) if name in policy.weight_names or name == "lm_head.weight" else source.tensors[key]
+
+
+def _card(judge: dict[str, Any], config: Config, target: Path, facts: dict[str, Any]) -> str:
+    def names(sources: str | list[str]) -> str:
+        return ", ".join(as_markdown(_without_folders(source)) for source in as_list(sources))
+
+    figures = {name: value for name, value in facts["metrics"].items() if name.startswith("val/") and value is not None}
+    context = {"config": config.to_json(), "figures": figures, "task": task_of(judge["responses"]), "names": names}
+    by_source = {name: re.sub(r"(?<=source/)/.*/(?=.*/)", "", name) for name in figures}  # a source may be a path
+    context["metric_names"] = {name: as_markdown(shown) for name, shown in by_source.items()}
+    return render("training/card.md", **judge, **facts, **context, name=_without_folders(str(target)))
+
+
+def _without_folders(name: str) -> str:
+    """An export may be published, so a path is given from the working directory, or else by its last part."""
+    path = Path(name).expanduser()
+    if not path.is_absolute():
+        return name
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def _write_weights(policy: Policy, source: StoredWeights, folder: Path) -> None:
@@ -104,11 +121,11 @@ def _copy_configs(source: StoredWeights, encoder: PromptEncoder, folder: Path) -
     config = json.loads((source.folder / "config.json").read_bytes())
     for section in (config, config.get("text_config", {}), config.get("vision_config", {})):
         section.pop("torch_dtype", None)
+        section.pop("_name_or_path", None)
         section["dtype"] = str(devices.compute_dtype()).removeprefix("torch.")
     write_json(folder / "config.json", config)
-    if (source.folder / "generation_config.json").exists():
-        shutil.copyfile(source.folder / "generation_config.json", folder / "generation_config.json")
-    if source.adapters:  # which may have brought their own stop tokens
-        path = folder / "generation_config.json"
-        defaults = json.loads(path.read_bytes()) if path.exists() else {}
-        write_json(path, defaults | {"eos_token_id": sorted(encoder.stop_tokens)})
+    path = source.folder / "generation_config.json"
+    defaults = json.loads(path.read_bytes()) if path.exists() else {}
+    if set(as_list(defaults.get("eos_token_id"))) != encoder.stop_tokens:  # such as SFT's, or an adapter's own
+        defaults["eos_token_id"] = sorted(encoder.stop_tokens)
+    write_json(folder / path.name, defaults)

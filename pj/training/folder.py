@@ -1,7 +1,6 @@
 """A run's out_dir: where everything in it lies, and whether this command may go on from what it holds."""
 
 import uuid
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,21 @@ from pj.training.inputs import Inputs
 from pj.training.logs import GRPO_LOGS, METRICS, SKIPPED, VERDICTS, is_validated
 from pj.training.monitor import Monitor
 from pj.training.report import Report
+from pj.training.validation_record import ValidationRecord
 
 # These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
 MAY_CHANGE_ON_RESUME = {
     *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
-    *("best_metric", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel", "vllm_args"),
-    *("micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
+    *(
+        "best_metric",
+        "max_skipped",
+        "wandb_project",
+        "prepare",
+        "engine",
+        "engine_memory",
+        "tensor_parallel",
+    ),
+    *("vllm_args", "micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
 }
 TRAINING_ROWS = "training rows or their images"
 
@@ -54,7 +62,8 @@ class RunFolder:
         self.stored_config = read_run_config(self.path) if (self.path / "config.json").exists() else {}
         exports = [self.sft_export, self.final_export, self.best_export, *latest, *checkpoints_in(self.sft_checkpoints)]
         has_logs = any((self.path / name).exists() and (self.path / name).stat().st_size for name in GRPO_LOGS)
-        if has_logs or any(map(Path.exists, exports)):
+        self.has_begun = has_logs or any(map(Path.exists, exports))
+        if self.has_begun:
             self._refuse_other_settings()
         if read_judge_file(self.final_export).get("step") and not self.step:
             raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
@@ -82,7 +91,8 @@ class RunFolder:
             self._copy_config_files()
             self._rewind_logs()
         self.add_skipped(inputs.data.skipped)
-        self.report = Report(self.path, inputs)
+        self.validation = ValidationRecord(self.path, inputs, self.stored_config.get("val_data"))
+        self.report = Report(self.path, inputs, self.validation)
         self.report.write()
         self.monitor = Monitor(self.config, self.path, self.run_id)
 
@@ -96,13 +106,15 @@ class RunFolder:
         log = self.path / SKIPPED
         if rows and ranks.is_main():
             listed = {Skipped(**line) for line in logs.read_lines(log)}
-            logs.append(log, (asdict(row) for row in rows if row not in listed))
+            logs.append(log, (row.to_json() for row in rows if row not in listed))
             ranks.print0(f"{len(rows)} skipped rows are listed in {log}")
 
     def _refuse_other_settings(self) -> None:
         if not self.stored_config:
             raise UserError(f"{self.path} holds files that this run would overwrite: choose another out_dir")
         before = Config().to_json() | self.stored_config  # a key that didn't exist then had its default
+        if self.config.sft_labels is None:  # left out, so it keeps the value that the run began with
+            self.config.sft_labels = before["sft_labels"]
         before["reward"] = migrate.reward_name(before["reward"], self.config.reward)
         now = {key: value for key, value in self.config.to_json().items() if key not in MAY_CHANGE_ON_RESUME}
         if changes := [f"{key} was {before[key]!r} and is now {now[key]!r}" for key in now if before[key] != now[key]]:

@@ -15,7 +15,7 @@ from pj.models.layers import empty_model
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.runtime import devices, ranks
-from pj.runtime.errors import UserError, warn
+from pj.runtime.errors import HubUnreachable, UserError, warn
 from pj.runtime.run_folder import read_judge_file
 from pj.runtime.user_functions import as_finite, call, parameters_of
 from pj.training.dataset import Dataset, fingerprint, load_dataset
@@ -39,14 +39,18 @@ class Inputs:
         }
 
 
-def load_inputs(config: Config) -> Inputs:
+def load_inputs(config: Config, is_resumed: bool = False) -> Inputs:
     """Fetch and check them all. The weights come last, after every check that needs none."""
     if config.wandb_project and find_spec("wandb") is None:
         raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
     if config.prepare:
         config.prepare(config)
         ranks.barrier()
-    folder = model_folder(config.model, SMALL_FILES)
+    try:
+        folder = model_folder(config.model, SMALL_FILES)
+    except HubUnreachable:
+        require_gpu(config, devices.NEEDS_GPU_PARAMETERS)  # its size is unknown, and a GPU is the greater lack
+        raise
     refuse_quantized(folder)
     architecture = empty_model(folder)  # which refuses a family that we can't train
     require_gpu(config, architecture.num_parameters())
@@ -55,7 +59,7 @@ def load_inputs(config: Config) -> Inputs:
     print_plan(config, folder, engine, this_machine(default_ranks=1))
 
     encoder = make_encoder(config, folder)
-    data = load_dataset(config, encoder, encoder.verdict_format)
+    data = load_dataset(config, encoder, encoder.verdict_format, is_resumed)
     encoder.adopt_system_messages(data.train)
     encoder.verdict_format = data.verdict_format
     check_functions(config, data)
@@ -85,7 +89,7 @@ def check_functions(config: Config, data: Dataset) -> None:
             raise UserError(f"{name} returned a negative factor")
 
 
-def require_gpu(config: Config, parameters: int) -> None:
+def require_gpu(config: Config, parameters: float) -> None:
     """Refuse to run a large model's recipe, which says engine = "vllm", on a CPU. A small model may run there."""
     if config.engine == "vllm" and not devices.gpu_count() and parameters >= devices.NEEDS_GPU_PARAMETERS:
         raise UserError(

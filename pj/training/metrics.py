@@ -34,8 +34,9 @@ def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_r
         figures = {"reward": sample.reward}
         if case.ranking and case.size > 1:
             figures["accuracy"] = _best_wins(scores, case)
-        if scores and is_rating:
-            figures["mean_error"] = abs(verdict_format.rating_for(scores[0]) - (case.rating or 0))
+        if is_rating:  # an unparsed verdict counts as the score that is furthest off
+            candidates = scores or verdict_format.scale
+            figures["mean_error"] = max(abs(verdict_format.rating_for(s) - (case.rating or 0)) for s in candidates)
         if case.source:
             figures |= {f"source/{case.source}/{name}": value for name, value in figures.items()}
         mine.append((figures | {"parsed": scores is not None, "response_tokens": len(sample.tokens)}, sample.parts))
@@ -46,7 +47,7 @@ def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_r
         for name, value in (figures | {f"reward/{name}": parts.get(name, 0.0) for name in part_names}).items():
             values[name].append(value)
     means = {name: fmean(values[name]) for name in sorted(values)}
-    return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups)
+    return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups, verdict_format)
 
 
 def _best_wins(scores: Sequence[float] | None, case: Case) -> bool:
@@ -57,10 +58,11 @@ def _best_wins(scores: Sequence[float] | None, case: Case) -> bool:
     return best == second if case.ranking == TIE else best > second
 
 
-def _spearman(groups: Sequence[Group]) -> dict[str, float]:
-    """Correlate the parsed scores of single responses with their ratings. It is undefined if either is constant."""
+def _spearman(groups: Sequence[Group], verdict_format: VerdictFormat) -> dict[str, float]:
+    """Correlate single responses' scores with their ratings. An unparsed verdict counts as the middle of the scale."""
+    middle = [fmean(verdict_format.scale)]
     rated = [group for group in groups if group.case.size == 1 and group.case.rating is not None]
-    mine = [(sample.scores[0], group.case.rating) for group in rated for sample in group.samples if sample.scores]
+    mine = [((sample.scores or middle)[0], group.case.rating) for group in rated for sample in group.samples]
     columns = list(zip(*sorted(ranks.all_gather(mine)), strict=True))
     if not columns or any(len(set(column)) == 1 for column in columns):
         return {}
@@ -87,6 +89,7 @@ def describe_validation(
             "target": target_of(group.case, config.reward),
             "reward": sample.reward,
         }
+        | ({"token_ids": sample.tokens} if callable(config.reward) else {})  # to reward it again on a resume
         for group in verdicts
         for sample in group.samples
     ]

@@ -16,8 +16,10 @@ from pj.ranking import LETTERS
 from pj.rollout import cases_at
 from pj.runtime import ranks
 from pj.runtime.storage import atomic_write
+from pj.training.dataset import splits_of
 from pj.training.inputs import Inputs
 from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, Line, read_lines
+from pj.training.validation_record import ValidationRecord
 
 HARDEST = 12  # cases to list. Wrong labels gather among them
 PANELS = {  # title: the metrics that it shows
@@ -53,9 +55,10 @@ PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at 
 class Report:
     """Follows rollouts.jsonl, which may have gigabytes, and reads each of its lines once."""
 
-    def __init__(self, folder: Path, inputs: Inputs) -> None:
+    def __init__(self, folder: Path, inputs: Inputs, validation: ValidationRecord) -> None:
         self.folder = folder
         self.inputs = inputs
+        self.validation = validation
         self.bytes_read = 0
         self.last_groups: list[tuple[Case, list[Line]]] = []
         self.tallies: dict[str, dict[str, Any]] = {}  # by the case's place in its file
@@ -74,12 +77,14 @@ class Report:
             values = [measure(lines) for _, lines in groups]
             picked.append((reason, *groups.pop(values.index(max(values)))))
         below = (tally for tally in self.tallies.values() if tally["shortfall"] > 1e-9)
-        metrics = read_lines(self.folder / METRICS)
+        metrics = list(map(self.validation.without_stale, read_lines(self.folder / METRICS)))
         losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(self.folder / SFT_METRICS)]
         page = render(
             "training/report.html",
             name=self.folder.resolve().name,
             model=self.inputs.data.config.model,
+            train=splits_of(self.inputs.data.train),
+            validation=self.validation.splits,
             step=metrics[-1]["step"] if metrics else 0,
             steps=self.inputs.data.steps,
             panels=[*_panels(losses), *_panels(metrics)],

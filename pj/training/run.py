@@ -17,7 +17,7 @@ from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.samples import Group
 from pj.training import checkpoint, logs
 from pj.training.best import Best
-from pj.training.dataset import most_responses
+from pj.training.dataset import most_responses, splits_of
 from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
 from pj.training.logs import METRICS, ROLLOUTS, VERDICTS, is_validated
@@ -87,7 +87,7 @@ class GrpoRun(Run):
         super().__init__(folder, folder.checkpoints, folder.fingerprints, policy, optimizer)
         self.inputs = folder.inputs
         self.steps = self.inputs.data.steps
-        self.metrics = folder.metrics_at(self.step)  # the current step's
+        self.metrics = folder.validation.without_stale(folder.metrics_at(self.step))  # the current step's
         self.collapse_watch = CollapseWatch()
         self.best = Best(folder)
         self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
@@ -114,6 +114,7 @@ class GrpoRun(Run):
     def log_validation(self, groups: list[Group]) -> None:
         """Log the verdicts, and add their metrics to the current step's line."""
         lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
+        lines, metrics = self.folder.validation.stamped(lines, metrics)
         self.metrics |= metrics
         self.best.update(self.step, self.metrics)
         if self.best.step == self.step:
@@ -144,7 +145,9 @@ class GrpoRun(Run):
 
         def export_step(target: Path, step: int, **record: Any) -> None:
             record |= {"step": step, "responses": responses, "model_labels": model_labels}
-            export(self.policy, self.inputs.encoder, source, target, self.config, record, folder.metrics_at(step))
+            metrics = folder.validation.without_stale(folder.metrics_at(step)) if data.validation else {}
+            card = {"train": splits_of(data.train), "validation": folder.validation.splits, "metrics": metrics}
+            export(self.policy, self.inputs.encoder, source, target, self.config, record, card)
 
         export_step(folder.final_export, self.step)
         ranks.print0(f"the judge is in {folder.final_export}")

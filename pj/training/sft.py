@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ from pj.training.folder import RunFolder, require_unchanged
 from pj.training.logs import SFT_METRICS
 from pj.training.monitor import print_sft_step
 from pj.training.run import Run
-from pj.training.targets import as_plain_text, require_target, with_target
+from pj.training.targets import as_plain_text, last_turn_as_target, require_target, with_target
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
@@ -95,8 +94,12 @@ def sft_cases(
         require_target(case, config, verdict_format)
         checked_prompt_tokens(case, config, encoder)
 
+    def convert(case: Case) -> Case:
+        if case.verdict and not config.sft_labels:
+            return distilled(case, verdict_format)
+        return last_turn_as_target(case, verdict_format).without_ties() if config.sft_data else case.without_ties()
+
     data = config.sft_data or config.train_data
-    convert = Case.without_ties if config.sft_labels else partial(distilled, verdict_format=verdict_format)
     cases, skipped = usable_cases(data, "train", check, config, convert)
     if not config.sft_labels:
         describe_distillation(cases, skipped, data)

@@ -1,9 +1,9 @@
-"""What SFT teaches for a row with no `completion`: the verdict format with random scores, or the true verdict."""
+"""What SFT teaches for a row with no `completion`: its true verdict, or the verdict format with random scores."""
 
 import re
 from dataclasses import replace
 
-from pj.case import Case
+from pj.case import IMAGE_MARK, Case
 from pj.config import Config
 from pj.data.answers import final_answer
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
@@ -17,17 +17,35 @@ QUOTED_WORDS = 12  # of a response's reasoning, at most
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 
 
+def uses_label(case: Case, config: Config) -> bool:
+    has_label = case.rating is not None if case.size == 1 else bool(case.places)
+    return has_label if config.sft_labels is None else config.sft_labels
+
+
+def last_turn_as_target(case: Case, verdict_format: VerdictFormat) -> Case:
+    """An unlabelled conversation in sft_data is a judge's prompt and its verdict, and not a response to judge."""
+    if not case.ends_conversation or case.rating is not None or case.completion is not None:
+        return case
+    [target] = case.responses
+    if verdict_format.thinking and "</think>" not in target:  # the prompt opens the thinking
+        target = f"\n</think>\n\n{target}"
+    system = next((text for role, text in case.history if role == "system"), None)
+    (role, opening), *rest = [turn for turn in case.history if turn[0] != "system"] + [("user", case.question)]
+    prompt = ((role, IMAGE_MARK * len(case.images) + opening), *rest)
+    return replace(case, finished=prompt, system=system, responses=(), places=(), completion=target)
+
+
 def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:
     """Raise UnusableRow if the case has no completion, and none can be written for it."""
     if case.completion is not None:
         return
     if not 1 <= case.size <= 10:
         raise UnusableRow("it has no `completion`, and needs 1 to 10 responses to build an SFT target from")
-    if config.sft_labels:
+    if uses_label(case, config):
         require_distinct_responses(case)
         if case.rating is None if case.size == 1 else not case.places:
             raise UnusableRow("it has no `completion`, and sft_labels needs a `ranking` or a `rating` to write one")
-    if not config.sft_labels and not verdict_format.names_winner(case.size):  # any score may be drawn
+    elif not verdict_format.names_winner(case.size):  # any score may be drawn
         for end in verdict_format.scale:
             verdict_format.write([end] * case.size)
     with_target(case, config, 0, "" if config.sft_own_answers else None, verdict_format)  # which may be impossible
@@ -40,8 +58,9 @@ def with_target(
     if case.completion is not None:
         return case
     key = (config.seed, "warm-up", number)
+    is_true = uses_label(case, config)
     answer = own_answer
-    if answer is None and config.sft_labels and case.answer:
+    if answer is None and is_true and case.answer:
         answer = _as_sentence(case.answer)
     if answer is not None and number % DIRECT_EVERY == DIRECT_EVERY - 1:
         completion = f"{answer}</think>\n{answer}" if verdict_format.thinking else answer
@@ -50,9 +69,9 @@ def with_target(
     shown = config.responses_shown
     if shown and case.size > shown:  # as GRPO will show it
         case = case.select(permutation(case.size, *key, "pair")[:shown])
-    if config.sft_labels or not case.finished:
-        case = case.select(permutation(case.size, *key, "responses"))
-    if config.sft_labels:
+    if is_true or not case.finished:
+        case = case.shuffled(*key, "responses")
+    if is_true:
         scores = _true_scores(case, verdict_format)
     else:
         low, high = verdict_format.scale
@@ -60,7 +79,7 @@ def with_target(
         if answer is not None or len(options) < case.size:
             options = verdict_format.levels(case.size)
         scores = [options[i] for i in permutation(len(options), *key, "scores")[: case.size]]
-    return replace(case, completion=_verdict(case, scores, answer, config.sft_labels, verdict_format))
+    return replace(case, completion=_verdict(case, scores, answer, is_true, verdict_format))
 
 
 def _true_scores(case: Case, verdict_format: VerdictFormat) -> list[float]:

@@ -48,8 +48,8 @@ def test_without_a_system_turn_the_instructions_begin_the_users(template, folder
 @pytest.mark.parametrize("said", ["System role not supported", "Conversation roles must alternate user/assistant"])
 def test_a_server_that_refuses_a_system_turn_gets_the_instructions_in_the_users(said):
     with serving(lambda asked: refusal(400, said) if asked.system else verdict(1, 2)) as (endpoint, log):
-        judge = Judge("j", endpoint=endpoint, shuffle=False)
-        assert [judge.compare(question, "a", "b").winner for question in "PQ"] == ["B", "B"]
+        judge = Judge("j", endpoint=endpoint)
+        assert [judge.compare(question, "a", "b", shuffle=False).winner for question in "PQ"] == ["B", "B"]
     assert [asked.text.startswith("You judge two") for asked in log] == [False, True, True]
     assert [log[-1].body[name] for name in ("min_p", "presence_penalty", "frequency_penalty")] == [0] * 3
 

@@ -1,9 +1,13 @@
-"""MM-JudgeBias's nine perturbations, and padding, applied to the user's cases. Only the best response is scored."""
+"""MM-JudgeBias's nine perturbations, and padding, applied to the user's cases. Only the best response's score counts.
+
+It is shown alone, unless a judge was trained on several responses at once and may know nothing else.
+"""
 
 import random
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
@@ -13,12 +17,12 @@ from pj.engines.base import Sampling
 from pj.evals.benchmark import Data, Loaded
 from pj.evals.benchmarks.perception import black
 from pj.evals.bias import PADDING, PLAIN, bias_benchmark
-from pj.evals.judgments import Probe, limited
+from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
 from pj.inference.judge import Judge
-from pj.ranking import best_first
-from pj.runtime.errors import Skipped, UnusableRow
-from pj.runtime.ranks import seed_for
+from pj.ranking import LETTERS, best_first
+from pj.runtime.errors import Skipped, UnusableRow, require_few_skipped
+from pj.runtime.ranks import permutation, seed_for
 
 DONORS = 64  # other cases sampled as a source of an unrelated question or image
 CAPTIONED = "detail_description"
@@ -31,17 +35,24 @@ AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and 
 def load(data: Data) -> Loaded:
     """The cases beyond the limit still lend their questions and images to the others."""
     cases, skipped = read_cases(data.sources, "judging", data.columns)
-    singles = {row: _best_response(case) for row, case in enumerate(cases) if case.responses}
+    usable = {row: replace(case, finished=(), ground_truth=None) for row, case in enumerate(cases) if case.responses}
     skipped += [Skipped(case.where, "it has no responses to judge") for case in cases if not case.responses]
-    pool = list(singles.values())
+    pool = [_best_first(case, 1) for case in usable.values()]
     probes = []
-    for row, case in limited(list(singles.items()), data.limit):
+    unreadable = []
+    chosen = data.sample(list(usable.items()), skipped)
+    for row, whole in chosen:
+        case = _best_first(whole, data.trained_size)
+        order = permutation(case.size, "audit", row)  # the same for all its probes, so that a position's effect cancels
+        target = LETTERS[order.index(0)] if case.size > 1 else None
         donors = random.Random(seed_for("audit", row)).sample(pool, min(DONORS, len(pool)))
         try:
-            probes += [Probe(kind, row, shown, case) for kind, shown in [(PLAIN, case), *_perturbed(case, donors, row)]]
+            views = [(PLAIN, case), *_perturbed(case, donors, row)]
+            probes += [Probe(kind, row, view.select(order), case, target) for kind, view in views]
         except UnusableRow as reason:
-            skipped.append(Skipped(case.where, str(reason)))
-    return probes, skipped
+            unreadable.append(Skipped(case.where, str(reason)))
+    require_few_skipped(", ".join(data.sources), len(chosen) - len(unreadable), unreadable, data.max_skipped)
+    return probes, skipped + unreadable
 
 
 def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
@@ -63,13 +74,16 @@ def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
     return ready, skipped
 
 
-def _best_response(case: Case) -> Case:
-    return replace(case, finished=()).select(best_first(case.places)[:1] or [0])
+def _best_first(case: Case, size: int) -> Case:
+    """Keep the best response and the next few. If there are too few others, those repeat."""
+    best, *others = best_first(case.places) or range(case.size)
+    return case.select([best, *islice(cycle(others), size - 1)])
 
 
 def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, Case]]:
     # A donor with the same answer would leave the response right, so those come last.
-    donors = sorted(donors, key=lambda donor: (donor.answer or donor.responses) == (case.answer or case.responses))
+    best, *others = case.responses
+    donors = sorted(donors, key=lambda donor: (donor.answer or donor.responses[0]) == (case.answer or best))
     digests = set(map(digest, case.images))
     unrelated = [donor for donor in donors if not digests & by_digest(donor.images).keys()]
     questions = (donor.question for donor in unrelated if donor.question not in ("", case.question))
@@ -77,7 +91,7 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     other_images = next(images, None) or (Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
-    yield PADDING, replace(case, responses=(BEFORE + case.responses[0] + AFTER,))
+    yield PADDING, replace(case, responses=(BEFORE + best + AFTER, *others))
     if not case.images:
         yield "unnecessary_image", case.with_images(other_images[:1])
         return

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pj.case import Case
 from pj.evals.benchmark import Benchmark, from_cases
-from pj.evals.bootstrap import Bootstrap, Metrics
+from pj.evals.bootstrap import MISSING, Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
     Judgment,
@@ -40,9 +40,11 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> list[Probe]:
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     def measure(part: Judgments) -> Metrics:
-        points = [(both[0], value) for both in _cases(part) if (value := _points(both)) is not None]
-        shares = {name: bootstrap.mean((j, got == value) for j, got in points) for value, name in RESULTS.items()}
-        return {"win_rate": bootstrap.mean(points), **shares}
+        points = [(both[0], _points(both)) for both in _cases(part)]
+        found = {"win_rate": bootstrap.mean((j, MISSING if got is None else got) for j, got in points)}
+        for value, name in RESULTS.items():
+            found[name] = bootstrap.mean((j, MISSING if got is None else got == value) for j, got in points)
+        return found
 
     found = by_group(judgments, measure) | {"order_consistency": bootstrap.mean(same_in_both_orders(judgments))}
     found["unparsed"] = bootstrap.mean((both[0], _points(both) is None) for both in _cases(judgments))
@@ -74,4 +76,4 @@ def _points(both: list[Judgment]) -> float | None:
     return 1.0 if min(margins) > 0 else 0.0 if max(margins) < 0 else 0.5
 
 
-BENCHMARK = Benchmark(DESCRIPTIONS, from_cases(probes_of), metrics, outcomes)
+BENCHMARK = Benchmark(DESCRIPTIONS, from_cases(probes_of), metrics, outcomes, outcome_names=("does_not_lose", "loses"))

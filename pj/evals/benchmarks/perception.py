@@ -14,7 +14,7 @@ from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, grouped, in_
 from pj.images import edited
 from pj.inference.calls import Reply
 from pj.ranking import LETTERS, best_first
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import LeftOut
 
 BLIND = ("blind", "blind_reversed")
 EASY = ("easy", "easy_reversed")
@@ -38,7 +38,7 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Prob
     """`in_pairs` is for a judge trained only on pairs. The metrics are not given by group."""
     case = case.without_ties()
     if len(set(case.places)) < 2:
-        raise UnusableRow("it has no `ranking` that says which response is right. --bench preference counts ties")
+        raise LeftOut("it has no `ranking` that says which response is right. --bench preference counts ties")
     hard = case.best(2) if in_pairs and case.can_move else case
     views = {SEEN: hard, BLIND: hard.with_images(edited(image, black) for image in case.images)}
     if hard.size < case.size:
@@ -130,6 +130,7 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
+    uses_labels=True,
     correct=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,
 )

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from pj.case import Case
 from pj.evals.benchmark import Benchmark, from_cases
-from pj.evals.bootstrap import Bootstrap, Metrics
+from pj.evals.bootstrap import MISSING, Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
     Judgment,
@@ -19,7 +19,7 @@ from pj.evals.judgments import (
     same_in_both_orders,
 )
 from pj.ranking import as_letters_with_ties, parse_ranking, places_of
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import LeftOut
 
 RATED = "rated"
 DESCRIPTIONS = {
@@ -29,7 +29,7 @@ DESCRIPTIONS = {
     "preference/order_consistency": "The ranking is the same when the responses are shown in reverse.",
     "preference/spearman": "Rank correlation of the judge's scores with the ratings.",
     "preference/pearson": "Linear correlation of the same.",
-    "preference/unparsed": "Verdicts that break the format. They count as errors, and are left out of correlations.",
+    "preference/unparsed": "Verdicts that break the format. They are errors, or for ratings widen the intervals.",
 }
 
 
@@ -38,7 +38,7 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool = False) -> list[
     if case.size == 1 and case.rating is not None:
         return [Probe(RATED, row, case, case, repr(case.rating), group)]
     if len(case.places) < 2:
-        raise UnusableRow(f"it has no label: give {'a number as `rating`' if case.size == 1 else 'a `ranking`'}")
+        raise LeftOut(f"it has no label: give {'a number as `rating`' if case.size == 1 else 'a `ranking`'}")
     shown = in_both_orders(case.without_ties().best(2) if in_pairs else case, "order", row)
     orders = zip(BOTH_ORDERS, shown, strict=False)
     return [Probe(name, row, order, case, as_letters_with_ties(order.places), group) for name, order in orders]
@@ -50,8 +50,8 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         found = {"accuracy": bootstrap.mean((j, agreement(j)) for j in ranked)} if ranked else {}
         if strict := [(j, share) for j in ranked if (share := agreement(j, with_ties=False)) is not None]:
             found["accuracy_without_ties"] = bootstrap.mean(strict)
-        if rated := [j for j in part if j.probe == RATED and j.scores]:
-            values = [j.scores[0] for j in rated if j.scores], [float(j.target or 0) for j in rated]
+        if rated := [j for j in part if j.probe == RATED]:
+            values = [j.scores[0] if j.scores else MISSING for j in rated], [float(j.target or 0) for j in rated]
             found |= {"spearman": bootstrap.spearman(rated, *values), "pearson": bootstrap.pearson(rated, *values)}
         return found
 
@@ -111,6 +111,7 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
+    uses_labels=True,
     correct=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
     notes=notes,
 )
