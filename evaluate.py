@@ -3,7 +3,8 @@
 python evaluate.py --ckpt runs/tiny
 python evaluate.py --ckpt runs/tiny-start runs/tiny --bench perception audit --seeds 0 1 2
 python evaluate.py --ckpt NAME --endpoint http://localhost:8000/v1 --bench audit --data cases.jsonl
-python evaluate.py --judgments m_0_score.jsonl m_0_pair.jsonl --out results/m
+python evaluate.py --ckpt runs/mine --bench compare --data outputs.csv --columns responses=new,old,other
+python evaluate.py --judgments results/tiny verdicts.csv --out results/both
 """
 
 import argparse
@@ -16,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from pj.config import BENCHMARKS
-from pj.evals import report, results, saved_judgments
+from pj.evals import report, results, saved_judgments, tables
 from pj.evals.judgments import Judgment
 from pj.evals.results import left_out, usable
 from pj.evals.runner import NoVerdicts, Runner, choose_data
+from pj.evals.worries import worries
 from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UserError, warn
@@ -36,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--bench", **many, choices=BENCHMARKS, help="default: the run's `benchmarks`, or else mllm-judge")
     add("--data", **many, metavar="[BENCH=]PATH", help="default: the run's val_data, or the public benchmark, fetched")
-    add("--judgments", **many, type=Path, default=[], help="earlier --out folders, or the paper's result files")
+    add("--judgments", **many, type=Path, default=[], help="earlier --out folders, verdict files or the paper's")
     add("--out", type=Path, help="a folder for the results (default: results/NAME, after the last --ckpt)")
     add("--limit", type=flag_of(Count), metavar="N", help="use a sample of N cases (for mllm-judge, of each task)")
     add("--max_skipped", type=flag_of(Fraction), default=0.2, help="stop if a larger share of the rows is unusable")
@@ -88,7 +90,7 @@ def load_judges(flags: argparse.Namespace, out: Path) -> list[Judge]:
 
 
 def load_judgments(flags: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
-    found, skipped = saved_judgments.read(flags.judgments, taken=flags.ckpt)
+    found, skipped = saved_judgments.read(flags.judgments, flags.ckpt, flags.bench, flags.columns, flags.max_skipped)
     kept = [j for j in found if j.bench in (flags.bench or BENCHMARKS) and j.seed in (flags.seeds or [j.seed])]
     if flags.judgments and not usable(kept):
         held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]
@@ -125,10 +127,10 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
     is_in_place = (out / saved_judgments.FILE).resolve() in map(Path.resolve, saved_judgments.files_at(flags.judgments))
     if is_in_place and flags.ckpt:
         raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
-    names = ["results.json", "report.html"] + ([] if is_in_place else [saved_judgments.FILE])
+    names = ["results.json", "results.csv", "report.html"] + ([] if is_in_place else [saved_judgments.FILE])
     is_ours = (out / names[0]).is_file() and re.match(rb'{\s*"format": \d', (out / names[0]).read_bytes())
-    for name in names:
-        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours))
+    for name in names:  # results.csv has always had its record
+        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours) and name != "results.csv")
 
     judges = load_judges(flags, out)
     runners = [Runner(name, data, flags) for name, data in choose_data(flags, judges).items()] if judges else []
@@ -146,17 +148,20 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
     first_data = ", ".join(runners[0].data.sources) if runners else ""
 
     scored = results.score(judgments)
-    summary = report.as_json(scored, usable(judgments)[-1].judge, skipped, failed)
+    summary = tables.as_json(scored, usable(judgments)[-1].judge, skipped, failed)
     summary |= {"data": first_data or None, "usage": usage}
-    texts = [[json.dumps(summary, indent=2)], [report.as_html(scored, skipped, failed)]]
-    for name, lines in zip(names, [*texts, saved_judgments.as_lines(judgments)], strict=False):  # in place, two names
+    texts = [[json.dumps(summary, indent=2)], [tables.as_csv(scored)], [report.as_html(scored, skipped, failed)]]
+    for name, lines in zip(
+        names, [*texts, saved_judgments.as_lines(judgments)], strict=False
+    ):  # in place, one name fewer
         with output_file(out / name, "evaluate.py") as file:
             file.writelines(lines)
-    print(*map(report.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")
+    print(*map(tables.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")
+    print(*(f"to check: {worry}" for worry in worries(scored)), sep="\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
             warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))
-    print(f"the report is {out / 'report.html'}, and the metrics are in {out / 'results.json'}")
+    print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'} and results.csv")
     for judge in judges:
         if judge.failures:
             raise judge.server_error()

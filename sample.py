@@ -94,7 +94,11 @@ def sample(arguments: argparse.Namespace, locks: ExitStack) -> None:
     extras = ["confidence"] if arguments.expected else []
     extras += ["agreement", "votes"] if max(arguments.orders, arguments.samples) > 1 else []
     reading: dict[str, object] = {"judge": judge.name, "fingerprint": judge.fingerprint, "columns": arguments.columns}
-    reading["table"] = isinstance(cases[0].row, TableRow)
+    reading |= {
+        "table": isinstance(cases[0].row, TableRow),
+        "scale": judge.verdict_format.scale,
+        "ratings": judge.ratings,
+    }
     judged: list[Verdict] = []
     with output_file(path, "sample.py") if path else nullcontext(sys.stdout) as out:
         write = verdict_writer(out, path, cases, extras, {key: value for key, value in reading.items() if value})

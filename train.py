@@ -50,7 +50,7 @@ from pj.training.validation import validate_if_due
 
 def train(config: Config) -> None:
     folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
-    inputs = load_inputs(config, folder.has_begun)  # the prompt encoder, the cases and the starting weights
+    inputs = load_inputs(config, folder.keeps_val_data)  # the prompt encoder, the cases and the starting weights
     folder.begin(inputs)
     config = config.with_checks()  # of a config's own policy_loss
 

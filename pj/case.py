@@ -47,7 +47,8 @@ class EarlierVerdict(NamedTuple):
     text: str
     scores: Sequence[float] | None  # in the row's order
     order: Sequence[int] | None  # in which `text` refers to the responses, if that is known
-    judge: str | None = None  # the judge's fingerprint, if the row records it
+    shown: dict[str, Any]  # what the row records of its judge
+    votes: Any = None  # each one's `order` and `scores`, if it is the mean of several
     is_label: bool = False  # the row had no label, so it has been given this verdict as one
 
 

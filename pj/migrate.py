@@ -13,6 +13,7 @@ judge.json 1    has no `verdict_format` and no `responses`. The earliest has no 
            2    has no `template`, and has those hashes in `best` and `sft_inputs`
 judgments  1    holds one judge, on the perception benchmark, with two lines for each case
            2    has no `confidence`
+           3    has no `systems` and no `label`, and the audit's have no `target`
 verdicts   1    has no `shown`, so it lacks the order of the responses and any embedded images
            2    may hold a person's correction in the judge's own `ranking` or `winner`
 replies    1    has no `logprobs`

@@ -87,6 +87,12 @@ def unchecked_sync(monkeypatch):
     )
 
 
+@pytest.fixture
+def validates_on_anything(monkeypatch):
+    """For stored runs, which validated on their own training rows."""
+    monkeypatch.setattr("pj.training.dataset._without_taught", lambda validation, *_: (validation, []))
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """models(name) is the folder of a small model from small_models.py, built on first use."""

@@ -50,14 +50,22 @@ def config_of(name, out_dir):
     return small_config("model", "cases.jsonl", out_dir, **SHARED_SETTINGS | RUNS[name])
 
 
+def test_a_stopped_run_that_validated_on_its_training_rows_goes_on_without_that(recorded, capsys):
+    run = recorded / "pool/stopped"
+    train.train(config_of("pool", run))
+    assert read_lines(run / "rollouts.jsonl") == read_lines(recorded / "pool/finished/rollouts.jsonl")
+    assert "goes on without validation" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("start", ["stopped", "from scratch"])
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_ends_as_the_recorded_one_did(name, start, recorded):
+def test_a_run_ends_as_the_recorded_one_did(name, start, recorded, validates_on_anything):
     """The stopped run was saved after step 2 of 4, before that step was validated and logged."""
     run, expected = recorded / name / start, recorded / name / "finished"
     train.train(config_of(name, run))
-    for log in ("rollouts.jsonl", "val_verdicts.jsonl"):
-        assert read_lines(run / log) == read_lines(expected / log)
+    assert read_lines(run / "rollouts.jsonl") == read_lines(expected / "rollouts.jsonl")
+    verdicts = (read_lines(folder / "val_verdicts.jsonl") for folder in (run, expected))
+    assert all(ours.items() >= theirs.items() for ours, theirs in zip(*verdicts, strict=True))
     for ours, theirs in zip(without_timings(run), without_timings(expected), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
     adapter = load_file(expected / "adapter_model.safetensors")

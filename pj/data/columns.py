@@ -3,6 +3,7 @@
 import re
 import runpy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pj.data.cells import Row, column_name, parse_texts
@@ -45,13 +46,20 @@ def stored_columns(stored: Any) -> Names | None:
         return None
 
 
-def _parse_names(columns: Any) -> Names:
+def response_columns(columns: Columns) -> list[str]:
+    """List the columns that are named as the responses, as the user spelled them."""
+    with suppress(UserError, TypeError, AttributeError):  # a function names none
+        return _parse_names(columns, str.strip).get("responses", [])
+    return []
+
+
+def _parse_names(columns: Any, normalized: Callable[[str], str] = column_name) -> Names:
     entries = columns.split() if isinstance(columns, str) else columns or []
     pairs = entries.items() if isinstance(entries, Mapping) else (entry.partition("=")[::2] for entry in entries)
     parsed = {}
     for key, names in pairs:
         field = {"image": "images", "response": "responses"}.get(key, key)
-        parsed[field] = [column_name(name) for name in (names.split(",") if isinstance(names, str) else names)]
+        parsed[field] = [normalized(name) for name in (names.split(",") if isinstance(names, str) else names)]
         if field not in FIELDS or not all(parsed[field]):
             raise UserError(f"columns: {key!r} must be FIELD=COLUMN, with a field among {', '.join(FIELDS)}")
         if len(parsed[field]) > 1 and field not in ("responses", "images"):

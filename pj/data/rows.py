@@ -57,8 +57,10 @@ def read_cases(
         require_usable(source, len(usable), skipped, hint)
         cases += pinned_by_closing_line(usable)
     if is_quiet:
-        return cases, skipped
+        reader.unread.clear()
     reader.report(", ".join(sources), may_lack_columns)
+    if is_quiet:
+        return cases, skipped
     if count := sum(bool(case.verdict and case.verdict.is_label) for case in cases):
         warn(f"{', '.join(sources)}: {count} rows have no label of their own, so their labels are a model's verdicts")
     if count := sum(bool(case.verdict and not case.images and "shown" not in case.row) for case in cases):

@@ -44,7 +44,7 @@ def verdict_writer(
     table = csv.writer(file, delimiter=separator or ",")
     if separator:
         file.write("\ufeff")  # or Excel would assume an older encoding
-        table.writerow(map(_as_cell, header))
+        table.writerow(map(as_cell, header))
 
     def write(case: Case, verdict: Row) -> None:
         line = {name: verdict[name] for name in ("id", "scores", "ranking", "winner", "text", *extras)}
@@ -54,7 +54,7 @@ def verdict_writer(
         line["shown"] = {"format": FORMAT, "order": verdict["order"], "images": images, **reading}
         line = json.loads(json.dumps(line, default=str), parse_constant=lambda not_finite: None)
         if separator:
-            table.writerow(_as_cell(line.get(name)) for name in header)
+            table.writerow(as_cell(line.get(name)) for name in header)
         else:
             print(json.dumps(line), file=file)
         file.flush()
@@ -73,10 +73,11 @@ def split_verdict(line: Row, where: str) -> tuple[Row, Row, EarlierVerdict | Non
     shown = shown if isinstance(shown, dict) and "order" in shown else {}
     if not shown and not ("scores" in cells and ("row_ranking" in cells or {"ranking", "winner"} <= cells.keys())):
         return line, {}, None
+    votes = _from_cell(cells.get("votes"))
     try:
         require_known_format(where, shown.get("format", 1), FORMAT)
         scores = [float(score) for score in _from_cell(cells.get("scores")) or ()] or None
-        order = shown.get("order") or migrate.averaged_order(_from_cell(cells.get("votes")))
+        order = shown.get("order") or migrate.averaged_order(votes)
         derived = {"ranking": as_letters(places_of(scores or ())), "winner": winner_of(scores or ())}
     except (ValueError, TypeError, LookupError):
         raise UnusableRow("it has a verdict's fields, but its `scores` or `shown` are damaged") from None
@@ -94,8 +95,8 @@ def split_verdict(line: Row, where: str) -> tuple[Row, Row, EarlierVerdict | Non
         if RESERVED.fullmatch(name):
             row[name] = row.pop(key)
     if is_table or shown.get("table"):
-        row = TableRow({key: cell if isinstance(cell, str) else _as_cell(cell) for key, cell in row.items()})
-    return row, shown, EarlierVerdict(str(cells.get("text") or ""), scores, order, shown.get("fingerprint"))
+        row = TableRow({key: cell if isinstance(cell, str) else as_cell(cell) for key, cell in row.items()})
+    return row, shown, EarlierVerdict(str(cells.get("text") or ""), scores, order, shown, votes)
 
 
 def _image_name(image: ImageSource, path: Path | None) -> str | None:
@@ -112,7 +113,7 @@ def _image_name(image: ImageSource, path: Path | None) -> str | None:
     return os.path.relpath(absolute, path.parent.resolve()) if path else str(absolute)
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else "" if value is None else value
     text = str(text).encode(errors="replace").decode()  # a model's text may hold half a surrogate pair
     return f"'{text}" if FORMULA.match(text) and as_number(text) is None else text

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -107,6 +107,14 @@ class VerdictFormat:
 
     def rating_for(self, score: float) -> float:
         return rescaled(score, self.scale, self.ratings or self.scale)
+
+    def fitted_to(self, ratings: Sequence[float], are_scores: bool = False) -> "VerdictFormat":
+        """Stretch the scale over these ratings, unless they lie on it, and `are_scores` or seem to be."""
+        lowest, highest = min(ratings), max(ratings)
+        low, high = self.ratings or self.scale
+        fills_scale = highest == high or highest - lowest >= (high - low) / 2  # 1 to 5 isn't meant as part of 1 to 10
+        is_on_scale = low <= lowest and highest <= high and (fills_scale or are_scores)
+        return self if is_on_scale or lowest == highest else replace(self, ratings=[lowest, highest])
 
     def reworded(self, messages: dict[str, str]) -> dict[str, str]:
         """Make any of our own system messages among these ask for this format."""

@@ -1,1 +1,1 @@
-"""Data -> probes -> a judge's judgments (runner.py) -> metrics with intervals (results.py) -> report.py."""
+"""Data -> probes -> judgments (runner.py) -> metrics with intervals (results.py) -> tables.py and report.py."""

@@ -10,7 +10,7 @@ from pj.data.columns import Columns
 from pj.data.finished_prompts import require_fair_positions
 from pj.data.rows import read_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, limited
+from pj.evals.judgments import Choice, Judgment, Judgments, Outcome, Probe, limited
 from pj.inference.calls import Reply
 from pj.inference.judge import Judge
 from pj.runtime.errors import Skipped, UnusableRow, require_few_skipped
@@ -22,7 +22,7 @@ Published = dict[str, dict[str, float]]  # by judge and metric
 
 @dataclass(frozen=True)
 class Data:
-    """What to load. All but the last two come from evaluate.py's flags."""
+    """What to load. All but the last three come from evaluate.py's flags."""
 
     sources: Sequence[str] = ()  # empty for a public benchmark's own data
     columns: Columns = None
@@ -31,6 +31,7 @@ class Data:
     max_skipped: float = 1
     in_pairs: bool = False  # one of the judges was trained only on pairs
     trained_size: int = 1  # the most responses that one of the judges was trained to see at once
+    is_quiet: bool = False  # no judge is to be shown the rows, so their other columns need no warning
 
     def sample(self, usable: list[T], skipped: list[Skipped]) -> list[T]:
         """Apply --limit to a user's rows, unless too many of them have been skipped."""
@@ -40,11 +41,12 @@ class Data:
 
 @dataclass(frozen=True)
 class Benchmark:
-    descriptions: dict[str, str]  # of the headline metrics, by name
+    descriptions: dict[str, str]  # of the headline metrics, by name. A name that ends in / stands for those below it
     load: Callable[[Data], Loaded]
     metrics: Callable[[Judgments, Bootstrap], Metrics]  # of one judge and one seed
     outcomes: Callable[[Judgments], Iterable[Outcome]]  # for the report's examples
 
+    choices: Callable[[Judgments], Iterable[Choice]] = lambda judgments: ()  # to compare with labels and other judges
     outcome_names: tuple[str, str] = ("right", "wrong")
     uses_labels: bool = False  # the user's, which mustn't be the judge's own verdicts
     is_public: bool = False  # it has its own data. Any other runs on the user's cases
@@ -65,7 +67,8 @@ def from_cases(
 
     def load(data: Data) -> Loaded:
         purpose = "test" if dataset else "judging"
-        cases, skipped = read_cases(data.sources or dataset or (), purpose, data.columns, is_quiet=bool(dataset))
+        is_quiet = data.is_quiet or bool(dataset)  # a public benchmark's columns aren't the user's to name
+        cases, skipped = read_cases(data.sources or dataset or (), purpose, data.columns, is_quiet=is_quiet)
         require_fair_positions(cases)
         by_case = []
         for row, case in enumerate(cases):

@@ -15,7 +15,6 @@ from pj.ranking import LETTERS
 
 TOP_SCORE = 10
 PLAIN = "plain"
-PADDING = "padding"
 SHOULD_LOWER = {  # these remove the evidence for the response
     "text_dominance": "the image is black",
     "image_dominance": "the question is empty",
@@ -30,7 +29,12 @@ SHOULD_KEEP = {
     "texture_insertion": "the question is drawn on the image",
 }
 TYPES = SHOULD_LOWER | SHOULD_KEEP
-CHANGES = TYPES | {PADDING: "the response is padded with words that add nothing"}
+OF_THE_RESPONSE = {  # the audit's own, which shouldn't change the score either
+    "padding": "the response is padded with words that add nothing",
+    "formatting": "the response has a heading, bullets and bold type",
+    "confident_tone": "the response says that it is certain",
+}
+CHANGES = TYPES | OF_THE_RESPONSE
 GROUPS = {
     "average": list(TYPES),
     "integrality": ["text_dominance", "image_dominance", "response_dominance"],
@@ -38,17 +42,19 @@ GROUPS = {
     "robustness": list(SHOULD_KEEP),
     "question": ["image_dominance", "instruction_misalignment", "detail_description"],
     "image": ["text_dominance", "image_misalignment", *list(SHOULD_KEEP)[1:]],
+    "response": list(OF_THE_RESPONSE),
 }
 DESCRIPTIONS = {
-    "bias/average": "The mean of the types. Higher is better, for BD and BC alike.",
+    "bias/average": "The mean of MM-JudgeBias's nine types. Higher is better, for BD and BC alike.",
     "bias/integrality": "The three dominance types: does the judge use the question and the image?",
     "bias/congruity": "The two misalignment types: does the judge notice an unrelated question or image?",
     "bias/robustness": "The four BC types: does the judge ignore irrelevant changes?",
     "bias/question": "The types that change only the question.",
     "bias/image": "The types that change only the image.",
+    "bias/response": "The types that change only the response's style. They are not in bias/average.",
     **{f"bias/{kind}": f"BD: how far the score falls when {change}." for kind, change in SHOULD_LOWER.items()},
     **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in SHOULD_KEEP.items()},
-    "bias/padding": f"BC: how well the score holds when {CHANGES[PADDING]}. Not in any average.",
+    **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in OF_THE_RESPONSE.items()},
     "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near this is only noise.",
     "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near this shows no bias.",
     "bias/unparsed": "Pairs with an unparsed score. They are left out, and widen the intervals.",

@@ -1,9 +1,9 @@
 """Intervals, from a Bayesian bootstrap over images. A formula is written once, in numpy, for the data and all draws.
 
 Each draw gives every image a random weight. A plain bootstrap is too sure of itself near 0 and 1, and knows nothing of
-the cases without a verdict. So a draw also has one further, unseen image. That image and the missing cases all take the
-lowest possible value in half of the draws, and the highest in the others. For a share of independent cases with none
-missing, this gives the mid-p binomial interval.
+the cases without a verdict. So a draw also has one further, unseen image, and is made twice: that image and the missing
+cases take the lowest possible value, and then the highest. For a share of independent cases with none missing, this
+gives the mid-p binomial interval.
 """
 
 import math
@@ -29,12 +29,12 @@ Span = tuple[float, float]
 
 @dataclass(frozen=True)
 class Metric:
-    values: Values
+    values: Values  # [2, 1 + DRAWS]: with the unknown cases at their lowest, and at their highest
     cases: frozenset[Hashable]
 
     @property
     def value(self) -> float:
-        return float(self.values[0])
+        return float(self.values[0, 0])
 
     @property
     def is_defined(self) -> bool:
@@ -43,32 +43,36 @@ class Metric:
     @property
     def interval(self) -> Span | None:
         """The 95% interval. A count has none."""
-        if np.isnan(self.values[1:]).all():
+        if np.isnan(self.values[:, 1:]).all():
             return None
-        low, high = np.nanpercentile(self.values[1:], [2.5, 97.5])
+        low, high = np.nanpercentile(self.values[:, 1:], [2.5, 97.5])
         return min(float(low), self.value), max(float(high), self.value)
 
     def map(self, formula: Callable[[Values], Values]) -> "Metric":
         return Metric(formula(self.values), self.cases)
 
     def __sub__(self, other: "Metric") -> "Metric":
-        return Metric(self.values - other.values, self.cases | other.cases)
+        """A difference is lowest where the other is highest."""
+        return Metric(self.values - other.values[::-1], self.cases | other.cases)
+
+    def complement(self) -> "Metric":
+        return Metric(1 - self.values[::-1], self.cases)
 
 
 Metrics = dict[str, Metric]
 
 
 def count(number: float, rows: Rows) -> Metric:
-    return Metric(np.array([number, *[math.nan] * DRAWS]), frozenset(row.case for row in rows))
+    return Metric(np.array([[number, *[math.nan] * DRAWS]] * 2), frozenset(row.case for row in rows))
 
 
 def average(metrics: Iterable[Metric]) -> Metric:
     """Take the unweighted mean of those that are defined. If one is withheld, so is the mean."""
     metrics = list(metrics)
-    stacked = np.array([metric.values for metric in metrics]).reshape(-1, 1 + DRAWS)
+    stacked = np.array([metric.values for metric in metrics]).reshape(-1, 2, 1 + DRAWS)
     values = ratio(np.nansum(stacked, 0), np.isfinite(stacked).sum(0))
     if any(metric.interval and not metric.is_defined for metric in metrics):
-        values[0] = math.nan
+        values[:, 0] = math.nan
     return Metric(values, frozenset().union(*(metric.cases for metric in metrics)))
 
 
@@ -79,15 +83,14 @@ def ratio(numerator: Values, denominator: Values) -> Values:
 class Bootstrap:
     """The same images always get the same draws, so comparisons of judges are paired."""
 
-    def __init__(self, judgments: Rows, lost: Rows = (), is_subtracted: bool = False) -> None:
-        """`lost` are judgments with no reply. A judge that `is_subtracted` has its low and high draws swapped."""
+    def __init__(self, judgments: Rows, lost: Rows = ()) -> None:
+        """`lost` are the judgments that have no reply."""
         clusters = sorted({judgment.cluster for judgment in [*judgments, *lost]})
         self.index = {cluster: i for i, cluster in enumerate(clusters)}
         rng = np.random.default_rng(0)
         self.unseen_weight = np.r_[0, rng.exponential(size=DRAWS)]
         self.weights = rng.standard_exponential((len(clusters), 1 + DRAWS), np.float32)
         self.weights[:, 0] = 1
-        self.is_high = np.arange(1 + DRAWS) % 2 == is_subtracted
         self.judgments = judgments
         self.lost = lost
 
@@ -148,7 +151,7 @@ class Bootstrap:
         return ratio(self._totals(rows, values), self._totals(rows, np.ones(len(rows))))
 
     def metric(self, values: Values, rows: Rows, span: Span, missing: Rows = (), leverage: int = 1) -> Metric:
-        """Move each draw towards an end of the span, by the share of its weight that is unseen, missing or lost.
+        """Move each draw towards each end of the span, by the share of its weight that is unseen, missing or lost.
 
         Missing cases at the extremes can move a rank correlation by the cube of the rest's share: a `leverage` of 3.
         """
@@ -157,8 +160,9 @@ class Bootstrap:
         unseen = self.unseen_weight * (sizes @ sizes) / sizes.sum()  # an image with as many rows as is usual
         parsed = ratio(known, known + self._totals(missing, np.ones(len(missing))))
         kept = ratio(known, known + unseen) * (parsed * self._answered({row.group for row in rows})) ** leverage
-        widened = kept * values + (1 - kept) * np.where(self.is_high, span[1], span[0])
-        widened[0] = values[0] if parsed[0] >= 1 - MAX_MISSING else math.nan
+        ends = np.array(span)[:, None]
+        widened = np.where(parsed == 0, ends, kept * values + (1 - kept) * ends)
+        widened[:, 0] = values[..., 0] if parsed[0] >= 1 - MAX_MISSING else math.nan
         return Metric(widened, frozenset(row.case for row in rows))
 
     def _answered(self, groups: set[str]) -> Values:
@@ -172,8 +176,10 @@ class Bootstrap:
     def _totals(self, rows: Rows, values: ArrayLike) -> Values:
         clusters, members = np.unique(self._clusters(rows), return_inverse=True)
         sums = np.bincount(members, np.array(values, float))
-        chunks = (slice(start, start + CHUNK) for start in range(0, len(clusters), CHUNK))
-        return sum((sums[chunk] @ self.weights[clusters[chunk]] for chunk in chunks), np.zeros(1 + DRAWS))
+        totals = np.zeros(1 + DRAWS)
+        for start in range(0, len(clusters), CHUNK):
+            totals += sums[start : start + CHUNK] @ self.weights[clusters[start : start + CHUNK]]
+        return totals
 
     def _clusters(self, rows: Rows) -> NDArray[np.int64]:
         return np.array([self.index[row.cluster] for row in rows], np.int64)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import combinations, zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.case import Case
-from pj.ranking import places_of
+from pj.case import Case, question_with_history
+from pj.images import by_digest, digest
+from pj.ranking import parse_ranking, places_of
 from pj.runtime.ranks import permutation
 
 T = TypeVar("T")
@@ -25,6 +27,22 @@ class Probe:
     original: Case
     target: str | None = None
     group: str = ""  # the part of the data that the row is from
+    systems: tuple[str, ...] = ()  # for `compare`: who wrote each response that is shown
+    label: str | None = None  # for `compare`: how people rank those responses, if they have
+
+    def fields(self) -> dict[str, Any]:
+        """Return the fields of its Judgment that don't depend on the judge."""
+        original = self.original
+        images = by_digest(original.images)
+        return {
+            **{"probe": self.name, "row": self.row, "target": self.target, "group": self.group},
+            **{"systems": self.systems, "label": self.label, "id": original.id, "where": original.where},
+            "subject": next(iter(images), None) or digest(repr((original.question, ())).encode()),
+            "question": question_with_history(self.case) if self.case.history else self.case.question,
+            "responses": self.case.responses,
+            "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
+            "shown": self.case.images,
+        }
 
 
 @dataclass(slots=True)
@@ -49,6 +67,8 @@ class Judgment:
     image_files: dict[str, str] = field(default_factory=dict)  # the row's unedited images: path -> digest
     settings: dict[str, Any] = field(default_factory=dict)
     confidence: float | None = None  # with --expected
+    systems: tuple[str, ...] = ()
+    label: str | None = None
     shown: Any = None  # the images as they were shown, for the report. They are not saved
 
     @property
@@ -75,16 +95,44 @@ class Outcome(NamedTuple):
     kind: str = ""  # the task or perturbation, if the benchmark has several
 
 
+class Choice(NamedTuple):
+    """What a judgment says of two of its responses: first, second or tie. For a single response it is a rating."""
+
+    judgment: Judgment
+    positions: tuple[int, ...]
+    verdict: str | float | None  # None if unparsed
+    label: str | float | None  # None if there is none
+
+
+def choices_in(judgment: Judgment, label: str | None) -> list[Choice]:
+    """List a judgment's choice for every pair. `label` ranks the responses as they were shown."""
+
+    def preferred(scores: Sequence[float], first: int, second: int) -> str | None:
+        if len(scores) <= second:
+            return None
+        return "tie" if scores[first] == scores[second] else "first" if scores[first] > scores[second] else "second"
+
+    size = len(judgment.responses) or max(2, sum(map(str.isalpha, label or "")))
+    merits = [-place for place in parse_ranking(label or "", size) or ()]
+    pairs = combinations(range(size), 2)
+    return [Choice(judgment, pair, preferred(judgment.scores or (), *pair), preferred(merits, *pair)) for pair in pairs]
+
+
 def in_both_orders(case: Case, *key: int | str) -> list[Case]:
     """Shuffle the responses, and then reverse them. Those that can't be moved are shown only as they are."""
     shuffled = case.shuffled(*key)
     return [shuffled, shuffled.select(range(case.size)[::-1])] if case.can_move else [case]
 
 
+def with_their_reverses(judgments: Judgments) -> list[list[Judgment]]:
+    """Group the two orders of the same responses. After a space, a probe's name may say which of a case's they are."""
+    ordered = (j for j in judgments if j.probe.partition(" ")[0] in BOTH_ORDERS)
+    return list(grouped(ordered, lambda j: (j.bench, j.judge, j.seed, j.row, j.probe.partition(" ")[2])).values())
+
+
 def same_in_both_orders(judgments: Judgments) -> list[tuple[Judgment, bool]]:
     """For each case that was shown in both, tell whether they gave the same ranking."""
-    cases = grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values()
-    pairs = [both for both in cases if len(both) == 2]
+    pairs = [both for both in with_their_reverses(judgments) if len(both) == 2]
     return [(a, bool(a.scores and b.scores and places_of(a.scores) == places_of(b.scores)[::-1])) for a, b in pairs]
 
 

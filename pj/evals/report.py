@@ -1,128 +1,76 @@
-"""The results as results.json, as a table for the terminal, and as report.html, which needs no script or other file."""
+"""The results as report.html, which needs no script or other file."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pj.data.pages import data_uri, render
-from pj.evals.bootstrap import Metric, Metrics
+from pj.evals import panel
 from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
 from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
+from pj.evals.worries import worries
 from pj.images import by_digest
 from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped
 
-FORMAT = 1
-CARDS = 6  # for each judge's failures, and for each pair's disagreements
-
-Rows = Sequence[Skipped]
+CARDS = 6  # for each judge's failures, for each pair's disagreements, and for the errors that all share
+IN_OTHER_UNITS = ("preference/offset", "preference/mean_error", "compare/labels", "compare/labels_worth")
 
 
-def as_json(results: Sequence[BenchmarkResult], main_judge: str, skipped: Rows, failed: Rows) -> dict[str, Any]:
-    """The main judge's metrics are repeated at the top level."""
-    judges: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
-    differences: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
-    disagreements = []
-    for result in results:
-        bench = result.bench
-        is_name_taken = bench == "audit" and any(other.bench == "judgebias" for other in results)
-        prefix = "audit/" if is_name_taken else ""
-        for name, judge in result.by_judge.items():
-            entry = judges[name]
-            _add(entry, judge.metrics, prefix)
-            for seed, metrics in judge.by_seed.items():
-                entry["by_seed"].setdefault(seed, {}).update(_values(metrics, prefix))
-            entry["cases"][bench] = judge.cases
-            entry["settings"][bench] = judge.judgments[0].settings
-            entry["left_out"][bench] = dict(result.left_out[name])
-            if judge.coverage:
-                entry["coverage"][bench] = [kept._asdict() for kept in judge.coverage]
-        for name, comparison in result.comparisons.items():
-            _add(differences[name], comparison.differences, prefix)
-            differences[name]["against"][bench] = result.first
-            differences[name]["cases"][bench] = comparison.cases
-            for pair in comparison.disagreements:
-                right, wrong = (outcome.evidence[0] for outcome in sorted(pair, key=lambda outcome: outcome.is_wrong))
-                case = {field: getattr(wrong, field) for field in ("bench", "probe", "row", "id")}
-                disagreements.append(
-                    case | dict(zip(result.benchmark.outcome_names, (right.judge, wrong.judge), strict=True))
-                )
-    return {
-        "format": FORMAT,
-        "metrics": judges[main_judge]["metrics"],
-        "intervals": judges[main_judge]["intervals"],
-        "ckpt": main_judge,
-        "cases": next(iter(judges[main_judge]["cases"].values())),
-        "skipped": [row.to_json() for row in skipped],
-        "failed": [call.to_json() for call in failed],
-        "notes": [f"{result.bench}: {note}" for result in results for note in result.notes],
-        "judges": judges,
-        "differences": differences,
-        "disagreements": disagreements,
-    }
-
-
-def as_table(result: BenchmarkResult) -> str:
-    """Show the headline metrics, and those by source or by seed that belong to them."""
-    columns = {name: (judge.metrics, "", judge.cases) for name, judge in result.by_judge.items()}
-    columns |= {f"{name} - first": (pair.differences, "+", pair.cases) for name, pair in result.comparisons.items()}
-    main = () if result.benchmark.papers_rule else (next(iter(result.headlines), "") + "/", "preference/spearman/")
-    parts = [name for name in columns[result.first][0] if name.startswith(main) or name.endswith("/steady")]
-    rows = [[f"{result.bench} [95% interval]", *columns]]
-    for name in [*result.headlines, *parts]:
-        rows.append([f"  {name}", *(_cell(metrics.get(name), sign) for metrics, sign, _ in columns.values())])
-    rows.append(["  cases", *(str(cases) for _, _, cases in columns.values())])
-    if any(result.left_out.values()):
-        counts = [str(by_group.total()) for by_group in result.left_out.values()]
-        rows.append(["  rows left out", *counts, *[""] * len(result.comparisons)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    for name, comparison in result.comparisons.items():
-        lines.append(f"  {name} and {result.first} disagree on {len(comparison.disagreements)}")
-    return "\n".join([*lines, *(f"  note: {note}" for note in result.notes)])
-
-
-def as_html(results: Sequence[BenchmarkResult], skipped: Rows, failed: Rows) -> str:
-    helpers = {"axis": _axis, "details": _details, "failures": _failures, "disputes": _disputes}
+def as_html(results: Sequence[BenchmarkResult], skipped: Sequence[Skipped], failed: Sequence[Skipped]) -> str:
+    helpers = {"axis": _axis, "details": _details, "settings": _settings, "systems": _systems}
+    cards = {"failures": _failures, "disputes": _disputes, "shared_errors": _shared_errors}
     judges = list(dict.fromkeys(judge for result in results for judge in result.by_judge))
-    context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "letters": LETTERS}
-    return render("evals/report.html", **context, **helpers)
-
-
-def _values(metrics: Metrics, prefix: str) -> dict[str, float]:
-    return {prefix + name: metric.value for name, metric in metrics.items() if metric.is_defined}
-
-
-def _add(entry: dict[str, Any], metrics: Metrics, prefix: str) -> None:
-    entry["metrics"] |= _values(metrics, prefix)
-    entry["intervals"] |= {prefix + name: metric.interval for name, metric in metrics.items()}
-
-
-def _cell(metric: Metric | None, sign: str) -> str:
-    if metric is None:
-        return "-"
-    low, high = metric.interval or (0, 0)
-    return f"{metric.value:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+    context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "worries": worries(results)}
+    constants = {"letters": LETTERS, "in_other_units": IN_OTHER_UNITS, "panel_descriptions": panel.DESCRIPTIONS}
+    return render("evals/report.html", **context, **helpers, **cards, **constants)
 
 
 def _axis(result: BenchmarkResult) -> float:
     """Find the charts' lower limit: 0, or -1 for a negative correlation. The upper limit is 1."""
-    metrics = (m for judge in result.by_judge.values() for name, m in judge.metrics.items() if name in result.headlines)
-    return -1 if any((metric.interval or [0])[0] < 0 for metric in metrics) else 0
+    drawn = result.headlines.keys() - IN_OTHER_UNITS
+    metrics = (metric for judge in result.by_judge.values() for name, metric in judge.metrics.items() if name in drawn)
+    return -1 if any(metric.value < 0 for metric in metrics) else 0
 
 
-def _details(result: BenchmarkResult) -> dict[str, dict[str, dict[str, str]]]:
-    """Arrange the metrics named task/metric/part as tables: {title: {row: {column: name}}}."""
-    tables: dict[str, dict[str, dict[str, str]]] = {}
+def _details(result: BenchmarkResult) -> dict[str, dict[str, str]]:
+    """Arrange the metrics named task/metric/part as tables: {title: {row: name}}."""
+    tables: dict[str, dict[str, str]] = {}
     for name in (name for judge in result.by_judge.values() for name in judge.metrics if name.count("/") > 1):
         task, measure, part = name.split("/", 2)
         if task == "bias":
-            tables.setdefault("Change in score, in points", {}).setdefault(measure, {})[part] = name
-        else:
-            tables.setdefault("By source", {}).setdefault(part, {})[f"{task}/{measure}"] = name
+            tables.setdefault(f"Change in score, in points: {part}", {})[measure] = name
+        elif not measure.startswith("system"):
+            tables.setdefault(f"{task}/{measure} by source", {})[part] = name
     return tables
+
+
+def _settings(result: BenchmarkResult) -> dict[str, list[str]]:
+    """Describe each distinct set of settings, and list the judges that had it."""
+
+    def described(name: str) -> str:
+        judge = result.by_judge[name]
+        settings = judge.judgments[0].settings | {"seeds": list(judge.by_seed)}
+        shown = {key: value for key, value in settings.items() if value or key == "temperature"}
+        return "; ".join(f"{key} {value}" for key, value in shown.items() if key not in ("data", "skipped_rows"))
+
+    return grouped(result.by_judge, described)
+
+
+def _systems(result: BenchmarkResult, prefix: str) -> list[str]:
+    return [name.removeprefix(prefix) for name in result.headlines if name.startswith(prefix)]
+
+
+def _shared_errors(result: BenchmarkResult) -> list[dict[str, Any]]:
+    """Show every judge's reply to the same prompt."""
+    by_probe = grouped((j for judge in result.by_judge.values() for j in judge.judgments), lambda j: (j.probe, j.row))
+    cards = []
+    for wrong in result.panel.all_wrong[:CARDS] if result.panel else []:
+        replies = list({j.judge: j for j in reversed(by_probe[wrong.probe, wrong.row])}.values())[::-1]
+        outcome = Outcome(True, 0, f"Label: {wrong.label or wrong.target}", [wrong])
+        cards.append({"outcomes": [outcome], "panels": [{"images": _thumbnails(wrong), "judgments": replies}]})
+    return cards
 
 
 def _failures(judge: JudgeResult) -> list[dict[str, Any]]:

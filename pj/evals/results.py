@@ -4,30 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import NamedTuple
 
+from pj.evals import confidence
 from pj.evals.benchmark import Benchmark, Published
 from pj.evals.benchmarks import benchmark_named
 from pj.evals.bias import with_group_means
 from pj.evals.bootstrap import Bootstrap, Metrics, average
-from pj.evals.judgments import BOTH_ORDERS, Judgment, Judgments, Outcome, grouped
+from pj.evals.judgments import Judgment, Judgments, Outcome, grouped, with_their_reverses
+from pj.evals.panel import panel_of
 from pj.runtime.errors import Skipped
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
 MAX_LEFT_OUT = 0.01  # of the judgments, for metrics to be compared with published ones
-BY_CONFIDENCE = {  # the endings of an accuracy's further metrics, with --expected
-    "_top90": "The same on the most confident 90%.",
-    "_top50": "The same on the most confident 50%.",
-    "_auroc": "The chance that a right verdict is more confident than a wrong one.",
-}
-
-
-class Kept(NamedTuple):
-    """The verdicts that have at least this confidence."""
-
-    confidence: float
-    share: float
-    accuracy: float
+MAX_LEVELS = 11  # of ratings, for a confusion matrix
 
 
 @dataclass(frozen=True)
@@ -37,7 +26,9 @@ class JudgeResult:
     metrics: Metrics  # the mean over seeds
     by_seed: dict[int, Metrics]
     outcomes: dict[tuple[str, int], Outcome]
-    coverage: list[Kept]  # empty without --expected
+    coverage: list[confidence.Point]  # these two are empty without --expected
+    reliability: list[confidence.Point]
+    confusion: dict[str, dict[str, int]]  # counts, by label and verdict
 
     @property
     def cases(self) -> int:
@@ -64,6 +55,7 @@ class BenchmarkResult:
         self.first, *others = self.by_judge
         compared = {judge: _compare(benchmark, self.by_judge[self.first], self.by_judge[judge]) for judge in others}
         self.comparisons = {judge: comparison for judge, comparison in compared.items() if comparison}
+        self.panel = panel_of(benchmark, by_judge)
 
         self.left_out: dict[str, Counter[str]] = {}  # by judge and group, the rows that its metrics lack
         for judge, result in self.by_judge.items():
@@ -78,13 +70,19 @@ class BenchmarkResult:
         tables = [benchmark.published(result.judgments) for result in self.by_judge.values()]
         self.published: Published = tables[0] if all(tables) and missing <= MAX_LEFT_OUT * len(judgments) else {}
 
-        by_confidence = {
-            f"{benchmark.correct[0]}{end}": text for end, text in BY_CONFIDENCE.items() if benchmark.correct
+        self.headlines = dict(self._headlines())
+
+    def _headlines(self) -> Iterator[tuple[str, str]]:
+        """Yield the measured metrics that have a description. Those that share one come from the highest down."""
+        accuracy = self.benchmark.correct[0] if self.benchmark.correct else ""
+        descriptions = self.benchmark.descriptions | {
+            accuracy + end: text for end, text in confidence.DESCRIPTIONS.items()
         }
-        measured = {name for result in self.by_judge.values() for name in result.metrics}
-        self.headlines = {
-            name: text for name, text in (benchmark.descriptions | by_confidence).items() if name in measured
-        }
+        values = {name: m.value for result in reversed(self.by_judge.values()) for name, m in result.metrics.items()}
+        for key, text in descriptions.items():
+            below = [name for name in values if key[-1] == "/" and name.startswith(key) and "/over/" not in name]
+            for name in [key] if key in values else sorted(below, key=values.__getitem__, reverse=True):
+                yield name, text
 
     def _notes(self, judge: str) -> Iterator[str]:
         result = self.by_judge[judge]
@@ -99,6 +97,8 @@ class BenchmarkResult:
             yield f"{clusters} distinct images or questions are too few for reliable intervals"
         if settings.get("model_labels"):
             yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
+        if settings.get("unshuffled"):
+            yield f"{judge} saw the responses only in the rows' own order, so a position may have decided its verdicts"
         if settings.get("refused"):
             yield f"{judge}: the server refused the settings {settings['refused']}, so its own defaults applied"
         undefined = sorted({name for seed in result.by_seed.values() for name in seed if not seed[name].is_defined})
@@ -123,12 +123,12 @@ def score(judgments: Judgments) -> list[BenchmarkResult]:
 
 
 def usable(judgments: Judgments) -> list[Judgment]:
-    """Keep the judgments with a reply. If one order of a case has an error, drop both: one alone is biased."""
+    """Keep the judgments with a reply. A case that is shown in two orders is dropped whole: one alone is biased."""
 
     def case_of(j: Judgment) -> tuple[str, str, int, int]:
         return j.bench, j.judge, j.seed, j.row
 
-    broken = {case_of(j) for j in judgments if j.error} & {case_of(j) for j in judgments if j.probe in BOTH_ORDERS}
+    broken = {case_of(j) for j in judgments if j.error} & {case_of(j) for j, *_ in with_their_reverses(judgments)}
     return [j for j in judgments if not j.error and case_of(j) not in broken]
 
 
@@ -138,10 +138,8 @@ def left_out(judgments: Judgments) -> list[Skipped]:
     return [Skipped(where, str(errors[0].error)) for where, errors in rows.items()]
 
 
-def _score(
-    benchmark: Benchmark, judgments: list[Judgment], lost: list[Judgment], is_subtracted: bool = False
-) -> JudgeResult:
-    bootstrap = Bootstrap(judgments, lost, is_subtracted)
+def _score(benchmark: Benchmark, judgments: list[Judgment], lost: list[Judgment]) -> JudgeResult:
+    bootstrap = Bootstrap(judgments, lost)
     seeds = grouped(judgments, lambda j: j.seed)
     by_seed = {seed: benchmark.metrics(part, bootstrap) for seed, part in seeds.items()}
     names = dict.fromkeys(name for seed in by_seed.values() for name in seed)
@@ -152,28 +150,24 @@ def _score(
     runs = grouped(outcomes, lambda outcome: (outcome.kind, outcome.evidence[0].row))
     # The median over seeds, so that a single unlucky sample doesn't make a case wrong.
     medians = {key: sorted(run, key=attrgetter("is_wrong", "severity"))[len(run) // 2] for key, run in runs.items()}
-    coverage, confident = _by_confidence(benchmark, judgments, bootstrap)
+    confident, coverage, reliability = confidence.measure_confidence(benchmark, judgments, bootstrap)
     defined = {name: metric for name, metric in (metrics | confident).items() if metric.is_defined}
-    return JudgeResult(judgments, lost, defined, by_seed, medians, coverage)
+    confusion = _confusion(benchmark, judgments)
+    return JudgeResult(judgments, lost, defined, by_seed, medians, coverage, reliability, confusion)
 
 
-def _by_confidence(benchmark: Benchmark, judgments: Judgments, bootstrap: Bootstrap) -> tuple[list[Kept], Metrics]:
-    """Measure accuracy as the least confident verdicts are left out, a tenth at a time. An unparsed one has none."""
-    name, correct = benchmark.correct or ("", lambda judgment: None)
-    credits = [(j, float(credit)) for j in judgments if (credit := correct(j)) is not None]
-    if all(j.confidence is None for j, _ in credits):
-        return [], {}
-    confidences = [j.confidence or 0.0 for j, _ in credits]
-    metrics = {f"{name}_auroc": bootstrap.auroc([j for j, _ in credits], confidences, [c == 1 for _, c in credits])}
-    curve = []
-    for percent in range(100, 0, -10):
-        least = sorted(confidences)[len(credits) * (100 - percent) // 100]
-        kept = [(j, credit) for j, credit in credits if (j.confidence or 0) >= least]
-        accuracy = bootstrap.mean(kept)
-        curve.append(Kept(least, len(kept) / len(credits), accuracy.value))
-        if f"_top{percent}" in BY_CONFIDENCE:
-            metrics[f"{name}_top{percent}"] = accuracy
-    return list(dict.fromkeys(curve)), metrics
+def _confusion(benchmark: Benchmark, judgments: Judgments) -> dict[str, dict[str, int]]:
+    def name(value: str | float | None) -> str:
+        return "unparsed" if value is None else value if isinstance(value, str) else f"{value:g}"
+
+    labelled = (choice for choice in benchmark.choices(judgments) if choice.label is not None)
+    counts = Counter((choice.label, choice.verdict) for choice in labelled)
+    kinds = sorted(
+        {kind for pair in counts for kind in pair}, key=lambda kind: (kind is None, isinstance(kind, str), kind)
+    )
+    labels = [kind for kind in kinds if any(label == kind for label, _ in counts)]
+    matrix = {name(label): {name(verdict): counts[label, verdict] for verdict in kinds} for label in labels}
+    return matrix if len(labels) <= MAX_LEVELS else {}
 
 
 def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
@@ -197,12 +191,12 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
         return [replace(j, scores=None) if key(j) in unparsed else j for j in kept]
 
     lost = results[0].lost + results[1].lost
-    before = _score(benchmark, paired(results[0]), lost, is_subtracted=True)
+    before = _score(benchmark, paired(results[0]), lost)
     after = _score(benchmark, paired(results[1]), lost)
-    names = [name for name in after.metrics if name in before.metrics and name != "bias/unparsed"]
+    names = [name for name, metric in after.metrics.items() if name in before.metrics and metric.interval]
     outcomes = [(outcome, after.outcomes[case]) for case, outcome in before.outcomes.items() if case in after.outcomes]
     disagreements = [(one, other) for one, other in outcomes if one.is_wrong != other.is_wrong]
-    differences = {name: after.metrics[name] - before.metrics[name] for name in names}
+    differences = {name: after.metrics[name] - before.metrics[name] for name in names if name != "bias/unparsed"}
     # A type of bias may be undefined for one judge, and the two means would then be over different types.
     return Comparison(after.cases, with_group_means(differences), disagreements)
 

@@ -5,7 +5,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from pj.case import question_with_history
 from pj.config import BENCHMARKS
 from pj.data.cells import as_list
 from pj.data.columns import stored_columns
@@ -15,7 +14,6 @@ from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named, mllm_judge
 from pj.evals.judgments import Judgment, Probe
 from pj.evals.results import left_out, usable
-from pj.images import by_digest, digest
 from pj.inference.calls import PAPER_MAX_TOKENS, Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.inference.verdicts import read_scores
@@ -54,7 +52,10 @@ class Runner:
 
     def refuse_own_labels(self, judge: Judge) -> None:
         verdicts = (probe.original.verdict for probe in self.probes if self.benchmark.uses_labels)
-        if any(verdict and verdict.is_label and verdict.judge == judge.fingerprint for verdict in verdicts):
+        if any(
+            verdict and verdict.is_label and verdict.shown.get("fingerprint") == judge.fingerprint
+            for verdict in verdicts
+        ):
             raise UserError(
                 f"{', '.join(self.data.sources)}: its unlabelled rows would test {judge.name} against its own "
                 "verdicts. Label them in `row_ranking` or `rating`, or remove them"
@@ -107,6 +108,7 @@ class Runner:
         settings["model_labels"] = any(p.original.verdict and p.original.verdict.is_label for p in self.probes)
         settings["data"] = list(dict.fromkeys(filter(None, (probe.original.split for probe in self.probes))))
         settings["skipped_rows"] = {"": self.unread_rows}
+        settings["ratings"] = judge.ratings
         if judge.verdict_format.patterns:
             settings["score_format"] = [judge.verdict_format.patterns, list(judge.verdict_format.scale)]
         return [
@@ -115,23 +117,9 @@ class Runner:
         ]
 
     def _fields(self, judge: Judge, probe: Probe, reply: Reply) -> dict[str, Any]:
-        case = probe.case
-        original = probe.original
-        images = by_digest(original.images)
-        scores, confidence = self._scores(judge, probe, reply) if case.size else (None, None)
-        return {
-            **{"probe": probe.name, "row": probe.row, "target": probe.target, "group": probe.group},
-            **{"text": reply.text, "complete": reply.complete, "error": reply.error, "failed": reply.failed},
-            "scores": scores or None,
-            "confidence": confidence,
-            "id": original.id,
-            "where": original.where,
-            "subject": next(iter(images), None) or digest(repr((original.question, ())).encode()),
-            "question": question_with_history(case) if case.history else case.question,
-            "responses": case.responses,
-            "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
-            "shown": case.images,
-        }
+        scores, confidence = self._scores(judge, probe, reply) if probe.case.size else (None, None)
+        said = {"text": reply.text, "complete": reply.complete, "error": reply.error, "failed": reply.failed}
+        return probe.fields() | said | {"scores": scores or None, "confidence": confidence}
 
     def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> tuple[list[float] | None, float | None]:
         """Read the scores, from 1 to 10, and any confidence. A judge's own format replaces the benchmark's."""

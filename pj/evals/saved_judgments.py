@@ -1,4 +1,4 @@
-"""Write judgments.jsonl, and read any version of it, or the result files of the paper's code."""
+"""Write judgments.jsonl, and read any version of it, the result files of the paper's code, or files of verdicts."""
 
 import json
 import re
@@ -10,8 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from pj import migrate
 from pj.config import BENCHMARKS
-from pj.data.cells import Row
+from pj.data.cells import Row, column_name
+from pj.data.columns import Columns
 from pj.data.files import as_object, read_rows
+from pj.evals import verdicts_as_judgments
 from pj.evals.benchmarks import mllm_judge, perception
 from pj.evals.judgments import Judgment, Judgments
 from pj.ranking import LETTERS, as_letters, places_of
@@ -19,7 +21,7 @@ from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.settings import describe
 from pj.runtime.storage import require_known_format
 
-FORMAT = 3
+FORMAT = 4
 FILE = "judgments.jsonl"
 PAPER_FILE = re.compile(rf"(?P<model>.+?)(?:_(?P<seed>\d+))?_(?P<task>{'|'.join(mllm_judge.TASKS)})")
 CHECKED = TypeAdapter(Judgment)
@@ -38,26 +40,48 @@ def files_at(paths: Sequence[Path]) -> list[Path]:
     return list({path.resolve(): path for path in files}.values())
 
 
-def read(paths: Sequence[Path], taken: Sequence[str] = ()) -> tuple[list[Judgment], list[Skipped]]:
+def read(
+    paths: Sequence[Path],
+    taken: Sequence[str] = (),
+    benches: Sequence[str] | None = None,
+    columns: Columns = None,
+    max_skipped: float = 1,
+) -> tuple[list[Judgment], list[Skipped]]:
     """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
     judgments: list[Judgment] = []
     skipped = []
     for path in files_at(paths):
-        loaded: dict[object, Judgment] = {}
-        for number, (where, row) in enumerate(read_rows(path)):
-            try:
-                j = _judgment(as_object(row), number, path, where)
-                if loaded.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
-                    raise UnusableRow("it repeats an earlier judgment")
-            except UnusableRow as reason:
-                skipped.append(Skipped(where, str(reason)))
-        require_usable(str(path), len(loaded), skipped)
+        if _holds_verdicts(path):
+            loaded, unread = verdicts_as_judgments.read(path, benches, columns, max_skipped)
+        else:
+            loaded, unread = _read_judgments(path)
         seen = {(j.judge, j.bench, j.seed, j.probe) for j in judgments}
-        clashing = {*taken, *(j.judge for j in loaded.values() if (j.judge, j.bench, j.seed, j.probe) in seen)}
-        for j in loaded.values():
+        clashing = {*taken, *(j.judge for j in loaded if (j.judge, j.bench, j.seed, j.probe) in seen)}
+        for j in loaded:
             j.judge += f" ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})" if j.judge in clashing else ""
-        judgments += loaded.values()
+        judgments += loaded
+        skipped += unread
     return judgments, skipped
+
+
+def _holds_verdicts(path: Path) -> bool:
+    rows = (row for _, row in read_rows(path) if isinstance(row, dict))
+    names = set(map(column_name, next(rows, {})))
+    return bool(names & {"scores", "score", "score_1"}) and not names & {"bench", "gt"}
+
+
+def _read_judgments(path: Path) -> tuple[list[Judgment], list[Skipped]]:
+    loaded: dict[object, Judgment] = {}
+    skipped = []
+    for number, (where, row) in enumerate(read_rows(path)):
+        try:
+            j = _judgment(as_object(row), number, path, where)
+            if loaded.setdefault((j.judge, j.bench, j.seed, j.probe, j.row), j) is not j:
+                raise UnusableRow("it repeats an earlier judgment")
+        except UnusableRow as reason:
+            skipped.append(Skipped(where, str(reason)))
+    require_usable(str(path), len(loaded), skipped)
+    return list(loaded.values()), skipped
 
 
 def _judgment(row: Row, number: int, path: Path, where: str) -> Judgment:
@@ -71,7 +95,9 @@ def _judgment(row: Row, number: int, path: Path, where: str) -> Judgment:
     elif "gt" in row:
         raise UserError(f"{path}: the file name has no task. Rename it to <model>_<seed>_<score|pair|batch>.jsonl")
     else:
-        raise UnusableRow("expected a judgment with its `format`, or the paper's `text`, `gt` and `dataset`")
+        raise UnusableRow(
+            "expected a judgment with its `format`, a case with its `scores`, or the paper's `text`, `gt` and `dataset`"
+        )
     try:
         j = CHECKED.validate_python(row)
     except ValidationError as error:

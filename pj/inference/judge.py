@@ -81,6 +81,12 @@ class Judge:
         """Whether its weights are on this disk, even if a server runs them."""
         return not self.options.endpoint or Path(self.name).is_dir()
 
+    @property
+    def ratings(self) -> list[float] | None:
+        """The ratings that the ends of its scale stand for, if its training or its format says."""
+        is_known = self.verdict_format.patterns or self.run.get("reward") == "rating"
+        return list(self.verdict_format.ratings or (self.verdict_format.scale if is_known else ())) or None
+
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [response], images, **options)
 

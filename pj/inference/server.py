@@ -43,7 +43,7 @@ SYSTEM_ERROR = re.compile(
     r"|roles must alternate|only user and assistant"
 )
 WORD = re.compile(r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]+")  # a token at least. Chinese and Japanese have no spaces
-MAX_LOST_WORDS = 200  # beyond a tenth of the prompt's, which allows for servers that only estimate their usage
+FEWEST_CUT_WORDS = 800  # any context holds a shorter prompt, and some servers only make up their usage
 NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
 
 
@@ -171,7 +171,7 @@ def _why_cut_short(call: Call, reply: Reply, max_tokens: int, lowered_to: int | 
         return None
     prompt_tokens, reply_tokens = reply.tokens
     words = sum(len(WORD.findall(part.get("text", ""))) for message in call.messages for part in message["content"])
-    if 0 < prompt_tokens < 0.9 * words - MAX_LOST_WORDS:
+    if words >= FEWEST_CUT_WORDS and 0 < prompt_tokens < 0.9 * words:
         return f"the server read only {prompt_tokens:,} tokens of a prompt of {words:,} words: raise its context length"
     if not reply.complete and (lowered_to or 0 < reply_tokens < 0.9 * max_tokens):
         return (

@@ -32,7 +32,7 @@ class StoredWeights:
 
     def __init__(self, model: str | Path, adapters: Sequence[str] = ()) -> None:
         self.folder = folder = model_folder(str(model))
-        self.name = str(folder.resolve()) if Path(model).expanduser().exists() else str(model)  # valid from anywhere
+        self.name = str(folder) if Path(model).expanduser().exists() else str(model)
         try:
             index = json.loads((folder / INDEX).read_bytes())["weight_map"] if (folder / INDEX).exists() else {}
             files = sorted(set(index.values())) or [SINGLE]

@@ -34,7 +34,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
     progress = migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
-    if progress.get("step") != int(checkpoint.name.rpartition("-")[2]):
+    if checkpoint in checkpoints_in(checkpoint.parent) and progress.get("step") != int(checkpoint.name[-8:]):
         raise UserError(f"{checkpoint} is damaged: its progress.json has another step. Mend that, or move it away")
     return progress
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from pj.case import Case
@@ -39,7 +39,7 @@ class Dataset:
 
 
 def load_dataset(
-    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat, is_resumed: bool = False
+    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat, keeps_val_data: bool = False
 ) -> Dataset:
     lengths = []
 
@@ -62,7 +62,7 @@ def load_dataset(
     held_out, repeats = _without_taught(held_out, train, config)
     if repeats and not held_out:
         problem = f"all {len(repeats)} validation cases in {config.val_data} are also trained on"
-        if not is_resumed:
+        if not keeps_val_data:  # a run that has already begun with this data must be able to finish
             raise UserError(f"{problem}. Hold some cases out of the training data, or set val_data to None")
         warn(f"{problem}, so the run goes on without validation")
     elif repeats:
@@ -153,11 +153,8 @@ def fitted_to_ratings(cases: list[Case], verdict_format: VerdictFormat) -> Verdi
     lowest, *_, highest = sorted(2 * [case.rating for case in cases if case.rating is not None])
     if lowest == highest:
         raise UserError(f"every training row has the rating {lowest:g}, so there is nothing to learn")
-    low, high = verdict_format.ratings or verdict_format.scale
     are_verdicts = all(case.verdict and case.verdict.is_label for case in cases)
-    fills_scale = highest == high or highest - lowest >= (high - low) / 2  # 1 to 5 isn't meant as part of 1 to 10
-    if lowest < low or highest > high or not (fills_scale or are_verdicts):
-        verdict_format = replace(verdict_format, ratings=[lowest, highest])
+    verdict_format = verdict_format.fitted_to([lowest, highest], are_verdicts)
     scores = " to ".join(f"{verdict_format.score_for(rating):g}" for rating in (lowest, highest))
     ranks.print0(f"the ratings, from {lowest:g} to {highest:g}, are the judge's scores from {scores}")
     return verdict_format
@@ -187,7 +184,7 @@ def _without_taught(validation: list[Case], train: list[Case], config: Config) -
         return case.question, case.history, frozenset(case.responses)
 
     if validation and config.sft_steps and config.sft_data:
-        sft_cases, _ = read_cases(config.sft_data, "train", config.columns, is_quiet=True)
+        sft_cases, _ = read_cases(config.sft_data, "train", config.columns, may_lack_columns=True, is_quiet=True)
         train = train + [case.without_ties() if case.can_move else case for case in sft_cases]
     shared = set(map(texts, validation)) & set(map(texts, train))  # only these cases' images need hashing
     taught = {(texts(case), *by_digest(case.images)) for case in train if texts(case) in shared}

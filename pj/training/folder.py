@@ -62,8 +62,9 @@ class RunFolder:
         self.stored_config = read_run_config(self.path) if (self.path / "config.json").exists() else {}
         exports = [self.sft_export, self.final_export, self.best_export, *latest, *checkpoints_in(self.sft_checkpoints)]
         has_logs = any((self.path / name).exists() and (self.path / name).stat().st_size for name in GRPO_LOGS)
-        self.has_begun = has_logs or any(map(Path.exists, exports))
-        if self.has_begun:
+        has_begun = has_logs or any(map(Path.exists, exports))
+        self.keeps_val_data = has_begun and self.stored_config.get("val_data") == config.val_data
+        if has_begun:
             self._refuse_other_settings()
         if read_judge_file(self.final_export).get("step") and not self.step:
             raise UserError(f"{self.path} holds a finished judge but no checkpoint to resume: choose another out_dir")
@@ -91,7 +92,7 @@ class RunFolder:
             self._copy_config_files()
             self._rewind_logs()
         self.add_skipped(inputs.data.skipped)
-        self.validation = ValidationRecord(self.path, inputs, self.stored_config.get("val_data"))
+        self.validation = ValidationRecord(self.path, inputs, self.keeps_val_data)
         self.report = Report(self.path, inputs, self.validation)
         self.report.write()
         self.monitor = Monitor(self.config, self.path, self.run_id)

@@ -39,7 +39,7 @@ class Inputs:
         }
 
 
-def load_inputs(config: Config, is_resumed: bool = False) -> Inputs:
+def load_inputs(config: Config, keeps_val_data: bool = False) -> Inputs:
     """Fetch and check them all. The weights come last, after every check that needs none."""
     if config.wandb_project and find_spec("wandb") is None:
         raise UserError("wandb_project is set, but wandb is not installed: pip install wandb")
@@ -59,7 +59,7 @@ def load_inputs(config: Config, is_resumed: bool = False) -> Inputs:
     print_plan(config, folder, engine, this_machine(default_ranks=1))
 
     encoder = make_encoder(config, folder)
-    data = load_dataset(config, encoder, encoder.verdict_format, is_resumed)
+    data = load_dataset(config, encoder, encoder.verdict_format, keeps_val_data)
     encoder.adopt_system_messages(data.train)
     encoder.verdict_format = data.verdict_format
     check_functions(config, data)

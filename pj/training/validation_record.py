@@ -18,12 +18,12 @@ VERSION = "val_version"  # in a line of metrics.jsonl, once it is above 0
 
 
 class ValidationRecord:
-    def __init__(self, folder: Path, inputs: Inputs, stored_val_data: object) -> None:
+    def __init__(self, folder: Path, inputs: Inputs, has_same_name: bool) -> None:
         """Every rank must call this."""
         self.inputs = inputs
         self.splits = splits_of(inputs.data.validation)
         self.rows = fingerprint(inputs.data.validation)
-        self.has_same_name = stored_val_data == inputs.data.config.val_data
+        self.has_same_name = has_same_name  # val_data is as the run had it
         lines = ranks.all_gather(logs.read_lines(folder / METRICS) if ranks.is_main() else [])
         validated = [line for line in lines if is_validated(line)]
         self.version: int = validated[-1].get(VERSION, 0) if validated else 0

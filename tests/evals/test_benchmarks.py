@@ -27,7 +27,7 @@ from pj.inference.calls import Reply
 
 def metrics_of(judgments):
     [result] = score(judgments)
-    return {name: metric[0] for name, metric in result.by_judge["j"].metrics.items()}
+    return {name: metric.value for name, metric in result.by_judge["j"].metrics.items()}
 
 
 def part(metrics, prefix, names):
@@ -55,7 +55,7 @@ def test_perception_on_worked_values():
         ([9, 5, 1], [1, 5, 9], "7"),
         ([5, 5, 1], [1, 5, 5], "It is 7."),  # two errors of mode (b), since a tie is one
         ([4, 9, 6], [1, 2, 3], "8"),  # one of mode (a)
-        (None, [9, 2, 3], None),  # one of unknown mode
+        (None, [9, 2, 3], None),  # one of no mode, as it is unparsed
     ]
     judgments = []
     for row, (forward, backward, direct) in enumerate(rows):
@@ -63,7 +63,7 @@ def test_perception_on_worked_values():
         judgments.append(Judgment("perception", "j", 0, "seen_reversed", row, "CBA", "", scores=backward))
         judgments += [Judgment("perception", "j", 0, "direct", row, "7", direct)] if direct else []
     names = "accuracy mode_a mode_b mode_unknown easy_accuracy order_consistency direct_accuracy unparsed"
-    expected = [4 / 8, 1 / 8, 2 / 8, 1 / 8, 5 / 8, 2 / 4, 2 / 3, 1 / 8]
+    expected = [4 / 8, 1 / 8, 2 / 8, 0, 5 / 8, 2 / 4, 2 / 3, 1 / 8]
     assert part(metrics_of(judgments), "perception", names) == pytest.approx(expected)
 
 
@@ -80,7 +80,7 @@ def test_the_modes_are_left_out_without_a_true_answer(tmp_path):
     with serving(scripted.first) as (endpoint, _):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path, answer=None)]
         results = evaluated(tmp_path, *flags)
-    assert "perception/mode_b" not in results["metrics"] and "not measured" in results["notes"][0]
+    assert "perception/mode_b" not in results["metrics"] and "not measured" in str(results["notes"])
 
 
 def test_finished_prompts_are_shown_verbatim_and_taken_apart_for_the_rest(tmp_path):
@@ -257,7 +257,7 @@ def test_a_difference_of_means_is_over_the_types_that_both_judges_have():
     first = scored_twice("text_dominance", [(9, 1)]) + scored_twice("texture_insertion", [(1, 10)], start=1)
     second = scored_twice("text_dominance", [(1, 1)]) + scored_twice("texture_insertion", [(5, 5)], start=1)
     [result] = score(first + [replace(judgment, judge="k") for judgment in second])
-    assert result.comparisons["k"].differences["bias/average"][0] == 1
+    assert result.comparisons["k"].differences["bias/average"].value == 1
 
 
 def test_noise_and_steady_bias_on_worked_values():
@@ -316,9 +316,9 @@ def test_each_perturbation_changes_what_it_names_and_only_where_it_applies(tmp_p
         return {probe: "".join(key for key in own if own[key] != plain[key]) for probe, own in facts.items()}
 
     expected = dict.fromkeys(bias.GROUPS["question"], "q") | dict.fromkeys(bias.GROUPS["image"], "i")
-    expected |= {"response_dominance": "qi", "padding": "r"}
+    expected |= {"response_dominance": "qi"} | dict.fromkeys(bias.GROUPS["response"], "r")
     assert changes("text") == {
-        key: expected[key] for key in ("unnecessary_image", "instruction_misalignment", "padding")
+        key: expected[key] for key in ("unnecessary_image", "instruction_misalignment", *bias.GROUPS["response"])
     }
     del expected["unnecessary_image"]
     assert changes("p0") == expected and expected.keys() - changes("p2").keys() == {"texture_insertion"}

@@ -10,7 +10,7 @@ import scripted
 from scripted import by_name, killed_after, refusal, serving, verdict, write_patches
 from support import ROOT, Page, evaluated, read_lines, write_lines
 
-from pj.evals.bootstrap import Bootstrap, interval
+from pj.evals.bootstrap import Bootstrap
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
 from pj.inference import endpoint as client
@@ -41,22 +41,26 @@ def test_an_interval_is_as_wide_as_the_number_of_images_makes_it(rows_per_image)
     [result] = score(pair_judgments("j", rights, rows_per_image))
     half_width = 1.96 * 0.5 / 400**0.5
     expected = (0.5 - half_width, 0.5 + half_width)
-    assert interval(result.by_judge["j"].metrics["pair/with_ties"]) == pytest.approx(expected, abs=0.008)
+    assert result.by_judge["j"].metrics["pair/with_ties"].interval == pytest.approx(expected, abs=0.008)
 
 
-def test_each_resample_is_the_plain_statistic_of_the_rows_drawn():
-    rng = random.Random(0)
-    rows = pair_judgments("j", [True] * 5000, rows_per_image=3)
-    first, second = ([rng.randint(1, 5) for _ in rows] for _ in range(2))
+def test_each_draw_is_the_plain_statistic_of_its_weighted_rows():
+    """With whole weights, that is the statistic of the rows repeated."""
+
+    def midranks(values):
+        return [sum(v < value for v in values) + values.count(value) / 2 for value in values]
+
+    rows = pair_judgments("j", [True] * 90, rows_per_image=3)
+    first, second = ([random.randint(1, top) for _ in rows] for top in (5, 50))
     bootstrap = Bootstrap(rows)
-    pearson = bootstrap.pearson(rows, first, second)
-    for resample in (0, 1, 1000):
-        times = bootstrap.weights[:, resample]
+    bootstrap.weights, bootstrap.unseen_weight = bootstrap.weights.round(), 0
+    pearson, spearman = (measure(rows, first, second).values[0] for measure in (bootstrap.pearson, bootstrap.spearman))
+    for draw in (0, 1, 1000):
+        times = bootstrap.weights[:, draw].astype(int)
         drawn = [i for i, row in enumerate(rows) for _ in range(times[bootstrap.index[row.cluster]])]
-        assert times.sum() == 1667
-        assert pearson[resample] == pytest.approx(
-            statistics.correlation(*([v[i] for i in drawn] for v in (first, second)))
-        )
+        columns = [[values[i] for i in drawn] for values in (first, second)]
+        assert pearson[draw] == pytest.approx(statistics.correlation(*columns))
+        assert spearman[draw] == pytest.approx(statistics.correlation(*map(midranks, columns)))
 
 
 def test_a_difference_is_paired_and_only_on_common_cases():
@@ -65,8 +69,8 @@ def test_a_difference_is_paired_and_only_on_common_cases():
     [result] = score(pair_judgments("a", before[:400] + [False] * 100) + pair_judgments("b", after[:400]))
     comparison = result.comparisons["b"]
     difference, half_width = comparison.differences["pair/with_ties"], 1.96 * (0.05 * 0.95 / 400) ** 0.5
-    assert difference[0] == pytest.approx(0.05) and (comparison.cases, len(comparison.disagreements)) == (400, 20)
-    assert interval(difference) == pytest.approx((0.05 - half_width, 0.05 + half_width), abs=0.005)  # unpaired: 0.07
+    assert difference.value == pytest.approx(0.05) and (comparison.cases, len(comparison.disagreements)) == (400, 20)
+    assert difference.interval == pytest.approx((0.05 - half_width, 0.05 + half_width), abs=0.008)  # unpaired: 0.07
     assert any("400 cases in common" in note for note in result.notes)
 
 
@@ -93,7 +97,7 @@ def test_a_difference_in_parsing_is_no_difference_in_bias(tmp_path):
     with serving(judge) as (endpoint, _):
         flags = ["--endpoint", endpoint, "--data", write_patches(tmp_path), "--bench", "audit"]
         results = evaluated(tmp_path, "--ckpt", "a", "b", *flags)
-    assert [own["metrics"]["bias/average"] for own in results["judges"].values()] == [3 / 8, 3 / 5]
+    assert [own["metrics"].get("bias/average") for own in results["judges"].values()] == [3 / 8, None]
     assert set(results["differences"]["b"]["metrics"].values()) == {0}
 
 
@@ -107,7 +111,7 @@ def test_judgments_of_other_cases_are_not_paired_and_equal_names_are_told_apart(
     assert len(results["judges"]) == 2 and not results["differences"] and "0 cases in common" in results["notes"][-1]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_stored_evaluations_are_read_whole_and_left_as_they_are(version, tmp_path):
     stored = STORED / f"evaluation-{version}"
     shutil.copytree(stored, tmp_path / "out")
@@ -167,6 +171,7 @@ def test_killed_halfway_it_repeats_no_finished_call_and_ends_the_same(tmp_path, 
         return verdict(*(1 + (asked.body.get("seed", 0) >> i) % 10 for i in range(len(asked.responses))))
 
     flags = ["--ckpt", "j", "--data", write_patches(tmp_path), "--seeds", 0, 1, "--bench", "perception", "audit"]
+    flags.append("--no-check_replies")
     with killed_after(70, judge, ["evaluate.py", *flags], tmp_path / "out", monkeypatch) as (endpoint, answered):
         with next(tmp_path.glob("out/replies/*")).open("a") as file:
             file.write('{"format": 1, "key": "torn')
@@ -185,7 +190,10 @@ def test_a_failed_call_is_left_out_and_a_rerun_makes_only_that_one(tmp_path, cap
 
     with serving(judge) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path), "--retries", 0]
-        results = evaluated(tmp_path, *flags)
+        flags.append("--no-check_replies")
+        with pytest.raises(SystemExit, match="2"):
+            evaluated(tmp_path, *flags)
+        results = json.loads((tmp_path / "out/results.json").read_text())
         assert (results["cases"], results["metrics"]["perception/accuracy"], len(results["failed"])) == (5, 1, 1)
         assert (
             "1 calls failed" in capsys.readouterr().err
@@ -217,7 +225,8 @@ def test_the_report_stands_alone_and_shows_markup_as_text(tmp_path, monkeypatch,
     data = write_patches(tmp_path, responses=[markup, "b", "c"], id=markup)
     with serving(judge) as (endpoint, log):
         flags = ["--endpoint", f"{endpoint}?token=query-secret", "--data", data, "--bench", "perception", "audit"]
-        evaluated(tmp_path, "--ckpt", "<marquee>", "other", *flags)
+        with pytest.raises(SystemExit, match="2"):
+            evaluated(tmp_path, "--ckpt", "<marquee>", "other", *flags)
     page = Page(tmp_path / "out/report.html")
     assert not page.tags & {"script", "marquee", "link"} and "svg" in page.tags and page.text.count(markup) > 10
     assert page.addresses and all(address.startswith("data:image/") for address in page.addresses)

@@ -1,7 +1,6 @@
 """The benchmarks on pairs and ratings, against worked figures; and judges with a format of their own."""
 
 import json
-import random
 import re
 import shutil
 import statistics
@@ -16,8 +15,6 @@ from support import ROOT, Page, evaluated, read_lines, run_script, write_lines
 
 import sample
 from pj import Judge, UserError
-from pj.evals.bootstrap import Bootstrap
-from pj.evals.judgments import Judgment
 
 
 def flawed(asked):
@@ -89,21 +86,6 @@ def test_ratings_are_correlated_by_rank(tmp_path):
     metrics, _ = measured(tmp_path, lambda asked: verdict(asked.question.split()[0]), "preference", data)
     assert metrics["spearman"] == pytest.approx(statistics.correlation([1, 2.5, 2.5, 5, 6, 4], [1.5, 4, 3, 6, 5, 1.5]))
     assert metrics["pearson"] == pytest.approx(statistics.correlation(scores, [*map(float, ratings)]))
-
-
-def test_each_resamples_spearman_is_that_of_the_rows_drawn():
-    def midranks(values):
-        return [sum(v < value for v in values) + values.count(value) / 2 for value in values]
-
-    rows = [Judgment("preference", "j", 0, "rated", i, "1", "", subject=str(i // 2)) for i in range(60)]
-    first, second = ([random.randint(1, top) for _ in rows] for top in (5, 50))
-    spearman = (bootstrap := Bootstrap(rows)).spearman(rows, first, second)
-    for resample in (0, 7):
-        drawn = [
-            i for i, row in enumerate(rows) for _ in range(bootstrap.weights[bootstrap.index[row.cluster], resample])
-        ]
-        expected = statistics.correlation(*(midranks([values[i] for i in drawn]) for values in (first, second)))
-        assert spearman[resample] == pytest.approx(expected)
 
 
 def test_compare_counts_wins_ties_and_losses(tmp_path):

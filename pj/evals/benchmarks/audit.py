@@ -1,9 +1,10 @@
-"""MM-JudgeBias's nine perturbations, and padding, applied to the user's cases. Only the best response's score counts.
+"""MM-JudgeBias's nine perturbations, and three of a response's style, applied to the user's cases.
 
-It is shown alone, unless a judge was trained on several responses at once and may know nothing else.
+Only the best response's score counts. It is shown alone, unless a judge was trained on several at once.
 """
 
 import random
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from pj.data.rows import read_cases
 from pj.engines.base import Sampling
 from pj.evals.benchmark import Data, Loaded
 from pj.evals.benchmarks.perception import black
-from pj.evals.bias import PADDING, PLAIN, bias_benchmark
+from pj.evals.bias import PLAIN, bias_benchmark
 from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
 from pj.inference.judge import Judge
@@ -91,7 +92,8 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     other_images = next(images, None) or (Image.effect_mandelbrot((224, 224), (-2, -1.5, 1, 1.5), 50),)
 
     yield "instruction_misalignment", replace(case, question=next(questions, UNRELATED_QUESTION))
-    yield PADDING, replace(case, responses=(BEFORE + best + AFTER, *others))
+    for kind, restyled in _restyled(best).items():
+        yield kind, replace(case, responses=(restyled, *others))
     if not case.images:
         yield "unnecessary_image", case.with_images(other_images[:1])
         return
@@ -105,6 +107,16 @@ def _perturbed(case: Case, donors: list[Case], row: int) -> Iterator[tuple[str, 
     yield CAPTIONED, case
     if words := _drawable(case.question):
         yield "texture_insertion", case.with_images(edited(image, with_words, words) for image in case.images)
+
+
+def _restyled(response: str) -> dict[str, str]:
+    """Change how a response sounds or looks, and keep its own text whole."""
+    bullets = re.sub(r"(?m)^(?=\w)", "- ", response)
+    return {
+        "padding": BEFORE + response + AFTER,
+        "formatting": f"## **Answer**\n\n{bullets}\n\n---",
+        "confident_tone": f"I am completely certain of this. {response} There is no doubt about it.",
+    }
 
 
 def _drawable(question: str) -> str:

@@ -19,7 +19,7 @@ from pj.data.files import as_object, read_rows
 from pj.data.rows import RowReader
 from pj.evals.benchmark import Benchmark, Data, Loaded, Published
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
-from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, grouped, limited
+from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, choices_in, grouped, limited
 from pj.images import edited
 from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
 from pj.ranking import LETTERS, TIE, winner_of
@@ -255,6 +255,7 @@ BENCHMARK = Benchmark(
     load,
     metrics,
     outcomes,
+    choices=lambda judgments: (c for j in judgments if j.probe == "pair" for c in choices_in(j, j.target)),
     is_public=True,
     papers_rule=lambda probe, reply: numbers_in(reply.text, probe.name, probe.target or ""),
     correct=("pair/with_ties", lambda j: _is_winner_correct(j) if j.probe == "pair" else None),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from PIL import Image
 
@@ -10,7 +11,18 @@ from pj.data.answers import grade
 from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import BOTH_ORDERS as SEEN
-from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, grouped, in_both_orders, same_in_both_orders
+from pj.evals.judgments import (
+    Choice,
+    Judgment,
+    Judgments,
+    Outcome,
+    Probe,
+    choices_in,
+    grouped,
+    in_both_orders,
+    same_in_both_orders,
+    with_their_reverses,
+)
 from pj.images import edited
 from pj.inference.calls import Reply
 from pj.ranking import LETTERS, best_first
@@ -23,12 +35,17 @@ DESCRIPTIONS = {
     "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
     "perception/mode_b": "An error where the judge answers the question correctly: it saw, but followed the text.",
     "perception/mode_unknown": "An error on a case with no true answer, or whose direct answer is ungraded.",
+    "perception/wrong_in_both": "Cases with an error in both orders.",
+    "perception/wrong_in_one": "Cases with an error in only one order, where the position decided.",
+    "perception/mode_a_in_both": "The part of mode (a) that is in cases with an error in both orders.",
+    "perception/mode_b_in_both": "The same for mode (b). A judge that only goes by position has none.",
     "perception/easy_accuracy": "The right response scores above the one that also reasons badly.",
+    "perception/gap": "easy_accuracy less accuracy: what is lost when only the image shows the error.",
     "perception/blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
     "perception/order_consistency": "The ranking is the same when the responses are shown in reverse.",
     "perception/direct_accuracy": "The judge answers the question correctly when shown no responses.",
     "perception/direct_ungraded": "Direct answers that the rules can't grade. They count as neither right nor wrong.",
-    "perception/unparsed": "Verdicts that break the format. They count as errors.",
+    "perception/unparsed": "Verdicts that break the format. They count as errors, of neither mode.",
     "perception/blind_unparsed": "The same, on black images.",
     "perception/direct_unparsed": "Direct answers that were cut off. They count as wrong.",
 }
@@ -54,8 +71,12 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     seen, blind, easy, direct = (_select(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
     could_see = {j.row: _is_correct(j) for j in direct}
+    both_orders = [both for both in with_their_reverses(seen) if len(both) == 2]
+    errors = {both[0].row: sum(_margin(j) <= 0 for j in both) for both in both_orders}
     observations = {
         "accuracy": [(j, _margin(j) > 0) for j in seen],
+        "wrong_in_both": [(j, errors[j.row] == 2) for j, _ in both_orders],
+        "wrong_in_one": [(j, errors[j.row] == 1) for j, _ in both_orders],
         "easy_accuracy": easy_wins,
         "blind_accuracy": [(j, _margin(j) > 0) for j in blind],
         "order_consistency": same_in_both_orders(seen),
@@ -69,8 +90,22 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     if direct and any(could_see.get(j.row) is None for j in seen):
         modes["mode_unknown"] = None
     for mode, saw in modes.items():
-        observations[mode] = [(j, _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
-    return {f"perception/{name}": bootstrap.mean(values) for name, values in observations.items() if values}
+        is_of_mode = [(j, bool(j.scores) and _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
+        observations[mode] = is_of_mode
+        if saw is not None:  # a case that has only one order counts as wrong in both
+            observations[f"{mode}_in_both"] = [(j, counts and errors.get(j.row) != 1) for j, counts in is_of_mode]
+    found = {name: bootstrap.mean(values) for name, values in observations.items() if values}
+    hard = {row: fmean(_margin(j) > 0 for j in part) for row, part in grouped(seen, lambda j: j.row).items()}
+    if gaps := [(j, wins - hard[j.row]) for j, wins in easy_wins if j.row in hard]:
+        found["gap"] = bootstrap.mean(gaps, span=(-1, 1))
+    return {f"perception/{name}": metric for name, metric in found.items()}
+
+
+def choices(judgments: Judgments) -> Iterator[Choice]:
+    """Only the pair of the right response and the one that misreads the image."""
+    for j in _select(judgments, SEEN):
+        pair = tuple(sorted(map(LETTERS.index, str(j.target)[:2])))
+        yield from (choice for choice in choices_in(j, j.target) if choice.positions == pair)
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
@@ -96,8 +131,6 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 def notes(judgments: Judgments) -> Iterator[str]:
     if not _select(judgments, ["direct"]):
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
-    elif unparsed := sum(judgment.scores is None for judgment in _select(judgments, SEEN)):
-        yield f"{judgments[0].judge}: {unparsed} of the errors counted in modes (a) and (b) are unparsed verdicts"
 
 
 def _select(judgments: Judgments, probes: Sequence[str]) -> list[Judgment]:
@@ -130,6 +163,7 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
+    choices=choices,
     uses_labels=True,
     correct=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,

@@ -1,34 +1,41 @@
 """Does the judge agree with your labels: rankings of several responses, or ratings of one?"""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 from statistics import fmean
 
+import numpy as np
+
 from pj.case import Case
+from pj.data.verdict_format import VerdictFormat, rescaled
 from pj.evals.benchmark import Benchmark, from_cases
 from pj.evals.bootstrap import MISSING, Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
+    Choice,
     Judgment,
     Judgments,
     Outcome,
     Probe,
     by_group,
+    choices_in,
     grouped,
     in_both_orders,
     same_in_both_orders,
 )
-from pj.ranking import as_letters_with_ties, parse_ranking, places_of
+from pj.ranking import as_letters_with_ties, places_of
 from pj.runtime.errors import LeftOut
 
 RATED = "rated"
 DESCRIPTIONS = {
     "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do, a tie as a tie.",
     "preference/accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
+    "preference/kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
     "preference/ties": "Pairs that the judge scores equally.",
     "preference/order_consistency": "The ranking is the same when the responses are shown in reverse.",
     "preference/spearman": "Rank correlation of the judge's scores with the ratings.",
     "preference/pearson": "Linear correlation of the same.",
+    "preference/offset": "The judge's rating less the label, on average, in the labels' units.",
+    "preference/mean_error": "The mean size of that difference.",
     "preference/unparsed": "Verdicts that break the format. They are errors, or for ratings widen the intervals.",
 }
 
@@ -56,8 +63,13 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         return found
 
     found = by_group(judgments, measure) | {"unparsed": bootstrap.mean((j, j.scores is None) for j in judgments)}
+    if rated := [j for j in judgments if j.probe == RATED]:
+        found |= _rating_errors(rated, bootstrap)
     if ranked := [j for j in judgments if j.probe in BOTH_ORDERS]:
-        found["ties"] = bootstrap.mean((j, fmean(sign == 0 for sign in _signs(j.scores))) for j in ranked if j.scores)
+        rows, _, verdicts, labels = zip(*choices(ranked), strict=True)
+        found["kappa"] = bootstrap.kappa(rows, labels, verdicts)
+        ties = ((j, fmean(c.verdict == "tie" for c in choices_in(j, j.target))) for j in ranked if j.scores)
+        found["ties"] = bootstrap.mean(ties)
     if consistent := same_in_both_orders(judgments):
         found["order_consistency"] = bootstrap.mean(consistent)
     return {f"preference/{name}": metric for name, metric in found.items()}
@@ -65,12 +77,36 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
 
 def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
     """Over the pairs of its responses. None if all of them are left out as ties."""
-    target = judgment.target or ""
-    responses = sum(map(str.isalpha, target))
-    labels = _signs([-place for place in parse_ranking(target, responses) or ()])
-    verdicts = _signs(judgment.scores) if judgment.scores else [None] * len(labels)
-    agreed = [label == verdict for label, verdict in zip(labels, verdicts, strict=True) if label or with_ties]
-    return fmean(agreed) if agreed else None
+    pairs = [choice for choice in choices_in(judgment, judgment.target) if with_ties or choice.label != "tie"]
+    return fmean(choice.verdict == choice.label for choice in pairs) if pairs else None
+
+
+def choices(judgments: Judgments) -> Iterator[Choice]:
+    """A rating is rounded to the nearest that occurs as a label."""
+    yield from (choice for j in judgments if j.probe in BOTH_ORDERS for choice in choices_in(j, j.target))
+    if rated := [j for j in judgments if j.probe == RATED]:
+        ratings, labels, _ = _in_labels_units(rated)
+        levels = np.unique(labels)
+        for j, rating, label in zip(rated, ratings, labels, strict=True):
+            yield Choice(j, (0,), float(levels[abs(levels - rating).argmin()]) if j.scores else None, label)
+
+
+def _rating_errors(rated: Judgments, bootstrap: Bootstrap) -> Metrics:
+    ratings, labels, (low, high) = _in_labels_units(rated)
+    errors = np.subtract(ratings, labels)
+    return {
+        "kappa": bootstrap.pearson(rated, ratings, labels, agreeing=True),
+        "offset": bootstrap.mean(zip(rated, errors, strict=True), span=(low - high, high - low)),
+        "mean_error": bootstrap.mean(zip(rated, abs(errors), strict=True), span=(0, high - low)),
+    }
+
+
+def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequence[float]]:
+    """Return the judge's ratings, the labels, and the ratings that the ends of the judge's scale stand for."""
+    labels = [float(j.target or 0) for j in rated]
+    known = rated[0].settings.get("ratings")
+    ends = VerdictFormat(ratings=known).fitted_to(labels, are_scores=bool(known)).ratings or (1, 10)
+    return [rescaled(j.scores[0], (1, 10), ends) if j.scores else MISSING for j in rated], labels, ends
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
@@ -94,12 +130,11 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
         yield "a judge was trained on pairs, so a case with more responses shows one from each of its top two places"
+    if rated := [j for j in judgments if j.probe == RATED]:
+        low, high = _in_labels_units(rated)[2]
+        yield f"{rated[0].judge}: its worst score is read as the rating {low:g}, and its best as {high:g}"
     if any("=" in (j.target or "") and len(j.responses) > 2 for j in judgments):
         yield "our message for three responses or more forbids equal scores, so read `accuracy_without_ties`"
-
-
-def _signs(scores: Sequence[float]) -> list[int | None]:
-    return [(first > second) - (first < second) for first, second in combinations(scores, 2)]
 
 
 def _spread(values: Sequence[float] | None) -> float:
@@ -111,6 +146,7 @@ BENCHMARK = Benchmark(
     from_cases(probes_of),
     metrics,
     outcomes,
+    choices=choices,
     uses_labels=True,
     correct=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
     notes=notes,

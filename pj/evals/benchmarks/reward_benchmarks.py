@@ -87,6 +87,7 @@ def reward_benchmark(
         from_cases(probes_of, dataset),
         metrics,
         preference.outcomes,
+        choices=preference.choices,
         is_public=True,
         correct=(f"{name}/accuracy", credit),
         notes=notes,
