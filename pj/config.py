@@ -22,78 +22,138 @@ BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
 )
 
 
-@dataclass(config=ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1))
+@dataclass(config=ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1, use_attribute_docstrings=True))
 class Config:
-    """The defaults are the paper's, for Qwen3-VL-4B. Counts of prompts are global, whatever the number of ranks."""
+    """The defaults are the paper's, for Qwen3-VL-4B. Counts of prompts are for all ranks together.
+
+    The keys' descriptions are also train.py's --help, and tools/config_table.py copies them into docs/config.md.
+    """
 
     # What to train, on what
-    model: str = "Qwen/Qwen3-VL-4B-Thinking"  # hub name or folder
-    base_adapter: str | None = None  # a LoRA adapter, merged into the model before training starts
-    train_data: Sources = "sjpark5800/PPJD_3k"  # file, folder or hub dataset, or several
-    val_data: Sources | None = "sjpark5800/PPJD_3k"  # None turns validation off
-    columns: dict[str, str | Names] | Names | str | Function | None = None  # see docs/data.md
-    max_skipped: Fraction = 0.2  # stop if a larger share of the rows is unusable
-    prompts: str | None = None  # a file of system messages in place of ours, and their verdict format
-    prepare: Function | None = None  # called first, on every rank, to make the data or the model
-    freeze_vision: bool = False  # the vision tower and its projection into the language model
-    lora_rank: Natural = 0  # above 0, only an adapter on the language model's linear layers is trained
-    lora_alpha: Annotated[StrictFloat, Field(gt=0)] | None = None  # scale = alpha / rank; None gives 1
+    model: str = "Qwen/Qwen3-VL-4B-Thinking"
+    """A hub name, a model's folder or a run folder."""
+    base_adapter: str | None = None
+    """A LoRA adapter to merge into the model first."""
+    train_data: Sources = "sjpark5800/PPJD_3k"
+    """A file, folder or hub data set, or a list of them (`a,b` as a flag)."""
+    val_data: Sources | None = "sjpark5800/PPJD_3k"
+    """`None` turns validation off. If you replace only `train_data`, this is its validation split, if any."""
+    columns: dict[str, str | Names] | Names | str | Function | None = None
+    """Your table's names for the fields, or a function that converts a row."""
+    max_skipped: Fraction = 0.2
+    """Stop if a larger share of the rows is unusable."""
+    prompts: str | None = None
+    """A file with your own system messages and verdict format."""
+    prepare: Function | None = None
+    """A function of the config that every rank calls first, to make data or a model."""
+    freeze_vision: bool = False
+    """Freeze the vision tower and its projection."""
+    lora_rank: Natural = 0
+    """Above 0, train only an adapter of this rank."""
+    lora_alpha: Annotated[StrictFloat, Field(gt=0)] | None = None
+    """The adapter is scaled by alpha / rank, or else by 1."""
 
     # The run
-    out_dir: str = "runs/judge"  # running the same command again resumes from here
+    out_dir: str = "runs/judge"
+    """The run folder, which all ranks must see."""
     seed: Natural = 0
+    """Seeds the order of rows and responses, and every sample."""
     epochs: Count = 1
-    max_steps: Natural | None = None  # stop here if the epochs last longer
-    eval_every: Count = 10  # steps between validations, besides the first and the last. The paper's is 2
-    save_every: Count = 30  # also after the last step, at a new best, and on SIGTERM or Ctrl-C. SFT saves as often
-    keep_checkpoints: Count = 2  # how many of the latest to keep, besides the best
-    best_metric: str = "val/reward"  # the logged metric whose highest value chooses best/
-    wandb_project: str | None = None  # log to this Weights & Biases project too
-    benchmarks: Names = field(default_factory=lambda: ["perception"])  # what `evaluate.py --ckpt` runs
+    """Passes over the data. Each drops its last partial step."""
+    max_steps: Natural | None = None
+    """A limit on GRPO's steps. 0 runs only SFT."""
+    eval_every: Count = 10
+    """Steps between validations, besides the first and last. The paper has 2."""
+    save_every: Count = 30
+    """Steps between checkpoints, in SFT too."""
+    keep_checkpoints: Count = 2
+    """Checkpoints to keep besides the best."""
+    best_metric: str = "val/reward"
+    """The metric whose highest value chooses `best/`."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    benchmarks: Names = field(default_factory=lambda: ["perception"])
+    """What `evaluate.py` runs by default. For ratings it is `preference`."""
 
     # Sampling
-    engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM where it is installed and there is a GPU
-    engine_memory: Share = 0.5  # the engine's share of each GPU's memory while it samples
-    tensor_parallel: Count = 1  # GPUs per vLLM engine
-    vllm_args: dict[str, Any] | None = None  # further arguments for vllm.LLM, such as drafts or an FP8 cache
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    """`vllm` or `torch`. `auto` takes vLLM if it and a GPU are there."""
+    engine_memory: Share = 0.5
+    """The engine's share of each GPU while it samples."""
+    tensor_parallel: Count = 1
+    """GPUs per vLLM engine."""
+    vllm_args: dict[str, Any] | None = None
+    """Further arguments for `vllm.LLM` (JSON as a flag)."""
     prompts_per_step: Count = 64
-    group_size: Annotated[StrictInt, Field(ge=2)] = 5  # samples per prompt, which are compared with each other
-    orders: Count = 1  # show each case in so many orders of its responses, in one update. Each counts as a prompt
-    temperature: Annotated[StrictFloat, Field(ge=0.01)] = 1.0  # above 0, as greedy samples are all alike
+    """Prompts sampled in a step."""
+    group_size: Annotated[StrictInt, Field(ge=2)] = 5
+    """Samples per prompt."""
+    orders: Count = 1
+    """Show each case in so many orders. Each counts as a prompt."""
+    temperature: Annotated[StrictFloat, Field(ge=0.01)] = 1.0
+    """Applies to sampling and to the trained log-probs."""
     top_p: Share = 0.95
-    top_k: Natural = 20  # 0 keeps every token
-    max_prompt_tokens: Count = 4096  # images included; longer rows are skipped, never cut
+    """Sample among the likeliest tokens, up to this probability."""
+    top_k: Natural = 20
+    """Sample among so many tokens, or all for 0."""
+    max_prompt_tokens: Count = 4096
+    """Longer rows, counting images, are skipped and never cut."""
     max_response_tokens: Count = 32768
-    max_pixels: Annotated[StrictInt, Field(ge=1024)] | None = None  # larger images are scaled down to this area
+    """A completion is cut off here."""
+    max_pixels: Annotated[StrictInt, Field(ge=1024)] | None = None
+    """Scale larger images down to this area (for SmolVLM, to whole tiles)."""
 
     # Learning
-    reward: Literal["ranking", "pair", "rating"] | Function = "ranking"  # or f(completion, target)
-    advantages: Function = grpo.advantages  # f(rewards), for one group. It may name case_rewards too
-    policy_loss: Function = grpo.policy_loss  # f(logprobs, old_logprobs, advantage), for one sample
-    loss_mean: Literal["tokens", "samples", "constant"] = "tokens"  # see grpo.mean
-    skip_equal_groups: bool = False  # replace groups whose rewards are all equal with fresh ones
-    prompts_per_update: Count = 16  # a step makes prompts_per_step / prompts_per_update optimizer updates
+    reward: Literal["ranking", "pair", "rating"] | Function = "ranking"
+    """`ranking`, `pair`, `rating` or a function."""
+    advantages: Function = grpo.advantages
+    """A function from a group's rewards to its advantages."""
+    policy_loss: Function = grpo.policy_loss
+    """A function that gives a sample's loss for each token."""
+    loss_mean: Literal["tokens", "samples", "constant"] = "tokens"
+    """Average over `tokens`, over `samples`, or by a `constant`: samples times `max_response_tokens`."""
+    skip_equal_groups: bool = False
+    """Replace groups whose rewards are all equal."""
+    prompts_per_update: Count = 16
+    """Prompts in each optimizer update."""
     lr: NonNegative = 7.5e-7
-    lr_schedule: Function = grpo.lr_schedule  # f(step, steps): the factor on lr
-    kl_coef: NonNegative = 0.01  # at 0 no reference model is loaded
-    micro_batch_tokens: Count = 16384  # per rank and pass; changes memory, never the result
-    activation_checkpointing: bool = True  # less memory for a third more compute
-    offload_reference: bool = False  # keep the reference model in host memory
-    offload_optimizer: bool = False  # keep Adam's moments in host memory
+    """AdamW's learning rate."""
+    lr_schedule: Function = grpo.lr_schedule
+    """A function that gives each step's factor on `lr`."""
+    kl_coef: NonNegative = 0.01
+    """The weight of the KL term. At 0, no reference model is loaded."""
+    micro_batch_tokens: Count = 16384
+    """Tokens per rank and pass. It changes memory, never the result."""
+    activation_checkpointing: bool = True
+    """Use less memory, for a third more compute."""
+    offload_reference: bool = False
+    """Keep the reference model in host memory."""
+    offload_optimizer: bool = False
+    """Keep Adam's moments in host memory."""
 
     # Less waiting for the longest sample. These change the result
-    carry_over: Natural = 0  # groups in flight beyond prompts_per_step; unfinished ones continue in the next step
-    max_staleness: Natural = 4  # the most steps that a carried group may wait before it is trained on
-    importance_cap: Annotated[StrictFloat, Field(ge=1)] | None = None  # the cap on a token's importance weight
-    stop_loops: bool = False  # cut off a sample that keeps repeating itself
+    carry_over: Natural = 0
+    """Sample so many extra groups, and finish slow ones in the next step."""
+    max_staleness: Natural = 4
+    """The most steps that such a group may wait."""
+    importance_cap: Annotated[StrictFloat, Field(ge=1)] | None = None
+    """The cap on a token's importance weight. 2 is usual."""
+    stop_loops: bool = False
+    """Cut off a sample that repeats itself. Validation always does."""
 
-    # SFT before GRPO: to teach the verdict format, and the true verdicts
+    # Supervised fine-tuning, before GRPO
     sft_steps: Natural = 0
-    sft_data: str | None = None  # None: train_data. The target is a row's `completion`, or else is written for it
-    sft_labels: bool | None = None  # written targets have the true scores, not random ones. None: if the row has any
-    sft_own_answers: bool = False  # use the model's own answer to the question as the target's thinking
+    """Steps of supervised fine-tuning (SFT) before GRPO."""
+    sft_data: str | None = None
+    """SFT's rows, if they aren't `train_data`."""
+    sft_labels: bool | None = None
+    """Teach the true scores. `None` does so for rows with a label."""
+    sft_own_answers: bool = False
+    """Use the model's own answer to the question as the thinking."""
     sft_batch_size: Count = 16
+    """Examples per SFT step."""
     sft_lr: NonNegative = 1e-5
+    """SFT's peak rate. It rises over the first 5% of steps and falls over the last 25%."""
 
     files: tuple[Path, ...] = field(default=(), compare=False)  # the config files that were read. Not a key
 
@@ -159,3 +219,4 @@ class Config:
 
 
 TYPES: dict[str, Any] = {entry.name: entry.type for entry in fields(Config) if entry.name != "files"}
+DESCRIPTIONS: dict[str, str] = {key: vars(Config)["__pydantic_fields__"][key].description for key in TYPES}

@@ -15,7 +15,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from pj.config import TYPES, Config
+from pj.config import DESCRIPTIONS, TYPES, Config
 from pj.data.cells import as_list
 from pj.data.splits import data_files
 from pj.runtime import HOME
@@ -56,17 +56,17 @@ def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Train a judge with GRPO.",
         usage="%(prog)s CONFIG [--key=value ...] [--dry_run]",
-        epilog=f"keys (see docs/config.md): {', '.join(TYPES)}",
+        epilog="docs/config.md has the keys' defaults.",
         allow_abbrev=False,
     )
     parser.add_argument("config", nargs="?", help=f"a Python file of settings, or one of {', '.join(SHIPPED)}")
     parser.add_argument("--base", help="a recipe to build on, in place of CONFIG's last base")
     parser.add_argument("--dry_run", action="store_true", help="check the data, estimate memory and time, and stop")
     for key, kind in TYPES.items():
+        options: dict[str, Any] = {"nargs": "+"} if key == "columns" else {}
         if kind in (bool, bool | None):  # the bare flag means True
-            parser.add_argument(f"--{key}", nargs="?", const=True, help=argparse.SUPPRESS)
-        else:
-            parser.add_argument(f"--{key}", nargs="+" if key == "columns" else None, help=argparse.SUPPRESS)
+            options = {"nargs": "?", "const": True}
+        parser.add_argument(f"--{key}", metavar="X", help=DESCRIPTIONS[key].replace("%", "%%"), **options)
     arguments, unknown = parser.parse_known_args(argv)
     for word in unknown:
         if word.startswith("--"):

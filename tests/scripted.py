@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import permutations
 
@@ -87,6 +87,8 @@ def serving(script):
             if (reply := script(asked)) is DROP:
                 return
             reply = completion(reply) if isinstance(reply, str) else reply
+            if len(asked.text) > 2000 and isinstance(reply.body, dict) and reply.body.get("usage") is USAGE:
+                reply = replace(reply, body=reply.body | {"usage": None})  # so few tokens would mean a cut prompt
             pieces = reply.body if isinstance(reply.body, Iterator) else [json.dumps(reply.body).encode()]
             length = {"Content-Length": len(pieces[0])} if isinstance(pieces, list) else {}
             self.send_response(reply.status)

@@ -63,6 +63,12 @@ def write_cases(folder):
     return write_lines(folder / "cases.jsonl", rows)
 
 
+def held_out(data):
+    """The same cases with other questions, since a run never validates on what it trains on."""
+    rows = [row | {"question": f"{row['question']}?"} for row in read_lines(data)]
+    return str(write_lines(Path(data).with_name(f"held-out-{Path(data).name}"), rows))
+
+
 def write_class_folders(root, sizes):
     """So many pictures in each folder, all different."""
     for name, size in sizes.items():
@@ -79,7 +85,7 @@ def write_ppjd(folder, rows=128):
     for split, count in [("train", rows), ("validation", 5)]:
         table = []
         for i in range(count):
-            noise(64 + i % 3 * 30, 64, seed=i).save(picture := io.BytesIO(), "PNG")
+            noise(64 + i % 3 * 30, 64, seed=i if split == "train" else 1000 + i).save(picture := io.BytesIO(), "PNG")
             messages = [("system", "Rank them."), ("user", f"<image>\n\n[Question]\nHow many {i}?{answers}")]
             row = {"prompt": [{"role": role, "content": text} for role, text in messages], "data_source": "made up"}
             truth = {"ground_truth": "".join(random.Random(i).sample("ABC", 3))}

@@ -5,9 +5,10 @@ import sys
 import pytest
 from support import ROOT, launch
 
-from pj.config import TYPES, Config
+from pj.config import DESCRIPTIONS, Config
 from pj.config_files import from_command_line
 from pj.runtime.errors import UserError
+from tools import config_table
 
 
 @pytest.fixture
@@ -88,7 +89,8 @@ def test_mistakes_are_named(source, overrides, message, parse):
 def test_every_shipped_config_loads_and_every_key_is_documented():
     for path in ROOT.glob("configs/*.py"):
         assert from_command_line([str(path)])[0].out_dir == f"runs/{path.stem}"
-    assert [key for key in TYPES if f"`{key}`" not in (ROOT / "docs/config.md").read_text()] == []
+    assert config_table.PAGE.read_text().endswith(config_table.table()), "run tools/config_table.py"
+    assert all(DESCRIPTIONS.values())
 
 
 def test_a_shipped_config_is_found_by_name_unless_a_file_has_that_name(tmp_path, monkeypatch):

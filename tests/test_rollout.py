@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import checksum, read_lines, small_config, stored_tensors, without_timings, write_config
+from support import checksum, held_out, read_lines, small_config, stored_tensors, without_timings, write_config
 
 import train
 from pj.case import Case
@@ -56,7 +56,7 @@ def test_validation_metrics_for_a_scripted_engine(models, monkeypatch):
 def test_validation_in_several_batches_changes_nothing(changes, models, cases_file, tmp_path, monkeypatch):
     config = small_config(models("shallow"), cases_file, tmp_path / "run", max_steps=2, eval_every=1, **changes)
     train.train(replace(config, out_dir=str(tmp_path / "unvalidated")))
-    train.train(replace(config, out_dir=str(tmp_path / "alone"), val_data=str(cases_file), max_steps=1))
+    train.train(replace(config, out_dir=str(tmp_path / "alone"), val_data=held_out(cases_file), max_steps=1))
 
     batches, decode = [], TorchEngine.decode
 
@@ -66,7 +66,7 @@ def test_validation_in_several_batches_changes_nothing(changes, models, cases_fi
 
     monkeypatch.setattr(TorchEngine, "decode", recorded)
     monkeypatch.setattr("pj.training.validation.BATCH_SIZE", 5)  # of 8, so that three are left for a batch of their own
-    train.train(replace(config, val_data=str(cases_file)))
+    train.train(replace(config, val_data=held_out(cases_file)))
     assert [batch[0.0] for batch in batches if batch[0.0]] == [5, 3] * 3
     assert read_lines(tmp_path / "run/rollouts.jsonl") == read_lines(tmp_path / "unvalidated/rollouts.jsonl")
     assert without_timings(tmp_path / "run")[1] == pytest.approx(without_timings(tmp_path / "alone")[1], abs=1e-6)

@@ -131,7 +131,9 @@ def test_mmpr_is_sampled_evenly_from_its_doubled_folders(tmp_path, capsys):
         rows = [row | {"question": f"<image>\nHow many {i}?"} for i in range(size)]
         write_lines(folder / f"annotations/annotations/{name}.jsonl", rows)
     with serving(scripted.generator) as (endpoint, log):
-        summary = built(tmp_path, "--source", folder, "--endpoint", endpoint, "--model", "m", "--count", 12)
+        summary = built(
+            tmp_path, "--source", folder, "--endpoint", endpoint, "--model", "m", "--count", 12, "--exclude", "none"
+        )
     assert summary["sources"] == dict(zip(names, [2, 5, 5], strict=True)) and len(log) == 3 * 12
     numbers = [int(row["question"].removeprefix("How many ")[:-1]) for row in rows_of(tmp_path)]
     assert max(numbers) > 30 and "only 3 of the 42" in capsys.readouterr().err

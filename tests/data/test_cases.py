@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
-from support import noise, shared, small_config, write_lines
+from support import held_out, noise, shared, small_config, write_lines
 
 from pj.case import Case
 from pj.data.rows import read_cases
-from pj.images import file_content
+from pj.images import encoded, file_content
 from pj.models.prompt import PromptEncoder
 from pj.rollout import cases_at
 from pj.runtime.errors import UserError
@@ -124,7 +124,7 @@ def test_unusable_rows_are_listed_with_their_reasons(tmp_path, models):
     }
     path = write_lines(tmp_path / "cases.jsonl", [*(ROW | change for change in bad.values()), ROW, ROW, 7])
     path.write_text(path.read_text() + '{"question": "cut of')
-    data, _ = dataset(models, path, max_prompt_tokens=500)
+    data, _ = dataset(models, path, max_prompt_tokens=500, max_skipped=1)
     assert [case.id for case in data.train] == [len(bad), len(bad) + 1]
     reasons = {int(row.where.rpartition("line ")[2]): row.reason for row in data.skipped}
     expected = dict(enumerate(bad, 1)) | {len(bad) + 3: "expected an object", len(bad) + 4: "not valid JSON"}
@@ -158,7 +158,10 @@ def test_verl_data_from_the_hub_is_used_verbatim(tmp_path, models, monkeypatch):
     (repository / "refs/main").write_text("0" * 40)
     (snapshot := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
     pq.write_table(pa.Table.from_pylist([verl_row("BAC"), verl_row("CBA")]), snapshot / "train.parquet")
-    pq.write_table(pa.Table.from_pylist([verl_row("ACB")]), snapshot / "validation.parquet")
+    pq.write_table(
+        pa.Table.from_pylist([verl_row("ACB") | {"images": [{"bytes": encoded(noise(64, 64, seed=5), "PNG")}]}]),
+        snapshot / "validation.parquet",
+    )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
@@ -223,7 +226,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order(models, cases_file):
 
 def test_the_pair_reward_draws_pairs_from_triplets(tmp_path, models):
     path = write_lines(tmp_path / "cases.jsonl", [ROW | {"responses": ["2", "1", "3"]}] * 2)
-    data, _ = dataset(models, path, reward="pair", val_data=str(path))
+    data, _ = dataset(models, path, reward="pair", val_data=held_out(path))
     drawn = {tuple(best_to_worst(case)) for step in range(1, 30) for case in cases_for(data, step)}
     assert drawn == {("1", "2"), ("1", "3"), ("2", "3")}
     assert all(best_to_worst(case) == ["1", "2"] for case in data.validation)

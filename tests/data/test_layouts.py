@@ -170,9 +170,7 @@ def test_mistaken_columns_stop_the_reading(tmp_path):
 
 def test_a_few_steps_train_from_chosen_and_rejected(models, tmp_path):
     data = write_layout(tmp_path, "rlaif-v.parquet")
-    train.train(
-        small_config(models("shallow"), data, tmp_path / "run", prompts_per_step=6, epochs=3, val_data=str(data))
-    )
+    train.train(small_config(models("shallow"), data, tmp_path / "run", prompts_per_step=6, epochs=3))
     lines = read_lines(tmp_path / "run/rollouts.jsonl")
     assert {line["id"] for line in lines} == {f"r{i}" for i in range(6)}
     assert {line["target"] for line in lines} == {"AB", "BA"}

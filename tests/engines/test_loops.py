@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import read_lines, shared, small_config
+from support import held_out, read_lines, shared, small_config
 from transformers import AutoTokenizer
 
 import train
@@ -45,7 +45,7 @@ def test_real_responses_raise_no_false_alarm():
 
 def test_validation_stops_a_loop_though_training_does_not(models, cases_file, tmp_path, monkeypatch):
     monkeypatch.setattr(torch_engine, "pick_tokens", lambda logits, *_: logits.argmax(-1) * 0 + 40)
-    options = {"val_data": str(cases_file), "max_response_tokens": 140, "max_steps": 1, "group_size": 2}
+    options = {"val_data": held_out(cases_file), "max_response_tokens": 140, "max_steps": 1, "group_size": 2}
     train.train(small_config(models("shallow"), cases_file, tmp_path, **options))
     before, after = read_lines(tmp_path / "metrics.jsonl")
     assert (before["val/response_tokens"], after["val/response_tokens"], after["response_tokens"]) == (128, 128, 140)

@@ -392,7 +392,7 @@ def test_judgebias_leaves_out_rows_whose_image_is_restricted(verdict_format, tmp
         Image.new("RGB", (20, 20), "red").save(rebuilt / name)
     with serving(nine_then_seven) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "judgebias", "--data", data]
-        flags += ["--verdict_format", verdict_format]
+        flags += ["--verdict_format", verdict_format, "--no-check_replies"]
         results = evaluated(tmp_path, *flags)
         assert results["cases"] == 9 and ["restricted" in row["reason"] for row in results["skipped"]] == [True] * 2
         assert "Gemini" not in (tmp_path / "out/report.html").read_text()
@@ -408,7 +408,7 @@ def test_a_judgebias_row_with_a_missing_file_is_skipped(tmp_path):
     row = {"bias_type": "text_dominance", "response": "R", "unbiased_instruction": "Q", "biased_instruction": "Q"}
     rows = [row | {"unbiased_image": name, "biased_image": "a.png"} for name in ("a.png", "gone.png")]
     with serving(nine_then_seven) as (endpoint, _):
-        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "judgebias"]
+        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "judgebias", "--max_skipped", 0.5]
         [skipped] = evaluated(tmp_path, *flags, "--data", write_lines(tmp_path / "rows.jsonl", rows))["skipped"]
     assert "gone.png does not exist" in skipped["reason"]
 

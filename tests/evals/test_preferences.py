@@ -102,7 +102,7 @@ def test_a_larger_limit_adds_to_a_smaller_ones_sample(tmp_path):
     with serving(scripted.perfect) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", write_patches(tmp_path)]
         assert [evaluated(tmp_path, *flags, "--limit", limit)["cases"] for limit in (2, 4)] == [2, 4]
-    assert len(log) == 2 * 4
+    assert len(log) == 2 * 4 + 4  # four of the saved replies are checked
 
 
 def prompts_file(tmp_path, **content):

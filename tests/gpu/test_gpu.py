@@ -15,7 +15,7 @@ import pytest
 import small_models
 import torch
 from small_models import FAMILIES
-from support import NGRAM_DRAFTS, noise, read_lines, results_in, small_config, write_config, write_lines
+from support import NGRAM_DRAFTS, held_out, noise, read_lines, results_in, small_config, write_config, write_lines
 from test_exactness import assert_equals_plain
 from transformers import AutoModelForImageTextToText
 from two_updates import KL_COEF, REF_MODEL_SCALE, TEMPERATURE, UPDATES, record, samples_of
@@ -162,7 +162,7 @@ def test_in_bf16_the_gradient_is_as_close_as_transformers_own(name, models, case
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen3.5"])
 def test_a_run_resumes_and_exports_in_bf16(name, models, cases_file, tmp_path):
-    config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=str(cases_file), sft_steps=2)
+    config = small_config(models(name), cases_file, tmp_path, epochs=2, val_data=held_out(cases_file), sft_steps=2)
     train.train(replace(config, max_steps=2))
     train.train(config)
     steps = read_lines(tmp_path / "metrics.jsonl")[1:]
@@ -309,7 +309,7 @@ def test_uneven_ranks_give_one_ranks_gradient(models, cases_file, tmp_path, run)
 
 
 def test_two_ranks_save_a_run_that_one_resumes(models, cases_file, tmp_path, run):
-    options = {"val_data": str(cases_file), "sft_steps": 2, "carry_over": 2, "importance_cap": 2.0, "epochs": 2}
+    options = {"val_data": held_out(cases_file), "sft_steps": 2, "carry_over": 2, "importance_cap": 2.0, "epochs": 2}
     config = small_config(models("qwen3"), cases_file, tmp_path / "run", **options)
     run("train.py", write_config(tmp_path / "config.py", config), "--max_steps=2", ranks=2, share_a_gpu=GPUS < 2)
     train.train(config)

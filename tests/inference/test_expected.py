@@ -150,7 +150,7 @@ def test_stored_replies_are_not_asked_for_again(version, flags, tmp_path):
     with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
     replies = shutil.copytree(ROOT / f"tests/stored/replies-{version}", tmp_path / "out.jsonl.replies")
-    [saved] = replies.iterdir()
+    [saved] = replies.glob("*.jsonl")
     run_script(
         sample,
         "--ckpt",
@@ -162,5 +162,5 @@ def test_stored_replies_are_not_asked_for_again(version, flags, tmp_path):
         "--no-shuffle",
         *flags,
     )
-    assert list(replies.iterdir()) == [saved]
+    assert list(replies.glob("*.jsonl")) == [saved]
     assert {line["text"] for line in read_lines(tmp_path / "out.jsonl")} == {line["text"] for line in read_lines(saved)}

@@ -7,7 +7,7 @@ import forked
 import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import evaluated, read_lines, run_script, small_config, write_lines
+from support import evaluated, held_out, read_lines, run_script, small_config, write_lines
 
 import evaluate
 import sample
@@ -37,7 +37,13 @@ def taught(models, tmp_path_factory):
         if file.name != "generation_config.json":
             (model / file.name).symlink_to(file)
     options = {"sft_steps": 60, "sft_batch_size": 2, "sft_lr": 3e-3, "prompts": str(folder / "prompts.txt")}
-    options |= {"prompts_per_step": 2, "max_response_tokens": 24, "val_data": data, "lr": 1e-6, "reward": "pair"}
+    options |= {
+        "prompts_per_step": 2,
+        "max_response_tokens": 24,
+        "val_data": held_out(data),
+        "lr": 1e-6,
+        "reward": "pair",
+    }
     ties = write_lines(folder / "ties.jsonl", [row | {"ranking": "tie"} for row in rows])  # as the responses are alike
     train.train(small_config(model, ties, folder / "run", **options))
     return folder

@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from support import ROOT, evaluated, noise, read_lines, run_script, small_config
 
 import sample
 import train
+from pj import UserError
 from pj.data.rows import read_cases
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.images import digest
@@ -211,8 +213,10 @@ def test_sft_counts_the_verdicts_that_it_leaves_out(models, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-shuffle"]])
-def test_targets_whose_best_response_always_stands_first_get_a_warning(flags, tmp_path, capsys):
+def test_targets_whose_best_response_always_stands_first_are_refused(flags, tmp_path):
     rows = [{"question": i, "responses": [GOOD, "bad"], "ranking": "AB"} for i in range(40)]
     verdicts = judged(write_lines(tmp_path / "cases.jsonl", rows), tmp_path / "verdicts.jsonl", *flags)
-    describe_distillation([distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], [], "them")
-    assert ("same position in 40 of 40" in capsys.readouterr().err) == bool(flags)
+    with pytest.raises(UserError, match="same position") if flags else nullcontext():
+        describe_distillation(
+            [distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], [], "them"
+        )

@@ -138,7 +138,7 @@ with devices.process_group():
 def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     """Only its names differ: a small policy, and a scripted judge."""
     pytest.importorskip("trl", reason="needs TRL: make setup-bench")
-    [code] = re.findall(r"```python\n([^`]*GRPOTrainer[^`]*)```", (ROOT / "docs/judging.md").read_text())
+    [code] = re.findall(r"```python\n([^`]*GRPOTrainer[^`]*)```", (ROOT / "docs/reward.md").read_text())
     (folder := tmp_path / "data/shapes").mkdir(parents=True)
     rows = [row | {"images": [row.pop("image")]} for row in read_lines(write_patches(folder))]
     (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -151,9 +151,9 @@ def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     assert log and all(asked.colour[0] == asked.question[-1] for asked in log)
 
 
-def test_a_reward_from_some_positions_only_is_warned_of():
+def test_a_completion_that_was_scored_in_some_positions_only_gets_no_reward():
     with (
         serving(lambda asked: verdict(9, 5) if asked.responses[0] == "a" else "Junk") as (endpoint, _),
-        pytest.warns(match="not scored in every position"),
+        pytest.warns(match="reward of None"),
     ):
-        assert Judge("j", endpoint=endpoint).reward(["Q"] * 2, ["a", "b"]) == [9, 5]
+        assert Judge("j", endpoint=endpoint).reward(["Q"] * 2, ["a", "b"]) == [None, None]

@@ -75,7 +75,7 @@ def test_an_unparsed_sample_gets_no_score_and_no_say():
 )
 def test_what_a_server_may_send(reply, scores, error):
     with serving(lambda asked: reply) as (endpoint, _):
-        [result] = Judge("j", endpoint=endpoint, retries=0).judge(cases(1))
+        [result] = Judge("j", endpoint=endpoint, retries=0, max_response_tokens=10).judge(cases(1))
     assert result.scores == scores and (error in result.error if error else result.error is None)
 
 
@@ -191,7 +191,13 @@ def test_a_reply_is_reused_only_for_the_same_model_prompt_image_and_sampling(tmp
 
         def is_new(model="j", question="Q", max_response_tokens=None, **options):
             calls = len(log)
-            judge = Judge(model, endpoint=endpoint, replies=tmp_path / "saved", max_response_tokens=max_response_tokens)
+            judge = Judge(
+                model,
+                endpoint=endpoint,
+                replies=tmp_path / "saved",
+                max_response_tokens=max_response_tokens,
+                check_replies=False,
+            )
             assert judge.score(question, "a", picture, **options).scores == [9]
             return len(log) > calls
 
@@ -207,15 +213,15 @@ def test_a_reply_that_the_first_release_saved_is_still_found(tmp_path, monkeypat
     monkeypatch.setattr(ServerModel, "complete", lambda *_: pytest.fail("a saved call was made again"))
     saved = {"format": 1, "complete": True, "refused": [], "tokens": [3, 2]}
     write_lines(tmp_path / "old.jsonl", [saved | {"key": key, "text": verdict(n)} for n, key in RELEASED_KEYS.items()])
-    judge = Judge("j", endpoint="http://127.0.0.1/never-called", replies=tmp_path)
+    judge = Judge("j", endpoint="http://127.0.0.1/never-called", replies=tmp_path, check_replies=False)
     assert [judge.score("Q", "a", RED, temperature=temperature).scores for temperature in (0, 1)] == [[4], [7]]
 
 
-def test_sample_reports_agreement_and_a_rerun_calls_nothing(tmp_path, capsys):
+def test_sample_reports_agreement_and_a_rerun_only_checks_a_few_replies(tmp_path, capsys):
     with serving(scripted.first) as (endpoint, log):
         flags = ["--ckpt", "j", "--endpoint", endpoint, "--orders", 2]
         run_script(sample, *flags, "--question", "Q", "--response", "a", "--response", "b")
         assert capsys.readouterr().out.endswith("scores: [8.5, 8.5]\nranking: AB\nagreement: 0.50\n")
         for _ in range(2):
             run_script(sample, *flags, "--data", write_patches(tmp_path), "--out", tmp_path / "verdicts.jsonl")
-    assert len(log) == 2 + 12 and [len(row["votes"]) for row in read_lines(tmp_path / "verdicts.jsonl")] == [2] * 6
+    assert len(log) == 2 + 12 + 4 and [len(row["votes"]) for row in read_lines(tmp_path / "verdicts.jsonl")] == [2] * 6

@@ -154,8 +154,9 @@ def test_three_ranks_merge_and_export_the_same(finished, tmp_path):
         assert plain.relative_error(stored_tensors(tmp_path / part), stored_tensors(folder / part)) < 1e-3
 
 
-def test_the_exported_adapter_finds_its_base_and_judges_as_the_merged_model(finished, cases_file):
-    folder, _ = finished
+def test_the_exported_adapter_finds_its_base_and_judges_as_the_merged_model(finished, cases_file, monkeypatch):
+    folder, config = finished
+    monkeypatch.chdir(Path(config.model).parent)  # it names a base outside the working directory by its last part
     cases, (whole, processor) = read_cases(str(cases_file), "train")[0], plain.load(folder / "final")
     by_transformers, inputs = (
         AutoModelForImageTextToText.from_pretrained(folder / "final/adapter"),

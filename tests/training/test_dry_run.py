@@ -40,7 +40,7 @@ def dry_run(capsys, monkeypatch, tmp_path):
 def test_it_counts_the_rows_and_steps_that_the_run_then_has(dry_run, models, tmp_path):
     unusable = [PAIR | {"question": "Why? " * 500}, PAIR | {"image": "absent.png"}, PAIR | {"ranking": None}]
     data = write_lines(tmp_path / "rows.jsonl", [PAIR | {"id": i} for i in range(9)] + unusable)
-    options = {"reward": "ranking", "max_prompt_tokens": 400, "sft_steps": 1, "sft_batch_size": 2}
+    options = {"reward": "ranking", "max_prompt_tokens": 400, "sft_steps": 1, "sft_batch_size": 2, "max_skipped": 0.3}
     config = small_config(models("shallow"), data, tmp_path / "run", **options)
     status, report = dry_run(write_config(tmp_path / "config.py", config))
     assert status == 0 and "9 usable train rows, 3 skipped" in report and "absent.png" in report

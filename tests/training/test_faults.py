@@ -19,6 +19,7 @@ from support import (
     assert_same_run,
     command_for,
     environment,
+    held_out,
     read_lines,
     small_config,
     stored_tensors,
@@ -78,7 +79,7 @@ def saved_steps(run):
 def unbroken(models, cases_file, tmp_path_factory):
     """Four steps on two ranks, validated at 0, 2 and 4. It saves each step, though its config doesn't say so."""
     folder = tmp_path_factory.mktemp("unbroken")
-    config = small_config(models("shallow"), cases_file, "set later", val_data=str(cases_file), epochs=2)
+    config = small_config(models("shallow"), cases_file, "set later", val_data=held_out(cases_file), epochs=2)
     forked.run("train.py", config_file(config, folder, save_every=1), ranks=2)
     return folder / "run", config
 
@@ -305,7 +306,9 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     assert plain.relative_error(stored_tensors(tmp_path / "run/best"), stored_tensors(tmp_path / "two/final")) == 0
     train.train(replace(config, max_steps=7, keep_checkpoints=1, val_data=None))
     assert saved_steps(tmp_path / "run") == [2, 7]
-    train.train(replace(config, max_steps=8, keep_checkpoints=1, val_data=str(cases_file)))  # other rows, another scale
+    train.train(
+        replace(config, max_steps=8, keep_checkpoints=1, val_data=held_out(cases_file))
+    )  # other rows, another scale
     assert "step 2 no longer counts as the best" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run") == [8]
     assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
@@ -326,7 +329,7 @@ def test_a_kill_between_the_verdicts_and_their_metrics_repeats_no_verdict(unbrok
 
 @pytest.mark.parametrize("crashing", ["validation.check_first_tokens", "monitor.Monitor.show_validation"])
 def test_a_crash_in_the_last_validation_loses_neither_the_step_nor_the_best(crashing, models, cases_file, tmp_path):
-    config = small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file), max_steps=1)
+    config = small_config(models("shallow"), cases_file, tmp_path, val_data=held_out(cases_file), max_steps=1)
     with patch(f"pj.training.{crashing}", side_effect=[None, MemoryError]), pytest.raises(MemoryError):
         train.train(config)
     assert saved_steps(tmp_path) == [1]
@@ -334,7 +337,7 @@ def test_a_crash_in_the_last_validation_loses_neither_the_step_nor_the_best(cras
     assert json.loads((tmp_path / "best/judge.json").read_text())["step"] == 1
 
 
-def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
+def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch, validates_on_anything):
     with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as stored:
         stored.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -351,10 +354,16 @@ def test_a_run_stored_in_format_1_judges_and_resumes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("checkpoint-2", {}), ("checkpoint-3", CARRY_OVER), ("checkpoint-4", {}), ("checkpoint-5", CARRY_OVER)],
+    [
+        ("checkpoint-2", {}),
+        ("checkpoint-3", CARRY_OVER),
+        ("checkpoint-4", {}),
+        ("checkpoint-5", CARRY_OVER),
+        ("checkpoint-6", CARRY_OVER),
+    ],
 )
-def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch):
-    """Each is step 2 of a LoRA run on format 1's model. Those in formats 3 and 5 have groups in flight."""
+def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch, validates_on_anything):
+    """Each is step 2 of a LoRA run on format 1's model. Those in formats 3, 5 and 6 have groups in flight."""
     for archive in ("format-1", name):
         with tarfile.open(ROOT / f"tests/stored/{archive}.tar.xz") as stored:
             stored.extractall(tmp_path, filter="data")

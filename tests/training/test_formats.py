@@ -10,7 +10,7 @@ import plain
 import pytest
 from huggingface_hub import ModelCard
 from scripted import serving
-from support import ROOT, Page, checksum, evaluated, read_lines, small_config, write_lines
+from support import ROOT, Page, checksum, evaluated, held_out, read_lines, small_config, write_lines
 
 import train
 from pj import Judge, UserError
@@ -26,7 +26,7 @@ def config_for(models, folder, rows, prompts, **changes):
     )
     (folder / "prompts.json").write_text(json.dumps(prompts))
     data = str(write_lines(folder / "cases.jsonl", rows))
-    settings = {"prompts": str(folder / "prompts.json"), "val_data": data, "max_steps": 1, "lr": 1e-6}
+    settings = {"prompts": str(folder / "prompts.json"), "val_data": held_out(data), "max_steps": 1, "lr": 1e-6}
     return small_config(model, data, folder / "run", **settings | {"max_response_tokens": 16} | changes)
 
 
@@ -101,9 +101,10 @@ def test_a_reward_that_cannot_be_earned_is_refused(row, pattern, reward, message
         train.train(config_for(models, tmp_path, [row | {"question": "Q"}] * 4, {"pattern": pattern}, reward=reward))
 
 
-def test_a_stored_judge_file_of_format_2_is_followed(models, tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_judge_file_is_followed(version, models, tmp_path):
     folder = shutil.copytree(models("shallow"), tmp_path / "judge")
-    shutil.copy(ROOT / "tests/stored/judge-2.json", folder / "judge.json")
+    shutil.copy(ROOT / f"tests/stored/judge-{version}.json", folder / "judge.json")
     with serving(lambda asked: "Rating: 4") as (endpoint, log):
         assert Judge(folder, endpoint=endpoint).reward(["Q", "Q"], ["a", "b"]) == [4, 4]
     assert [(asked.system, len(asked.responses)) for asked in log] == [("Rate the answer from 1 to 5.", 1)] * 2

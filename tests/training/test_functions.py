@@ -15,6 +15,7 @@ from support import (
     Page,
     assert_same_run,
     checksum,
+    held_out,
     read_lines,
     small_config,
     stored_tensors,
@@ -45,7 +46,12 @@ def mixed(models, cases_file, tmp_path_factory):
         calls.append((case, target, tokens))
         return {"text": checksum(completion, target)} | ({"bonus": case.row["bonus"]} if case.row["bonus"] else {})
 
-    settings = {"train_data": files, "val_data": files, "reward": reward, "lr_schedule": lambda n, steps: n / steps}
+    settings = {
+        "train_data": files,
+        "val_data": list(map(held_out, files)),
+        "reward": reward,
+        "lr_schedule": lambda n, steps: n / steps,
+    }
     train.train(small_config(models("shallow"), "unused", folder / "run", **settings))
     return folder / "run", files, rows, calls
 

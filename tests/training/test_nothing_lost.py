@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
-from support import assert_same_run, checksum, evaluated, read_lines, small_config, write_lines
+from support import assert_same_run, checksum, evaluated, held_out, read_lines, small_config, write_lines
 
 import train
 from pj import Judge, UserError
@@ -109,7 +109,7 @@ def test_the_steps_that_skip_equal_groups_advises_end_with_validation_and_a_best
         return 0 if (tmp_path / "run/checkpoints").exists() else checksum(completion, target)
 
     config = replace(
-        config, reward=reward, skip_equal_groups=True, val_data=config.train_data, eval_every=5, max_steps=4
+        config, reward=reward, skip_equal_groups=True, val_data=held_out(config.train_data), eval_every=5, max_steps=4
     )
     with pytest.raises(UserError, match="--max_steps=1"):
         train.train(config)
@@ -136,28 +136,14 @@ def test_validation_cases_that_are_trained_on_are_counted(config, tmp_path, caps
     first, second, third, *_ = read_lines(tmp_path / "data/cases.jsonl")
     rows = [first | {"images": third["images"]}, second | {"responses": second["responses"][::-1]}, third]
     train.train(replace(config, val_data=str(write_lines(tmp_path / "data/val.jsonl", rows)), max_steps=0))
-    assert "2 of the 3 validation cases are also training cases" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("flags", "is_told"),
-    [
-        ("qwen3_4b", False),
-        ("qwen3_4b --train_data=mine", True),
-        ("tiny --train_data=mine", True),
-        ("tiny_rating", False),
-        ("dapo --base=qwen3_4b", False),
-        ("qwen3_4b --train_data=mine --val_data=None", False),
-    ],
-)
-def test_validating_on_the_recipes_data_is_said(flags, is_told, capsys):
-    from_command_line(flags.split())
-    assert ("but validates on" in capsys.readouterr().err) == is_told
+    assert "2 validation cases are also trained on" in capsys.readouterr().out
 
 
 def test_a_configs_columns_function_reads_its_rows_and_evaluation_asks_for_it(config, tmp_path, capsys):
     data = write_lines(tmp_path / "mine.jsonl", [{"q": i, "pair": ["a", "b"], "label": i % 3} for i in range(6)])
-    lines = [f"model = {config.model!r}", f"train_data = val_data = {str(data)!r}", f"out_dir = {config.out_dir!r}"]
+    lines = [f"model = {config.model!r}", f"train_data = {str(data)!r}", f"out_dir = {config.out_dir!r}"]
+    others = write_lines(tmp_path / "others.jsonl", [row | {"q": row["q"] + 6} for row in read_lines(data)])
+    lines += [f"val_data = {str(others)!r}"]
     lines += ["prompts_per_step = prompts_per_update = max_response_tokens = 4", "def columns(row):"]
     lines += ["    case = {'question': row['q'], 'responses': row['pair'], 'ranking': ' AB'[row['label']]}"]
     lines += ["    return case if row['label'] else None"]

@@ -9,7 +9,7 @@ import forked
 import plain
 import pytest
 import torch
-from support import checksum, read_lines, small_config, stored_tensors, write_config, write_ppjd
+from support import checksum, held_out, read_lines, small_config, stored_tensors, write_config, write_ppjd
 
 import train
 from pj.case import Case, chat_messages
@@ -102,7 +102,7 @@ def flat_for_some(completion, target, case):
     ids=["plain", "with the pool"],
 )
 def test_two_ranks_and_a_resume_give_the_same_run_as_one_rank(changes, models, cases_file, tmp_path):
-    settings = THREE | {"max_steps": 3, "val_data": str(cases_file), "eval_every": 3} | changes
+    settings = THREE | {"max_steps": 3, "val_data": held_out(cases_file), "eval_every": 3} | changes
     one, resumed, two = (tmp_path / name for name in ("one", "resumed", "two"))
     train.train(config := small_config(models("shallow"), cases_file, one, **settings))
     assert_rotated_within_updates(one)
@@ -196,5 +196,5 @@ def test_best_metric_chooses_the_best_export(models, cases_file, tmp_path):
     assert plain.relative_error(stored_tensors(tmp_path / "run/best"), stored_tensors(tmp_path / "short/final")) == 0
     with pytest.raises(UserError, match=r"'val/acuracy' is not among this run's metrics.*val/accuracy"):
         train.train(
-            replace(config, out_dir=str(tmp_path / "typo"), best_metric="val/acuracy", val_data=str(cases_file))
+            replace(config, out_dir=str(tmp_path / "typo"), best_metric="val/acuracy", val_data=held_out(cases_file))
         )

@@ -53,7 +53,7 @@ def test_the_sft_loss_is_the_plain_cross_entropy(models, cases_file, tmp_path, c
 def test_an_example_of_the_format_parses_and_gives_no_ranking_away():
     case, outcomes = Case(question="Q", responses=("best", "worst"), places=(0, 1), answer="best"), Counter()
     for number in range(400):
-        example = with_target(case, Config(), number)
+        example = with_target(case, Config(sft_labels=False), number)
         first, second = parse_scores(example.completion, 2)
         outcomes[example.responses[0], (first > second) - (first < second)] += 1
     assert len(outcomes) == 4 and min(outcomes.values()) > 70
@@ -105,7 +105,9 @@ def test_sft_can_teach_the_models_own_answer_and_still_no_ranking(models, cases_
     folder, taught, image = models("shallow"), [], str(cases_file.parent / "0-0.png")
     row = {"image": image, "question": "What?", "responses": ["So. Answer: good", r"\boxed{bad<answer>}"]}
     data = write_lines(tmp_path / "rows.jsonl", [row | {"ranking": "AB", "answer": "good"}])
-    config = small_config(folder, data, tmp_path, sft_steps=1, sft_batch_size=250, sft_own_answers=True)
+    config = small_config(
+        folder, data, tmp_path, sft_steps=1, sft_batch_size=250, sft_own_answers=True, sft_labels=False
+    )
     monkeypatch.setattr(sft, "micro_batches", lambda groups, _: taught.extend(groups) or micro_batches(groups[:1], 999))
     run_sft(StoredWeights(folder), tmp_path / "sft", encoder := PromptEncoder(folder, {}), config)
 

@@ -6,7 +6,7 @@ from itertools import count
 import forked
 import pytest
 import torch
-from support import assert_same_run, read_lines, small_config, write_config
+from support import assert_same_run, held_out, read_lines, small_config, write_config
 
 import train
 from pj.engines import torch_engine
@@ -31,14 +31,14 @@ def test_a_broken_first_sync_stops_the_run_before_any_rollout(factor, models, ca
     damage_syncs(monkeypatch, 1, factor)
     monkeypatch.setattr(torch_engine, "pick_tokens", lambda logits, *_: torch.full([len(logits)], 40))
     with pytest.raises(UserError, match="isn't sampling from the policy"):
-        train.train(small_config(models("shallow"), cases_file, tmp_path, val_data=str(cases_file)))
+        train.train(small_config(models("shallow"), cases_file, tmp_path, val_data=held_out(cases_file)))
     assert not any(read_lines(tmp_path / log) for log in ("rollouts.jsonl", "val_verdicts.jsonl", "metrics.jsonl"))
 
 
 @pytest.mark.parametrize(("is_validated", "steps"), [(False, 3), (True, 3), (True, 2)])
 def test_a_later_one_saves_the_last_sound_step(is_validated, steps, models, cases_file, tmp_path, monkeypatch):
     """The sync after step 2 is broken. That step's validation must not be kept either, even if it is the last."""
-    options = {"epochs": 2, "max_steps": steps, "val_data": str(cases_file) if is_validated else None}
+    options = {"epochs": 2, "max_steps": steps, "val_data": held_out(cases_file) if is_validated else None}
     config = small_config(models("shallow"), cases_file, tmp_path / "broken", **options)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="isn't sampling from the policy"):
         damage_syncs(patch, SYNCS_AT_START + 2, -3)

@@ -18,6 +18,7 @@ from small_models import FAMILIES
 from support import (
     assert_same_run,
     checksum,
+    held_out,
     launch,
     noise,
     read_lines,
@@ -50,7 +51,7 @@ from pj.training.run import GrpoRun
 def finished(models, cases_file, tmp_path_factory):
     """Two epochs of two steps, at a temperature and top-p that engine and trainer could disagree on."""
     folder = tmp_path_factory.mktemp("run")
-    options = {"val_data": str(cases_file), "epochs": 2, "save_every": 1, "temperature": 0.6, "top_p": 0.8}
+    options = {"val_data": held_out(cases_file), "epochs": 2, "save_every": 1, "temperature": 0.6, "top_p": 0.8}
     config = small_config(models("shallow"), cases_file, folder, **options)
     train.train(config)
     return folder, config
@@ -267,7 +268,7 @@ def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models
         return encode_images(self, model, pixels)
 
     monkeypatch.setattr(Qwen, "encode_images", counted)
-    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "eval_every": 4}
+    settings = {"freeze_vision": True, "epochs": 2, "val_data": held_out(cases_file), "eval_every": 4}
     settings |= {"sft_steps": 2, "sft_batch_size": 4}
     images, counts = sum(len(row["images"]) for row in read_lines(cases_file)), {}
     for limit in (features.MAX_BYTES, 8000, 0):
@@ -281,7 +282,7 @@ def test_a_frozen_tower_encodes_each_image_once_in_a_run_if_memory_allows(models
 
 
 def test_an_image_is_encoded_by_one_rank_only(models, cases_file, tmp_path):
-    settings = {"freeze_vision": True, "epochs": 2, "val_data": str(cases_file), "sft_steps": 2}
+    settings = {"freeze_vision": True, "epochs": 2, "val_data": held_out(cases_file), "sft_steps": 2}
     config = small_config(models("shallow"), cases_file, tmp_path / "run", sft_own_answers=True, **settings)
     path = write_config(tmp_path / "config.py", config)
     path.write_text(path.read_text() + f"\nimport support\nsupport.log_encoded_images({str(tmp_path / 'log')!r})")

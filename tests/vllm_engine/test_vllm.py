@@ -6,7 +6,7 @@ import pytest
 import torch
 from forked import call, launch_ranks
 from small_models import write_adapter
-from support import launch, read_lines, small_config, write_config
+from support import held_out, launch, read_lines, small_config, write_config
 
 ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4  # the largest gap of any token, in bf16 and in fp32
 
@@ -45,7 +45,13 @@ def test_a_sync_leaves_nothing_stale_and_a_broken_one_shows(name, lora_rank, mod
 
 
 def test_training_on_two_ranks_and_judging_the_export(models, cases_file, tmp_path):
-    options = {"engine": "vllm", "epochs": 2, "temperature": 0.6, "val_data": str(cases_file), "max_pixels": 80 * 80}
+    options = {
+        "engine": "vllm",
+        "epochs": 2,
+        "temperature": 0.6,
+        "val_data": held_out(cases_file),
+        "max_pixels": 80 * 80,
+    }
     config = small_config(models("qwen3-real"), cases_file, tmp_path / "run", **options)
     path, ranks = write_config(tmp_path / "config.py", config), min(2, torch.cuda.device_count() or 2)
     assert "engine: vllm" in launch("train.py", path, "--max_steps=3", ranks=ranks).stdout

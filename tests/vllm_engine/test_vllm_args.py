@@ -5,7 +5,7 @@ import json
 import small_models
 import torch
 from forked import call, launch_ranks
-from support import NGRAM_DRAFTS, read_lines, small_config, write_config
+from support import NGRAM_DRAFTS, held_out, read_lines, small_config, write_config
 
 ROUNDING = 0.06 if torch.cuda.is_available() else 1e-5  # of the mean gap, in bf16 and in fp32
 
@@ -13,7 +13,7 @@ ROUNDING = 0.06 if torch.cuda.is_available() else 1e-5  # of the mean gap, in bf
 def test_drafts_save_passes_and_change_no_token(cases_file, tmp_path):
     """With top_k = 1, sampling has one outcome too. Validation's loops are stopped in the middle of a draft."""
     small_models.build("qwen3", model := tmp_path / "model", initializer_range=0.07)  # it writes runs of one token
-    options = {"val_data": str(cases_file), "max_steps": 1, "lr": 0.0, "max_response_tokens": 170, "group_size": 2}
+    options = {"val_data": held_out(cases_file), "max_steps": 1, "lr": 0.0, "max_response_tokens": 170, "group_size": 2}
     options |= {"top_k": 1, "temperature": 0.6, "importance_cap": 2.0, "max_pixels": 80 * 80}
     path = write_config(tmp_path / "config.py", small_config(model, cases_file, tmp_path / "plain", **options))
     launch_ranks("train.py", path)

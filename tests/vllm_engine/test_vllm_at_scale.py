@@ -7,7 +7,16 @@ import pytest
 import small_models
 import torch
 from forked import launch_ranks
-from support import assert_same_run, assert_whole_steps, read_lines, shortened, small_config, write_config, write_ppjd
+from support import (
+    assert_same_run,
+    assert_whole_steps,
+    held_out,
+    read_lines,
+    shortened,
+    small_config,
+    write_config,
+    write_ppjd,
+)
 
 GPUS = torch.cuda.device_count()
 ROUNDING = 0.06 if GPUS else 1e-5  # of the mean gap, in bf16 and in fp32
@@ -53,7 +62,7 @@ CARRY_OVER |= {"max_response_tokens": 40, "max_pixels": 80 * 80, "lr": 3e-3}
 
 
 def test_carry_over_on_an_engine_of_two_ranks(models, cases_file, tmp_path):
-    options = CARRY_OVER | {"tensor_parallel": 2, "freeze_vision": True, "val_data": str(cases_file)}
+    options = CARRY_OVER | {"tensor_parallel": 2, "freeze_vision": True, "val_data": held_out(cases_file)}
     path = write_config(tmp_path / "config.py", small_config(models("qwen2.5"), cases_file, tmp_path, **options))
     launch_ranks("train.py", path, ranks=2)
     (_, *steps), rollouts = read_lines(tmp_path / "metrics.jsonl"), read_lines(tmp_path / "rollouts.jsonl")
@@ -66,7 +75,7 @@ def test_carry_over_on_an_engine_of_two_ranks(models, cases_file, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(GPUS, reason="a GPU's kernels don't repeat bit for bit")
 def test_carry_over_resumes_exactly(models, cases_file, tmp_path):
-    config = small_config(models("qwen3"), cases_file, "set later", val_data=str(cases_file), **CARRY_OVER)
+    config = small_config(models("qwen3"), cases_file, "set later", val_data=held_out(cases_file), **CARRY_OVER)
     path = write_config(tmp_path / "config.py", config)
     for run, steps in [("unbroken", 4), ("resumed", 2), ("resumed", 4)]:
         launch_ranks("train.py", path, f"--out_dir={tmp_path / run}", f"--max_steps={steps}", ranks=2)

@@ -19,8 +19,8 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
     stamps = []  # after each step. The first is left untimed, since it has no reference pass
     figures: dict[str, Any] = {}
 
-    def inputs_that_never_stop(config: Config) -> Inputs:
-        inputs = load_inputs(config)
+    def inputs_that_never_stop(config: Config, keeps_val_data: bool) -> Inputs:
+        inputs = load_inputs(config, keeps_val_data)
         inputs.encoder.stop_tokens = set()  # so that both sides generate the same number of tokens
         return inputs
 
