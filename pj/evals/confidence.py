@@ -7,13 +7,14 @@ import numpy as np
 from pj.evals.benchmark import Benchmark
 from pj.evals.bootstrap import Bootstrap, Metric, Metrics
 from pj.evals.judgments import Judgment, Judgments, grouped
+from pj.ranking import parse_ranking
 
 BINS = 10  # of equal width, for calibration
 DESCRIPTIONS = {  # by the ending that each adds to an accuracy's name
     "_top90": "The accuracy on the most confident 90%.",
     "_top50": "The accuracy on the most confident 50%.",
     "_auroc": "The chance that a right verdict is more confident than a wrong one.",
-    "_ece": "Calibration error: how far the confidence is from the accuracy, on average. Lower is better.",
+    "_ece": "Calibration error: how far the confidence is from the share of right winners. Lower is better.",
 }
 
 Credits = list[tuple[Judgment, float]]  # what each judgment adds to the accuracy
@@ -37,7 +38,7 @@ def measure_confidence(benchmark: Benchmark, judgments: Judgments, bootstrap: Bo
     """All is empty without --expected. An unparsed verdict counts as the least confident, and is in no bin."""
     name, correct = benchmark.correct or ("", lambda judgment: None)
     credits = [(j, float(credit)) for j in judgments if (credit := correct(j)) is not None]
-    stated = [(j, credit) for j, credit in credits if j.confidence is not None]
+    stated = [(j, _winners_credit(j, credit)) for j, credit in credits if j.confidence is not None]
     if not stated:
         return Confidence({}, [], [])
     confidences = [j.confidence or 0.0 for j, _ in credits]
@@ -58,6 +59,13 @@ def measure_confidence(benchmark: Benchmark, judgments: Judgments, bootstrap: Bo
         reliability.append(Point(confidence, len(members) / len(stated), share_right))
     metrics[f"{name}_ece"] = _calibration_error(list(bins.values()), bootstrap)
     return Confidence(metrics, list(dict.fromkeys(coverage)), reliability)
+
+
+def _winners_credit(judgment: Judgment, credit: float) -> float:
+    """A confidence is in the winner. Among three responses or more, an accuracy also counts the other places."""
+    scores = judgment.scores or ()
+    places = parse_ranking(judgment.target or "", len(scores)) if len(scores) > 2 else None
+    return [place == 0 for place in places] == [score == max(scores) for score in scores] if places else credit
 
 
 def _calibration_error(bins: list[Credits], bootstrap: Bootstrap) -> Metric:

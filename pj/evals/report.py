@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pj.data.cells import as_list
 from pj.data.pages import data_uri, render
 from pj.evals import panel
 from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
@@ -53,7 +54,8 @@ def _settings(result: BenchmarkResult) -> dict[str, list[str]]:
         judge = result.by_judge[name]
         settings = judge.judgments[0].settings | {"seeds": list(judge.by_seed)}
         shown = {key: value for key, value in settings.items() if value or key == "temperature"}
-        return "; ".join(f"{key} {value}" for key, value in shown.items() if key not in ("data", "skipped_rows"))
+        texts = {key: ", ".join(map(str, as_list(value))) for key, value in shown.items() if key != "skipped_rows"}
+        return "; ".join(f"{key} {texts[key]}" for key in sorted(texts))
 
     return grouped(result.by_judge, described)
 

@@ -83,13 +83,17 @@ def as_csv(results: Results) -> str:
 def as_table(result: BenchmarkResult) -> str:
     """Show the headline metrics, and those by source or by seed that belong to them."""
     columns = _columns(result)
-    main = () if result.benchmark.papers_rule else (next(iter(result.headlines), "") + "/", "preference/spearman/")
+    main = (
+        ()
+        if result.benchmark.papers_rule
+        else (next(iter(result.headlines), "") + "/", "preference/spearman/", "compare/system")
+    )
     parts = [name for name in columns[result.first] if name.startswith(main) or name.endswith("/steady")]
     lines = []
     for start in range(0, len(columns), COLUMNS_AT_ONCE):
         judges = list(columns)[start : start + COLUMNS_AT_ONCE]
         rows = [[f"{result.bench} [95% interval]", *judges]]
-        for name in [*result.headlines, *parts]:
+        for name in dict.fromkeys([*result.headlines, *parts]):
             cells = (_cell(columns[judge].get(name), "" if judge in result.by_judge else "+") for judge in judges)
             rows.append([f"  {name}", *cells])
         if any(result.left_out.values()):

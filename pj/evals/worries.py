@@ -1,11 +1,9 @@
 """A few sentences on what to worry about, with which the report opens. The thresholds are rules of thumb."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
-from pj.evals.judgments import round_robin
 from pj.evals.results import BenchmarkResult
-
-MOST = 8  # sentences
 
 # By the ending of a metric's name: whether its value and the ends of its interval are a worry, and what that means.
 RULES: dict[str, tuple[Callable[[float, float, float], bool], str]] = {
@@ -25,23 +23,34 @@ RULES: dict[str, tuple[Callable[[float, float, float], bool], str]] = {
 
 
 def worries(results: Sequence[BenchmarkResult]) -> list[str]:
-    """Each benchmark's first worries come before any benchmark's later ones."""
-    return list(round_robin(map(_of_benchmark, results)))[:MOST]
+    """Each rule speaks once, of the first benchmark on which it finds something."""
+    found = []
+    if lost := sum(len(judge.lost) for result in results for judge in result.by_judge.values()):
+        found.append(f"{lost} calls have no reply, so the figures are for the other cases.")
+    found += [worry for result in results for worry in _of_win_rates(result)]
+    for ending in RULES:
+        found += islice(_by_rule(ending, results), 1)
+    return found + list(islice(_of_panels(results), 1))
 
 
-def _of_benchmark(result: BenchmarkResult) -> Iterator[str]:
-    if lost := sum(len(judge.lost) for judge in result.by_judge.values()):
-        yield f"{lost} calls of {result.bench} have no reply, so its figures are for the other cases."
-    yield from _of_win_rates(result)
-    for ending, (is_worrying, meaning) in RULES.items():
+def _by_rule(ending: str, results: Sequence[BenchmarkResult]) -> Iterator[str]:
+    is_worrying, meaning = RULES[ending]
+    for result in results:
         for name in (name for name in result.headlines if name.endswith(ending) and name.count("/") == 1):
             metrics = {judge: found.metrics[name] for judge, found in result.by_judge.items() if name in found.metrics}
             bad = {judge: m.value for judge, m in metrics.items() if m.interval and is_worrying(m.value, *m.interval)}
+            figures = " and ".join(f"{value:.2f} for {judge}" for judge, value in bad.items())
+            if len(bad) > 2:
+                figures = f"{min(bad.values()):.2f} to {max(bad.values()):.2f} for {len(bad)} of the judges"
             if bad:
-                yield f"{meaning}: {name} is {', '.join(f'{value:.2f} for {judge}' for judge, value in bad.items())}."
-    worth = result.panel.metrics.get("effective_judges") if result.panel else None
-    if worth and worth.value < 0.75 * len(result.by_judge):
-        yield f"On {result.bench}, the judges share their errors, and are worth {worth.value:.1f} independent ones."
+                yield f"{meaning}: {name} is {figures}."
+
+
+def _of_panels(results: Sequence[BenchmarkResult]) -> Iterator[str]:
+    for result in results:
+        worth = result.panel.metrics.get("effective_judges") if result.panel else None
+        if worth and worth.value < 0.75 * len(result.by_judge):
+            yield f"The judges share errors: on {result.bench} they are worth {worth.value:.1f} independent ones."
 
 
 def _of_win_rates(result: BenchmarkResult) -> Iterator[str]:

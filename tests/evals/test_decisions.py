@@ -190,11 +190,23 @@ def test_ratings_have_an_offset_and_a_weighted_kappa_in_their_own_units(tmp_path
     ] == pytest.approx(metrics)
 
 
-def test_calibration_on_worked_values():
-    """At a confidence of 0.95 it is right in 3 of 6, and at 0.55 in 3 of 4."""
+@pytest.mark.parametrize("third", ["", ">C"])
+def test_calibration_on_worked_values(third):
+    """At a confidence of 0.95 it is right in 3 of 6, and at 0.55 in 3 of 4. Only the winner counts."""
+    last = [1] * bool(third)
     outcomes = [(0.95, True)] * 3 + [(0.95, False)] * 3 + [(0.55, True)] * 3 + [(0.55, False)]
     judgments = [
-        Judgment("preference", "j", 0, "seen", row, "A>B", "", scores=[9, 1] if is_right else [1, 9], confidence=sure)
+        Judgment(
+            "preference",
+            "j",
+            0,
+            "seen",
+            row,
+            f"A>B{third}",
+            "",
+            scores=([9, 2] if is_right else [2, 9]) + last,
+            confidence=sure,
+        )
         for row, (sure, is_right) in enumerate(outcomes)
     ]
     result = BenchmarkResult("preference", judgments).by_judge["j"]
