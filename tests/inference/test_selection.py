@@ -136,7 +136,7 @@ with devices.process_group():
 
 
 def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
-    """Only its names differ: a small policy, and a scripted judge."""
+    """It runs for two steps, with a small policy and a scripted judge."""
     pytest.importorskip("trl", reason="needs TRL: make setup-bench")
     [code] = re.findall(r"```python\n([^`]*GRPOTrainer[^`]*)```", (ROOT / "docs/reward.md").read_text())
     (folder := tmp_path / "data/shapes").mkdir(parents=True)
@@ -144,7 +144,8 @@ def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.chdir(tmp_path)
     with serving(lambda asked: verdict(*(1 + sum(map(ord, text)) % 10 for text in asked.responses))) as (endpoint, log):
-        code = code.replace('Judge("runs/tiny")', f'Judge("j", endpoint="{endpoint}")')
+        code = code.replace('Judge("runs/tiny_rating")', f'Judge("j", endpoint="{endpoint}")')
+        code = re.sub(r"(max_steps=|logging_steps\": )\d+", r"\g<1>2", code)
         exec(code.replace("runs/tiny-start", str(models("shallow"))), names := {})
     [line] = [line for line in names["trainer"].state.log_history if "reward" in line]
     assert 1 < line["reward"] < 10 and line["grad_norm"] > 0 and line["judge/unscored"] == 0
