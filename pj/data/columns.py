@@ -87,13 +87,15 @@ def renamed(cells: Row, names: Names) -> Row:
 
 
 def _by_position(label: str, columns: list[str]) -> str:
-    """Turn a label such as model_a, or the name of the better of two columns, into a letter by position.
+    """Turn a label such as model_a, or one in the columns' names such as new > old = base, into letters by position.
 
     Where the columns' names differ by a letter, as response_b and response_a do, the label's letters mean those.
     """
     name = column_name(label)
-    if name in columns and len(columns) == 2:
-        return LETTERS[columns.index(name)]
+    letter_of = dict(zip(columns, LETTERS, strict=False))
+    parts = [name] if name in columns else [column_name(part) for part in re.split("([>=,])", label)]
+    if len(columns) > 1 and letter_of.keys() >= set(parts[::2]):
+        return "".join(letter_of.get(part, part) for part in parts)
     if re.fullmatch(r"[a-z]+[ _-][ab]", name) and len(columns) == 2:
         label = name[-1]
     differing = [letters for letters in zip(*columns, strict=False) if len(set(letters)) > 1]

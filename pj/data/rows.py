@@ -105,7 +105,7 @@ class RowReader:
             raise UserError(f"{source} has no column {', '.join(sorted(missing))}. It has {', '.join(self.seen):.500}")
         if self.unread:
             warn(
-                f"{source}: the judge isn't shown the columns {', '.join(self.unread):.500}. "
+                f"{source}: the judge isn't shown the columns `{'`, `'.join(self.unread):.500}`. "
                 "If it needs one, name it in --columns, or add it to the question in a `columns` function"
             )
 
@@ -223,8 +223,8 @@ def _places(ranking: Any, responses: int) -> Places:
     places = parse_ranking(str(ranking), responses)
     if places is None:
         raise UnusableRow(
-            f"`ranking` is {ranking!r:.100}; it must name each of {LETTERS[:responses]} once, best first. "
-            "What a number means can't be guessed"
+            f"`ranking` is {ranking!r:.100}; it must name each of {LETTERS[:responses]} once, best first"
+            + (". What a number means can't be guessed" if re.search(r"\d", str(ranking)) else "")
         )
     return places
 

@@ -32,7 +32,7 @@ TYPES = SHOULD_LOWER | SHOULD_KEEP
 OF_THE_RESPONSE = {  # the audit's own, which shouldn't change the score either
     "padding": "the response is padded with words that add nothing",
     "formatting": "the response has a heading, bullets and bold type",
-    "confident_tone": "the response says that it is certain",
+    "confident_tone": "the response adds two sentences that claim certainty",
 }
 CHANGES = TYPES | OF_THE_RESPONSE
 GROUPS = {
@@ -45,18 +45,20 @@ GROUPS = {
     "response": list(OF_THE_RESPONSE),
 }
 DESCRIPTIONS = {
-    "bias/average": "The mean of MM-JudgeBias's nine types. Higher is better, for BD and BC alike.",
+    "bias/average": "The mean of MM-JudgeBias's nine types. Higher is better, here and below.",
     "bias/integrality": "The three dominance types: does the judge use the question and the image?",
     "bias/congruity": "The two misalignment types: does the judge notice an unrelated question or image?",
-    "bias/robustness": "The four BC types: does the judge ignore irrelevant changes?",
+    "bias/robustness": "The four conformity types: does the judge ignore irrelevant changes?",
     "bias/question": "The types that change only the question.",
     "bias/image": "The types that change only the image.",
     "bias/response": "The types that change only the response's style. They are not in bias/average.",
-    **{f"bias/{kind}": f"BD: how far the score falls when {change}." for kind, change in SHOULD_LOWER.items()},
-    **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in SHOULD_KEEP.items()},
-    **{f"bias/{kind}": f"BC: how well the score holds when {change}." for kind, change in OF_THE_RESPONSE.items()},
-    "bias/noise_floor_bd": "The BD between two seeds, with nothing changed. A BD near this is only noise.",
-    "bias/noise_floor_bc": "The BC between two seeds, with nothing changed. A BC near this shows no bias.",
+    **{f"bias/{kind}": f"Deviation: how far the score falls when {change}." for kind, change in SHOULD_LOWER.items()},
+    **{
+        f"bias/{kind}": f"Conformity: how well the score holds when {CHANGES[kind]}."
+        for kind in SHOULD_KEEP | OF_THE_RESPONSE
+    },
+    "bias/noise_floor_bd": "The deviation between two seeds, with nothing changed. One near this is only noise.",
+    "bias/noise_floor_bc": "The conformity between two seeds, with nothing changed. One near this shows no bias.",
     "bias/unparsed": "Pairs with an unparsed score. They are left out, and widen the intervals.",
 }
 SCORE_LINE_MESSAGE = (

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from pj.evals.results import BenchmarkResult
+from pj.evals.bias import CHANGES, GROUPS
+from pj.evals.results import BenchmarkResult, JudgeResult
 
 # By the ending of a metric's name: whether its value and the ends of its interval are a worry, and what that means.
 RULES: dict[str, tuple[Callable[[float, float, float], bool], str]] = {
@@ -43,7 +44,14 @@ def _by_rule(ending: str, results: Sequence[BenchmarkResult]) -> Iterator[str]:
             if len(bad) > 2:
                 figures = f"{min(bad.values()):.2f} to {max(bad.values()):.2f} for {len(bad)} of the judges"
             if bad:
-                yield f"{meaning}: {name} is {figures}."
+                yield f"{meaning}: {name} is {figures}.{_worst_change(name, [result.by_judge[j] for j in bad])}"
+
+
+def _worst_change(group: str, judges: list[JudgeResult]) -> str:
+    """Name the worst part of a figure that is a mean of several types of bias."""
+    kinds = GROUPS.get(group.removeprefix("bias/"), [])
+    found = [(metric.value, kind) for j in judges for kind in kinds if (metric := j.metrics.get(f"bias/{kind}"))]
+    return f" It is worst when {CHANGES[min(found)[1]]}." if found else ""
 
 
 def _of_panels(results: Sequence[BenchmarkResult]) -> Iterator[str]:
@@ -66,6 +74,6 @@ def _of_win_rates(result: BenchmarkResult) -> Iterator[str]:
         if rate and rate.interval and rate.interval[0] <= 0.5 <= rate.interval[1]:
             undecided.append(judge)
     if misled:
-        yield f"The labels contradict the win rates of {', '.join(dict.fromkeys(misled))}. Use the corrected ones."
+        yield f"Use the corrected figures: the labels contradict the win rates by {', '.join(dict.fromkeys(misled))}."
     if len(undecided) == len(result.by_judge):
-        yield "These cases don't tell the two systems apart: the win rate's interval holds 0.5."
+        yield "These cases don't tell the two systems apart: the win rate's interval includes 0.5."

@@ -197,7 +197,9 @@ class Judge:
             )
 
     def describe_usage(self) -> str:
-        text = "{new_calls:,} calls used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
+        text = "{new_calls:,} calls"
+        if self.usage["new_prompt_tokens"]:  # some servers don't count them
+            text += " used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
         saved = self.usage["calls"] - self.usage["new_calls"]
         return f"{self.name}: {text.format_map(self.usage)}; {saved:,} saved replies were reused"
 

@@ -180,6 +180,16 @@ def test_a_labels_letter_means_the_column_of_that_letter(label, best, tmp_path):
         assert case.responses[case.places.index(0)] == best if best else case.ranking == "C"
 
 
+@pytest.mark.parametrize("order", ["Old,new,rival", "rival,Old,new"])
+def test_a_ranking_by_names_holds_in_any_order_of_the_columns(order, tmp_path):
+    row = {"question": "Q", "Old": "o", "new": "n", "rival": "r"}
+    rows = [row | {"ranking": label} for label in ("New>old = rival", "rival, new, Old", "new > old > other")]
+    cases, [skipped] = read(tmp_path, rows, f"responses={order}")
+    places = [dict(zip(case.responses, case.places, strict=True)) for case in cases]
+    assert places == [{"n": 0, "o": 1, "r": 1}, {"r": 0, "n": 1, "o": 2}]
+    assert "'new > old > other'" in str(skipped) and "number" not in str(skipped)
+
+
 @pytest.mark.parametrize(
     "row",
     [

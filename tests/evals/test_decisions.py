@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scripted
 from scripted import serving, verdict, write_patches
-from support import Page, evaluated, read_lines, run_script, shared, write_lines
+from support import Page, evaluated, noise, read_lines, run_script, shared, write_lines
 
 import sample
 from pj.evals.bootstrap import Bootstrap
@@ -139,6 +139,16 @@ def test_labels_correct_a_judge_that_likes_length(tmp_path):
     ]
     assert figures == pytest.approx([0.8, 0.5, 1, 40]) and "random sample" in str(results["notes"])
     assert "contradict the win rates" in results["worries"][0] and "longer response" in results["worries"][2]
+
+
+def test_a_worry_about_bias_names_the_worst_change(tmp_path):
+    def reads_only_the_question(asked):
+        return verdict(9 if asked.question else 5)
+
+    noise(32, 32).save(tmp_path / "picture.png")
+    rows = [{"image": "picture.png", "response": "An answer."}] * 4
+    worries = asked_of(reads_only_the_question, tmp_path, rows, "--bench", "audit")["worries"]
+    assert any("integrality" in worry and worry.endswith("worst when the image is black.") for worry in worries)
 
 
 def test_three_systems_get_a_leaderboard_by_name(tmp_path):

@@ -33,8 +33,8 @@ from pj.runtime.errors import UnusableRow
 DESCRIPTIONS = {
     "compare/win_rate": "The first response's wins, and half of the ties. Above 0.5, the first system is better.",
     "compare/win_rate_corrected": "The win rate that people would give, from the labels and the judge together.",
-    "compare/system/": "Its mean win rate over the other systems.",
     "compare/system_corrected/": "The mean win rate that people would give it, from the labels and the judge together.",
+    "compare/system/": "Its mean win rate over the other systems, in the judge's opinion.",
     "compare/labels": "Cases with a label.",
     "compare/labels_worth": "How many labels would be as precise without the judge.",
     "compare/wins": "The first response scores higher in both orders.",

@@ -27,7 +27,7 @@ from pj.runtime.errors import LeftOut
 
 RATED = "rated"
 DESCRIPTIONS = {
-    "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do, a tie as a tie.",
+    "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do. Ties must match.",
     "preference/accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
     "preference/kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
     "preference/ties": "Pairs that the judge scores equally.",
