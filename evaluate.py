@@ -129,8 +129,8 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
         raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
     names = ["results.json", "results.csv", "report.html"] + ([] if is_in_place else [saved_judgments.FILE])
     is_ours = (out / names[0]).is_file() and re.match(rb'{\s*"format": \d', (out / names[0]).read_bytes())
-    for name in names:  # results.csv has always had its record
-        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours) and name != "results.csv")
+    for name in names:
+        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours))
 
     judges = load_judges(flags, out)
     runners = [Runner(name, data, flags) for name, data in choose_data(flags, judges).items()] if judges else []

@@ -83,10 +83,11 @@ def test_mathvision_through_an_unreliable_server_and_on_to_training(models, tmp_
         1,
     )
     assert summary["rows_in"] == 40 + len(read_lines(tmp_path / "out/dropped.jsonl"))
+    counted = sum(len(asked.text) <= 2000 for asked in log) - 3  # the server gives no usage for a longer prompt
     assert summary["usage"] == {
         "calls": len(log) - 3,
-        "prompt_tokens": 100 * (len(log) - 3),
-        "completion_tokens": 10 * (len(log) - 3),
+        "prompt_tokens": 100 * counted,
+        "completion_tokens": 10 * counted,
     }
     assert all(asked.body["response_format"]["json_schema"]["strict"] for asked in log)
     for row in rows:

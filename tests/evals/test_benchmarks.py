@@ -170,7 +170,7 @@ def test_the_14_real_rows_are_judged_under_the_papers_protocol(clone, tmp_path):
         assert asked.images[0].size == (448, 448) and "chat_template_kwargs" not in asked.body
     assert part(results["metrics"], "pair", "with_ties without_ties") == pytest.approx([2 / 4, 2 / 3])
     assert results["metrics"]["batch/distance"] == pytest.approx((2 / 3 + 3 / 4 + 0 + 2 / 4) / 4)
-    assert "score/pearson" not in results["metrics"] and "undefined" in " ".join(results["notes"])  # it always says 9
+    assert "score/pearson" not in results["metrics"] and "constant" in " ".join(results["notes"])  # it always says 9
 
 
 def test_older_files_labels_and_paths(tmp_path):

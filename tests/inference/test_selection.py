@@ -141,7 +141,7 @@ def test_the_manuals_example_trains_with_trl(models, tmp_path, monkeypatch):
     [code] = re.findall(r"```python\n([^`]*GRPOTrainer[^`]*)```", (ROOT / "docs/reward.md").read_text())
     (folder := tmp_path / "data/shapes").mkdir(parents=True)
     rows = [row | {"images": [row.pop("image")]} for row in read_lines(write_patches(folder))]
-    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows * 2)))
     monkeypatch.chdir(tmp_path)
     with serving(lambda asked: verdict(*(1 + sum(map(ord, text)) % 10 for text in asked.responses))) as (endpoint, log):
         code = code.replace('Judge("runs/tiny_rating")', f'Judge("j", endpoint="{endpoint}")')

@@ -46,7 +46,7 @@ def test_a_judge_of_winners_is_trained_exported_and_used_with_no_flag(models, tm
     assert judge.best("Q", ["a", "b", "c"]) in range(3)
     assert evaluated(tmp_path, "--ckpt", tmp_path / "run")["metrics"]["perception/unparsed"] == 0
     card = ModelCard.load(away / "README.md").text
-    assert all(fact in card for fact in (config.model, config.train_data, prompts["pattern"], "`val/parsed` | 1.000"))
+    assert all(fact in card for fact in ("`model`", "`cases.jsonl`", prompts["pattern"], "`val/parsed` | 1.000"))
 
     # A server is told not to think, and its template then ends the prompt as training did.
     with serving(lambda asked: "[[A]]") as (endpoint, log):

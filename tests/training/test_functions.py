@@ -77,7 +77,8 @@ def test_rewards_are_logged_by_the_rows_source_or_else_its_file(mixed):
         rewards[line["step"], HOSTILE if line["id"] < "q3" else files[1]].append(line["reward"])
     for (step, source), values in rewards.items():
         assert metrics[step][f"source/{source}/reward"] == pytest.approx(fmean(values))
-        assert metrics[step][f"source/{source}/accuracy"] == metrics[0][f"val/source/{source}/accuracy"] == 0
+        assert metrics[step][f"source/{source}/accuracy"] == 0
+        assert metrics[0][f"val/source/{source.replace('/other', '/held-out-other')}/accuracy"] == 0
 
 
 def test_the_report_has_the_curves_and_the_last_groups_as_text(mixed):
