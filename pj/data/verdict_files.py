@@ -81,7 +81,8 @@ def split_verdict(line: Row, where: str) -> tuple[Row, Row, EarlierVerdict | Non
         derived = {"ranking": as_letters(places_of(scores or ())), "winner": winner_of(scores or ())}
     except (ValueError, TypeError, LookupError):
         raise UnusableRow("it has a verdict's fields, but its `scores` or `shown` are damaged") from None
-    edits = [cells[key] for key in derived if "scores" in cells and cells.get(key) not in (None, "", derived[key])]
+    written = {key: str(cells[key]).strip().upper() for key in derived if cells.get(key) is not None}
+    edits = [cells[key] for key, text in written.items() if "scores" in cells and text not in ("", derived[key])]
     if edits:
         cells = migrate.verdict_line(cells, shown, edits[0]) or {}
         if not cells:

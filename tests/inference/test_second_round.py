@@ -122,7 +122,7 @@ def test_the_rows_label_wins_without_some_of_the_verdicts_fields(dropped, tmp_pa
 def test_a_label_goes_into_row_ranking_and_an_edited_verdict_is_skipped(tmp_path, capsys):
     row = {"question": "Q", "responses": ["bad", GOOD], "votes": "3-2"}
     verdicts = judged(write_lines(tmp_path / "rows.jsonl", [row] * 4), tmp_path / "out.jsonl")
-    edits = [{"row_ranking": "AB"}, {"ranking": "AB"}, {"winner": "A"}, {"scores": [9, 2]}]
+    edits = [{"row_ranking": "AB", "ranking": " ba "}, {"ranking": "AB"}, {"winner": "A"}, {"scores": [9, 2]}]
     write_lines(verdicts, [line | edit for line, edit in zip(read_lines(verdicts), edits, strict=True)])
     [case], skipped = read_cases(str(verdicts), "train")
     assert case.ranking == "AB" and "a model's" not in capsys.readouterr().err
