@@ -74,6 +74,7 @@ def _of_win_rates(result: BenchmarkResult) -> Iterator[str]:
         if rate and rate.interval and rate.interval[0] <= 0.5 <= rate.interval[1]:
             undecided.append(judge)
     if misled:
-        yield f"Use the corrected figures: the labels contradict the win rates by {', '.join(dict.fromkeys(misled))}."
+        judges = ", ".join(dict.fromkeys(misled))
+        yield f"The labels contradict the win rates as judged by {judges}. Use the corrected ones."
     if len(undecided) == len(result.by_judge):
         yield "These cases don't tell the two systems apart: the win rate's interval includes 0.5."
