@@ -1,6 +1,9 @@
 """The formats that earlier releases stored. Each function takes what was stored, and returns it in today's form.
 
-What a row says of one format also holds for the formats before it.
+Everything stored has a `format` number. Today's are 1 for run folders, results, built data and bench results;
+2 for saved replies; 3 for judge.json and verdicts; 4 for judgments; and 6 for checkpoints.
+
+What a row below says of one format also holds for the formats before it.
 
 run folder 1    config.json may call the SFT keys warmup_*, and the built-in rewards by their functions' names.
                 The earliest has no sft_labels, and its rollouts no `number`. Validation's verdicts may lack `rows`

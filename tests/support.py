@@ -30,6 +30,16 @@ NGRAM_DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_token
 
 
 def shared(name):
+    """Return the path of public test data, which is kept beside the checkout, or skip the test without it.
+
+    mathvision/            MATH-Vision (mathllm/MATH-V, MIT)
+    mllm-judge/            rows of MLLM-as-a-Judge (TejasAnvekar/UQ-MLLM-Judge), and LLaVA-Critic's scores
+                           (divake/VLM-Judge-Uncertainty, MIT)
+    models/                Qwen's configs and tokenizers (Apache-2.0)
+    llmbar/                LLMBar's labels and verdicts (princeton-nlp/LLMBar, MIT)
+    mmpr/, verl/           MMPR's meta.json; rows in verl's layout (alibaba/ROLL, Apache-2.0)
+    photos/, more-photos/  the Grocery Store Dataset (marcusklasson/GroceryStoreDataset, MIT)
+    """
     path = ROOT.parent / "shared/data" / name
     if not path.exists():
         pytest.skip(f"needs the public test data in ../shared/data/{name}")
