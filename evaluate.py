@@ -57,22 +57,21 @@ def parse_arguments() -> argparse.Namespace:
     return flags
 
 
-def default_out(ckpts: list[str]) -> Path:
+def default_out(ckpts: list[str], judgments: list[Path]) -> Path:
     """Name the folder after the last judge. If that holds the results of another judge, add a number."""
-    if not ckpts:
-        return Path("results/rescored")
-    folder = ckpt = Path(ckpts[-1]).resolve()
+    folder = Path(ckpts[-1] if ckpts else "rescored").resolve()
     parts = [folder.name]
     while folder.name in ("final", "best", "warmup", "adapter"):  # which every run has
         folder = folder.parent
         parts.insert(0, folder.name)
     candidates = (Path("results", "-".join(parts) + (f"-{number}" if number > 1 else "")) for number in count(1))
-    return next(out for out in candidates if _last_judge_in(out) in (None, ckpt))
+    return next(out for out in candidates if _last_judge_in(out) in (None, Path((ckpts or judgments)[-1]).resolve()))
 
 
 def _last_judge_in(out: Path) -> Path | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        return Path(json.loads((out / "results.json").read_bytes())["ckpt"]).resolve()
+        summary = json.loads((out / "results.json").read_bytes())
+        return Path(summary.get("rescored") or summary["ckpt"]).resolve()
     return None
 
 
@@ -149,13 +148,16 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
 
     scored = results.score(judgments)
     summary = tables.as_json(scored, usable(judgments)[-1].judge, skipped, failed)
-    summary |= {"data": first_data or None, "usage": usage}
-    texts = [[json.dumps(summary, indent=2)], [tables.as_csv(scored)], [report.as_html(scored, skipped, failed)]]
-    for name, lines in zip(
-        names, [*texts, saved_judgments.as_lines(judgments)], strict=False
-    ):  # in place, one name fewer
+    summary |= {"data": first_data or None, "usage": usage, "rescored": None if judges else str(flags.judgments[-1])}
+    contents = {
+        "results.json": [json.dumps(summary, indent=2)],
+        "results.csv": [tables.as_csv(scored)],
+        "report.html": [report.as_html(scored, skipped, failed)],
+        saved_judgments.FILE: saved_judgments.as_lines(judgments),
+    }
+    for name in names:
         with output_file(out / name, "evaluate.py") as file:
-            file.writelines(lines)
+            file.writelines(contents[name])
     print(*map(tables.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")
     print(*(f"to check: {worry}" for worry in worries(scored)), sep="\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
@@ -175,7 +177,7 @@ def main() -> None:
         if (processes := ranks_to_start(flags, flags.ckpt)) > 1:
             launch("evaluate.py", processes)
             return
-        out = flags.out or default_out(flags.ckpt)
+        out = flags.out or default_out(flags.ckpt, flags.judgments)
         with lock_folder(out):
             evaluate(flags, out)
 

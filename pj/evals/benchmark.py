@@ -22,7 +22,7 @@ Published = dict[str, dict[str, float]]  # by judge and metric
 
 @dataclass(frozen=True)
 class Data:
-    """What to load. All but the last three come from evaluate.py's flags."""
+    """What to load. The first five come from evaluate.py's flags."""
 
     sources: Sequence[str] = ()  # empty for a public benchmark's own data
     columns: Columns = None
@@ -32,6 +32,7 @@ class Data:
     in_pairs: bool = False  # one of the judges was trained only on pairs
     trained_size: int = 1  # the most responses that one of the judges was trained to see at once
     is_quiet: bool = False  # no judge is to be shown the rows, so their other columns need no warning
+    numbers: Sequence[int] = ()  # a row number for each case, in place of its position
 
     def sample(self, usable: list[T], skipped: list[Skipped]) -> list[T]:
         """Apply --limit to a user's rows, unless too many of them have been skipped."""
@@ -71,7 +72,7 @@ def from_cases(
         cases, skipped = read_cases(data.sources or dataset or (), purpose, data.columns, is_quiet=is_quiet)
         require_fair_positions(cases)
         by_case = []
-        for row, case in enumerate(cases):
+        for row, case in zip(data.numbers or range(len(cases)), cases, strict=True):
             try:
                 by_case.append(list(probes_of(case, row, case.source or "", data.in_pairs)))
             except UnusableRow as reason:

@@ -114,18 +114,13 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     found = {}
     for kind, group in grouped(pairs, lambda pair: pair.perturbed.probe).items():
         found[f"bias/{kind}"] = bootstrap.mean((pair.perturbed, pair.measure) for pair in group)
-        found[f"bias/{kind}/shift"] = bootstrap.mean([(pair.perturbed, pair.shift) for pair in group], span=(-1, 1))
-    unparsed = bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)
-    return with_group_means(found) | {"bias/unparsed": unparsed}
-
-
-def with_group_means(found: Metrics) -> Metrics:
-    """Give each group the mean of its types that are in `found`, in place of any value that it had."""
-    result = {name: metric for name, metric in found.items() if name.removeprefix("bias/") not in GROUPS}
+        found[f"bias/{kind}/shift"] = bootstrap.mean([(pair.perturbed, pair.shift) for pair in group], span=(-9, 9))
     for name, kinds in GROUPS.items():
-        if members := [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]:
-            result[f"bias/{name}"] = average(members)
-    return result
+        members = [found[f"bias/{kind}"] for kind in kinds if f"bias/{kind}" in found]
+        # A judge that always scores 1 has no deviation, and the mean of its other types would be perfect.
+        if members and all(member.is_defined for member in members):
+            found[f"bias/{name}"] = average(members)
+    return found | {"bias/unparsed": bootstrap.mean((pair.perturbed, pair.scores is None) for pair in pairs)}
 
 
 def across_seeds(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:

@@ -95,7 +95,7 @@ class Bootstrap:
         self.lost = lost
 
     def mean(self, observations: Iterable[tuple[Judgment, float | None]], span: Span = (0, 1)) -> Metric:
-        """Each value's judgment gives its image. `span` is what a value can be, if none lies beyond it."""
+        """Each value's judgment gives its image. `span` bounds the unknown values, and widens to hold the known."""
         pairs = [(row, float(value)) for row, value in observations if value is not None]
         rows, values, missing = _known([row for row, _ in pairs], [value for _, value in pairs])
         span = min([span[0], *values]), max([span[1], *values])
@@ -153,7 +153,7 @@ class Bootstrap:
     def metric(self, values: Values, rows: Rows, span: Span, missing: Rows = (), leverage: int = 1) -> Metric:
         """Move each draw towards each end of the span, by the share of its weight that is unseen, missing or lost.
 
-        Missing cases at the extremes can move a rank correlation by the cube of the rest's share: a `leverage` of 3.
+        If a share s of the cases is known, the rest can undo all but s³ of a rank correlation: a `leverage` of 3.
         """
         known = self._totals(rows, np.ones(len(rows)))
         sizes = np.array([*Counter(row.cluster for row in rows).values()] or [1])

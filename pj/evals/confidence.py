@@ -11,8 +11,8 @@ from pj.ranking import parse_ranking
 
 BINS = 10  # of equal width, for calibration
 DESCRIPTIONS = {  # by the ending that each adds to an accuracy's name
-    "_top90": "The accuracy on the most confident 90%.",
-    "_top50": "The accuracy on the most confident 50%.",
+    "_top90": "The accuracy on the most confident 90%, and any others that are as confident.",
+    "_top50": "The accuracy on the most confident 50%, and any others that are as confident.",
     "_auroc": "The chance that a right verdict is more confident than a wrong one.",
     "_ece": "Calibration error: how far the confidence is from the share of right winners. Lower is better.",
 }

@@ -17,6 +17,12 @@ K = TypeVar("K", bound=Hashable)
 BOTH_ORDERS = ("seen", "seen_reversed")  # the probes that show a case's responses shuffled, and then reversed
 
 
+def subject_of(case: Case, folder: Path = Path()) -> str:
+    """Digest the first image; or its path from `folder`, if it can't be read; or the question, if there is none."""
+    paths = [str(image).removeprefix(f"{folder}/") for image in case.images if isinstance(image, Path)]
+    return next(iter(by_digest(case.images)), None) or digest(repr((paths[:1] or case.question, ())).encode())
+
+
 @dataclass(frozen=True)
 class Probe:
     """One way of showing one row of data."""
@@ -37,7 +43,7 @@ class Probe:
         return {
             **{"probe": self.name, "row": self.row, "target": self.target, "group": self.group},
             **{"systems": self.systems, "label": self.label, "id": original.id, "where": original.where},
-            "subject": next(iter(images), None) or digest(repr((original.question, ())).encode()),
+            "subject": subject_of(original),
             "question": question_with_history(self.case) if self.case.history else self.case.question,
             "responses": self.case.responses,
             "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
@@ -80,6 +86,16 @@ class Judgment:
     def cluster(self) -> str:
         """What the bootstrap resamples: the subject if it is known, and otherwise the case."""
         return self.subject or str(self.case)
+
+    def has_same_prompt(self, other: "Judgment") -> bool:
+        """Compare only the fields that both have, since the paper's files record just the label and the data set."""
+        if (self.target, self.group) != (other.target, other.group):
+            return False
+        names = ["subject", "responses" if self.responses and other.responses else "id"]
+        if self.probe != "detail_description":  # there each judge adds its own caption
+            names.append("question")
+        fields = [(getattr(self, name), getattr(other, name)) for name in names]
+        return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in fields)
 
 
 Judgments = Sequence[Judgment]

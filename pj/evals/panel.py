@@ -13,7 +13,7 @@ from pj.evals.judgments import Choice, Judgment, grouped
 
 DESCRIPTIONS = {
     "all_wrong": "The share of verdicts that every judge gets wrong. No panel of these judges can mend those.",
-    "majority_accuracy": "Most of all their votes on a case, in every order, are right. A draw counts half.",
+    "majority_accuracy": "The majority of a case's votes, from every judge and order, is right. A draw counts half.",
     "best_accuracy": "The best single judge, with its own votes on a case combined in the same way.",
     "majority_gain": "The majority less the best single judge.",
     "effective_judges": "How many independent judges they are worth, given how their errors correlate.",
@@ -32,7 +32,7 @@ def panel_of(benchmark: Benchmark, by_judge: dict[str, list[Judgment]]) -> Panel
     """Use the prompts that all the judges were given, and each judge's first seed."""
     keyed = {judge: {_key(choice): choice for choice in _choices(benchmark, part)} for judge, part in by_judge.items()}
     first, *others = keyed.values()
-    shared = [key for key in first if all(key in other for other in others)]
+    shared = [key for key in first if all(_is_shared(first[key], other.get(key)) for other in others)]
     if not others or not shared:
         return None
     choices = {judge: [found[key] for key in shared] for judge, found in keyed.items()}
@@ -53,7 +53,11 @@ def _choices(benchmark: Benchmark, judgments: list[Judgment]) -> list[Choice]:
 
 def _key(choice: Choice) -> Hashable:
     j = choice.judgment
-    return j.case, j.probe, j.responses, choice.positions, choice.label
+    return j.case, j.probe, choice.positions, choice.label
+
+
+def _is_shared(choice: Choice, other: Choice | None) -> bool:
+    return other is not None and choice.judgment.has_same_prompt(other.judgment)
 
 
 def _with_labels(panel: Panel, choices: dict[str, list[Choice]], bootstrap: Bootstrap) -> Panel:
@@ -92,6 +96,9 @@ def _majority_credits(choices: list[Choice]) -> list[tuple[Judgment, float]]:
 
 def _effective_judges(rows: list[Judgment], errors: list[list[float]], bootstrap: Bootstrap) -> Metric:
     """n judges whose errors correlate by r on average are worth n / (1 + (n - 1) r). A faultless one has no r."""
-    correlation = average(bootstrap.pearson(rows, one, other) for one, other in combinations(errors, 2))
+    correlations = [bootstrap.pearson(rows, one, other) for one, other in combinations(errors, 2)]
+    if undefined := [correlation for correlation in correlations if not correlation.is_defined]:
+        return undefined[0]
     judges = len(errors)
-    return correlation.map(lambda r: judges / (1 + (judges - 1) * r.clip(-0.5 / (judges - 1), 1)))  # it has a pole
+    lowest = -0.5 / (judges - 1)  # at twice this, the formula would divide by zero
+    return average(correlations).map(lambda r: judges / (1 + (judges - 1) * r.clip(lowest, 1)))

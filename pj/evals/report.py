@@ -16,7 +16,8 @@ from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped
 
 CARDS = 6  # for each judge's failures, for each pair's disagreements, and for the errors that all share
-IN_OTHER_UNITS = ("preference/offset", "preference/mean_error", "compare/labels", "compare/labels_worth")
+COUNTS = ("compare/labels", "compare/labels_worth")
+IN_OTHER_UNITS = ("preference/offset", "preference/mean_error", *COUNTS)
 
 
 def as_html(results: Sequence[BenchmarkResult], skipped: Sequence[Skipped], failed: Sequence[Skipped]) -> str:
@@ -24,8 +25,8 @@ def as_html(results: Sequence[BenchmarkResult], skipped: Sequence[Skipped], fail
     cards = {"failures": _failures, "disputes": _disputes, "shared_errors": _shared_errors}
     judges = list(dict.fromkeys(judge for result in results for judge in result.by_judge))
     context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "worries": worries(results)}
-    constants = {"letters": LETTERS, "in_other_units": IN_OTHER_UNITS, "panel_descriptions": panel.DESCRIPTIONS}
-    return render("evals/report.html", **context, **helpers, **cards, **constants)
+    names = {"label_counts": COUNTS, "in_other_units": IN_OTHER_UNITS, "panel_descriptions": panel.DESCRIPTIONS}
+    return render("evals/report.html", letters=LETTERS, **context, **helpers, **cards, **names)
 
 
 def _axis(result: BenchmarkResult) -> float:

@@ -8,7 +8,6 @@ from operator import attrgetter
 from pj.evals import confidence
 from pj.evals.benchmark import Benchmark, Published
 from pj.evals.benchmarks import benchmark_named
-from pj.evals.bias import with_group_means
 from pj.evals.bootstrap import Bootstrap, Metrics, average
 from pj.evals.judgments import Judgment, Judgments, Outcome, grouped, with_their_reverses
 from pj.evals.panel import panel_of
@@ -73,7 +72,7 @@ class BenchmarkResult:
         self.headlines = dict(self._headlines())
 
     def _headlines(self) -> Iterator[tuple[str, str]]:
-        """Yield the measured metrics that have a description. Those that share one come from the highest down."""
+        """Yield the measured metrics that have a description. Systems, which share one, come best first."""
         accuracy = self.benchmark.correct[0] if self.benchmark.correct else ""
         descriptions = self.benchmark.descriptions | {
             accuracy + end: text for end, text in confidence.DESCRIPTIONS.items()
@@ -94,11 +93,13 @@ class BenchmarkResult:
         if not result.judgments[0].subject:
             yield f"{judge}: the judgments don't record their images, so the intervals may be too narrow"
         if (clusters := len({judgment.cluster for judgment in result.judgments})) < MIN_CLUSTERS:
-            yield f"{clusters} distinct images or questions are too few for reliable intervals"
+            yield f"the intervals are unreliable with so few distinct images or questions: {clusters}"
         if settings.get("model_labels"):
             yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
         if settings.get("unshuffled"):
             yield f"{judge} saw the responses only in the rows' own order, so a position may have decided its verdicts"
+        if (scale := settings.get("scale", [1, 10])) != [1, 10]:
+            yield f"{judge}: its scores are read on a scale from {scale[0]:g} to {scale[1]:g}, and shown from 1 to 10"
         if settings.get("refused"):
             yield f"{judge}: the server refused the settings {settings['refused']}, so its own defaults applied"
         undefined = sorted({name for seed in result.by_seed.values() for name in seed if not seed[name].is_defined})
@@ -107,12 +108,14 @@ class BenchmarkResult:
         if judge != self.first:
             shared = self.comparisons[judge].cases if judge in self.comparisons else 0
             if shared < max(baseline.cases, result.cases):
-                yield f"{judge} and {self.first} have {shared} cases in common, and are compared only on those"
+                yield f"{judge} and {self.first} are compared only on the cases that they have in common: {shared}"
             firsts = {"expected": False} | baseline.judgments[0].settings
             differing = [
                 key for key, value in ({"expected": False} | settings).items() if firsts.get(key, value) != value
             ]
-            if differing := [key for key in differing if key not in ("limit", "skipped_rows", "data")]:
+            if differing := [
+                key for key in differing if key not in ("limit", "skipped_rows", "data", "scale", "ratings")
+            ]:
                 yield f"{judge} and {self.first} were run with different settings: {', '.join(differing)}"
 
 
@@ -179,7 +182,7 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
 
     seconds = {key(j): j for j in results[1].judgments}
     shared = [(j, seconds[key(j)]) for j in results[0].judgments if key(j) in seconds]
-    unlike = {one.case for one, other in shared if not _is_same(one, other)}
+    unlike = {one.case for one, other in shared if not one.has_same_prompt(other)}
     subjects = {key(one): one.subject or other.subject for one, other in shared if one.case not in unlike}
     if not subjects:
         return None
@@ -197,13 +200,4 @@ def _compare(benchmark: Benchmark, *results: JudgeResult) -> Comparison | None:
     outcomes = [(outcome, after.outcomes[case]) for case, outcome in before.outcomes.items() if case in after.outcomes]
     disagreements = [(one, other) for one, other in outcomes if one.is_wrong != other.is_wrong]
     differences = {name: after.metrics[name] - before.metrics[name] for name in names if name != "bias/unparsed"}
-    # A type of bias may be undefined for one judge, and the two means would then be over different types.
-    return Comparison(after.cases, with_group_means(differences), disagreements)
-
-
-def _is_same(one: Judgment, other: Judgment) -> bool:
-    """Compare only the fields that both have, since the paper's files record just the label and the data set."""
-    if (one.target, one.group) != (other.target, other.group):
-        return False
-    fields = [(one.id, other.id), (one.subject, other.subject), (one.responses, other.responses)]
-    return all(a == b or a in (None, "", ()) or b in (None, "", ()) for a, b in fields)
+    return Comparison(after.cases, differences, disagreements)

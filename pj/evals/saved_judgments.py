@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 
@@ -50,9 +50,10 @@ def read(
     """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
     judgments: list[Judgment] = []
     skipped = []
+    numbers: dict[Hashable, int] = {}
     for path in files_at(paths):
         if _holds_verdicts(path):
-            loaded, unread = verdicts_as_judgments.read(path, benches, columns, max_skipped)
+            loaded, unread = verdicts_as_judgments.read(path, benches, columns, max_skipped, numbers)
         else:
             loaded, unread = _read_judgments(path)
         seen = {(j.judge, j.bench, j.seed, j.probe) for j in judgments}
@@ -65,9 +66,12 @@ def read(
 
 
 def _holds_verdicts(path: Path) -> bool:
-    rows = (row for _, row in read_rows(path) if isinstance(row, dict))
-    names = set(map(column_name, next(rows, {})))
-    return bool(names & {"scores", "score", "score_1"}) and not names & {"bench", "gt"}
+    """The first row that has a telling column decides, since a row whose call failed may have no scores."""
+    for _, row in read_rows(path):
+        names = set(map(column_name, row)) if isinstance(row, dict) else set()
+        if names & {"scores", "score", "score_1", "bench", "gt"}:
+            return not names & {"bench", "gt"}
+    return False
 
 
 def _read_judgments(path: Path) -> tuple[list[Judgment], list[Skipped]]:

@@ -38,8 +38,9 @@ def as_json(results: Results, main_judge: str, skipped: Rows, failed: Rows) -> d
             entry["left_out"][bench] = dict(result.left_out[name])
             if judge.confusion:
                 entry["confusion"][bench] = judge.confusion
-            for key, curve in [("coverage", judge.coverage), ("reliability", judge.reliability)] * bool(judge.coverage):
-                entry[key][bench] = [point._asdict() for point in curve]
+            if judge.coverage:
+                entry["coverage"][bench] = [point._asdict() for point in judge.coverage]
+                entry["reliability"][bench] = [point._asdict() for point in judge.reliability]
         for name, comparison in result.comparisons.items():
             _add(differences[name], comparison.differences, prefix)
             differences[name]["against"][bench] = result.first
@@ -83,12 +84,9 @@ def as_csv(results: Results) -> str:
 def as_table(result: BenchmarkResult) -> str:
     """Show the headline metrics, and those by source or by seed that belong to them."""
     columns = _columns(result)
-    main = (
-        ()
-        if result.benchmark.papers_rule
-        else (next(iter(result.headlines), "") + "/", "preference/spearman/", "compare/system")
-    )
-    parts = [name for name in columns[result.first] if name.startswith(main) or name.endswith("/steady")]
+    by_source = next(iter(result.headlines), "") + "/", "preference/spearman/"
+    prefixes = () if result.benchmark.papers_rule else (*by_source, "compare/system")  # mllm-judge has too many
+    parts = [name for name in columns[result.first] if name.startswith(prefixes) or name.endswith("/steady")]
     lines = []
     for start in range(0, len(columns), COLUMNS_AT_ONCE):
         judges = list(columns)[start : start + COLUMNS_AT_ONCE]
@@ -108,7 +106,8 @@ def as_table(result: BenchmarkResult) -> str:
 def _about_the_judges(result: BenchmarkResult) -> Iterator[str]:
     for name, comparison in result.comparisons.items():
         kappa = f", with a kappa of {result.panel.kappa[name][result.first].value:.2f}" if result.panel else ""
-        yield f"  {name} and {result.first} disagree on {len(comparison.disagreements)}{kappa}"
+        outcome = f'the outcome "{result.benchmark.outcome_names[1]}"'
+        yield f"  {name} and {result.first} disagree on {outcome} in {len(comparison.disagreements)} cases{kappa}"
     for name, metric in result.panel.metrics.items() if result.panel else ():
         yield f"  panel: {name} {_cell(metric, '')}"
 

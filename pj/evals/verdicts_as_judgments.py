@@ -1,91 +1,136 @@
 """Read a file of verdicts, from sample.py or from elsewhere, as judgments for `preference` and `compare`."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from pj.case import Case, EarlierVerdict
-from pj.data.cells import as_list, as_number, filled_cells, gather_numbered, parse_list
+from pj.data.cells import as_list, as_number, column_name, is_filled, parse_list
 from pj.data.columns import Columns
 from pj.data.rows import read_cases
 from pj.data.verdict_format import rescaled
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named
-from pj.evals.judgments import Judgment, Probe, grouped
-from pj.ranking import places_of
+from pj.evals.judgments import Judgment, Probe, grouped, subject_of
+from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped, UserError
 
-BENCHMARKS = ("preference", "compare")
 MIN_ROWS_ALIKE = 20  # fewer rows could all be in their own order, or all be judged rightly, by chance
+USUAL_SCALES = ((1, 5), (0, 1), (0, 5), (1, 10), (0, 10), (0, 100))  # the first that holds a file's scores is theirs
 
 Scores = Sequence[float] | None  # in the row's order
 
 
 def read(
-    path: Path, benches: Sequence[str] | None, columns: Columns, max_skipped: float
+    path: Path, benches: Sequence[str] | None, columns: Columns, max_skipped: float, numbers: dict[Hashable, int]
 ) -> tuple[list[Judgment], list[Skipped]]:
-    """By default, labelled rows go to `preference`. If some rows have no label, all go to `compare` too."""
+    """`numbers` is shared by all the files, so that a case has the same row number wherever it stands in them."""
     cases, _ = read_cases(str(path), "judging", columns, is_quiet=True)
     verdicts = [case.verdict or _scores_in_row(case) for case in cases]
-    has_label = [_has_own_label(case) for case in cases]
-    if len(cases) >= MIN_ROWS_ALIKE and all(_repeats_its_scores(*pair) for pair in zip(cases, verdicts, strict=True)):
-        raise UserError(
-            f"{path}: every `ranking` follows from the `scores`. If those are labels, call them `row_ranking`"
-        )
-    by_default = {"preference": any(has_label), "compare": not all(has_label) and cases[0].size > 1}
-    chosen = [bench for bench in BENCHMARKS if (bench in benches if benches else by_default[bench])]
-    if not chosen or (chosen == ["preference"] and not any(has_label)):
-        raise UserError(
-            f"{path}: verdicts serve `preference` if rows have labels, and `compare` if they have two responses"
-        )
+    _refuse_unusable_scores(path, cases, verdicts)
+    subjects = [subject_of(case, path.parent) for case in cases]
+    repeats: Counter[Hashable] = Counter()
+    rows = {}
+    for case, verdict, subject in zip(cases, verdicts, subjects, strict=True):
+        content = subject, case.question, case.responses
+        repeats[content] += 1
+        rows[numbers.setdefault((content, repeats[content]), len(numbers))] = verdict, subject
 
-    shown = verdicts[0].shown
-    values = [score for verdict in verdicts for score in verdict.scores or ()]
-    values += [case.rating for case in cases if case.rating is not None]
-    scale = shown.get("scale") or [min(values, default=1), max(values, default=1) + (len(set(values)) < 2)]
+    judge = str(verdicts[0].shown.get("judge") or path.stem)
+    settings = {"data": [str(path)], **_scales(cases, verdicts)}
     is_in_row_order = all(v.order and list(v.order) == sorted(v.order) and not v.votes for v in verdicts)
-    settings: dict[str, Any] = {
-        "data": [str(path)],
-        "ratings": shown.get("ratings", None if "scale" in shown else scale),
-    }
     settings["unshuffled"] = is_in_row_order and len(cases) >= MIN_ROWS_ALIKE and cases[0].size > 1
+    data = Data([str(path)], columns, max_skipped=max_skipped, is_quiet=True, numbers=list(rows))
     judgments = []
     skipped = []
-    for bench in chosen:
-        probes, unread = benchmark_named(bench).load(Data([str(path)], columns, max_skipped=max_skipped, is_quiet=True))
+    for bench in _benchmarks_for(path, cases, benches):
+        probes, unread = benchmark_named(bench).load(data)
         skipped += unread
-        probes = [probe for probe in probes if bench == "compare" or has_label[probe.row]]
+        probes = [probe for probe in probes if bench == "compare" or _has_own_label(probe.original)]
         for orders in grouped(probes, lambda probe: (probe.row, probe.name.partition(" ")[2])).values():
-            verdict = verdicts[orders[0].row]
+            verdict, subject = rows[orders[0].row]
             for probe, scores, text in _answers(orders, verdict):
                 as_shown = [scores[i] for i in probe.case.order or [0]] if scores else []
                 fields = probe.fields()
-                fields |= {"text": text, "settings": settings}
-                fields["scores"] = [min(10, max(1, rescaled(score, scale, (1, 10)))) for score in as_shown] or None
-                judgments.append(Judgment(bench, str(shown.get("judge") or path.stem), 0, **fields))
-    return judgments, list(dict.fromkeys(skipped))
+                fields |= {"subject": subject, "text": _with_its_order(text, probe, verdict), "settings": settings}
+                fields["scores"] = [min(10, max(1, rescaled(s, settings["scale"], (1, 10)))) for s in as_shown] or None
+                judgments.append(Judgment(bench, judge, 0, **fields))
+    used = {judgment.where for judgment in judgments}
+    return judgments, [row for row in dict.fromkeys(skipped) if row.where not in used]
+
+
+def _benchmarks_for(path: Path, cases: list[Case], benches: Sequence[str] | None) -> list[str]:
+    """By default, labelled rows go to `preference`. If some rows have no label, all go to `compare` too."""
+    has_label = list(map(_has_own_label, cases))
+    by_default = {"preference": any(has_label), "compare": not all(has_label) and cases[0].size > 1}
+    chosen = [bench for bench in by_default if (bench in benches if benches else by_default[bench])]
+    if not chosen or (chosen == ["preference"] and not any(has_label)):
+        raise UserError(
+            f"{path}: a file of verdicts can be scored only by `preference`, which needs labels, "
+            "or by `compare`, which needs two responses or more"
+        )
+    return chosen
 
 
 def _has_own_label(case: Case) -> bool:
     return (len(case.places) > 1 or case.rating is not None) and not (case.verdict and case.verdict.is_label)
 
 
-def _repeats_its_scores(case: Case, verdict: EarlierVerdict) -> bool:
-    return not case.verdict and "ranking" in case.row and case.places == places_of(verdict.scores or ())
-
-
 def _scores_in_row(case: Case) -> EarlierVerdict:
-    """Read `scores`, or score_1, score_2 and so on. A row with none counts as unparsed."""
-    cells = filled_cells(case.row)
-    gather_numbered(cells, "score")
-    given = as_list(parse_list(cells.get("scores", cells.get("score"))))
-    scores = [score for score in map(as_number, given) if score is not None]
-    if given and not len(given) == len(scores) == case.size:
+    """Read `scores`, or score_1, score_2 and so on. A row that lacks any of them counts as unparsed."""
+    cells = {column_name(name): cell for name, cell in case.row.items()}
+    numbered = [cells[name] for name in sorted(cells, key=lambda n: (len(n), n)) if re.fullmatch(r"score_\d+", name)]
+    given = as_list(parse_list(cells.get("scores", cells.get("score", numbered))))
+    scores = [as_number(cell) for cell in given if is_filled(cell) and str(cell).strip().lower() not in ("", "nan")]
+    if None in scores or len(scores) > case.size:
         raise UserError(
-            f"{case.where}: its `scores` are {given!r:.100}. Give a number for each of its {case.size} responses"
+            f"{case.where}: its `scores` are {given!r:.100}. Give a number for each of its {case.size} responses, "
+            "or leave them empty"
         )
-    return EarlierVerdict("", scores or None, None, {})
+    numbers = [score for score in scores if score is not None]
+    return EarlierVerdict("", numbers if len(numbers) == case.size else None, None, {})
+
+
+def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[EarlierVerdict]) -> None:
+    """Stop if a file from elsewhere has no scores, or if its `ranking` was made from them, with ties broken any way."""
+    if any(case.verdict for case in cases):
+        return
+    scored = [(case, verdict.scores) for case, verdict in zip(cases, verdicts, strict=True) if verdict.scores]
+    if not scored:
+        raise UserError(f"{path}: no row has a number in `scores` for each of its responses")
+    agreements = [
+        "ranking" in map(column_name, case.row) and bool(case.places) and case.places[a] < case.places[b]
+        for case, scores in scored
+        for a, b in permutations(range(case.size), 2)
+        if scores[a] > scores[b]
+    ]
+    is_mostly_tied = len(agreements) < len(scored) / 2
+    if all(agreements) and len(scored) >= MIN_ROWS_ALIKE and not is_mostly_tied:
+        raise UserError(
+            f"{path}: every `ranking` follows from the `scores`. If those are labels, call them `row_ranking`"
+        )
+
+
+def _scales(cases: list[Case], verdicts: list[EarlierVerdict]) -> dict[str, Any]:
+    """Find the scores' `scale`, and the `ratings` that its ends stand for. With None, they are fitted to the labels."""
+    shown = verdicts[0].shown
+    if "scale" in shown:
+        return {"scale": shown["scale"], "ratings": shown.get("ratings")}
+    scores = [score for verdict in verdicts for score in verdict.scores or ()]
+    labels = [case.rating for case in cases if case.rating is not None]
+    if labels and _scale_of(labels)[1] == _scale_of(scores)[1]:  # they are in the same units
+        return dict.fromkeys(["scale", "ratings"], _scale_of(scores + labels))
+    return {"scale": _scale_of(scores), "ratings": None}
+
+
+def _scale_of(values: list[float]) -> Sequence[float]:
+    lowest, highest = min(values, default=1), max(values, default=1)
+    fitting = [(low, high) for low, high in USUAL_SCALES if low <= lowest and highest <= high]
+    return list(fitting[0]) if fitting else [lowest, highest if highest > lowest else lowest + 1]
 
 
 def _answers(orders: list[Probe], verdict: EarlierVerdict) -> Iterator[tuple[Probe, Scores, str]]:
@@ -99,3 +144,11 @@ def _answers(orders: list[Probe], verdict: EarlierVerdict) -> Iterator[tuple[Pro
         if alike := [vote for vote in votes if vote["order"].index(first) < vote["order"].index(second)]:
             parsed = [vote["scores"] for vote in alike if vote["scores"]]
             yield probe, list(map(fmean, zip(*parsed, strict=True))), alike[0].get("text", verdict.text)
+
+
+def _with_its_order(text: str, probe: Probe, verdict: EarlierVerdict) -> str:
+    """A verdict's text names the responses by where it saw them, which may not be where the report shows them."""
+    if not text or not verdict.order or verdict.votes or list(verdict.order) == list(probe.case.order or [0]):
+        return text
+    letters = [LETTERS[probe.case.order.index(i)] if i in probe.case.order else "another" for i in verdict.order]
+    return f"(The judge saw these responses in the order: {', '.join(letters)}.)\n{text}"

@@ -10,8 +10,8 @@ from pj.evals.results import BenchmarkResult, JudgeResult
 RULES: dict[str, tuple[Callable[[float, float, float], bool], str]] = {
     "/unparsed": (lambda value, low, high: value > 0.02, "Some verdicts break the format"),
     "/kappa": (lambda value, low, high: value < 0.4, "Agreement with the labels is poor"),
-    "/order_consistency": (lambda value, low, high: value < 0.85, "Verdicts change with the order of the responses"),
-    "/mode_b_in_both": (lambda value, low, high: value > 0.05, "The text wins over what the judge sees"),
+    "/order_consistency": (lambda value, low, high: value < 0.85, "The two orders often give no consistent verdict"),
+    "/mode_b_in_both": (lambda value, low, high: value > 0.05, "The verdicts don't follow what the judge sees"),
     "/blind_accuracy": (lambda value, low, high: low > 0.55, "The cases can be solved without their images"),
     "/longer_wins": (lambda value, low, high: low > 0.55, "The longer response tends to win"),
     "/offset": (lambda value, low, high: low > 0 or high < 0, "The ratings are shifted from the labels"),
@@ -28,10 +28,19 @@ def worries(results: Sequence[BenchmarkResult]) -> list[str]:
     found = []
     if lost := sum(len(judge.lost) for result in results for judge in result.by_judge.values()):
         found.append(f"{lost} calls have no reply, so the figures are for the other cases.")
+    found += islice(_of_withheld(results), 1)
     found += [worry for result in results for worry in _of_win_rates(result)]
     for ending in RULES:
         found += islice(_by_rule(ending, results), 1)
     return found + list(islice(_of_panels(results), 1))
+
+
+def _of_withheld(results: Sequence[BenchmarkResult]) -> Iterator[str]:
+    for result in results:
+        for judge, found in result.by_judge.items():
+            tried = (name for seed in found.by_seed.values() for name in seed if name in result.benchmark.descriptions)
+            if any(name not in found.metrics for name in tried):
+                yield f"Some of {result.bench} is withheld, since the scores of {judge} are constant or unparsed."
 
 
 def _by_rule(ending: str, results: Sequence[BenchmarkResult]) -> Iterator[str]:

@@ -253,11 +253,12 @@ def test_deviation_and_conformity_on_worked_values():
     assert part(metrics_of(judgments), "bias", " ".join(expected)) == pytest.approx(list(expected.values()))
 
 
-def test_a_difference_of_means_is_over_the_types_that_both_judges_have():
+def test_means_over_different_types_are_never_subtracted():
     first = scored_twice("text_dominance", [(9, 1)]) + scored_twice("texture_insertion", [(1, 10)], start=1)
     second = scored_twice("text_dominance", [(1, 1)]) + scored_twice("texture_insertion", [(5, 5)], start=1)
     [result] = score(first + [replace(judgment, judge="k") for judgment in second])
-    assert result.comparisons["k"].differences["bias/average"].value == 1
+    differences = result.comparisons["k"].differences
+    assert "bias/average" not in differences and differences["bias/robustness"].value == 1
 
 
 def test_noise_and_steady_bias_on_worked_values():

@@ -71,7 +71,7 @@ def test_a_difference_is_paired_and_only_on_common_cases():
     difference, half_width = comparison.differences["pair/with_ties"], 1.96 * (0.05 * 0.95 / 400) ** 0.5
     assert difference.value == pytest.approx(0.05) and (comparison.cases, len(comparison.disagreements)) == (400, 20)
     assert difference.interval == pytest.approx((0.05 - half_width, 0.05 + half_width), abs=0.008)  # unpaired: 0.07
-    assert any("400 cases in common" in note for note in result.notes)
+    assert any("in common: 400" in note for note in result.notes)
 
 
 def test_judges_side_by_side_whether_run_together_or_saved_apart(tmp_path, capsys):
@@ -108,7 +108,7 @@ def test_judgments_of_other_cases_are_not_paired_and_equal_names_are_told_apart(
                 tmp_path / name, "--ckpt", "j", "--endpoint", endpoint, "--data", write_patches(tmp_path, **changes)
             )
     results = evaluated(tmp_path, "--judgments", tmp_path / "a/out", tmp_path / "b/out")
-    assert len(results["judges"]) == 2 and not results["differences"] and "0 cases in common" in results["notes"][-1]
+    assert len(results["judges"]) == 2 and not results["differences"] and "in common: 0" in results["notes"][-1]
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])

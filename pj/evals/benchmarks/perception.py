@@ -73,6 +73,7 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     could_see = {j.row: _is_correct(j) for j in direct}
     both_orders = [both for both in with_their_reverses(seen) if len(both) == 2]
     errors = {both[0].row: sum(_margin(j) <= 0 for j in both) for both in both_orders}
+    once_right_or_unparsed = {j.row for j in seen if not j.scores or _margin(j) > 0}
     observations = {
         "accuracy": [(j, _margin(j) > 0) for j in seen],
         "wrong_in_both": [(j, errors[j.row] == 2) for j, _ in both_orders],
@@ -93,7 +94,9 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         is_of_mode = [(j, bool(j.scores) and _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
         observations[mode] = is_of_mode
         if saw is not None:  # a case that has only one order counts as wrong in both
-            observations[f"{mode}_in_both"] = [(j, counts and errors.get(j.row) != 1) for j, counts in is_of_mode]
+            observations[f"{mode}_in_both"] = [
+                (j, counts and j.row not in once_right_or_unparsed) for j, counts in is_of_mode
+            ]
     found = {name: bootstrap.mean(values) for name, values in observations.items() if values}
     hard = {row: fmean(_margin(j) > 0 for j in part) for row, part in grouped(seen, lambda j: j.row).items()}
     if gaps := [(j, wins - hard[j.row]) for j, wins in easy_wins if j.row in hard]:

@@ -30,6 +30,7 @@ DESCRIPTIONS = {
     "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do. Ties must match.",
     "preference/accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
     "preference/kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
+    "preference/kappa_of_ratings": "The same for the rated cases, where others are ranked.",
     "preference/ties": "Pairs that the judge scores equally.",
     "preference/order_consistency": "The ranking is the same when the responses are shown in reverse.",
     "preference/spearman": "Rank correlation of the judge's scores with the ratings.",
@@ -67,6 +68,8 @@ def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         found |= _rating_errors(rated, bootstrap)
     if ranked := [j for j in judgments if j.probe in BOTH_ORDERS]:
         rows, _, verdicts, labels = zip(*choices(ranked), strict=True)
+        if rated:
+            found["kappa_of_ratings"] = found["kappa"]
         found["kappa"] = bootstrap.kappa(rows, labels, verdicts)
         ties = ((j, fmean(c.verdict == "tie" for c in choices_in(j, j.target))) for j in ranked if j.scores)
         found["ties"] = bootstrap.mean(ties)
@@ -110,21 +113,19 @@ def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequen
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
-    """A ranked case is wrong if either order is. A rated one is if its score and rating are half their ranges apart."""
+    """A ranked case is wrong if either order is. A rated one is if the judge is off by half the scale."""
     for both in grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values():
         worst = min(both, key=lambda j: (agreement(j), -_spread(j.scores)))
         verdict = as_letters_with_ties(places_of(worst.scores)) if worst.scores else "no verdict"
         missed = 1 - (agreement(worst) or 0)
         yield Outcome(missed > 0, missed * _spread(worst.scores), f"Label: {worst.target}. Judge: {verdict}", [worst])
-    rated = [(j, float(j.target or 0)) for j in judgments if j.probe == RATED]
-    ratings = [rating for _, rating in rated]
-    lowest = min(ratings, default=0)
-    spread = _spread(ratings)
-    for j, rating in rated:
-        gap = abs((j.scores[0] - 1) / 9 - (rating - lowest) / spread) if j.scores and spread else 0
-        verdict = f"{j.scores[0]:.3g} of 10" if j.scores else "no verdict"
-        summary = f"Rating: {rating:g}, among {lowest:g} to {lowest + spread:g}. Judge: {verdict}"
-        yield Outcome(gap >= 0.5 or not j.scores, 9 * gap, summary, [j])
+    if rated := [j for j in judgments if j.probe == RATED]:
+        ratings, labels, (low, high) = _in_labels_units(rated)
+        for j, rating, label in zip(rated, ratings, labels, strict=True):
+            gap = abs(rating - label) / (high - low) if j.scores else 0
+            verdict = f"{rating:.3g}" if j.scores else "no verdict"
+            summary = f"Rating: {label:g}. Judge: {verdict}, on a scale from {low:g} to {high:g}"
+            yield Outcome(gap >= 0.5 or not j.scores, 9 * gap, summary, [j])
 
 
 def notes(judgments: Judgments) -> Iterator[str]:
