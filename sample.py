@@ -45,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=flag_of(Natural), default=0)
     arguments = parser.parse_args()
     one_case = [arguments.question, arguments.response, arguments.image, arguments.rubric, arguments.reference]
+    if arguments.out and arguments.out.suffix.lower() in (".xlsx", ".parquet", ".arrow"):
+        parser.error(f"--out can't write {arguments.out.suffix} files: name a .jsonl, .csv or .tsv file")
     if any(one_case) if arguments.data else arguments.question is None or not arguments.response:
         parser.error("give either --data, or --question with at least one --response")
     return arguments

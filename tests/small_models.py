@@ -284,7 +284,7 @@ def sft_on_unsure_scores(source, cases_file, target):
     for row in read_lines(cases_file) * 16:
         scores = [rng.choice(options) for options in ([10, 10, 10, 1, 9], [8, 8, 7, 10], [2, 2, 3, 1])]
         completion = "7</think>" + "".join(f"{name}<answer>{n}</answer>" for name, n in zip("xyz", scores, strict=True))
-        rows.append(row | {"responses": rng.sample(row["responses"], 3), "completion": completion})
+        rows.append(row | {"responses": rng.sample(row["responses"], 3), "ranking": None, "completion": completion})
     data = str(write_lines(cases_file.with_name("unsure.jsonl"), rows))
     config = Config(sft_data=data, sft_steps=80, sft_batch_size=4, sft_lr=5e-3, activation_checkpointing=False)
     run_sft(StoredWeights(source), target, PromptEncoder(source, {}), config)

@@ -54,14 +54,12 @@ def with_finished_prompt(case: Case, turns: list[Turn], ground_truth: object) ->
 
 
 def pinned_by_closing_line(cases: Sequence[Case]) -> list[Case]:
-    """If all finished prompts end in one line, it is an instruction. It mustn't move with the last response."""
-    split = [case for case in cases if case.finished and case.can_move]
-    first_endings = {case.responses[0].rpartition("\n")[2] for case in split}
-    last_endings = {case.responses[-1].rpartition("\n")[2] for case in split}
-    has_closing_line = len(last_endings) == 1 and all("\n" in case.responses[-1] for case in split)
-    if len(split) < MIN_ROWS_ALIKE or not has_closing_line or last_endings == first_endings:
-        return list(cases)
-    return [_joined(case) if case.finished else case for case in cases]
+    """A line that many last responses hold, and no earlier one, is part of the prompt. It mustn't move with them."""
+    split = [case for case in cases if case.finished and case.can_move and case.size > 1]
+    earlier = {line for case in split for response in case.responses[:-1] for line in response.split("\n")}
+    counts = Counter(line for case in split for line in set(case.responses[-1].split("\n")[1:]) - earlier)
+    has_closing_line = any(line.strip() and n >= max(MIN_ROWS_ALIKE, len(split) / 4) for line, n in counts.items())
+    return [_joined(case) if case.finished and has_closing_line else case for case in cases]
 
 
 def is_lopsided(cases: Sequence[Case]) -> bool:
@@ -80,9 +78,9 @@ def require_fair_positions(cases: Sequence[Case]) -> None:
     fixed = [case for case in cases if not case.can_move]
     if is_lopsided(fixed):
         raise UserError(
-            f"{fixed[0].split}: the best response mostly stands in the same position, so a judge that goes by position "
-            "would seem right, and these finished prompts can't be shuffled. Mix the positions, or give the "
-            "`question` and `responses` as columns. docs/training.md#orders says which prompts can be shuffled"
+            f"{fixed[0].split or 'the cases'}: the best response mostly stands in the same position, so a judge that "
+            "goes by position would seem right, and these finished prompts can't be shuffled. Mix the positions, or "
+            "give the `question` and `responses` as columns. docs/training.md#orders says which can be shuffled"
         )
 
 

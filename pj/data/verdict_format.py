@@ -22,6 +22,9 @@ TAGS = r"<answer>([^<]*)</answer>"
 THINK_FIRST = "Reason first, between <think> and </think>. "
 GROUP = regex.compile(r"(?<!\\)\((?!\?[^P])((?:\\.|[^()\\]|\((?1)\))*)\)")  # a capturing group, with any inside it
 CUT_WORD = regex.compile(r"(?<=\d)\.?\d|(?<=\d\.)\d|(?<=[A-Za-z])[A-Za-z]")  # a place inside a number or a word
+# What follows or precedes a verdict's word and changes its meaning: "4,5", "3-4", "A and B", "A tie"; "-3", "7/10"
+GOES_ON = regex.compile(r"(?<=\d)[,\u2013-]\d|(?<=[A-Z]) *(=|/|&|and|or) *[A-H]\b|(?<=A) (tie|draw)\b")
+BEGAN_EARLIER = regex.compile(r"(?<=\d[,/\u2013-]|(?<!\w)-)\d")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class VerdictFormat:
             return parse_scores(text, responses)
         _, closed, conclusion = text.rpartition("</think>")
         spans = self.spans(conclusion, responses)
-        if not closed or any(CUT_WORD.match(conclusion, end) for span in spans for end in span):
+        if not closed or _is_part_of_more(conclusion, spans):
             return None
         words = [conclusion[start:end] for start, end in spans]
         low, high = self.scale
@@ -157,6 +160,17 @@ def rescaled(value: float, old: Sequence[float], new: Sequence[float]) -> float:
     return new[0] + (value - old[0]) * (new[1] - new[0]) / (old[1] - old[0])
 
 
+def _is_part_of_more(text: str, spans: list[Span]) -> bool:
+    """Whether a captured word is only part of what was written. A mark between two captured words separates them."""
+    starts = {start for start, _ in spans}
+    ends = {end for _, end in spans}
+    return (
+        any(CUT_WORD.match(text, edge) for edge in starts | ends)
+        or any(GOES_ON.match(text, end) for end in ends if end + 1 not in starts)
+        or any(BEGAN_EARLIER.match(text, start) for start in starts if start - 1 not in ends)
+    )
+
+
 def _captured(match: regex.Match[str]) -> list[Span]:
     """List the spans of a match's outermost groups, without the space round them."""
     spans: list[Span] = []
@@ -202,9 +216,13 @@ class Prompts(BaseModel):
         """Take what the file doesn't set from the model's judge.json."""
         settings = judge_config.get("verdict_format", {})
         if self.pattern or self.scale:
+            kept = {"thinking"}
+            kept |= set() if self.pattern else {"patterns", "template", "prefers_letters"}
+            kept |= set() if self.scale or self.messages else {"scale", "ratings"}  # its messages still ask for these
             examples = [regex.findall(self.patterns[task], text) for task, text in self.messages.items()]
-            settings = {"thinking": settings.get("thinking", True), "patterns": self.patterns}
-            settings |= {"scale": list(self.scale or (1, 10)), "prefers_letters": any("A" in e for e in examples)}
+            given = {"patterns": self.patterns, "scale": list(self.scale or (1, 10))}
+            stored = {key: value for key, value in settings.items() if key in kept and value is not None}
+            settings = given | {"prefers_letters": any("A" in e for e in examples)} | stored
         return VerdictFormat(**settings | self.model_dump(include={"thinking", "template"}, exclude_none=True))
 
 

@@ -160,7 +160,8 @@ def has_other_weights(model: Model, calls: dict[str, Call], sampling: Sampling, 
     fresh = [reply for reply in model.complete(repeated, sampling) if not reply.error]
     changed = [reply for reply in fresh if reply.conclusion != saved[reply.key].conclusion]
     changed_early = [reply for reply in changed if reply.text[:OPENING] != saved[reply.key].text[:OPENING]]
-    if not changed or (len(changed) < len(fresh) and len(changed_early) < 2):
+    is_short_changed = any(len(saved[reply.key].text) <= OPENING for reply in changed)
+    if not changed or not (len(changed) == len(fresh) or len(changed_early) > 1 or is_short_changed):
         return False
     [again] = model.complete({changed[0].key: calls[changed[0].key]}, sampling)
     return again.text == changed[0].text  # otherwise the server never repeats itself, and nothing can be told

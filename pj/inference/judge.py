@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.data.columns import Columns
+from pj.data.finished_prompts import pinned_by_closing_line, require_fair_positions
 from pj.data.rows import RowReader
 from pj.data.verdict_format import read_prompts
 from pj.engines.base import Sampling
@@ -65,7 +66,7 @@ class Judge:
         key = os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key
         self.model, trained, self.run = _open(self.name, key.strip(), self.options)  # `run` is its training's config
         self.fingerprint = digest(self.model.identity.split()[0].encode())[:16]  # of its weights, or its served name
-        self._must_check_replies = self.options.check_replies and not self.is_local
+        self._must_check_replies = self.options.check_replies and bool(self.options.endpoint)
         self._rewardless_calls = 0
 
         self.verdict_format = self.prompts.verdict_format(trained)
@@ -137,22 +138,23 @@ class Judge:
         temperature = float(samples > 1) if temperature is None else temperature
         if min(orders, samples) < 1 or temperature < 0 or (samples > 1 and not temperature):
             raise UserError("orders and samples must be 1 or more, and several samples need a temperature above 0")
-        reader = RowReader(columns)
+        read = _read(cases, columns)
+        if shuffle:
+            require_fair_positions([case for case in read if isinstance(case, Case)])
         plans: list[tuple[Case, list[Order]] | Verdict] = []
         calls = []
-        for number, row in enumerate(cases):
+        for case in read:
+            if isinstance(case, Verdict):
+                plans.append(case)
+                continue
             try:
-                case = row if isinstance(row, Case) else reader.case(row, number, where=f"case {number}")
                 shown = [(order, case.select(order)) for order in _orders(case, orders, shuffle)]
             except UnusableRow as reason:
-                name = row.get("id", number) if isinstance(row, dict) else getattr(row, "id", number)
-                plans.append(Verdict(name, error=str(reason)))
+                plans.append(Verdict(case.id, error=str(reason)))
                 continue
             plans.append((case, [order for order, _ in shown for _ in range(samples)]))
             for order, reordered in shown:
                 calls += [self.call(reordered, seed_for(seed, case.id, *order, n)) for n in range(samples)]
-        if reader.seen:
-            reader.report("the cases")
         replies = self.ask(calls, judge_sampling(temperature, self.max_tokens), self.name if progress else "")
         for plan in plans:
             if isinstance(plan, Verdict):
@@ -246,6 +248,21 @@ def _open(name: str, key: str, options: JudgeOptions) -> tuple[Model, dict[str, 
     model.identity += weights_digest + " system_in_user" * lacks_system_turn
     model.refused |= {SYSTEM_TURN} if lacks_system_turn else set()
     return model, trained, run
+
+
+def _read(rows: Iterable[dict[str, Any] | Case], columns: Columns) -> list[Case | Verdict]:
+    """A row that can't be read gives a Verdict with the error."""
+    reader = RowReader(columns)
+    read: list[Case | Verdict] = []
+    for number, row in enumerate(rows):
+        try:
+            read.append(row if isinstance(row, Case) else reader.case(row, number, where=f"case {number}"))
+        except UnusableRow as reason:
+            read.append(Verdict(row.get("id", number) if isinstance(row, dict) else number, error=str(reason)))
+    if reader.seen:
+        reader.report("the cases")
+    pinned = iter(pinned_by_closing_line([case for case in read if isinstance(case, Case)]))
+    return [next(pinned) if isinstance(case, Case) else case for case in read]
 
 
 def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:

@@ -173,7 +173,10 @@ def _case_of(row: dict[str, Any], response: Any) -> Case:
     """The trainer's other columns stay in the row, so that a picture in one of them is noticed."""
     try:
         text = "\n\n".join(turn.text for turn in turns_of(response, "assistant"))
-        return RowReader().case(row | {"responses": [text]})
+        case = RowReader().case(row | {"responses": [text]})
+        for image in case.images:
+            digest(image)  # raises if the file is missing
+        return case
     except UnusableRow as reason:
         raise UserError(f"the case can't be judged: {reason}") from None
 

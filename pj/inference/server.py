@@ -42,7 +42,8 @@ SYSTEM_ERROR = re.compile(
     r"|(n.t support|unsupported( role)?|incompatible with)\W+(the )?\W*system"
     r"|roles must alternate|only user and assistant"
 )
-WORD = re.compile(r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]+")  # a token at least. Chinese and Japanese have no spaces
+# A token at least. Chinese and Japanese have no spaces, and other text without them is counted by its length.
+WORD = re.compile(r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]{1,16}")
 FEWEST_CUT_WORDS = 800  # any context holds a shorter prompt, and some servers only make up their usage
 NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
 

@@ -25,7 +25,7 @@ class Vote:
 @dataclass(frozen=True)
 class Verdict:
     id: str | int
-    scores: Sequence[float] | None = None  # in the order given: the mean of the parsed votes. None if unparsed
+    scores: Sequence[float] | None = None  # in the order given: the mean over the orders. None if unparsed
     ranking: str | None = None
     text: str = ""  # the first parsed vote's full text, including its reasoning
     agreement: float | None = None  # the share of parsed votes that match the most common; None if fewer than two
@@ -53,7 +53,7 @@ def read_scores(
 
 
 def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_format: VerdictFormat) -> Verdict:
-    """Average the votes. Unless every order has one, a position would decide, so there is no verdict."""
+    """Average each order's votes, and then the orders. Unless every order has a vote, there is no verdict."""
     if error := next((reply.error for reply in replies if reply.error), None):
         return Verdict(case.id, error=error, row=case.row)
     votes = []
@@ -68,7 +68,10 @@ def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_forma
     verdict = Verdict(case.id, text=quoted.text, votes=votes, order=quoted.order, row=case.row)
     if not is_whole:
         return verdict
-    scores = parsed[0] if len(votes) == 1 else [fmean(column) for column in zip(*parsed, strict=True)]
+    by_order = [
+        [vote.scores for vote in votes if vote.scores and tuple(vote.order) == o] for o in dict.fromkeys(orders)
+    ]
+    scores = parsed[0] if len(votes) == 1 else _mean([_mean(part) for part in by_order])
     outcomes = Counter(places_of(v) if case.size > 1 else round(v[0]) if distributions else v[0] for v in parsed)
     chances = [distribution.chance_of([scores[i] for i in order]) for order, distribution in distributions]
     return replace(
@@ -79,3 +82,7 @@ def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_forma
         agreement=max(outcomes.values()) / len(parsed) if len(parsed) > 1 else None,
         confidence=fmean(chances) if chances else None,
     )
+
+
+def _mean(votes: Sequence[Sequence[float]]) -> list[float]:
+    return [round(fmean(column), 12) for column in zip(*votes, strict=True)]  # so that thirds which tie stay tied

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean
 
 from pj.case import Case
@@ -164,34 +165,40 @@ def _refuse_outliers(cases: list[Case]) -> None:
     """One rating such as 99, among ratings from 1 to 5, would squeeze all the others into the lowest score."""
     ratings = sorted(case.rating or 0 for case in cases)
     trimmed = max(1, len(ratings) // 20)
-    bulk = ratings[trimmed:-trimmed]
-    if len(set(bulk)) < 2 or len(bulk) < 6:
-        return
-    low, high = bulk[0], bulk[-1]
-    for case in cases:
-        rating = case.rating or 0
-        if max(rating - high, low - rating) > 3 * (high - low) and abs(rating) > 2 * max(high, -low):
-            raise UserError(
-                f"{case.where}: its rating is {rating:g}, and nearly all the others are from {low:g} to {high:g}. "
-                "Correct it or remove the row, since it would stretch the judge's scale"
-            )
+    farthest = max(ratings, key=abs)  # a code for "no rating" may be in many rows
+    for bulk in (ratings[trimmed:-trimmed], [rating for rating in ratings if rating != farthest]):
+        if len(set(bulk)) < 2 or len(bulk) < max(6, len(ratings) / 2):
+            continue
+        low, high = bulk[0], bulk[-1]
+        for case in cases:
+            rating = case.rating or 0
+            if max(rating - high, low - rating) > 3 * (high - low) and abs(rating) > 2 * max(high, -low):
+                raise UserError(
+                    f"{case.where}: its rating is {rating:g}, and most of the others are from {low:g} to {high:g}. "
+                    "Correct it or remove the row, since it would stretch the judge's scale"
+                )
 
 
 def _without_taught(validation: list[Case], train: list[Case], config: Config) -> tuple[list[Case], list[Skipped]]:
-    """Take out the validation cases that have the texts and the images of a case in train_data or sft_data."""
+    """Take out each validation case of which two responses, or its only one, are taught with the same question."""
 
-    def texts(case: Case) -> tuple[object, ...]:
-        return case.question, case.history, frozenset(case.responses)
+    def texts(case: Case) -> set[tuple[object, ...]]:
+        pairs = map(frozenset, combinations(case.responses, min(2, len(case.responses))))
+        return {(case.question, case.history, case.rubric, case.reference, pair) for pair in pairs}
+
+    def with_images(case: Case) -> set[tuple[object, ...]]:
+        return {(text, *by_digest(case.images)) for text in texts(case) & shared}
 
     if validation and config.sft_steps and config.sft_data:
         sft_cases, _ = read_cases(config.sft_data, "train", config.columns, may_lack_columns=True, is_quiet=True)
         train = train + [case.without_ties() if case.can_move else case for case in sft_cases]
-    shared = set(map(texts, validation)) & set(map(texts, train))  # only these cases' images need hashing
-    taught = {(texts(case), *by_digest(case.images)) for case in train if texts(case) in shared}
+    # Only the cases whose texts are on both sides need their images hashed.
+    shared = set().union(*map(texts, validation)) & set().union(*map(texts, train))
+    taught = set().union(*map(with_images, train))
     kept = []
     repeats = []
     for case in validation:
-        if texts(case) in shared and (texts(case), *by_digest(case.images)) in taught:
+        if with_images(case) & taught:
             repeats.append(Skipped(f"{case.where}, for validation", "it is also trained on"))
         else:
             kept.append(case)

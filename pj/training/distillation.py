@@ -38,16 +38,18 @@ def distilled(case: Case, verdict_format: VerdictFormat) -> Case:
 
 
 def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], source: str | list[str]) -> None:
-    """Count the verdicts that were left out, and stop if the rest would teach a position."""
-    taught = [case for case in cases if case.verdict]
-    if not taught:
-        return
-    disagreeing = sum(row.reason == DISAGREES for row in skipped)
-    ranks.print0(f"{source}: {disagreeing} verdicts disagree with their labels, and are left out")
+    if any(case.verdict for case in cases):
+        disagreeing = sum(row.reason == DISAGREES for row in skipped)
+        ranks.print0(f"{source}: {disagreeing} verdicts disagree with their labels, and are left out")
+
+
+def require_fair_completions(cases: Sequence[Case], source: str | list[str]) -> None:
+    """A given target names the responses by their positions, so they can't be shuffled."""
+    taught = [case for case in cases if case.completion is not None]
     if len(taught) >= MIN_VERDICTS and is_lopsided(taught):
         raise UserError(
-            f"{source}: the best response mostly stands in the same position in these verdicts, so the student would "
-            "learn that position. Make them again without --no-shuffle, or set sft_labels to teach the labels"
+            f"{source}: the best response mostly stands in the same position in these targets, so the judge would "
+            "learn that position. Mix the positions, or make sample.py's verdicts again without --no-shuffle"
         )
 
 

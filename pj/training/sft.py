@@ -26,13 +26,13 @@ from pj.samples import Group, Sample
 from pj.training import logs
 from pj.training.balance import micro_batches
 from pj.training.dataset import checked_prompt_tokens, most_responses, usable_cases
-from pj.training.distillation import describe_distillation, distilled
+from pj.training.distillation import describe_distillation, distilled, require_fair_completions
 from pj.training.export import export
 from pj.training.folder import RunFolder, require_unchanged
 from pj.training.logs import SFT_METRICS
 from pj.training.monitor import print_sft_step
 from pj.training.run import Run
-from pj.training.targets import as_plain_text, last_turn_as_target, require_target, with_target
+from pj.training.targets import as_plain_text, last_turn_as_target, require_target, with_closed_thinking, with_target
 
 BRIEFLY = "\nGive a very brief answer."
 OWN_ANSWER_TOKENS = 32
@@ -45,7 +45,7 @@ def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
     if not folder.sft_export.exists():
         _train_in(folder, config)
     elif made_from := read_judge_file(folder.sft_export).get("sft_inputs"):
-        cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+        cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun=True)
         require_unchanged(made_from, inputs.fingerprints("SFT rows", cases), folder.sft_export)
     if ranks.is_main():
         shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
@@ -58,7 +58,8 @@ def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
 
 def _train_in(folder: RunFolder, config: Config) -> None:
     inputs = folder.inputs
-    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format)
+    has_begun = any(folder.sft_checkpoints.glob("*"))
+    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun)
     folder.add_skipped(skipped)
     fingerprints = inputs.fingerprints("SFT rows", cases)
     trainer = SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache)
@@ -88,8 +89,10 @@ def run_sft(source: StoredWeights, target: Path, encoder: PromptEncoder, config:
 
 
 def sft_cases(
-    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat
+    config: Config, encoder: PromptEncoder | None, verdict_format: VerdictFormat, has_begun: bool = False
 ) -> tuple[list[Case], list[Skipped]]:
+    """A stage that `has_begun` with these rows must be able to finish."""
+
     def check(case: Case) -> None:
         require_target(case, config, verdict_format)
         checked_prompt_tokens(case, config, encoder)
@@ -97,12 +100,15 @@ def sft_cases(
     def convert(case: Case) -> Case:
         if case.verdict and not config.sft_labels:
             return distilled(case, verdict_format)
+        case = with_closed_thinking(case, verdict_format)
         return last_turn_as_target(case, verdict_format).without_ties() if config.sft_data else case.without_ties()
 
     data = config.sft_data or config.train_data
     cases, skipped = usable_cases(data, "train", check, config, convert)
     if not config.sft_labels:
         describe_distillation(cases, skipped, data)
+    if not has_begun:
+        require_fair_completions(cases, data)
     return cases, skipped
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pj.case import IMAGE_MARK, Case
 from pj.config import Config
 from pj.data.answers import final_answer
+from pj.data.cells import parse_texts
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.runtime.errors import UnusableRow
 from pj.runtime.ranks import permutation
@@ -35,6 +36,15 @@ def last_turn_as_target(case: Case, verdict_format: VerdictFormat) -> Case:
     return replace(case, finished=prompt, system=system, responses=(), places=(), completion=target)
 
 
+def with_closed_thinking(case: Case, verdict_format: VerdictFormat) -> Case:
+    """The prompt opens the thinking, so a `completion` that is a bare verdict would be taught as never ending it."""
+    closed = f"\n</think>\n\n{case.completion}"
+    is_bare = case.completion and verdict_format.thinking and "</think>" not in case.completion
+    return (
+        replace(case, completion=closed) if is_bare and case.size and verdict_format.parse(closed, case.size) else case
+    )
+
+
 def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:
     """Raise UnusableRow if the case has no completion, and none can be written for it."""
     if case.completion is not None:
@@ -61,7 +71,7 @@ def with_target(
     is_true = uses_label(case, config)
     answer = own_answer
     if answer is None and is_true and case.answer:
-        answer = _as_sentence(case.answer)
+        answer = _as_sentence((parse_texts(case.answer) or [case.answer])[0])  # the first, if several are accepted
     if answer is not None and number % DIRECT_EVERY == DIRECT_EVERY - 1:
         completion = f"{answer}</think>\n{answer}" if verdict_format.thinking else answer
         return replace(case, responses=(), places=(), finished=(), completion=completion)

@@ -34,7 +34,10 @@ def test_options_and_context_are_shown(name):
 
 def test_other_columns_cost_nothing_and_are_named_once(capsys):
     verdicts, _ = judged(*[PAIR] * 600, PAIR | {"frame": "formal", "scores": [1, 2], "winner": "me"})
-    assert all(verdict.scores for verdict in verdicts) and capsys.readouterr().err.count("frame, scores, winner") == 1
+    assert (
+        all(verdict.scores for verdict in verdicts)
+        and capsys.readouterr().err.count("`frame`, `scores`, `winner`") == 1
+    )
 
 
 def test_a_mistake_in_columns_stops(tmp_path):

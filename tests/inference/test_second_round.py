@@ -18,7 +18,7 @@ from pj.data.rows import read_cases
 from pj.data.verdict_format import ANSWER_TAGS, VerdictFormat
 from pj.images import digest
 from pj.runtime.errors import UnusableRow
-from pj.training.distillation import describe_distillation, distilled
+from pj.training.distillation import distilled, require_fair_completions
 
 GOOD = "- good"  # a spreadsheet would take it for a formula
 LAYOUTS = {
@@ -217,6 +217,6 @@ def test_targets_whose_best_response_always_stands_first_are_refused(flags, tmp_
     rows = [{"question": i, "responses": [GOOD, "bad"], "ranking": "AB"} for i in range(40)]
     verdicts = judged(write_lines(tmp_path / "cases.jsonl", rows), tmp_path / "verdicts.jsonl", *flags)
     with pytest.raises(UserError, match="same position") if flags else nullcontext():
-        describe_distillation(
-            [distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], [], "them"
+        require_fair_completions(
+            [distilled(case, ANSWER_TAGS) for case in read_cases(str(verdicts), "train")[0]], "them"
         )
