@@ -54,7 +54,7 @@ def with_finished_prompt(case: Case, turns: list[Turn], ground_truth: object) ->
 
 
 def pinned_by_closing_line(cases: Sequence[Case]) -> list[Case]:
-    """A line that many last responses hold, and no earlier one, is part of the prompt. It mustn't move with them."""
+    """Keep the responses in place if many last responses, and no others, hold one line: that is the prompt's own."""
     split = [case for case in cases if case.finished and case.can_move and case.size > 1]
     earlier = {line for case in split for response in case.responses[:-1] for line in response.split("\n")}
     counts = Counter(line for case in split for line in set(case.responses[-1].split("\n")[1:]) - earlier)

@@ -218,7 +218,7 @@ class Prompts(BaseModel):
         if self.pattern or self.scale:
             kept = {"thinking"}
             kept |= set() if self.pattern else {"patterns", "template", "prefers_letters"}
-            kept |= set() if self.scale or self.messages else {"scale", "ratings"}  # its messages still ask for these
+            kept |= set() if self.scale or self.messages else {"scale", "ratings"}  # stored messages ask for these
             examples = [regex.findall(self.patterns[task], text) for task, text in self.messages.items()]
             given = {"patterns": self.patterns, "scale": list(self.scale or (1, 10))}
             stored = {key: value for key, value in settings.items() if key in kept and value is not None}

@@ -17,10 +17,10 @@ K = TypeVar("K", bound=Hashable)
 BOTH_ORDERS = ("seen", "seen_reversed")  # the probes that show a case's responses shuffled, and then reversed
 
 
-def subject_of(case: Case, folder: Path = Path()) -> str:
-    """Digest the first image; or its path from `folder`, if it can't be read; or the question, if there is none."""
+def subject_of(case: Case, digests: Iterable[str], folder: Path = Path()) -> str:
+    """Take the first of the images' digests. Failing that, hash an unreadable image's path, or else the question."""
     paths = [str(image).removeprefix(f"{folder}/") for image in case.images if isinstance(image, Path)]
-    return next(iter(by_digest(case.images)), None) or digest(repr((paths[:1] or case.question, ())).encode())
+    return next(iter(digests), None) or digest(repr((paths[:1] or case.question, ())).encode())
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Probe:
         return {
             **{"probe": self.name, "row": self.row, "target": self.target, "group": self.group},
             **{"systems": self.systems, "label": self.label, "id": original.id, "where": original.where},
-            "subject": subject_of(original),
+            "subject": subject_of(original, images),
             "question": question_with_history(self.case) if self.case.history else self.case.question,
             "responses": self.case.responses,
             "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},

@@ -16,6 +16,7 @@ from pj.data.verdict_format import rescaled
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named
 from pj.evals.judgments import Judgment, Probe, grouped, subject_of
+from pj.images import by_digest
 from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped, UserError
 
@@ -28,14 +29,14 @@ Scores = Sequence[float] | None  # in the row's order
 def read(
     path: Path, benches: Sequence[str] | None, columns: Columns, max_skipped: float, numbers: dict[Hashable, int]
 ) -> tuple[list[Judgment], list[Skipped]]:
-    """`numbers` is shared by all the files, so that a case has the same row number wherever it stands in them."""
+    """`numbers` is shared by all the files, so that a case gets the same row number in each."""
     cases, _ = read_cases(str(path), "judging", columns, is_quiet=True)
     verdicts = [case.verdict or _scores_in_row(case) for case in cases]
     _refuse_unusable_scores(path, cases, verdicts)
-    subjects = [subject_of(case, path.parent) for case in cases]
     repeats: Counter[Hashable] = Counter()
     rows = {}
-    for case, verdict, subject in zip(cases, verdicts, subjects, strict=True):
+    for case, verdict in zip(cases, verdicts, strict=True):
+        subject = subject_of(case, by_digest(case.images), path.parent)
         content = subject, case.question, case.responses
         repeats[content] += 1
         rows[numbers.setdefault((content, repeats[content]), len(numbers))] = verdict, subject
@@ -96,7 +97,7 @@ def _scores_in_row(case: Case) -> EarlierVerdict:
 
 
 def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[EarlierVerdict]) -> None:
-    """Stop if a file from elsewhere has no scores, or if its `ranking` was made from them, with ties broken any way."""
+    """Stop if a file from elsewhere has no scores, or if its `ranking` is no label and only repeats them."""
     if any(case.verdict for case in cases):
         return
     scored = [(case, verdict.scores) for case, verdict in zip(cases, verdicts, strict=True) if verdict.scores]
@@ -147,7 +148,7 @@ def _answers(orders: list[Probe], verdict: EarlierVerdict) -> Iterator[tuple[Pro
 
 
 def _with_its_order(text: str, probe: Probe, verdict: EarlierVerdict) -> str:
-    """A verdict's text names the responses by where it saw them, which may not be where the report shows them."""
+    """A judge's text names responses by their positions in its prompt, and the report may show another order."""
     if not text or not verdict.order or verdict.votes or list(verdict.order) == list(probe.case.order or [0]):
         return text
     letters = [LETTERS[probe.case.order.index(i)] if i in probe.case.order else "another" for i in verdict.order]

@@ -160,8 +160,9 @@ def has_other_weights(model: Model, calls: dict[str, Call], sampling: Sampling, 
     fresh = [reply for reply in model.complete(repeated, sampling) if not reply.error]
     changed = [reply for reply in fresh if reply.conclusion != saved[reply.key].conclusion]
     changed_early = [reply for reply in changed if reply.text[:OPENING] != saved[reply.key].text[:OPENING]]
-    is_short_changed = any(len(saved[reply.key].text) <= OPENING for reply in changed)
-    if not changed or not (len(changed) == len(fresh) or len(changed_early) > 1 or is_short_changed):
+    has_short_change = any(len(saved[reply.key].text) <= OPENING for reply in changed)
+    exceeds_rounding = has_short_change or len(changed_early) > 1 or 0 < len(changed) == len(fresh)
+    if not exceeds_rounding:
         return False
     [again] = model.complete({changed[0].key: calls[changed[0].key]}, sampling)
     return again.text == changed[0].text  # otherwise the server never repeats itself, and nothing can be told

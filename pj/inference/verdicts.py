@@ -63,15 +63,13 @@ def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_forma
         votes.append(Vote(list(order), shown and [shown[order.index(i)] for i in range(case.size)], reply.text))
         distributions += [(order, distribution)] if distribution else []
     parsed = [vote.scores for vote in votes if vote.scores]
-    is_whole = {tuple(vote.order) for vote in votes if vote.scores} == set(orders)
+    by_order = {order: [v.scores for v in votes if v.scores and tuple(v.order) == order] for order in orders}
+    is_whole = all(by_order.values())
     quoted = next(vote for vote in votes if bool(vote.scores) == is_whole)
     verdict = Verdict(case.id, text=quoted.text, votes=votes, order=quoted.order, row=case.row)
     if not is_whole:
         return verdict
-    by_order = [
-        [vote.scores for vote in votes if vote.scores and tuple(vote.order) == o] for o in dict.fromkeys(orders)
-    ]
-    scores = parsed[0] if len(votes) == 1 else _mean([_mean(part) for part in by_order])
+    scores = parsed[0] if len(votes) == 1 else _mean([_mean(part) for part in by_order.values()])
     outcomes = Counter(places_of(v) if case.size > 1 else round(v[0]) if distributions else v[0] for v in parsed)
     chances = [distribution.chance_of([scores[i] for i in order]) for order, distribution in distributions]
     return replace(
@@ -85,4 +83,4 @@ def combine(case: Case, orders: list[Order], replies: list[Reply], verdict_forma
 
 
 def _mean(votes: Sequence[Sequence[float]]) -> list[float]:
-    return [round(fmean(column), 12) for column in zip(*votes, strict=True)]  # so that thirds which tie stay tied
+    return [round(fmean(column), 12) for column in zip(*votes, strict=True)]  # rounding error mustn't break a tie

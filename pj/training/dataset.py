@@ -180,14 +180,16 @@ def _refuse_outliers(cases: list[Case]) -> None:
 
 
 def _without_taught(validation: list[Case], train: list[Case], config: Config) -> tuple[list[Case], list[Skipped]]:
-    """Take out each validation case of which two responses, or its only one, are taught with the same question."""
+    """Take out each validation case that has a training case's question, images and two responses, or its only one."""
 
     def texts(case: Case) -> set[tuple[object, ...]]:
         pairs = map(frozenset, combinations(case.responses, min(2, len(case.responses))))
         return {(case.question, case.history, case.rubric, case.reference, pair) for pair in pairs}
 
     def with_images(case: Case) -> set[tuple[object, ...]]:
-        return {(text, *by_digest(case.images)) for text in texts(case) & shared}
+        candidates = texts(case) & shared
+        images = tuple(by_digest(case.images)) if candidates else ()
+        return {(text, images) for text in candidates}
 
     if validation and config.sft_steps and config.sft_data:
         sft_cases, _ = read_cases(config.sft_data, "train", config.columns, may_lack_columns=True, is_quiet=True)

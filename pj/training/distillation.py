@@ -44,7 +44,7 @@ def describe_distillation(cases: Sequence[Case], skipped: Sequence[Skipped], sou
 
 
 def require_fair_completions(cases: Sequence[Case], source: str | list[str]) -> None:
-    """A given target names the responses by their positions, so they can't be shuffled."""
+    """A row's own target names its responses by position, so the responses can't be shuffled."""
     taught = [case for case in cases if case.completion is not None]
     if len(taught) >= MIN_VERDICTS and is_lopsided(taught):
         raise UserError(

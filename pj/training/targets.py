@@ -28,21 +28,25 @@ def last_turn_as_target(case: Case, verdict_format: VerdictFormat) -> Case:
     if not case.ends_conversation or case.rating is not None or case.completion is not None:
         return case
     [target] = case.responses
-    if verdict_format.thinking and "</think>" not in target:  # the prompt opens the thinking
-        target = f"\n</think>\n\n{target}"
     system = next((text for role, text in case.history if role == "system"), None)
     (role, opening), *rest = [turn for turn in case.history if turn[0] != "system"] + [("user", case.question)]
     prompt = ((role, IMAGE_MARK * len(case.images) + opening), *rest)
-    return replace(case, finished=prompt, system=system, responses=(), places=(), completion=target)
+    return replace(
+        case, finished=prompt, system=system, responses=(), places=(), completion=_closed(target, verdict_format)
+    )
 
 
 def with_closed_thinking(case: Case, verdict_format: VerdictFormat) -> Case:
-    """The prompt opens the thinking, so a `completion` that is a bare verdict would be taught as never ending it."""
-    closed = f"\n</think>\n\n{case.completion}"
-    is_bare = case.completion and verdict_format.thinking and "</think>" not in case.completion
-    return (
-        replace(case, completion=closed) if is_bare and case.size and verdict_format.parse(closed, case.size) else case
-    )
+    """Let a `completion` that is a bare verdict parse. Any other is taught as it was written."""
+    if not case.completion or not case.size:
+        return case
+    closed = _closed(case.completion, verdict_format)
+    return replace(case, completion=closed) if verdict_format.parse(closed, case.size) else case
+
+
+def _closed(target: str, verdict_format: VerdictFormat) -> str:
+    """The prompt opens the thinking, so a target that has no thinking must begin with </think>."""
+    return f"\n</think>\n\n{target}" if verdict_format.thinking and "</think>" not in target else target
 
 
 def require_target(case: Case, config: Config, verdict_format: VerdictFormat = ANSWER_TAGS) -> None:

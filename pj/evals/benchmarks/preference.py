@@ -113,7 +113,7 @@ def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequen
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
-    """A ranked case is wrong if either order is. A rated one is if the judge is off by half the scale."""
+    """A ranked case is wrong if either order is, and a rated case if the judge is off by half the scale."""
     for both in grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values():
         worst = min(both, key=lambda j: (agreement(j), -_spread(j.scores)))
         verdict = as_letters_with_ties(places_of(worst.scores)) if worst.scores else "no verdict"
