@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 SHORT = Workload(SMOLVLM, image_side=512, prompt_tokens=310, response_tokens=32)
 LONG = Workload("qwen3-44m", image_side=384, prompt_tokens=350, response_tokens=350)
 FULL_SIZE = Workload("qwen3-4b", image_side=1024, prompt_tokens=1500, response_tokens=1000, prompts=4, on_gpu=True)
-WHOLE_STEP = replace(FULL_SIZE, model="qwen3-2b", response_tokens=256, prompts=8)
+WHOLE_STEP = replace(FULL_SIZE, model="qwen3-2b", response_tokens=256, prompts=8, rows=8 * 4, timed_steps=3)
 LONG_TAIL = replace(FULL_SIZE, image_side=256, prompt_tokens=300, response_tokens=16, prompts=16, rows=16 * 8)
 DECODING = replace(FULL_SIZE, response_tokens=256, prompts=8, rows=8 * 3)  # one GPU's share of three steps
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2}}
