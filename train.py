@@ -38,30 +38,27 @@ from pj.runtime.watchdog import watch
 from pj.samples import Group
 from pj.training.balance import micro_batches
 from pj.training.dry_run import dry_run
-from pj.training.folder import RunFolder
-from pj.training.inputs import load_inputs
 from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
 from pj.training.pool import PoolSampler, uses_pool
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 from pj.training.sft import sft_stage
 from pj.training.sync_check import require_small_gap, sync_and_check
 from pj.training.validation import validate_if_due
 
 
 def train(config: Config) -> None:
-    folder = RunFolder(config)  # out_dir, with the checkpoint to resume from, if any
-    inputs = load_inputs(config, folder.keeps_val_data)  # the prompt encoder, the cases and the starting weights
-    folder.begin(inputs)
+    run = Run(config)  # opens out_dir, which may hold a checkpoint to resume from
+    inputs = run.inputs  # the prompt encoder, the cases and the starting weights
     config = config.with_checks()  # of a config's own policy_loss
 
     # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
-    weights = sft_stage(folder, config) if config.sft_steps else inputs.weights
+    weights = sft_stage(run) if config.sft_steps else inputs.weights
 
     policy = load_policy(weights, config)
     policy.feature_cache = inputs.feature_cache
     ref_model = load_ref_model(weights, policy, config) if config.kl_coef else None
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # lr: 7.5e-7
-    run = GrpoRun(folder, policy, optimizer)  # loads the checkpoint into the policy and the optimizer
+    run.resume(run.grpo, policy, optimizer)  # loads any checkpoint into the policy and the optimizer
 
     engine_options = EngineOptions(
         name=config.engine,

@@ -21,6 +21,13 @@ BENCHMARKS = (  # each is a file in pj/evals/benchmarks/
     *("mllm-judge", "judgebias", "vl-rewardbench", "mm-rewardbench", "mm-rlhf"),
 )
 
+# These affect a run's length, speed, logging and rounding. Changing any other key would make it a different run.
+MAY_CHANGE_ON_RESUME = {
+    *("out_dir", "epochs", "max_steps", "save_every", "keep_checkpoints", "eval_every", "val_data", "benchmarks"),
+    *("best_metric", "max_skipped", "wandb_project", "prepare", "engine", "engine_memory", "tensor_parallel"),
+    *("vllm_args", "micro_batch_tokens", "activation_checkpointing", "offload_reference", "offload_optimizer"),
+}
+
 
 @dataclass(config=ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1, use_attribute_docstrings=True))
 class Config:

@@ -45,7 +45,7 @@ def numbered_rollouts(lines: Iterable[Record]) -> Iterator[Record]:
 
 def progress(stored: Record) -> Record:
     """Complete a checkpoint's progress.json."""
-    completed = {"inputs": {}, "has_digests": stored["format"] >= 4} | stored
+    completed = {"inputs": {}, "has_pool": stored["format"] >= 3, "has_digests": stored["format"] >= 4} | stored
     if stored["format"] >= 6:
         return completed
     return completed | {"inputs": _weights_only(completed["inputs"]), "best": _best(stored.get("best"))}
@@ -62,8 +62,7 @@ def _weights_only(fingerprints: Record) -> Record:
 
 
 def _best(record: Record | None) -> Record:
-    """Its validation rows are unknown."""
-    return {"metric": "val/reward"} | record | {"rows": None} if record else {}
+    return {"metric": "val/reward"} | record if record else {}
 
 
 def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
@@ -72,12 +71,6 @@ def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
         return lines
     earlier = [line for line in lines if line["step"] < progress["step"]]
     return [*earlier, {"step": progress["step"], **progress["unlogged"]}]
-
-
-def exported_best(judge: Record, checkpoints_best: Record) -> Record:
-    """Return the record of the step in best/. If its judge.json has none, the checkpoint's may be of the same step."""
-    is_same_step = judge and judge["step"] == checkpoints_best.get("step")
-    return judge.get("best") or (checkpoints_best if is_same_step else {})
 
 
 def judgment(row: Record, line_number: int, path: Path) -> Record:

@@ -2,10 +2,9 @@ from itertools import permutations
 
 import pytest
 
-from pj.case import Case
+from pj.agreement import is_accurate
 from pj.ranking import as_letters, as_letters_with_ties, parse_ranking, places_of
 from pj.reward import pair_reward, parse_scores, ranking_reward
-from pj.training.metrics import _best_wins
 
 
 def verdict(*scores):
@@ -84,6 +83,6 @@ def test_a_ranking_is_written_and_read_as_letters():
 
 
 def test_accuracy_is_the_best_response_above_the_second_best():
-    assert _best_wins([5, 9, 1], Case(places=(1, 0, 2))) and _best_wins([4, 4], Case(places=(0, 0)))
-    for scores, places in [([9, 9, 1], (0, 1, 2)), ([4, 5], (0, 0)), (None, (0, 1))]:
-        assert not _best_wins(scores, Case(places=places))
+    assert is_accurate([5, 9, 1], "BAC") and is_accurate([4, 4], "C")
+    for scores, ranking in [([9, 9, 1], "ABC"), ([4, 5], "C"), (None, "AB"), (None, "C")]:
+        assert not is_accurate(scores, ranking)

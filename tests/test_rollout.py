@@ -25,7 +25,7 @@ from pj.runtime.errors import UserError
 from pj.training.checkpoint import read_pool
 from pj.training.metrics import verdict_metrics
 from pj.training.pool import fresh_numbers, groups_to_train
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 from pj.training.validation import validate
 
 CARRY_OVER = {"prompts_per_step": 2, "carry_over": 3, "max_staleness": 2, "max_response_tokens": 40}
@@ -163,13 +163,13 @@ def test_equal_groups_are_replaced_in_order_on_any_ranks_and_across_a_resume(cha
 
 def test_with_no_mixed_group_left_the_run_saves_and_says_how_to_finish(models, cases_file, tmp_path, monkeypatch):
     config = small_config(models("shallow"), cases_file, tmp_path, skip_equal_groups=True, max_response_tokens=4)
-    record = GrpoRun.log
+    record = Run.log
 
     def solved_after(run, *arguments):
         monkeypatch.setattr("pj.rollout.reward_for", lambda *_: (1.0, {}))
         record(run, *arguments)
 
-    monkeypatch.setattr(GrpoRun, "log", solved_after)
+    monkeypatch.setattr(Run, "log", solved_after)
     with pytest.raises(UserError, match=r"step 2.*mean of 1\..*--max_steps=1"):
         train.train(config)
     train.train(replace(config, max_steps=1))
@@ -182,7 +182,7 @@ def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cas
     """Each token's sampler is found by watching the engine, and its probability by running those weights again."""
     cap, temperature, kl_coef = 1.3, 0.7, 0.3
     updates, rollouts, sampled_in = [], [], {}
-    decode, record, clip_and_step = TorchEngine.decode, GrpoRun.log, train.clip_and_step
+    decode, record, clip_and_step = TorchEngine.decode, Run.log, train.clip_and_step
 
     def watched(self, jobs, pausable):
         """Gives each sample `steps`: for each of its tokens, how many updates came before it."""
@@ -202,7 +202,7 @@ def test_the_gradient_with_stale_tokens_equals_the_plain_computation(models, cas
 
     monkeypatch.setattr(TorchEngine, "decode", watched)
     monkeypatch.setattr(train, "clip_and_step", keep_gradients)
-    monkeypatch.setattr(GrpoRun, "log", lambda run, *a: rollouts.append((run.policy, a[1])) or record(run, *a))
+    monkeypatch.setattr(Run, "log", lambda run, *a: rollouts.append((run.policy, a[1])) or record(run, *a))
     changes = {"importance_cap": cap, "temperature": temperature, "kl_coef": kl_coef, "max_steps": 3}
     train.train(small_config(models("shallow"), cases_file, tmp_path, **CARRY_OVER | changes))
 

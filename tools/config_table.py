@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from pj.config import DESCRIPTIONS, Config
-from pj.training.folder import MAY_CHANGE_ON_RESUME
+from pj.config import DESCRIPTIONS, MAY_CHANGE_ON_RESUME, Config
 
 PAGE = Path(__file__).parent.parent / "docs/config.md"
 HEADER = "| key | default | meaning |\n"

@@ -15,6 +15,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pj.agreement import spearman
 from pj.evals.judgments import Judgment
 
 DRAWS = 1000
@@ -112,17 +113,12 @@ class Bootstrap:
         return self.metric(ratio(ab - mean_a * mean_b, spread), known, (-1, 1), missing, leverage=3)
 
     def spearman(self, rows: Rows, scores: Sequence[float], labels: Sequence[float]) -> Metric:
-        """Each draw is ranked afresh, and equal values share their mean rank."""
+        """Each draw is ranked afresh."""
         known, values, missing = _known(rows, scores)
         clusters = self._clusters(known)
-        levels = [np.unique(v, return_inverse=True)[1] for v in (values, np.array(labels)[~np.isnan(scores)])]
-        sums = np.zeros((3, 1 + DRAWS))
-        for draw in range(1 + DRAWS) if known else ():
-            weights = self.weights[clusters, draw].astype(float)
-            totals = [np.bincount(level, weights) for level in levels]
-            a, b = ((n.cumsum() - n / 2 - n.sum() / 2)[level] for n, level in zip(totals, levels, strict=True))
-            sums[:, draw] = weights @ (a * b), weights @ (a * a), weights @ (b * b)
-        return self.metric(ratio(sums[0], np.sqrt(sums[1] * sums[2])), known, (-1, 1), missing, leverage=3)
+        draws = (self.weights[clusters, draw].astype(float) for draw in range(1 + DRAWS))
+        correlations = spearman(values, np.array(labels)[~np.isnan(scores)], draws)
+        return self.metric(correlations, known, (-1, 1), missing, leverage=3)
 
     def kappa(self, rows: Rows, first: Sequence[Hashable], second: Sequence[Hashable]) -> Metric:
         """Cohen's: how far the agreement is from what chance would give, towards full agreement."""

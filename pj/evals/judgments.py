@@ -6,9 +6,10 @@ from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pj.agreement import is_consistent
 from pj.case import Case, question_with_history
 from pj.images import by_digest, digest
-from pj.ranking import parse_ranking, places_of
+from pj.ranking import parse_ranking
 from pj.runtime.ranks import permutation
 
 T = TypeVar("T")
@@ -148,8 +149,11 @@ def with_their_reverses(judgments: Judgments) -> list[list[Judgment]]:
 
 def same_in_both_orders(judgments: Judgments) -> list[tuple[Judgment, bool]]:
     """For each case that was shown in both, tell whether they gave the same ranking."""
-    pairs = [both for both in with_their_reverses(judgments) if len(both) == 2]
-    return [(a, bool(a.scores and b.scores and places_of(a.scores) == places_of(b.scores)[::-1])) for a, b in pairs]
+    found = []
+    for first, second in (both for both in with_their_reverses(judgments) if len(both) == 2):
+        order = range(len(first.scores or second.scores or ()))
+        found.append((first, is_consistent([(order, first.scores), (order[::-1], second.scores)])))
+    return found
 
 
 def by_group(judgments: Judgments, measure: Callable[[Judgments], dict[str, T]]) -> dict[str, T]:

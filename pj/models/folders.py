@@ -13,7 +13,7 @@ from pj.data.files import local_or_hub
 from pj.models.families import family_of
 from pj.models.lora import OTHER_WEIGHTS, is_adapter
 from pj.runtime.errors import UserError, first_line, warn
-from pj.runtime.run_folder import checkpoints_in, is_run_folder, read_judge_file, read_progress
+from pj.runtime.run_folder import is_run_folder, latest_progress, read_judge_file
 from pj.runtime.storage import file_digests
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja"]  # config, tokenizer and processor
@@ -93,7 +93,6 @@ def _final_export(run: Path) -> Path:
     if not (run / "final").exists():
         raise UserError(f"{run}: this run has no final/ yet. Run its training command again to finish it")
     step = read_judge_file(run / "final").get("step", 0)
-    checkpoints = checkpoints_in(run / "checkpoints")
-    if checkpoints and read_progress(checkpoints[-1])["step"] > step:
+    if latest_progress(run / "checkpoints").get("step", 0) > step:
         warn(f"{run} has unfinished training since its final/ of step {step}. Run it again to export that too")
     return run / "final"

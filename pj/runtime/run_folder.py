@@ -39,6 +39,11 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
     return progress
 
 
+def latest_progress(checkpoints: Path) -> dict[str, Any]:
+    """Read the progress of a folder's latest checkpoint. It is empty if there is none."""
+    return next(map(read_progress, reversed(checkpoints_in(checkpoints))), {})
+
+
 def read_judge_file(*folders: Path) -> dict[str, Any]:
     """Read how a model was trained to judge. A later folder, which is an adapter's, overrides an earlier one."""
     files = [folder / JUDGE_FILE for folder in folders if (folder / JUDGE_FILE).exists()]

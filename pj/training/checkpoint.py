@@ -44,13 +44,11 @@ def save(checkpoint: Path, policy: nn.Module, optimizer: Optimizer, progress: di
             dcp.save(_state(policy, optimizer), checkpoint_id=partial)
         except dcp.CheckpointException as error:
             raise write_error(checkpoint, _cause(error)) from None
-        write_progress(partial, progress)
         if ranks.is_main():
-            groups = [
-                group._asdict() | {"samples": [_stored(sample) for sample in group.samples]} for group in pool.carried
-            ]
+            groups = [group._asdict() | {"samples": list(map(_stored, group.samples))} for group in pool.carried]
             with atomic_write(partial / POOL) as file:
-                file.write(json.dumps({"format": CHECKPOINT_FORMAT, "carried": groups, "skipped": pool.skipped}))
+                json.dump({"format": CHECKPOINT_FORMAT, "carried": groups, "skipped": pool.skipped}, file)
+            write_json(partial / "progress.json", {"format": CHECKPOINT_FORMAT, "has_digests": True, **progress})
         ranks.barrier()
         digests = _digests(partial)
         if ranks.is_main():
@@ -79,6 +77,8 @@ def _stored(sample: Sample) -> dict[str, Any]:
 
 
 def read_pool(checkpoint: Path) -> Pool:
+    if not read_progress(checkpoint)["has_pool"]:
+        return Pool()
     stored = read_stored(checkpoint / POOL, CHECKPOINT_FORMAT)
     groups = [group | {"samples": [Sample(**sample) for sample in group["samples"]]} for group in stored["carried"]]
     return Pool([Carried(**group) for group in groups], stored["skipped"])
@@ -91,14 +91,6 @@ def load(checkpoint: Path, policy: nn.Module, optimizer: Optimizer | None = None
         dcp.load(_state(policy, optimizer), storage_reader=_Reader(checkpoint), planner=_TensorsOnly())
     except dcp.CheckpointException as error:
         raise _load_error(checkpoint, _cause(error)) from None
-
-
-def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
-    """Write progress.json in today's format, and remember if an older checkpoint has no digests."""
-    if ranks.is_main():
-        file = checkpoint / "progress.json"
-        has_digests = not file.exists() or read_progress(checkpoint)["has_digests"]
-        write_json(file, {"format": CHECKPOINT_FORMAT, "has_digests": has_digests, **progress})
 
 
 def prune(folder: Path, last: int, best_step: int | None) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pj.case import task_of
 from pj.config import Config
-from pj.data.cells import as_list
+from pj.data.cells import as_list, is_filled
 from pj.data.pages import as_markdown, render
 from pj.fsdp import full_weight
 from pj.models import lora
@@ -73,7 +73,7 @@ def _card(judge: dict[str, Any], config: Config, target: Path, facts: dict[str, 
     def names(sources: str | list[str]) -> str:
         return ", ".join(as_markdown(_without_folders(source)) for source in as_list(sources))
 
-    figures = {name: value for name, value in facts["metrics"].items() if name.startswith("val/") and value is not None}
+    figures = {name: value for name, value in facts["metrics"].items() if name.startswith("val/") and is_filled(value)}
     context = {"config": config.to_json(), "figures": figures, "task": task_of(judge["responses"]), "names": names}
     by_source = {name: re.sub(r"(?<=source/)/.*/(?=.*/)", "", name) for name in figures}  # a source may be a path
     context["metric_names"] = {name: as_markdown(shown) for name, shown in by_source.items()}

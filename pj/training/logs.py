@@ -36,11 +36,6 @@ def rewrite(log: Path, lines: Iterable[Line]) -> None:
             file.writelines(map(_as_json, lines))
 
 
-def replace_last_step(log: Path, line: Line) -> None:
-    if ranks.is_main():
-        rewrite(log, [*(earlier for earlier in read_lines(log) if earlier["step"] < line["step"]), line])
-
-
 def is_validated(metrics: Line) -> bool:
     return "val/reward" in metrics
 

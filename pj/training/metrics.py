@@ -1,22 +1,21 @@
 """The figures of a step: of its samples, its updates and its validation. Every rank must make the same calls."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import correlation, fmean
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pj import grpo
-from pj.case import Case
+from pj.agreement import is_accurate, is_consistent, spearman
 from pj.config import Config
 from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.packing import Batch, Logprobs
 from pj.policy import Policy
-from pj.ranking import TIE, best_first
 from pj.rollout import Rollout, by_case, target_of
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt, warn
@@ -33,7 +32,7 @@ def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_r
         scores = sample.scores
         figures = {"reward": sample.reward}
         if case.ranking and case.size > 1:
-            figures["accuracy"] = _best_wins(scores, case)
+            figures["accuracy"] = is_accurate(scores, case.ranking)
         if is_rating:  # an unparsed verdict counts as the score that is furthest off
             candidates = scores or verdict_format.scale
             figures["mean_error"] = max(abs(verdict_format.rating_for(s) - (case.rating or 0)) for s in candidates)
@@ -50,28 +49,14 @@ def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_r
     return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups, verdict_format)
 
 
-def _best_wins(scores: Sequence[float] | None, case: Case) -> bool:
-    """Whether the best response scores above the second best, or equal scores meet a tie."""
-    if not scores:
-        return False
-    best, second = (scores[i] for i in best_first(case.places)[:2])
-    return best == second if case.ranking == TIE else best > second
-
-
 def _spearman(groups: Sequence[Group], verdict_format: VerdictFormat) -> dict[str, float]:
     """Correlate single responses' scores with their ratings. An unparsed verdict counts as the middle of the scale."""
     middle = [fmean(verdict_format.scale)]
     rated = [group for group in groups if group.case.size == 1 and group.case.rating is not None]
     mine = [((sample.scores or middle)[0], group.case.rating) for group in rated for sample in group.samples]
-    columns = list(zip(*sorted(ranks.all_gather(mine)), strict=True))
-    if not columns or any(len(set(column)) == 1 for column in columns):
-        return {}
-    return {"spearman": correlation(*map(_mean_ranks, columns))}
-
-
-def _mean_ranks(values: Sequence[float]) -> list[float]:
-    ordered = sorted(values)
-    return [(bisect_left(ordered, value) + bisect_right(ordered, value)) / 2 for value in values]
+    pairs = np.array(sorted(ranks.all_gather(mine))).reshape(-1, 2)
+    [correlation] = spearman(pairs[:, 0], pairs[:, 1], [np.ones(len(pairs))])
+    return {} if np.isnan(correlation) else {"spearman": float(correlation)}
 
 
 def describe_validation(
@@ -96,8 +81,8 @@ def describe_validation(
     lines = sorted(ranks.all_gather(mine), key=lambda line: line["number"])
     metrics = verdict_metrics(verdicts, verdict_format, config.reward == "rating")
     if config.orders > 1:
-        consistent = [position_bias.is_consistent(case) for case in by_case(verdicts, config.orders)]
-        metrics["order_consistency"] = fmean(ranks.all_gather(consistent))
+        by_order = by_case([(line["order"], line["scores"]) for line in lines], config.orders)
+        metrics["order_consistency"] = fmean(map(is_consistent, by_order))
     return lines, {f"val/{name}": value for name, value in metrics.items()}
 
 

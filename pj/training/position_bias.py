@@ -37,17 +37,6 @@ def commonest_share(groups: list[Rankings]) -> dict[str, float]:
     return {"commonest_ranking": sum(is_commonest) / len(is_commonest)} if is_commonest else {}
 
 
-def is_consistent(orders: Sequence[Group]) -> bool:
-    """Whether one case's verdicts rank its responses alike in every order. An unparsed verdict never does."""
-    rankings = set()
-    for group in orders:
-        scores = group.samples[0].scores
-        if scores is None:
-            return False
-        rankings.add(frozenset(zip(group.case.order or range(len(scores)), places_of(scores), strict=True)))
-    return len(rankings) == 1
-
-
 class CollapseWatch:
     """Warns when the policy gives one ranking whatever the truth is. A small step alone could do that by chance."""
 

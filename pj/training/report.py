@@ -1,6 +1,7 @@
 """A run's report.html: its curves, a few of the latest groups, and the cases that keep getting the lowest reward."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from heapq import nlargest
@@ -17,9 +18,9 @@ from pj.rollout import cases_at
 from pj.runtime import ranks
 from pj.runtime.storage import atomic_write
 from pj.training.dataset import splits_of
+from pj.training.history import History
 from pj.training.inputs import Inputs
-from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, Line, read_lines
-from pj.training.validation_record import ValidationRecord
+from pj.training.logs import ROLLOUTS, SFT_METRICS, Line, read_lines
 
 HARDEST = 12  # cases to list. Wrong labels gather among them
 PANELS = {  # title: the metrics that it shows
@@ -55,10 +56,10 @@ PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at 
 class Report:
     """Follows rollouts.jsonl, which may have gigabytes, and reads each of its lines once."""
 
-    def __init__(self, folder: Path, inputs: Inputs, validation: ValidationRecord) -> None:
+    def __init__(self, folder: Path, inputs: Inputs, history: History) -> None:
         self.folder = folder
         self.inputs = inputs
-        self.validation = validation
+        self.history = history
         self.bytes_read = 0
         self.last_groups: list[tuple[Case, list[Line]]] = []
         self.tallies: dict[str, dict[str, Any]] = {}  # by the case's place in its file
@@ -77,14 +78,14 @@ class Report:
             values = [measure(lines) for _, lines in groups]
             picked.append((reason, *groups.pop(values.index(max(values)))))
         below = (tally for tally in self.tallies.values() if tally["shortfall"] > 1e-9)
-        metrics = list(map(self.validation.without_stale, read_lines(self.folder / METRICS)))
+        metrics = list(map(self.history.metrics_at, self.history.lines))
         losses = [{"step": line["step"], "sft/loss": line["loss"]} for line in read_lines(self.folder / SFT_METRICS)]
         page = render(
             "training/report.html",
             name=self.folder.resolve().name,
             model=self.inputs.data.config.model,
             train=splits_of(self.inputs.data.train),
-            validation=self.validation.splits,
+            validation=splits_of(self.inputs.data.validation),
             step=metrics[-1]["step"] if metrics else 0,
             steps=self.inputs.data.steps,
             panels=[*_panels(losses), *_panels(metrics)],
@@ -115,7 +116,7 @@ def _panels(metrics: list[Line]) -> Iterator[dict[str, Any]]:
     curves: dict[str, list[tuple[int, float]]] = {}
     for line in metrics:
         for name, value in line.items():
-            if value is not None:
+            if value is not None and math.isfinite(value):
                 curves.setdefault(name, []).append((line["step"], value))
     for title, pattern in PANELS.items():
         if shown := {name: curves[name] for name in sorted(curves) if re.fullmatch(pattern, name, re.DOTALL)}:

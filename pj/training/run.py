@@ -1,53 +1,148 @@
-"""A stage of training in progress: the step that it has reached, and how it resumes, logs, saves and exports."""
+"""A training run: the step that it has reached, and how it resumes, logs, saves and exports, in SFT and in GRPO."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from pj.config import Config
 from pj.models.weights import StoredWeights
 from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
-from pj.runtime.errors import StopAndSave, warn
-from pj.runtime.run_folder import checkpoints_in, read_progress
+from pj.runtime.errors import Skipped, StopAndSave, UserError, warn
+from pj.runtime.run_folder import latest_progress, read_judge_file
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.samples import Group
-from pj.training import checkpoint, logs
-from pj.training.best import Best
+from pj.training import checkpoint, folder, logs
 from pj.training.dataset import most_responses, splits_of
 from pj.training.export import export
-from pj.training.folder import RunFolder, require_unchanged
-from pj.training.logs import METRICS, ROLLOUTS, VERDICTS, is_validated
+from pj.training.folder import BEST_EXPORT, CHECKPOINTS, FINAL_EXPORT
+from pj.training.history import History
+from pj.training.inputs import load_inputs
+from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, SKIPPED, is_validated
 from pj.training.metrics import describe_rollouts, describe_validation
-from pj.training.pool import Pool, uses_pool
+from pj.training.monitor import Monitor
+from pj.training.pool import Pool
 from pj.training.position_bias import CollapseWatch
+from pj.training.report import Report
+
+TRAINING_ROWS = "training rows or their images"
+
+
+class Stage(NamedTuple):
+    """SFT or GRPO."""
+
+    checkpoints: Path
+    keep_checkpoints: int
+    fingerprints: dict[str, str]  # of its inputs, which must not change on a resume
 
 
 class Run:
-    """A stage that saves and resumes. SFT needs no more than this, and keeps only its latest checkpoint."""
+    """Every rank has one, and must make the same calls."""
 
-    def __init__(
-        self, folder: RunFolder, checkpoints: Path, fingerprints: dict[str, Any], policy: Policy, optimizer: Optimizer
-    ) -> None:
-        """Load the latest of the checkpoints, if there is one, into the policy and the optimizer."""
-        self.folder = folder
-        self.config = folder.config
-        self.checkpoints = checkpoints
-        self.fingerprints = fingerprints  # of the inputs, which must not change on a resume
+    def __init__(self, config: Config) -> None:
+        """Load the inputs, check them against what out_dir holds, and cut its logs back to the latest checkpoint."""
+        self.config = config
+        self.path = Path(config.out_dir).expanduser()
+        config_texts = {path: path.read_bytes() for path in config.files}  # now, as they may be edited later
+        progress = latest_progress(self.path / CHECKPOINTS)
+        self.step: int = progress.get("step", 0)  # the last that was trained, counted from 1
+        stored = folder.config_begun_with(self.path, config, self.step)
+        run_id = folder.shared_run_id(self.path)
+
+        keeps_val_data = bool(stored) and stored.get("val_data") == config.val_data
+        self.inputs = load_inputs(config, keeps_val_data)
+        self.data = self.inputs.data
+        fingerprints = self._checked_fingerprints(progress.get("inputs", {}))
+        self.grpo = Stage(self.path / CHECKPOINTS, config.keep_checkpoints, fingerprints)
+        self.steps = self.data.steps
+        if self.step:
+            self._announce_resume(progress.get("steps", self.steps))
+        if ranks.is_main():
+            folder.store_config(self.path, config, config_texts, run_id, self.step)
+            folder.rewind_logs(self.path, progress)
+        self.log_skipped(self.data.skipped)
+
+        self.history = History(self.path, self.data, keeps_val_data)
+        self._find_best(progress.get("best", {}))
+        self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
+        self.collapse_watch = CollapseWatch()
+        self.report = Report(self.path, self.inputs, self.history)
+        self.report.write()
+        self.monitor = Monitor(config, self.path, run_id)
+
+    def resume(self, stage: Stage, policy: Policy, optimizer: Optimizer) -> None:
+        """Enter a stage. Load its latest checkpoint, if it has one, into the policy and the optimizer."""
+        self.stage = stage
         self.policy = policy
         self.optimizer = optimizer
-        self.step = 0  # the last that was trained, counted from 1
-        for latest in checkpoints_in(checkpoints)[-1:]:
-            progress = read_progress(latest)
-            require_unchanged(progress["inputs"], fingerprints, folder.path)
+        progress = latest_progress(stage.checkpoints)
+        self.step = self.saved_step = progress.get("step", 0)
+        if self.step:
+            latest = self._checkpoint(self.step)
+            folder.require_unchanged(progress["inputs"], stage.fingerprints, self.path)
             if "prompts" not in progress["inputs"]:
                 warn(f"{latest} is from an earlier version, so the rows can't be checked. They are used as they are")
             checkpoint.load(latest, policy, optimizer)
-            self.step = progress["step"]
-        self.saved_step = self.step
+            self.pools = {self.step: checkpoint.read_pool(latest)}
+        checkpoint.prune(stage.checkpoints, stage.keep_checkpoints, self.history.best_step)  # a kill may have left some
+
+    def log(self, step: int, rollout: Rollout, update_metrics: dict[str, float]) -> None:
+        """Count a step of GRPO as trained, and log its samples and its metrics."""
+        lines, metrics = describe_rollouts(step, rollout, self.inputs.encoder, self.config)
+        self.step = step
+        metrics |= update_metrics | devices.timing_metrics()
+        self.history.add(step, metrics)
+        self.collapse_watch.add(rollout.groups)
+        logs.append(self.path / ROLLOUTS, lines)
+        logs.append(self.path / METRICS, [{"step": step, **metrics}])
+        self.monitor.show_step(step, self.steps, metrics)
+        self.report.write()
+
+    def log_sft(self, step: int, metrics: dict[str, float]) -> None:
+        """Count a step of SFT as trained, and log its metrics."""
+        self.step = step
+        logs.append(self.path / SFT_METRICS, [{"step": step, **metrics}])
+        self.monitor.show_sft_step(step, self.config.sft_steps, metrics)
+        if step % self.config.save_every == 0 or step == self.config.sft_steps:
+            self.report.write()
+
+    def log_skipped(self, rows: list[Skipped]) -> None:
+        log = self.path / SKIPPED
+        if rows and ranks.is_main():
+            listed = {Skipped(**line) for line in logs.read_lines(log)}
+            logs.append(log, (row.to_json() for row in rows if row not in listed))
+            ranks.print0(f"{len(rows)} skipped rows are listed in {log}")
+
+    def needs_validation(self) -> bool:
+        is_due = self.step % self.config.eval_every == 0 or self.step == self.steps
+        return is_due and bool(self.data.validation) and not is_validated(self.history.metrics_at(self.step))
+
+    def log_validation(self, groups: list[Group]) -> None:
+        lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
+        self.history.add(self.step, metrics)
+        if self.history.best_step == self.step:
+            self.save()  # before logging, since a resumed run never repeats a logged validation
+        self.history.write_validation(lines)
+        self.monitor.show_validation(self.step, self.steps, metrics)
+        self.report.write()
+
+    def save_if_due(self) -> None:
+        """Save at every save_every steps, at the last step and at a new best."""
+        if self.step % self.config.save_every == 0 or self.step in (self.steps, self.history.best_step):
+            self.save()
+
+    def save(self) -> None:
+        if self.saved_step != self.step:
+            progress = {"step": self.step, "steps": self.steps, "best": self.history.best_record()}
+            progress["inputs"] = self.stage.fingerprints
+            pool = self.pools.get(self.step, Pool())
+            checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, pool)
+            self.saved_step = self.step
+        checkpoint.prune(self.stage.checkpoints, self.stage.keep_checkpoints, self.history.best_step)
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
@@ -59,102 +154,71 @@ class Run:
                 if self.step:
                     self.save()
                     ranks.print0(f"saved step {self.step} in {self._checkpoint(self.step)}")
-                self.folder.monitor.close()
+                self.monitor.close()
                 ranks.barrier()  # so that all have saved before the first rank to report the error ends them
                 raise
 
-    def save(self) -> None:
-        self._write_checkpoint({}, Pool())
-        checkpoint.prune(self.checkpoints, 1, None)
-        self.folder.report.write()
-
-    def _write_checkpoint(self, extras: dict[str, Any], pool: Pool) -> None:
-        progress = {"step": self.step, "inputs": self.fingerprints, **extras}
-        if self.saved_step == self.step:  # these weights are on disk already
-            checkpoint.write_progress(self._checkpoint(self.step), progress)
-        else:
-            checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, pool)
-        self.saved_step = self.step
-
-    def _checkpoint(self, step: int) -> Path:
-        return checkpoint.path_for(self.checkpoints, step)
-
-
-class GrpoRun(Run):
-    """GRPO also validates, keeps its best step, and may have groups in flight."""
-
-    def __init__(self, folder: RunFolder, policy: Policy, optimizer: Optimizer) -> None:
-        super().__init__(folder, folder.checkpoints, folder.fingerprints, policy, optimizer)
-        self.inputs = folder.inputs
-        self.steps = self.inputs.data.steps
-        self.metrics = folder.validation.without_stale(folder.metrics_at(self.step))  # the current step's
-        self.collapse_watch = CollapseWatch()
-        self.best = Best(folder)
-        self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
-        if self.step and uses_pool(self.config):
-            self.pools = {self.step: checkpoint.read_pool(self._checkpoint(self.step))}
-        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
-
-    def log(self, step: int, rollout: Rollout, update_metrics: dict[str, float]) -> None:
-        """Count the step as trained, and log its samples and its metrics."""
-        lines, metrics = describe_rollouts(step, rollout, self.inputs.encoder, self.config)
-        self.step = step
-        self.metrics = metrics | update_metrics | devices.timing_metrics()
-        self.best.update(step, self.metrics)
-        self.collapse_watch.add(rollout.groups)
-        logs.append(self.folder.path / ROLLOUTS, lines)
-        logs.append(self.folder.path / METRICS, [{"step": step, **self.metrics}])
-        self.folder.monitor.show_step(step, self.steps, self.metrics)
-        self.folder.report.write()
-
-    def needs_validation(self) -> bool:
-        is_due = self.step % self.config.eval_every == 0 or self.step == self.steps
-        return is_due and bool(self.inputs.data.validation) and not is_validated(self.metrics)
-
-    def log_validation(self, groups: list[Group]) -> None:
-        """Log the verdicts, and add their metrics to the current step's line."""
-        lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
-        lines, metrics = self.folder.validation.stamped(lines, metrics)
-        self.metrics |= metrics
-        self.best.update(self.step, self.metrics)
-        if self.best.step == self.step:
-            self.save()  # before logging, since a resumed run never repeats a logged validation
-        logs.append(self.folder.path / VERDICTS, lines)
-        logs.replace_last_step(self.folder.path / METRICS, {"step": self.step, **self.metrics})
-        self.folder.monitor.show_validation(self.step, self.steps, metrics)
-        self.folder.report.write()
-
-    def save_if_due(self) -> None:
-        """Save at every save_every steps, at the last step and at a new best."""
-        if self.step % self.config.save_every == 0 or self.step in (self.steps, self.best.step):
-            self.save()
-
-    def save(self) -> None:
-        pool = self.pools[self.step] if uses_pool(self.config) else Pool()
-        self._write_checkpoint({"steps": self.steps, "best": self.best.record}, pool)
-        checkpoint.prune(self.checkpoints, self.config.keep_checkpoints, self.best.step)
-
     def export(self, source: StoredWeights) -> None:
         """Write final/ and best/, with the tensor names of the weights that GRPO began from."""
-        folder = self.folder
-        responses = most_responses(self.inputs.data.train, self.config)
-        if not self.step:  # so it has had SFT at most
-            responses = source.judge_config().get("responses") or responses
-        data = self.inputs.data
-        model_labels = any(case.verdict and case.verdict.is_label for case in data.train + data.validation)
-
-        def export_step(target: Path, step: int, **record: Any) -> None:
-            record |= {"step": step, "responses": responses, "model_labels": model_labels}
-            metrics = folder.validation.without_stale(folder.metrics_at(step)) if data.validation else {}
-            card = {"train": splits_of(data.train), "validation": folder.validation.splits, "metrics": metrics}
-            export(self.policy, self.inputs.encoder, source, target, self.config, record, card)
-
-        export_step(folder.final_export, self.step)
-        ranks.print0(f"the judge is in {folder.final_export}")
-        if step := self.best.step:
-            if self.best.exported != self.best.record:
+        self._export_step(source, FINAL_EXPORT, self.step)
+        ranks.print0(f"the judge is in {self.path / FINAL_EXPORT}")
+        if step := self.history.best_step:
+            best = self.path / BEST_EXPORT
+            still_counts = self.history.counts(self.exported_best)
+            if not still_counts or self.exported_best["step"] != step:
                 checkpoint.load(self._checkpoint(step), self.policy)
-                self.best.set_aside_incomparable_export()
-                export_step(folder.best_export, step, best=self.best.record)
-            ranks.print0(f"step {step} had the best {self.best.record['metric']}: see {folder.best_export}")
-        folder.monitor.close()
+                kept = best.with_name(f"best-step-{self.exported_best.get('step')}")
+                if self.exported_best and not still_counts and ranks.is_main() and not kept.exists():
+                    best.rename(kept)  # only a step that is known to be better may replace it
+                self._export_step(source, BEST_EXPORT, step, best=self.history.best_record())
+            ranks.print0(f"step {step} had the best {self.config.best_metric}: see {best}")
+        self.monitor.close()
+
+    def _export_step(self, source: StoredWeights, name: str, step: int, **record: Any) -> None:
+        data = self.data
+        responses = most_responses(data.train, self.config)
+        if not step:  # so it has had SFT at most
+            responses = source.judge_config().get("responses") or responses
+        model_labels = any(case.verdict and case.verdict.is_label for case in data.train + data.validation)
+        record |= {"step": step, "responses": responses, "model_labels": model_labels}
+        metrics = self.history.metrics_at(step) if data.validation else {}
+        card = {"train": splits_of(data.train), "validation": splits_of(data.validation), "metrics": metrics}
+        export(self.policy, self.inputs.encoder, source, self.path / name, self.config, record, card)
+
+    def _checked_fingerprints(self, saved: dict[str, str]) -> dict[str, str]:
+        """A row that was skipped stays skipped, even if it is usable now. Adding one would change the order of all."""
+        fingerprints = self.inputs.fingerprints(TRAINING_ROWS, self.data.train)
+        if saved.get(TRAINING_ROWS) not in (None, fingerprints[TRAINING_ROWS]):
+            skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
+            self.data.train = [case for case in self.data.train if case.where not in skipped]
+            fingerprints = self.inputs.fingerprints(TRAINING_ROWS, self.data.train)
+        folder.require_unchanged(saved, fingerprints, self.path)
+        return fingerprints
+
+    def _announce_resume(self, steps_before: int) -> None:
+        if self.step > self.steps:
+            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
+        ranks.print0(f"resuming after step {self.step} of {self.steps}")
+        if self.config.lr_schedule(self.step, steps_before) != self.config.lr_schedule(self.step, self.steps):
+            warn(f"the run had {steps_before} steps and now has {self.steps}, so its lr_schedule jumps")
+
+    def _find_best(self, saved_best: dict[str, Any]) -> None:
+        """Choose among the steps whose weights are left: best/'s, the checkpoint's best, and the checkpoint's own."""
+        self.exported_best: dict[str, Any] = {}
+        if judge := read_judge_file(self.path / BEST_EXPORT):
+            with suppress(UserError):  # if its weights are damaged, it is exported again
+                StoredWeights(self.path / BEST_EXPORT)
+                self.exported_best = judge.get("best") or {"step": judge["step"]}
+        has_weights = saved_best and checkpoint.path_for(self.grpo.checkpoints, saved_best["step"]).exists()
+        records = [record for record in (self.exported_best, saved_best if has_weights else {}) if record]
+        for step in sorted([self.step, *(record["step"] for record in records if self.history.counts(record))]):
+            self.history.consider(step)
+        if records and not self.history.counts(records[-1]):
+            step = records[-1]["step"]
+            warn(
+                f"best_metric, the validation rows, the reward or {METRICS} have changed, so step {step} no longer "
+                f"counts as the best. If best/ holds it, that becomes best-step-{step}/"
+            )
+
+    def _checkpoint(self, step: int) -> Path:
+        return checkpoint.path_for(self.stage.checkpoints, step)

@@ -28,10 +28,10 @@ from pj.training.balance import micro_batches
 from pj.training.dataset import checked_prompt_tokens, most_responses, usable_cases
 from pj.training.distillation import describe_distillation, distilled, require_fair_completions
 from pj.training.export import export
-from pj.training.folder import RunFolder, require_unchanged
+from pj.training.folder import SFT_CHECKPOINTS, SFT_EXPORT, require_unchanged
 from pj.training.logs import SFT_METRICS
 from pj.training.monitor import print_sft_step
-from pj.training.run import Run
+from pj.training.run import Run, Stage
 from pj.training.targets import as_plain_text, last_turn_as_target, require_target, with_closed_thinking, with_target
 
 BRIEFLY = "\nGive a very brief answer."
@@ -39,44 +39,41 @@ OWN_ANSWER_TOKENS = 32
 GENERATION_BATCH = 32  # on each rank
 
 
-def sft_stage(folder: RunFolder, config: Config) -> StoredWeights:
+def sft_stage(run: Run) -> StoredWeights:
     """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
-    inputs = folder.inputs
-    if not folder.sft_export.exists():
-        _train_in(folder, config)
-    elif made_from := read_judge_file(folder.sft_export).get("sft_inputs"):
-        cases, _ = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun=True)
-        require_unchanged(made_from, inputs.fingerprints("SFT rows", cases), folder.sft_export)
+    encoder = run.inputs.encoder
+    target = run.path / SFT_EXPORT
+    if not target.exists():
+        _train(run)
+    elif made_from := read_judge_file(target).get("sft_inputs"):
+        cases, _ = sft_cases(run.config, encoder, encoder.verdict_format, has_begun=True)
+        require_unchanged(made_from, run.inputs.fingerprints("SFT rows", cases), target)
     if ranks.is_main():
-        shutil.rmtree(folder.sft_checkpoints, ignore_errors=True)
-    weights = StoredWeights(folder.sft_export)
-    inputs.encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
-    # These are GRPO's reference model, so GrpoRun refuses to resume if they have changed.
-    folder.fingerprints[f"weights in {folder.sft_export.name}/"] = weights.fingerprint()
+        shutil.rmtree(run.path / SFT_CHECKPOINTS, ignore_errors=True)
+    weights = StoredWeights(target)
+    encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
+    run.grpo.fingerprints[f"weights in {SFT_EXPORT}/"] = weights.fingerprint()  # they are GRPO's reference model
     return weights
 
 
-def _train_in(folder: RunFolder, config: Config) -> None:
-    inputs = folder.inputs
-    has_begun = any(folder.sft_checkpoints.glob("*"))
+def _train(run: Run) -> None:
+    config = run.config
+    inputs = run.inputs
+    has_begun = any((run.path / SFT_CHECKPOINTS).glob("*"))
     cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun)
-    folder.add_skipped(skipped)
-    fingerprints = inputs.fingerprints("SFT rows", cases)
+    run.log_skipped(skipped)
+    stage = Stage(run.path / SFT_CHECKPOINTS, keep_checkpoints=1, fingerprints=inputs.fingerprints("SFT rows", cases))
     trainer = SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache)
-    run = Run(folder, folder.sft_checkpoints, fingerprints, trainer.policy, trainer.optimizer)
+    run.resume(stage, trainer.policy, trainer.optimizer)
     if run.step:
         ranks.print0(f"resuming SFT after step {run.step}")
-    logs.truncate(folder.path / SFT_METRICS, run.step)
+    logs.truncate(run.path / SFT_METRICS, run.step)
     with run.saving_when_stopped():
         for step in range(run.step + 1, config.sft_steps + 1):
-            metrics = trainer.train_step(step)
-            run.step = step
-            logs.append(folder.path / SFT_METRICS, [{"step": step, **metrics}])
-            folder.monitor.show_sft_step(step, config.sft_steps, metrics)
+            run.log_sft(step, trainer.train_step(step))
             if step % config.save_every == 0:
                 run.save()
-        trainer.export(folder.sft_export, fingerprints)
-    folder.report.write()
+        trainer.export(run.path / SFT_EXPORT, stage.fingerprints)
 
 
 def run_sft(source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config) -> None:

@@ -10,15 +10,15 @@ from pj.case import Case
 from pj.rollout import Sampler, compute_rewards
 from pj.runtime import ranks
 from pj.samples import Group, Prompt
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 from pj.training.sync_check import check_first_tokens
 
 BATCH_SIZE = 256  # prompts that a rank validates at once, since their pixels take memory
 
 
-def validate_if_due(run: GrpoRun, sampler: Sampler) -> None:
+def validate_if_due(run: Run, sampler: Sampler) -> None:
     if run.needs_validation():
-        run.log_validation(validate(sampler, run.inputs.data.validation))
+        run.log_validation(validate(sampler, run.data.validation))
         sampler.engine.clear_caches()  # a resumed run doesn't repeat this validation, and must round alike
 
 

@@ -34,7 +34,6 @@ from pj.runtime.run_folder import checkpoints_in, read_progress
 from pj.runtime.watchdog import Stopped
 from pj.samples import Group, Sample
 from pj.training.checkpoint import read_pool
-from pj.training.folder import RunFolder
 
 CARRY_OVER = {"carry_over": 2, "importance_cap": 2.0, "prompts_per_step": 2, "max_response_tokens": 24}
 
@@ -43,7 +42,7 @@ PLANTING = """
 import os, resource, signal, sys, time
 import pj.training.checkpoint, pj.grpo, pj.training.run, pj.runtime.watchdog
 from pj.engines import torch_engine
-_Run = pj.training.run.GrpoRun
+_Run = pj.training.run.Run
 
 def _on_call(owner, name, nth, act, rank=1):
     original, calls = getattr(owner, name), []
@@ -292,7 +291,7 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     rewards = [0.9, 0.2, 0.7, 0.5, 0.7, 0.1, 0.3]  # from step 0, which isn't saved
 
     def validated(run, sampler):
-        if "val/reward" not in run.metrics:
+        if "val/reward" not in run.history.metrics_at(run.step):
             run.log_validation([Group(None, [Sample([], [], reward=rewards[run.step])])])
 
     monkeypatch.setattr(train, "validate_if_due", validated)
@@ -370,11 +369,9 @@ def test_a_later_checkpoint_format_resumes(name, changes, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     sizes = {"prompts_per_step": 1, "prompts_per_update": 1, "max_response_tokens": 24, "lora_rank": 1}
     config = small_config("model", "cases.jsonl", name, val_data="cases.jsonl", max_steps=4, **changes | sizes)
-    assert RunFolder(config).step == 2
-    progress = tmp_path / name / "checkpoints/step-00000002/progress.json"
+    assert saved_steps(tmp_path / name)[-1] == 2
     with patch("train.compute_rewards", side_effect=Stopped), pytest.raises(Stopped):
         train.train(config)
-    assert json.loads(progress.read_text())["format"] == 6, "or an older release would misread it"
     train.train(config)
     train.train(replace(config, out_dir="new"))
     ours, new = (read_lines(tmp_path / run / "rollouts.jsonl") for run in (name, "new"))

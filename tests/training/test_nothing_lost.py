@@ -12,7 +12,7 @@ import train
 from pj import Judge, UserError
 from pj.config_files import from_command_line
 from pj.reward import pair_reward
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 
 
 @pytest.fixture
@@ -37,13 +37,22 @@ def test_best_is_kept_when_its_checkpoint_has_been_deleted(is_older_export, conf
     train.train(replace(config, max_steps=4))
     assert step_of(tmp_path / "run/best") == 4 and not list(tmp_path.glob("run/best-*"))
     train.train(replace(config, max_steps=5, best_metric="reward"))
-    assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-4")] == [5, 4]
+    best = max(read_lines(tmp_path / "run/metrics.jsonl")[3:], key=lambda line: line["reward"])
+    assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-4")] == [best["step"], 4]
+
+
+def test_a_finished_run_chooses_its_best_again_by_another_metric(config, tmp_path):
+    config = replace(config, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
+    train.train(config)
+    train.train(replace(config, best_metric="reward"))
+    assert json.loads((tmp_path / "run/best/judge.json").read_text())["best"]["metric"] == "reward"
+    assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-1")] == [2, 1]
 
 
 def test_best_is_kept_when_its_metric_comes_back_after_an_unfinished_change(config, tmp_path):
     config = replace(config, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
     train.train(config)
-    with patch.object(GrpoRun, "export", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch.object(Run, "export", side_effect=MemoryError), pytest.raises(MemoryError):
         train.train(replace(config, max_steps=3, best_metric="reward"))
     train.train(replace(config, max_steps=4))
     assert step_of(tmp_path / "run/best") == 1
@@ -76,7 +85,7 @@ def test_logs_that_were_deleted_and_begun_anew_are_cut_by_step(config, tmp_path)
     train.train(config)
     for name in ("rollouts.jsonl", "metrics.jsonl"):
         (tmp_path / "run" / name).unlink()
-    with patch.object(GrpoRun, "save", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch.object(Run, "save", side_effect=MemoryError), pytest.raises(MemoryError):
         train.train(replace(config, max_steps=6))
     train.train(replace(config, max_steps=3))
     assert [line["step"] for line in read_lines(tmp_path / "run/rollouts.jsonl")] == [3] * 12

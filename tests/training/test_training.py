@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import pairwise
 from statistics import mean, stdev
+from unittest.mock import patch
 
 import forked
 import plain
@@ -42,9 +43,8 @@ from pj.policy import Policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import UserError
 from pj.runtime.storage import lock_folder
-from pj.training.folder import RunFolder
 from pj.training.inputs import load_inputs
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +172,7 @@ def test_an_extended_run_that_is_interrupted_says_so_and_goes_on(finished, tmp_p
     folder, config = finished
     config = replace(config, out_dir=str(tmp_path))
     train.train(replace(config, max_steps=0))
-    for owner, stage in [(train, "update_policy"), (GrpoRun, "export")]:
+    for owner, stage in [(train, "update_policy"), (Run, "export")]:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(owner, stage, lambda *args, **kwargs: 1 / 0)
             train.train(config)
@@ -199,26 +199,30 @@ def test_a_folder_is_never_taken_over_by_another_run(finished, tmp_path):
         lock_folder(tmp_path / "run"),
     ):
         pass
-    run, inputs = RunFolder(config), load_inputs(config)
-    with pytest.raises(UserError, match="training rows or their images have changed"):
-        run.begin(replace(inputs, data=replace(inputs.data, train=inputs.data.train[::-1])))
-    with pytest.raises(UserError, match="prompts have changed"):
-        run.begin(replace(inputs, encoder=PromptEncoder(folder / "final", {"rank": "Edited."})))
-    with pytest.raises(UserError, match="starting weights have changed"):
-        run.begin(replace(inputs, weights=StoredWeights(folder / "final")))
+    inputs = load_inputs(config)
+    for what, change in {
+        "training rows or their images": {"data": replace(inputs.data, train=inputs.data.train[::-1])},
+        "prompts": {"encoder": PromptEncoder(folder / "final", {"rank": "Edited."})},
+        "starting weights": {"weights": StoredWeights(folder / "final")},
+    }.items():
+        with (
+            patch("pj.training.run.load_inputs", return_value=replace(inputs, **change)),
+            pytest.raises(UserError, match=f"{what} have changed"),
+        ):
+            Run(config)
     with pytest.raises(UserError, match="already at step 4"):
         train.train(replace(config, max_steps=3))
-    shutil.rmtree(run.checkpoints)
+    shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(UserError, match="finished judge but no checkpoint"):
         train.train(config)
     (tmp_path / "metrics.jsonl").write_text("somebody else's")
     with pytest.raises(UserError, match="would overwrite"):
         train.train(replace(config, out_dir=str(tmp_path)))
-    stored = json.loads((run.path / "config.json").read_text())
-    (run.path / "config.json").write_text(json.dumps(stored | {"format": 99}))
+    stored = json.loads((tmp_path / "run/config.json").read_text())
+    (tmp_path / "run/config.json").write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         train.train(config)
-    assert_same_run(folder, run.path)
+    assert_same_run(folder, tmp_path / "run")
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen2.5-real"])

@@ -10,7 +10,7 @@ import train
 from pj.config import Config
 from pj.runtime import devices
 from pj.training.inputs import Inputs, load_inputs
-from pj.training.run import GrpoRun
+from pj.training.run import Run
 from tools.bench.measure import median_gap, now, peak_bytes
 from tools.bench.workloads import Workload
 
@@ -24,15 +24,15 @@ def steps(workload: Workload, folder: Path) -> dict[str, Any]:
         inputs.encoder.stop_tokens = set()  # so that both sides generate the same number of tokens
         return inputs
 
-    def stamp(run: GrpoRun) -> None:
+    def stamp(run: Run) -> None:
         stamps.append(now())
-        figures.update({name: run.metrics[name] for name in ("response_tokens", "mixed_groups")})
+        figures.update({name: run.history.lines[run.step][name] for name in ("response_tokens", "mixed_groups")})
         figures["trained_parameters"] = sum(weight.numel() for weight in run.optimizer.param_groups[0]["params"])
 
     with (
         devices.process_group(),
-        patch.object(train, "load_inputs", inputs_that_never_stop),
-        patch.multiple(GrpoRun, save_if_due=stamp, export=lambda *_: None),
+        patch("pj.training.run.load_inputs", inputs_that_never_stop),
+        patch.multiple(Run, save_if_due=stamp, export=lambda *_: None),
     ):
         train.train(replace(workload.config(folder), out_dir=tempfile.mkdtemp(dir=folder)))
     return figures | {"seconds": median_gap(stamps), "peak_bytes": peak_bytes()}

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from PIL import Image
 
+from pj.agreement import margin
 from pj.case import Case
 from pj.data.answers import grade
 from pj.evals.benchmark import Benchmark, from_cases
@@ -141,11 +142,7 @@ def _select(judgments: Judgments, probes: Sequence[str]) -> list[Judgment]:
 
 
 def _margin(judgment: Judgment, place: int = 1) -> float:
-    """Subtract the score of the response in that true place from the best one's. It is 0 if unparsed."""
-    if judgment.scores is None:
-        return 0
-    best, other = (judgment.scores[LETTERS.index(str(judgment.target)[i])] for i in (0, place))
-    return best - other
+    return margin(judgment.scores, str(judgment.target), place)
 
 
 def _conclusion(judgment: Judgment) -> str | None:

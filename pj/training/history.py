@@ -1,0 +1,112 @@
+"""A run's metrics.jsonl, and the step that is best by it. Every rank holds a copy, and must make the same calls.
+
+The validation rows or the reward may change on a resume. Each change starts a new version of the validation, and
+figures of different versions are never compared, or shown under one name.
+"""
+
+import math
+import re
+from pathlib import Path
+
+from pj.rollout import reward_for
+from pj.runtime import ranks
+from pj.runtime.errors import UserError, warn
+from pj.samples import Sample
+from pj.training import logs
+from pj.training.dataset import Dataset, fingerprint
+from pj.training.logs import METRICS, VERDICTS, Line, is_validated
+
+VERSION = "val_version"  # in a line of metrics.jsonl, once it is above 0
+OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|source/.*")  # a step may lack these
+
+
+class History:
+    def __init__(self, folder: Path, data: Dataset, keeps_val_data: bool) -> None:
+        self.folder = folder
+        self.data = data
+        self.best_metric = data.config.best_metric
+        self.best_step: int | None = None
+        self.has_checked_best_metric = False
+        self.rows = fingerprint(data.validation)
+        self.lines = {line["step"]: line for line in self._read(METRICS)}
+        validated = list(filter(is_validated, self.lines.values()))
+        self.version: int = validated[-1].get(VERSION, 0) if validated else 0
+        current = [line["step"] for line in validated if line.get(VERSION, 0) == self.version]
+        if current and data.validation:  # only the last step's figures and the best one's are used again
+            steps = sorted({max(current, key=self.merit), current[-1]})
+            self.version += not all(ranks.all_gather([self._still_holds(step, keeps_val_data) for step in steps]))
+
+    def metrics_at(self, step: int) -> Line:
+        """Return a step's line, with any figures of an earlier version renamed, as in val_0/reward."""
+        line = self.lines.get(step, {"step": step})
+        if not is_validated(line) or line.get(VERSION, 0) == self.version:
+            return line
+        prefix = f"val_{line.get(VERSION, 0)}/"
+        return {re.sub("^val/", prefix, name): value for name, value in line.items() if name != VERSION}
+
+    def merit(self, step: int) -> float:
+        """Return the step's best_metric, or minus infinity if it has none. Step 0 is untrained, and never has one."""
+        value = self.metrics_at(step).get(self.best_metric)
+        return value if step and value is not None and math.isfinite(value) else -math.inf
+
+    def consider(self, step: int) -> None:
+        """Make this step the best, if it beats the best so far. The caller must have its weights."""
+        if self.merit(step) > self.merit(self.best_step or 0):
+            self.best_step = step
+
+    def best_record(self) -> Line:
+        """Describe the best step, for a checkpoint or for best/."""
+        if not self.best_step:
+            return {}
+        record = {"step": self.best_step, "metric": self.best_metric, "reward": self.merit(self.best_step)}
+        return record | {"rows": self.rows, "version": self.version}
+
+    def counts(self, record: Line) -> bool:
+        """Whether a stored record of a best step still has the figure that the log gives for today's best_metric."""
+        merit = self.merit(record.get("step", 0))
+        is_same = record.get("metric", self.best_metric) == self.best_metric and record.get("reward", merit) == merit
+        return is_same and merit > -math.inf
+
+    def add(self, step: int, metrics: Line) -> None:
+        """Add to a step's line in memory."""
+        self._check_best_metric(metrics)
+        self.lines[step] = self.metrics_at(step) | metrics
+        if is_validated(metrics) and self.version:
+            self.lines[step][VERSION] = self.version
+        self.consider(step)
+
+    def write_validation(self, verdicts: list[Line]) -> None:
+        """Log the verdicts of the last validation. Its figures join a line that is already in the file."""
+        stamp = {"rows": self.rows[:12]} | ({VERSION: self.version} if self.version else {})
+        logs.append(self.folder / VERDICTS, (verdict | stamp for verdict in verdicts))
+        logs.rewrite(self.folder / METRICS, self.lines.values())
+
+    def _check_best_metric(self, metrics: Line) -> None:
+        """Look for it among the run's first figures of its kind, validation's or training's."""
+        chosen = self.best_metric
+        alike = [name for name in metrics if name.startswith("val/") == chosen.startswith("val/")]
+        if alike and not self.has_checked_best_metric and chosen not in alike:
+            message = f"best_metric = {chosen!r} is not among this run's metrics, which are {', '.join(alike)}"
+            if not OCCASIONAL_METRICS.fullmatch(chosen):
+                raise UserError(f"{message}. Choose one of those")
+            warn(f"{message}. Only steps that log it can be the best")
+        self.has_checked_best_metric |= bool(alike)
+
+    def _still_holds(self, step: int, keeps_val_data: bool) -> bool:
+        """Whether a step's verdicts are of today's rows and earn the same rewards, however the reward was edited."""
+        data = self.data
+        logged = (line for line in self._read(VERDICTS) if (line["step"], line.get(VERSION, 0)) == (step, self.version))
+        verdicts = list({line["number"]: line for line in logged}.values())
+        if not verdicts or "rows" not in verdicts[0]:
+            return keeps_val_data and len(verdicts) in (0, len(data.validation))
+        if verdicts[0]["rows"] != self.rows[:12]:
+            return False
+        for verdict in verdicts if callable(data.config.reward) else ():  # on every rank, as it may be a collective
+            sample = Sample(verdict["token_ids"], [], text=verdict["text"])
+            reward, _ = reward_for(sample, data.validation[verdict["number"]], data.config.reward, data.verdict_format)
+            if not math.isclose(reward, verdict["reward"], abs_tol=1e-6):
+                return False
+        return True
+
+    def _read(self, name: str) -> list[Line]:
+        return ranks.all_gather(logs.read_lines(self.folder / name) if ranks.is_main() else [])
