@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from pj.config import BENCHMARKS
+from pj.data.verdict_format import read_prompts
 from pj.evals import report, results, saved_judgments, tables
+from pj.evals.benchmark import Data
 from pj.evals.judgments import Judgment
 from pj.evals.results import left_out, usable
 from pj.evals.runner import NoVerdicts, Runner, choose_data
@@ -89,7 +91,9 @@ def load_judges(flags: argparse.Namespace, out: Path) -> list[Judge]:
 
 
 def load_judgments(flags: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
-    found, skipped = saved_judgments.read(flags.judgments, flags.ckpt, flags.bench, flags.columns, flags.max_skipped)
+    options = Data(columns=flags.columns, max_skipped=flags.max_skipped)
+    scale = read_prompts(flags.prompts).scale  # of scores that were made elsewhere
+    found, skipped = saved_judgments.read(flags.judgments, flags.ckpt, flags.bench, options, scale)
     kept = [j for j in found if j.bench in (flags.bench or BENCHMARKS) and j.seed in (flags.seeds or [j.seed])]
     if flags.judgments and not usable(kept):
         held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]

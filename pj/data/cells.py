@@ -15,6 +15,7 @@ Row = dict[str, Any]
 SYNONYMS = {  # the first that a row has is read
     "question": ("question", "messages", "conversations", "prompt", "query", "instruction", "problem"),
     "images": ("images", "image", "image_path", "file_name", "filename"),
+    "ranking": ("ranking", "row_ranking"),
     "id": ("id", "idx", "index"),
     "source": ("source", "data_source", "category", "origin_dataset"),
     "options": ("options", "choices"),
@@ -33,7 +34,7 @@ class BrokenCell(str):
 
 def column_name(name: object) -> str:
     """Normalise a column's name: `Response 01` is response_1."""
-    return re.sub(r"^(response|image)s?[\s_.-]*0*(\d+)$", r"\1_\2", str(name).strip().lower())
+    return re.sub(r"^(response|image|score)s?[\s_.-]*0*(\d+)$", r"\1_\2", str(name).strip().lower())
 
 
 def filled_cells(row: Row) -> Row:

@@ -1,7 +1,7 @@
 """What a benchmark's module defines: how to make its probes, and how to measure the judgments of them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,8 +31,18 @@ class Data:
     max_skipped: float = 1
     in_pairs: bool = False  # one of the judges was trained only on pairs
     trained_size: int = 1  # the most responses that one of the judges was trained to see at once
-    is_quiet: bool = False  # no judge is to be shown the rows, so their other columns need no warning
     numbers: Sequence[int] = ()  # a row number for each case, in place of its position
+    already_read: dict[str, tuple[list[Case], list[Skipped]]] = field(default_factory=dict)  # shared by benchmarks
+
+    def cases(self, public: str | None = None, is_quiet: bool = False) -> tuple[list[Case], list[Skipped]]:
+        """Read the sources, or else a `public` benchmark's own data, whose columns aren't the user's to name."""
+        key = repr((self.sources, self.columns, public))
+        if key not in self.already_read:
+            sources = self.sources or public or ()
+            purpose = "test" if public else "judging"
+            self.already_read[key] = read_cases(sources, purpose, self.columns, is_quiet=is_quiet or bool(public))
+        cases, skipped = self.already_read[key]
+        return cases, skipped.copy()
 
     def sample(self, usable: list[T], skipped: list[Skipped]) -> list[T]:
         """Apply --limit to a user's rows, unless too many of them have been skipped."""
@@ -67,9 +77,7 @@ def from_cases(
     """Make a `load` that calls `probes_of(case, row number, source, in_pairs)` for each case."""
 
     def load(data: Data) -> Loaded:
-        purpose = "test" if dataset else "judging"
-        is_quiet = data.is_quiet or bool(dataset)  # a public benchmark's columns aren't the user's to name
-        cases, skipped = read_cases(data.sources or dataset or (), purpose, data.columns, is_quiet=is_quiet)
+        cases, skipped = data.cases(dataset)
         require_fair_positions(cases)
         by_case = []
         for row, case in zip(data.numbers or range(len(cases)), cases, strict=True):

@@ -2,6 +2,7 @@
 
 import random
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +143,14 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
     chosen = flags.bench or list(given) or defaults
     if not chosen or given.keys() - set(chosen) or set(chosen) - set(BENCHMARKS):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
+    has_other_format = flags.prompts or flags.verdict_format == "score"
+    common = Data(
+        limit=flags.limit,
+        restricted_images=flags.restricted_images,
+        max_skipped=flags.max_skipped,
+        in_pairs=any(judge.at_once == 2 for judge in judges),
+        trained_size=1 if has_other_format else max(judge.trained_size for judge in judges),
+    )
 
     def data_for(bench: str) -> Data:
         sources, columns = ([given[bench]], flags.columns) if bench in given else ([], None)
@@ -154,10 +163,7 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
                 )
             folder = Path(run["working_dir"])  # a relative path starts where the training did
             sources = [str(folder / name) if (folder / name).exists() else name for name in as_list(run["val_data"])]
-        in_pairs = any(judge.at_once == 2 for judge in judges)
-        has_other_format = flags.prompts or flags.verdict_format == "score"
-        size = 1 if has_other_format else max(judge.trained_size for judge in judges)
-        return Data(sources, columns, flags.limit, flags.restricted_images, flags.max_skipped, in_pairs, size)
+        return replace(common, sources=sources, columns=columns)
 
     return {bench: data_for(bench) for bench in chosen}
 

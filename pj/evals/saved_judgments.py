@@ -11,11 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 from pj import migrate
 from pj.config import BENCHMARKS
 from pj.data.cells import Row, column_name
-from pj.data.columns import Columns
 from pj.data.files import as_object, read_rows
 from pj.evals import verdicts_as_judgments
+from pj.evals.benchmark import Data
 from pj.evals.benchmarks import mllm_judge, perception
 from pj.evals.judgments import Judgment, Judgments
+from pj.evals.verdicts_as_judgments import Scale
 from pj.ranking import LETTERS, as_letters, places_of
 from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.settings import describe
@@ -41,11 +42,7 @@ def files_at(paths: Sequence[Path]) -> list[Path]:
 
 
 def read(
-    paths: Sequence[Path],
-    taken: Sequence[str] = (),
-    benches: Sequence[str] | None = None,
-    columns: Columns = None,
-    max_skipped: float = 1,
+    paths: Sequence[Path], taken: Sequence[str], benches: Sequence[str] | None, options: Data, scale: Scale | None
 ) -> tuple[list[Judgment], list[Skipped]]:
     """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
     judgments: list[Judgment] = []
@@ -53,7 +50,7 @@ def read(
     numbers: dict[Hashable, int] = {}
     for path in files_at(paths):
         if _holds_verdicts(path):
-            loaded, unread = verdicts_as_judgments.read(path, benches, columns, max_skipped, numbers)
+            loaded, unread = verdicts_as_judgments.read(path, benches, options, scale, numbers)
         else:
             loaded, unread = _read_judgments(path)
         seen = {(j.judge, j.bench, j.seed, j.probe) for j in judgments}

@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pj.agreement import Scores
 from pj.case import Case, EarlierVerdict
-from pj.data.cells import as_list, as_number, column_name, is_filled, parse_list
-from pj.data.columns import Columns
-from pj.data.rows import read_cases
+from pj.data.cells import as_list, as_number, column_name, parse_list
 from pj.data.verdict_format import rescaled
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named
@@ -22,15 +22,17 @@ from pj.runtime.errors import Skipped, UserError
 
 MIN_ROWS_ALIKE = 20  # fewer rows could all be in their own order, or all be judged rightly, by chance
 USUAL_SCALES = ((1, 5), (0, 1), (0, 5), (1, 10), (0, 10), (0, 100))  # the first that holds a file's scores is theirs
+NO_SCORE = ("", "none", "null", "nan", "n/a", "na", "-")  # as programs and people write a call that failed
 
-Scores = Sequence[float] | None  # in the row's order
+Scale = Sequence[float]  # the worst score and the best
 
 
 def read(
-    path: Path, benches: Sequence[str] | None, columns: Columns, max_skipped: float, numbers: dict[Hashable, int]
+    path: Path, benches: Sequence[str] | None, options: Data, scale: Scale | None, numbers: dict[Hashable, int]
 ) -> tuple[list[Judgment], list[Skipped]]:
     """`numbers` is shared by all the files, so that a case gets the same row number in each."""
-    cases, _ = read_cases(str(path), "judging", columns, is_quiet=True)
+    data = replace(options, sources=[str(path)])
+    cases, _ = data.cases(is_quiet=True)  # no judge is shown the rows, so their other columns need no warning
     verdicts = [case.verdict or _scores_in_row(case) for case in cases]
     _refuse_unusable_scores(path, cases, verdicts)
     repeats: Counter[Hashable] = Counter()
@@ -42,14 +44,13 @@ def read(
         rows[numbers.setdefault((content, repeats[content]), len(numbers))] = verdict, subject
 
     judge = str(verdicts[0].shown.get("judge") or path.stem)
-    settings = {"data": [str(path)], **_scales(cases, verdicts)}
+    settings = {"data": [str(path)], **_scales(path, cases, verdicts, scale)}
     is_in_row_order = all(v.order and list(v.order) == sorted(v.order) and not v.votes for v in verdicts)
     settings["unshuffled"] = is_in_row_order and len(cases) >= MIN_ROWS_ALIKE and cases[0].size > 1
-    data = Data([str(path)], columns, max_skipped=max_skipped, is_quiet=True, numbers=list(rows))
     judgments = []
     skipped = []
     for bench in _benchmarks_for(path, cases, benches):
-        probes, unread = benchmark_named(bench).load(data)
+        probes, unread = benchmark_named(bench).load(replace(data, numbers=list(rows)))
         skipped += unread
         probes = [probe for probe in probes if bench == "compare" or _has_own_label(probe.original)]
         for orders in grouped(probes, lambda probe: (probe.row, probe.name.partition(" ")[2])).values():
@@ -84,16 +85,17 @@ def _has_own_label(case: Case) -> bool:
 def _scores_in_row(case: Case) -> EarlierVerdict:
     """Read `scores`, or score_1, score_2 and so on. A row that lacks any of them counts as unparsed."""
     cells = {column_name(name): cell for name, cell in case.row.items()}
-    numbered = [cells[name] for name in sorted(cells, key=lambda n: (len(n), n)) if re.fullmatch(r"score_\d+", name)]
-    given = as_list(parse_list(cells.get("scores", cells.get("score", numbered))))
-    scores = [as_number(cell) for cell in given if is_filled(cell) and str(cell).strip().lower() not in ("", "nan")]
-    if None in scores or len(scores) > case.size:
+    numbered = {int(name[6:]): cell for name, cell in cells.items() if re.fullmatch(r"score_\d\d?", name)}
+    in_order = [numbered.get(number) for number in range(min([1, *numbered]), max([0, *numbered]) + 1)]
+    given = as_list(parse_list(cells.get("scores", cells.get("score", in_order))))
+    filled = {i: as_number(cell) for i, cell in enumerate(given) if str(cell).strip().lower() not in NO_SCORE}
+    scores = [score for i, score in filled.items() if score is not None and i < case.size]
+    if len(scores) < len(filled):
         raise UserError(
             f"{case.where}: its `scores` are {given!r:.100}. Give a number for each of its {case.size} responses, "
             "or leave them empty"
         )
-    numbers = [score for score in scores if score is not None]
-    return EarlierVerdict("", numbers if len(numbers) == case.size else None, None, {})
+    return EarlierVerdict("", scores if len(scores) == case.size else None, None, {})
 
 
 def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[EarlierVerdict]) -> None:
@@ -116,19 +118,29 @@ def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[Earlie
         )
 
 
-def _scales(cases: list[Case], verdicts: list[EarlierVerdict]) -> dict[str, Any]:
+def _scales(path: Path, cases: list[Case], verdicts: list[EarlierVerdict], given: Scale | None) -> dict[str, Any]:
     """Find the scores' `scale`, and the `ratings` that its ends stand for. With None, they are fitted to the labels."""
     shown = verdicts[0].shown
     if "scale" in shown:
         return {"scale": shown["scale"], "ratings": shown.get("ratings")}
     scores = [score for verdict in verdicts for score in verdict.scores or ()]
     labels = [case.rating for case in cases if case.rating is not None]
-    if labels and _scale_of(labels)[1] == _scale_of(scores)[1]:  # they are in the same units
-        return dict.fromkeys(["scale", "ratings"], _scale_of(scores + labels))
-    return {"scale": _scale_of(scores), "ratings": None}
+    span = f"{path}: its scores run from {min(scores, default=1):g} to {max(scores, default=1):g}"
+    if given and not all(given[0] <= score <= given[1] for score in scores):
+        raise UserError(f"{span}, which is off the `scale` in --prompts")
+    if given:
+        return {"scale": list(given), "ratings": None}
+    if not labels:  # only the order of the scores counts
+        return {"scale": _scale_of(scores), "ratings": None}
+    if _scale_of(labels)[1] != _scale_of(scores)[1]:
+        raise UserError(
+            f"{span} and its ratings from {min(labels):g} to {max(labels):g}, so their units may differ. "
+            'Give the judge\'s scale in a --prompts file, such as {"scale": [1, 10]}'
+        )
+    return dict.fromkeys(["scale", "ratings"], _scale_of(scores + labels))
 
 
-def _scale_of(values: list[float]) -> Sequence[float]:
+def _scale_of(values: list[float]) -> Scale:
     lowest, highest = min(values, default=1), max(values, default=1)
     fitting = [(low, high) for low, high in USUAL_SCALES if low <= lowest and highest <= high]
     return list(fitting[0]) if fitting else [lowest, highest if highest > lowest else lowest + 1]

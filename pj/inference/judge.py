@@ -75,6 +75,7 @@ class Judge:
         self._overrides = {task: self._system_messages[task] for task in replaced} | self.prompts.messages
         self.at_once: int = trained.get("responses") or (2 if self.run.get("reward") == "pair" else 3)
         self.trained_size = self.at_once if trained else 1  # a judge that we trained may know no smaller case
+        self._was_trained_on_ratings = trained.get("responses") == 1 or self.run.get("reward") == "rating"
         self.max_tokens: int = self.options.max_response_tokens or trained.get("max_response_tokens", PAPER_MAX_TOKENS)
 
     @property
@@ -84,8 +85,8 @@ class Judge:
 
     @property
     def ratings(self) -> list[float] | None:
-        """The ratings that the ends of its scale stand for, if its training or its format says."""
-        is_known = self.verdict_format.patterns or self.run.get("reward") == "rating"
+        """The ratings that the ends of its scale stand for, if it was trained on ratings."""
+        is_known = self._was_trained_on_ratings
         return list(self.verdict_format.ratings or (self.verdict_format.scale if is_known else ())) or None
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:

@@ -35,10 +35,13 @@ def test_a_reply_that_ends_at_the_servers_context_is_not_saved(tmp_path):
         assert Judge("j", endpoint=endpoint, max_response_tokens=900).score("Q", "a").scores is None
 
 
-def test_new_weights_behind_the_same_name_are_noticed(tmp_path, capsys):
+@pytest.mark.parametrize("is_a_folder", [False, True])
+def test_new_weights_behind_the_same_name_are_noticed(is_a_folder, models, tmp_path, capsys):
+    """A server may hold other weights than the folder of its model's name does."""
+    name = models("shallow") if is_a_folder else "j"
     weights = scripted.blind
     with serving(lambda asked: weights(asked)) as (endpoint, log):
-        flags = ["--ckpt", "j", "--endpoint", endpoint, "--bench", "preference", "--data", write_patches(tmp_path)]
+        flags = ["--ckpt", name, "--endpoint", endpoint, "--bench", "preference", "--data", write_patches(tmp_path)]
         first = evaluated(tmp_path, *flags)
         log.clear()
         assert evaluated(tmp_path, *flags) == first and 0 < len(log) <= 5

@@ -190,3 +190,14 @@ def test_the_docs_toy_benchmark_takes_one_file_and_one_line(tmp_path):
         assert share("--ckpt=j", "--endpoint", endpoint, "--bench=brevity", "--data=cases.jsonl", "--out", "a") == 0.75
     assert share("--judgments=a", "--out", "b") == 0.75
     assert "Prefers a longer one" in Page(tmp_path / "b/report.html").text
+
+
+def test_a_judge_with_a_pattern_is_fitted_to_ratings_on_a_shorter_scale(tmp_path):
+    """Its scale of 1 to 10 holds the ratings from 1 to 5, and still isn't theirs."""
+    rows = [{"question": str(rating), "response": "a", "rating": rating} for rating in range(1, 6)]
+    (tmp_path / "prompts.json").write_text(json.dumps({"pattern": r"Score: ([\d.]+)"}))
+    data, flags = write_lines(tmp_path / "rated.jsonl", rows), ["--prompts", tmp_path / "prompts.json"]
+    metrics, _ = measured(
+        tmp_path, lambda asked: f"Score: {1 + 2.25 * (int(asked.question) - 1)}", "preference", data, *flags
+    )
+    assert (metrics["offset"], metrics["mean_error"]) == pytest.approx((0, 0))

@@ -39,21 +39,41 @@ def test_a_broken_tie_or_a_failed_call_does_not_hide_that_the_ranking_is_the_jud
     assert scored(tmp_path, judge=pairs(30, scores=[5, 5]))["metrics"]["preference/ties"] == 1
 
 
+def ratings(scores):
+    """Twenty rows that are rated from 1 to 5, and scored with these five values."""
+    return [{"question": i, "response": "a", "rating": 1 + i % 5, "score": scores[i % 5]} for i in range(20)]
+
+
+@pytest.mark.parametrize(("scores", "offset"), [([3, 3, 4, 5, 5], 1), ([1, 1, 1, 1, 1], -2)])
+def test_scores_on_the_labels_own_scale_are_taken_as_they_are(scores, offset, tmp_path):
+    metrics = scored(tmp_path, judge=ratings(scores))["metrics"]
+    assert (metrics["preference/offset"], metrics["preference/mean_error"]) == pytest.approx((offset, abs(offset)))
+
+
 @pytest.mark.parametrize(
-    ("scores", "offset"),
+    ("scores", "scale", "offset"),
     [
-        ([1, 3.25, 5.5, 7.75, 10], 0),
-        ([0, 0.25, 0.5, 0.75, 1], 0),
-        ([0, 25, 50, 75, 100], 0),
-        ([-8, -4, 0, 4, 8], 0),
-        ([3, 3, 4, 5, 5], 1),  # a lenient judge on the labels' own scale
-        ([1, 1, 1, 1, 1], -2),
+        ([1, 3.25, 5.5, 7.75, 10], [1, 10], 0),
+        ([0, 0.25, 0.5, 0.75, 1], [0, 1], 0),
+        ([-8, -4, 0, 4, 8], [-8, 8], 0),
+        ([1, 4, 7, 10, 13], [1, 13], 0),
+        ([1, 2.5, 4, 5.5, 7], [1, 13], -1),  # a harsh judge, which never nears the top
     ],
 )
-def test_scores_on_another_scale_are_read_in_the_labels_units(scores, offset, tmp_path):
-    rows = [{"question": i, "response": "a", "rating": 1 + i % 5, "score": scores[i % 5]} for i in range(20)]
-    metrics = scored(tmp_path, judge=rows)["metrics"]
-    assert (metrics["preference/offset"], metrics["preference/mean_error"]) == pytest.approx((offset, abs(offset)))
+def test_scores_in_other_units_need_their_scale(scores, scale, offset, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        scored(tmp_path, judge=ratings(scores))
+    assert "--prompts" in capsys.readouterr().err
+    (tmp_path / "scale.json").write_text(json.dumps({"scale": scale}))
+    results = evaluated(tmp_path, "--judgments", tmp_path / "judge.jsonl", "--prompts", tmp_path / "scale.json")
+    assert results["metrics"]["preference/offset"] == pytest.approx(offset)
+
+
+def test_a_table_of_scores_as_people_type_it(tmp_path):
+    lines = ["question,Response 1,Response 2,row_ranking,Score 1,Score 2", "0,a,b,AB,N/A,3", "1,a,b,AB,-,"]
+    (tmp_path / "judge.csv").write_text("\n".join(lines + [f"{i},a,b,AB,9,3" for i in range(2, 10)]))
+    metrics = evaluated(tmp_path, "--judgments", tmp_path / "judge.csv")["metrics"]
+    assert (metrics["preference/accuracy"], metrics["preference/unparsed"]) == pytest.approx((0.8, 0.2))
 
 
 def test_a_perfect_rater_has_no_failures_and_keeps_its_scores(tmp_path):
@@ -108,7 +128,7 @@ def test_a_row_that_lacks_a_score_is_unparsed(failed, tmp_path):
     assert scored(tmp_path, judge=rows)["metrics"]["preference/unparsed"] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize("scores", [["7,5", 3], [1, 2, 3], 7])
+@pytest.mark.parametrize("scores", [["7,5", 3], [1, 2, 3], [None, 2, 3], 7])
 def test_scores_that_do_not_fit_the_responses_are_refused(scores, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         scored(tmp_path, judge=pairs(10, scores=scores))

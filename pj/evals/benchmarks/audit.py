@@ -13,7 +13,6 @@ from itertools import cycle, islice
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
 from pj.case import Case
-from pj.data.rows import read_cases
 from pj.engines.base import Sampling
 from pj.evals.benchmark import Data, Loaded
 from pj.evals.benchmarks.perception import black
@@ -35,7 +34,7 @@ AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and 
 
 def load(data: Data) -> Loaded:
     """The cases beyond the limit still lend their questions and images to the others."""
-    cases, skipped = read_cases(data.sources, "judging", data.columns)
+    cases, skipped = data.cases()
     usable = {row: replace(case, finished=(), ground_truth=None) for row, case in enumerate(cases) if case.responses}
     skipped += [Skipped(case.where, "it has no responses to judge") for case in cases if not case.responses]
     pool = [_best_first(case, 1) for case in usable.values()]

@@ -107,8 +107,10 @@ def _rating_errors(rated: Judgments, bootstrap: Bootstrap) -> Metrics:
 def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequence[float]]:
     """Return the judge's ratings, the labels, and the ratings that the ends of the judge's scale stand for."""
     labels = [float(j.target or 0) for j in rated]
-    known = rated[0].settings.get("ratings")
-    ends = VerdictFormat(ratings=known).fitted_to(labels, are_scores=bool(known)).ratings or (1, 10)
+    settings = rated[0].settings
+    scale = settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10))
+    known = settings.get("ratings")
+    ends = VerdictFormat(scale=scale, ratings=known).fitted_to(labels, are_scores=bool(known)).ratings or scale
     return [rescaled(j.scores[0], (1, 10), ends) if j.scores else MISSING for j in rated], labels, ends
 
 
