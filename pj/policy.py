@@ -34,7 +34,6 @@ class Policy(nn.Module):
         self.feature_cache = FeatureCache()
 
     def forward(self, batch: Batch) -> Logprobs:
-        devices.manage_heap()  # on a CPU only
         if self.frozen_tower and not batch.pixels:
             features = batch.features
         else:  # a trained tower runs even without images, since under FSDP all ranks must go through the same layers

@@ -71,14 +71,6 @@ def long_response(folder, length):
     return {"peak": peak_of_process(), "grad_norm": metrics["grad_norm"]}
 
 
-def kept_of_a_freed_tensor(size):
-    devices.PLENTIFUL_BELOW = 1
-    devices.manage_heap()
-    before = status_bytes("VmRSS")
-    torch.ones(int(size), dtype=torch.uint8)
-    return {"kept": status_bytes("VmRSS") - before}
-
-
 def estimate_and_peak(folder, changes):
     """For two passes, each over an image that fills the prompt and the longest response, so gradients accumulate."""
     config = small_config(folder, "d", "o", micro_batch_tokens=1, **json.loads(changes))

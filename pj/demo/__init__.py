@@ -1,5 +1,7 @@
 """A toy task and a toy model, made on the spot, on which the whole method runs in minutes on a CPU."""
 
+from pathlib import Path
+
 from pj.config import Config
 
 DATA = "data/shapes"
@@ -10,7 +12,7 @@ MODEL = "runs/tiny-start"
 def prepare(config: Config) -> None:
     from pj.demo import tiny_model  # only now, so that reading a config needs no torch
 
-    tiny_model.prepare(config)
+    tiny_model.prepare(config, Path(DATA), Path(RATED), Path(MODEL))
 
 
 # So that a dry run still reports any other path that is missing.

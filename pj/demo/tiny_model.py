@@ -22,7 +22,6 @@ from transformers.utils.logging import disable_progress_bar
 from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
 from pj.data.cells import as_list
-from pj.demo import DATA, MODEL, RATED
 from pj.demo.shapes import SIZE, Variant, write_ratings, write_shapes
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -100,12 +99,11 @@ def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
     Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE).save_pretrained(folder)
 
 
-def prepare(config: Config) -> None:
+def prepare(config: Config, data: Path, rated: Path, model: Path) -> None:
     """Make the shapes and the starting model from the run's seed, if the run names them and they aren't there."""
-    data = Path(DATA)
-    model = Path(MODEL)
+    needs_model = Path(config.model) == model
     sources = [Path(name) for name in as_list(config.train_data) + as_list(config.val_data)]
-    if config.model != MODEL and not any(source.is_relative_to(data) or source == Path(RATED) for source in sources):
+    if not needs_model and not any(source.is_relative_to(data) or source == rated for source in sources):
         return
     model.parent.mkdir(exist_ok=True)
     with open(model.with_name(f".{model.name}.lock"), "w") as lock:
@@ -117,11 +115,11 @@ def prepare(config: Config) -> None:
             with atomic_folder(data) as partial:
                 if ranks.is_main():
                     write_shapes(partial, config.seed, Variant())
-        if Path(RATED) in sources and not Path(RATED).exists():
-            with atomic_folder(Path(RATED)) as partial:
+        if rated in sources and not rated.exists():
+            with atomic_folder(rated) as partial:
                 if ranks.is_main():
                     write_ratings(data, partial)
-        if config.model == MODEL and not model.exists():
+        if needs_model and not model.exists():
             ranks.print0(f"training a starting model into {model}")
             make_starting_model(data, model, config.seed, SEEING_STEPS, JUDGING_STEPS)
 

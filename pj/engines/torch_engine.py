@@ -127,7 +127,8 @@ class TorchEngine:
     def sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.clear_caches()
         for name, weight in weights:
-            _set_weight(self.model.get_parameter(name), _engine_copy(weight))
+            copy = weight.to(devices.device(), devices.compute_dtype(), copy=True)
+            _set_weight(self.model.get_parameter(name), copy)
 
     def clear_caches(self) -> None:
         self.features = RecentFeatures()
@@ -245,13 +246,6 @@ class TorchEngine:
         features = encode_images(self.model, batch.pixels) if batch.pixels else batch.features
         hidden = hidden_states(self.model, batch, features, attend_and_store, recur_and_store)
         return hidden[[prompt_slots[-1] for prompt_slots in batch.prompt_slots]]
-
-
-def _engine_copy(weight: Tensor) -> Tensor:
-    """On a CPU a matrix is stored by columns, which speeds up its product with the few rows of a decoding pass."""
-    if weight.dim() == 2 and not torch.cuda.is_available():
-        return torch.empty(weight.shape[::-1], dtype=devices.compute_dtype()).copy_(weight.T).T
-    return weight.to(devices.device(), devices.compute_dtype(), copy=True)
 
 
 def _set_weight(parameter: nn.Parameter, value: Tensor) -> None:

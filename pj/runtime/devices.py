@@ -3,7 +3,6 @@
 import ctypes
 import os
 import pickle
-import resource
 import sys
 import time
 from collections import defaultdict
@@ -27,10 +26,6 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=24)
 NEEDS_GPU_PARAMETERS = 3e9  # a model this large needs a GPU
 MIN_DRIVER = {12: 525, 13: 580}  # by CUDA major version
-PLENTIFUL_BELOW = 0.25  # the process's peak, over its share of the host's memory
-M_TRIM_THRESHOLD = -1  # this and the next are from malloc.h
-M_MMAP_THRESHOLD = -3
-LARGEST_KEPT_BYTES = 2**25
 SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
@@ -114,23 +109,6 @@ def load_flash_attn() -> Callable[..., torch.Tensor] | None:
 def memory_per_rank() -> float:
     """This rank's share of the host's memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def manage_heap() -> None:
-    """On a CPU, have glibc keep small freed tensors while memory is plentiful, and return them when memory is short.
-
-    Fresh pages can take half of a pass's time. But what glibc keeps is fragmented, and adds to the peak.
-    Large tensors are always returned: small ones would split the freed space, and each chunk of logits would need more.
-    """
-    libc = ctypes.CDLL(None)
-    if torch.cuda.is_available() or not hasattr(libc, "malloc_trim"):
-        return
-    peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    if peak_bytes < PLENTIFUL_BELOW * memory_per_rank():
-        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_KEPT_BYTES)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
-    else:
-        libc.malloc_trim(0)
 
 
 @contextmanager

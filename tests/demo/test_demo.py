@@ -117,5 +117,5 @@ def test_the_configs_for_other_formats_find_their_data_and_train(name, models, t
 def test_prepare_makes_nothing_for_a_run_on_other_data_and_another_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config, _ = from_command_line([str(ROOT / "configs/tiny.py")])
-    tiny_model.prepare(replace(config, model="someone/judge", train_data="mine.jsonl", val_data=None))
+    config.prepare(replace(config, model="someone/judge", train_data="mine.jsonl", val_data=None))
     assert not list(tmp_path.iterdir())

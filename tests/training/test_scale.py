@@ -99,11 +99,6 @@ def test_a_response_of_32768_tokens_with_the_real_vocabulary_trains_in_under_6_g
     assert long["peak"] < 6e9 and 0 < long["grad_norm"] < float("inf")
 
 
-def test_a_freed_chunk_of_logits_goes_back_to_the_system_even_while_memory_is_plentiful():
-    [result] = results_in(forked.run("tests/measured.py", "kept_of_a_freed_tensor", 2**28))
-    assert result["kept"] < 2**25
-
-
 def test_memory_grows_linearly_with_length(models):
     config = small_config("m", "d", "o", kl_coef=0)
     short, middle, long = (
