@@ -126,6 +126,7 @@ def run_judges(judges: list[Judge], runners: list[Runner]) -> tuple[list[Judgmen
 
 
 def evaluate(flags: argparse.Namespace, out: Path) -> None:
+    """A benchmark turns cases into probes, a Runner gets a judgment of each, and results.py computes the figures."""
     judgments, skipped = load_judgments(flags)
     is_in_place = (out / saved_judgments.FILE).resolve() in map(Path.resolve, saved_judgments.files_at(flags.judgments))
     if is_in_place and flags.ckpt:

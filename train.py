@@ -11,8 +11,8 @@ and moves the policy towards those that beat their group. The paper trains for o
 Every rank (one per GPU) runs this same loop, and holds a shard of the policy and an engine to sample with.
 
 The algorithm is this file and the top of pj/, best read in this order: case.py, samples.py, rollout.py, reward.py,
-grpo.py, packing.py, policy.py, fsdp.py and vllm_engine.py. Rows become cases in data/rows.py, are checked in
-training/dataset.py, and become tokens in models/prompt.py.
+grpo.py, packing.py, policy.py, fsdp.py and vllm_engine.py. A Run has training/inputs.py load the data: rows
+become cases in data/rows.py, are checked in training/dataset.py, and become tokens in models/prompt.py.
 
 Numbers in comments are the paper's, which are the config's defaults. docs/paper.md lists where we depart from its code.
 """
@@ -47,7 +47,7 @@ from pj.training.validation import validate_if_due
 
 
 def train(config: Config) -> None:
-    run = Run(config)  # opens out_dir, which may hold a checkpoint to resume from
+    run = Run(config)  # reads the data, and checks it against any checkpoint in out_dir
     inputs = run.inputs  # the prompt encoder, the cases and the starting weights
     config = config.with_checks()  # of a config's own policy_loss
 
@@ -58,7 +58,7 @@ def train(config: Config) -> None:
     policy.feature_cache = inputs.feature_cache
     ref_model = load_ref_model(weights, policy, config) if config.kl_coef else None
     optimizer = make_optimizer(policy, config.lr, config.offload_optimizer)  # lr: 7.5e-7
-    run.resume(run.grpo, policy, optimizer)  # loads any checkpoint into the policy and the optimizer
+    run.enter(run.grpo_stage, policy, optimizer)  # loads the latest checkpoint, if there is one
 
     engine_options = EngineOptions(
         name=config.engine,

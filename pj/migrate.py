@@ -67,10 +67,9 @@ def _best(record: Record | None) -> Record:
 
 def metrics_log(lines: list[Record], progress: Record) -> list[Record]:
     """Complete metrics.jsonl, up to a checkpoint's step, with the metrics that only the checkpoint holds."""
-    if progress.get("unlogged") is None:
+    if progress.get("unlogged") is None or any(line["step"] == progress["step"] for line in lines):
         return lines
-    earlier = [line for line in lines if line["step"] < progress["step"]]
-    return [*earlier, {"step": progress["step"], **progress["unlogged"]}]
+    return [*lines, {"step": progress["step"], **progress["unlogged"]}]
 
 
 def judgment(row: Record, line_number: int, path: Path) -> Record:

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 SYNONYMS = {  # the first that a row has is read
     "question": ("question", "messages", "conversations", "prompt", "query", "instruction", "problem"),
     "images": ("images", "image", "image_path", "file_name", "filename"),
-    "ranking": ("ranking", "row_ranking"),
+    "ranking": ("row_ranking", "ranking"),  # beside a `row_ranking`, the `ranking` is a judge's
     "id": ("id", "idx", "index"),
     "source": ("source", "data_source", "category", "origin_dataset"),
     "options": ("options", "choices"),

@@ -83,6 +83,7 @@ def renamed(cells: Row, names: Names) -> Row:
     if isinstance(label := fields.get("ranking", cells.get("ranking")), str):
         fields["ranking"] = _by_position(label, names.get("responses", []))
     unused = {name for columns in names.values() for name in columns} | ({"responses"} if "chosen" in names else set())
+    unused |= {"row_ranking"} if "ranking" in names else set()
     return {name: cell for name, cell in cells.items() if name not in unused} | fields
 
 

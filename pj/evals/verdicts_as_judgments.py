@@ -105,8 +105,11 @@ def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[Earlie
     scored = [(case, verdict.scores) for case, verdict in zip(cases, verdicts, strict=True) if verdict.scores]
     if not scored:
         raise UserError(f"{path}: no row has a number in `scores` for each of its responses")
+    columns = {column_name(name) for case in cases for name in case.row}
+    if "ranking" not in columns or "row_ranking" in columns:
+        return
     agreements = [
-        "ranking" in map(column_name, case.row) and bool(case.places) and case.places[a] < case.places[b]
+        bool(case.places) and case.places[a] < case.places[b]
         for case, scores in scored
         for a, b in permutations(range(case.size), 2)
         if scores[a] > scores[b]

@@ -13,7 +13,7 @@ class _Options(BaseModel):
 
 class VerdictOptions(_Options):
     prompts: str | None = None
-    """a file of system messages in place of the judge's own, and their verdict format"""
+    """a file of system messages in place of the judge's own, and their verdict format or scale"""
     expected: bool = False
     """give mean scores from the log-probs, and a confidence"""
 

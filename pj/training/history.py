@@ -28,7 +28,7 @@ class History:
         self.best_step: int | None = None
         self.has_checked_best_metric = False
         self.rows = fingerprint(data.validation)
-        self.lines = {line["step"]: line for line in self._read(METRICS)}
+        self.lines = {line["step"]: line for line in ranks.all_gather(self._on_rank_0(METRICS))}
         validated = list(filter(is_validated, self.lines.values()))
         self.version: int = validated[-1].get(VERSION, 0) if validated else 0
         current = [line["step"] for line in validated if line.get(VERSION, 0) == self.version]
@@ -55,7 +55,7 @@ class History:
             self.best_step = step
 
     def best_record(self) -> Line:
-        """Describe the best step, for a checkpoint or for best/."""
+        """Describe the best step, as a checkpoint and best/ store it. Its `reward` is the value of its `metric`."""
         if not self.best_step:
             return {}
         record = {"step": self.best_step, "metric": self.best_metric, "reward": self.merit(self.best_step)}
@@ -95,8 +95,9 @@ class History:
     def _still_holds(self, step: int, keeps_val_data: bool) -> bool:
         """Whether a step's verdicts are of today's rows and earn the same rewards, however the reward was edited."""
         data = self.data
-        logged = (line for line in self._read(VERDICTS) if (line["step"], line.get(VERSION, 0)) == (step, self.version))
-        verdicts = list({line["number"]: line for line in logged}.values())
+        lines = self._on_rank_0(VERDICTS)
+        logged = [line for line in lines if (line["step"], line.get(VERSION, 0)) == (step, self.version)]
+        verdicts = list({line["number"]: line for line in ranks.all_gather(logged)}.values())
         if not verdicts or "rows" not in verdicts[0]:
             return keeps_val_data and len(verdicts) in (0, len(data.validation))
         if verdicts[0]["rows"] != self.rows[:12]:
@@ -108,5 +109,5 @@ class History:
                 return False
         return True
 
-    def _read(self, name: str) -> list[Line]:
-        return ranks.all_gather(logs.read_lines(self.folder / name) if ranks.is_main() else [])
+    def _on_rank_0(self, log: str) -> list[Line]:
+        return logs.read_lines(self.folder / log) if ranks.is_main() else []

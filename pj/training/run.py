@@ -13,7 +13,7 @@ from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
 from pj.runtime.errors import Skipped, StopAndSave, UserError, warn
-from pj.runtime.run_folder import latest_progress, read_judge_file
+from pj.runtime.run_folder import checkpoints_in, latest_progress, read_judge_file
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.samples import Group
 from pj.training import checkpoint, folder, logs
@@ -35,6 +35,7 @@ TRAINING_ROWS = "training rows or their images"
 class Stage(NamedTuple):
     """SFT or GRPO."""
 
+    steps: int
     checkpoints: Path
     keep_checkpoints: int
     fingerprints: dict[str, str]  # of its inputs, which must not change on a resume
@@ -57,8 +58,8 @@ class Run:
         self.inputs = load_inputs(config, keeps_val_data)
         self.data = self.inputs.data
         fingerprints = self._checked_fingerprints(progress.get("inputs", {}))
-        self.grpo = Stage(self.path / CHECKPOINTS, config.keep_checkpoints, fingerprints)
         self.steps = self.data.steps
+        self.grpo_stage = Stage(self.steps, self.path / CHECKPOINTS, config.keep_checkpoints, fingerprints)
         if self.step:
             self._announce_resume(progress.get("steps", self.steps))
         if ranks.is_main():
@@ -67,20 +68,23 @@ class Run:
         self.log_skipped(self.data.skipped)
 
         self.history = History(self.path, self.data, keeps_val_data)
-        self._find_best(progress.get("best", {}))
-        self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
+        self.earlier_best: dict[str, Any] = progress.get("best", {})  # its checkpoint is kept until there is a best
+        self.exported_best = self._record_of_best_export()
+        self._choose_best()
         self.collapse_watch = CollapseWatch()
         self.report = Report(self.path, self.inputs, self.history)
         self.report.write()
         self.monitor = Monitor(config, self.path, run_id)
 
-    def resume(self, stage: Stage, policy: Policy, optimizer: Optimizer) -> None:
-        """Enter a stage. Load its latest checkpoint, if it has one, into the policy and the optimizer."""
+    def enter(self, stage: Stage, policy: Policy, optimizer: Optimizer) -> None:
+        """Begin a stage, or resume it. Load its latest checkpoint, if it has one, into the policy and the optimizer."""
         self.stage = stage
+        self.steps = stage.steps
         self.policy = policy
         self.optimizer = optimizer
         progress = latest_progress(stage.checkpoints)
         self.step = self.saved_step = progress.get("step", 0)
+        self.pools = {0: Pool()}  # the groups left in flight after each step, which a PoolSampler adds to
         if self.step:
             latest = self._checkpoint(self.step)
             folder.require_unchanged(progress["inputs"], stage.fingerprints, self.path)
@@ -88,7 +92,7 @@ class Run:
                 warn(f"{latest} is from an earlier version, so the rows can't be checked. They are used as they are")
             checkpoint.load(latest, policy, optimizer)
             self.pools = {self.step: checkpoint.read_pool(latest)}
-        checkpoint.prune(stage.checkpoints, stage.keep_checkpoints, self.history.best_step)  # a kill may have left some
+        self._prune()  # in case the last command was killed between saving a checkpoint and deleting older ones
 
     def log(self, step: int, rollout: Rollout, update_metrics: dict[str, float]) -> None:
         """Count a step of GRPO as trained, and log its samples and its metrics."""
@@ -106,8 +110,8 @@ class Run:
         """Count a step of SFT as trained, and log its metrics."""
         self.step = step
         logs.append(self.path / SFT_METRICS, [{"step": step, **metrics}])
-        self.monitor.show_sft_step(step, self.config.sft_steps, metrics)
-        if step % self.config.save_every == 0 or step == self.config.sft_steps:
+        self.monitor.show_sft_step(step, self.steps, metrics)
+        if step % self.config.save_every == 0 or step == self.steps:
             self.report.write()
 
     def log_skipped(self, rows: list[Skipped]) -> None:
@@ -137,12 +141,12 @@ class Run:
 
     def save(self) -> None:
         if self.saved_step != self.step:
-            progress = {"step": self.step, "steps": self.steps, "best": self.history.best_record()}
-            progress["inputs"] = self.stage.fingerprints
+            progress = {"step": self.step, "steps": self.steps, "inputs": self.stage.fingerprints}
+            progress["best"] = self.history.best_record() or self.earlier_best
             pool = self.pools.get(self.step, Pool())
             checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, pool)
             self.saved_step = self.step
-        checkpoint.prune(self.stage.checkpoints, self.stage.keep_checkpoints, self.history.best_step)
+        self._prune()
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
@@ -169,7 +173,7 @@ class Run:
                 checkpoint.load(self._checkpoint(step), self.policy)
                 kept = best.with_name(f"best-step-{self.exported_best.get('step')}")
                 if self.exported_best and not still_counts and ranks.is_main() and not kept.exists():
-                    best.rename(kept)  # only a step that is known to be better may replace it
+                    best.rename(kept)  # it can't be compared with the new best, so it is kept
                 self._export_step(source, BEST_EXPORT, step, best=self.history.best_record())
             ranks.print0(f"step {step} had the best {self.config.best_metric}: see {best}")
         self.monitor.close()
@@ -202,23 +206,31 @@ class Run:
         if self.config.lr_schedule(self.step, steps_before) != self.config.lr_schedule(self.step, self.steps):
             warn(f"the run had {steps_before} steps and now has {self.steps}, so its lr_schedule jumps")
 
-    def _find_best(self, saved_best: dict[str, Any]) -> None:
-        """Choose among the steps whose weights are left: best/'s, the checkpoint's best, and the checkpoint's own."""
-        self.exported_best: dict[str, Any] = {}
+    def _record_of_best_export(self) -> dict[str, Any]:
+        """Describe the step in best/. This is empty if there is none, or if its weights are damaged."""
         if judge := read_judge_file(self.path / BEST_EXPORT):
-            with suppress(UserError):  # if its weights are damaged, it is exported again
+            with suppress(UserError):
                 StoredWeights(self.path / BEST_EXPORT)
-                self.exported_best = judge.get("best") or {"step": judge["step"]}
-        has_weights = saved_best and checkpoint.path_for(self.grpo.checkpoints, saved_best["step"]).exists()
-        records = [record for record in (self.exported_best, saved_best if has_weights else {}) if record]
-        for step in sorted([self.step, *(record["step"] for record in records if self.history.counts(record))]):
+                return judge.get("best") or {"step": judge["step"]}
+        return {}
+
+    def _choose_best(self) -> None:
+        """Choose among the steps whose weights are still there, in a checkpoint or in best/."""
+        saved = checkpoints_in(self.path / CHECKPOINTS) if ranks.is_main() else []
+        steps = ranks.all_gather([int(path.name.removeprefix("step-")) for path in saved])
+        if self.history.counts(self.exported_best):
+            steps.append(self.exported_best["step"])
+        for step in sorted(steps):
             self.history.consider(step)
-        if records and not self.history.counts(records[-1]):
-            step = records[-1]["step"]
+        if (record := self.earlier_best or self.exported_best) and not self.history.counts(record):
             warn(
-                f"best_metric, the validation rows, the reward or {METRICS} have changed, so step {step} no longer "
-                f"counts as the best. If best/ holds it, that becomes best-step-{step}/"
+                f"best_metric, the validation rows, the reward or {METRICS} have changed, so the best step is chosen "
+                f"again. If best/ holds step {record['step']}, that becomes best-step-{record['step']}/"
             )
+
+    def _prune(self) -> None:
+        best_step = self.history.best_step or self.earlier_best.get("step")
+        checkpoint.prune(self.stage.checkpoints, self.stage.keep_checkpoints, best_step)
 
     def _checkpoint(self, step: int) -> Path:
         return checkpoint.path_for(self.stage.checkpoints, step)

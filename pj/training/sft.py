@@ -52,7 +52,7 @@ def sft_stage(run: Run) -> StoredWeights:
         shutil.rmtree(run.path / SFT_CHECKPOINTS, ignore_errors=True)
     weights = StoredWeights(target)
     encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
-    run.grpo.fingerprints[f"weights in {SFT_EXPORT}/"] = weights.fingerprint()  # they are GRPO's reference model
+    run.grpo_stage.fingerprints[f"weights in {SFT_EXPORT}/"] = weights.fingerprint()  # they are GRPO's reference model
     return weights
 
 
@@ -62,9 +62,10 @@ def _train(run: Run) -> None:
     has_begun = any((run.path / SFT_CHECKPOINTS).glob("*"))
     cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun)
     run.log_skipped(skipped)
-    stage = Stage(run.path / SFT_CHECKPOINTS, keep_checkpoints=1, fingerprints=inputs.fingerprints("SFT rows", cases))
+    fingerprints = inputs.fingerprints("SFT rows", cases)
+    stage = Stage(config.sft_steps, run.path / SFT_CHECKPOINTS, keep_checkpoints=1, fingerprints=fingerprints)
     trainer = SftTrainer(inputs.weights, cases, inputs.encoder, config, inputs.feature_cache)
-    run.resume(stage, trainer.policy, trainer.optimizer)
+    run.enter(stage, trainer.policy, trainer.optimizer)
     if run.step:
         ranks.print0(f"resuming SFT after step {run.step}")
     logs.truncate(run.path / SFT_METRICS, run.step)
@@ -73,7 +74,7 @@ def _train(run: Run) -> None:
             run.log_sft(step, trainer.train_step(step))
             if step % config.save_every == 0:
                 run.save()
-        trainer.export(run.path / SFT_EXPORT, stage.fingerprints)
+        trainer.export(run.path / SFT_EXPORT, fingerprints)
 
 
 def run_sft(source: StoredWeights, target: Path, encoder: PromptEncoder, config: Config) -> None:

@@ -55,7 +55,7 @@ def test_scores_on_the_labels_own_scale_are_taken_as_they_are(scores, offset, tm
     [
         ([1, 3.25, 5.5, 7.75, 10], [1, 10], 0),
         ([0, 0.25, 0.5, 0.75, 1], [0, 1], 0),
-        ([-8, -4, 0, 4, 8], [-8, 8], 0),
+        ([0, 25, 50, 75, 100], [0, 100], 0),
         ([1, 4, 7, 10, 13], [1, 13], 0),
         ([1, 2.5, 4, 5.5, 7], [1, 13], -1),  # a harsh judge, which never nears the top
     ],
@@ -67,6 +67,19 @@ def test_scores_in_other_units_need_their_scale(scores, scale, offset, tmp_path,
     (tmp_path / "scale.json").write_text(json.dumps({"scale": scale}))
     results = evaluated(tmp_path, "--judgments", tmp_path / "judge.jsonl", "--prompts", tmp_path / "scale.json")
     assert results["metrics"]["preference/offset"] == pytest.approx(offset)
+
+
+def test_ratings_that_fill_only_the_middle_of_the_given_scale_stay_on_it(tmp_path):
+    rows = [{"question": i, "response": "a", "rating": 4 + i % 4, "score": 2 + i % 4} for i in range(20)]
+    (tmp_path / "scale.json").write_text('{"scale": [1, 10]}')
+    flags = ["--judgments", write_lines(tmp_path / "judge.jsonl", rows), "--prompts", tmp_path / "scale.json"]
+    assert evaluated(tmp_path, *flags)["metrics"]["preference/offset"] == pytest.approx(-2)
+
+
+def test_a_label_in_row_ranking_wins_over_the_judges_ranking(tmp_path):
+    row = {"responses": ["a", "b"], "score_1": 9, "score_2": 3, "ranking": "AB"}
+    rows = [row | {"question": i, "row_ranking": "AB" if i % 2 else "BA"} for i in range(30)]
+    assert scored(tmp_path, judge=rows)["metrics"]["preference/accuracy"] == pytest.approx(0.5)
 
 
 def test_a_table_of_scores_as_people_type_it(tmp_path):

@@ -308,7 +308,7 @@ def test_the_last_few_and_the_best_are_kept_and_the_best_is_exported(models, cas
     train.train(
         replace(config, max_steps=8, keep_checkpoints=1, val_data=held_out(cases_file))
     )  # other rows, another scale
-    assert "step 2 no longer counts as the best" in capsys.readouterr().err
+    assert "the best step is chosen again" in capsys.readouterr().err
     assert saved_steps(tmp_path / "run") == [8]
     assert json.loads((tmp_path / "run/best/judge.json").read_text())["step"] == 8
 

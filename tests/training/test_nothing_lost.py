@@ -37,16 +37,44 @@ def test_best_is_kept_when_its_checkpoint_has_been_deleted(is_older_export, conf
     train.train(replace(config, max_steps=4))
     assert step_of(tmp_path / "run/best") == 4 and not list(tmp_path.glob("run/best-*"))
     train.train(replace(config, max_steps=5, best_metric="reward"))
-    best = max(read_lines(tmp_path / "run/metrics.jsonl")[3:], key=lambda line: line["reward"])
+    best = max(read_lines(tmp_path / "run/metrics.jsonl")[2:], key=lambda line: line["reward"])
     assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-4")] == [best["step"], 4]
 
 
-def test_a_finished_run_chooses_its_best_again_by_another_metric(config, tmp_path):
-    config = replace(config, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
-    train.train(config)
-    train.train(replace(config, best_metric="reward"))
-    assert json.loads((tmp_path / "run/best/judge.json").read_text())["best"]["metric"] == "reward"
+def test_a_finished_run_chooses_its_best_again_among_its_checkpoints(config, tmp_path):
+    config = replace(config, max_steps=3, keep_checkpoints=3, lr_schedule=lambda step, steps: 2 if step == 2 else 1)
+    train.train(replace(config, best_metric="decode_passes"))  # which is the same in every step
+    train.train(replace(config, best_metric="lr"))
     assert [step_of(tmp_path / "run" / name) for name in ("best", "best-step-1")] == [2, 1]
+
+
+def test_a_mistyped_best_metric_does_not_cost_the_best_checkpoint(config, tmp_path):
+    config = replace(config, keep_checkpoints=1, best_metric="lr", lr_schedule=lambda step, steps: 1 / step)
+    with patch.object(Run, "export", side_effect=MemoryError), pytest.raises(MemoryError):
+        train.train(config)
+    with pytest.raises(UserError, match="not among this run's metrics"):
+        train.train(replace(config, max_steps=3, best_metric="rl"))
+    train.train(replace(config, max_steps=3))
+    assert step_of(tmp_path / "run/best") == 1
+
+
+def test_a_run_with_a_pool_goes_on_from_a_checkpoint_of_sft(config, tmp_path):
+    config = replace(config, sft_steps=2, sft_batch_size=2, carry_over=2)
+    with patch("pj.training.sft.export", side_effect=MemoryError), pytest.raises(MemoryError):
+        train.train(config)
+    train.train(config)
+    assert step_of(tmp_path / "run/final") == 2
+
+
+def test_metrics_that_an_older_checkpoint_holds_are_logged_only_once(config, tmp_path):
+    """Format 4 kept a step's metrics in its checkpoint until the step was validated."""
+    config = replace(config, val_data=held_out(config.train_data))
+    train.train(config)
+    before = read_lines(tmp_path / "run/metrics.jsonl")
+    progress = tmp_path / "run/checkpoints/step-00000002/progress.json"
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"format": 4, "unlogged": {"reward": 0.5}}))
+    train.train(replace(config, max_steps=3))
+    assert read_lines(tmp_path / "run/metrics.jsonl")[: len(before)] == before
 
 
 def test_best_is_kept_when_its_metric_comes_back_after_an_unfinished_change(config, tmp_path):

@@ -110,7 +110,8 @@ def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequen
     settings = rated[0].settings
     scale = settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10))
     known = settings.get("ratings")
-    ends = VerdictFormat(scale=scale, ratings=known).fitted_to(labels, are_scores=bool(known)).ratings or scale
+    are_scores = bool(known) or max(labels) > scale[1] / 2  # 4 to 7 is part of 1 to 10, and 1 to 5 is not
+    ends = VerdictFormat(scale=scale, ratings=known).fitted_to(labels, are_scores).ratings or scale
     return [rescaled(j.scores[0], (1, 10), ends) if j.scores else MISSING for j in rated], labels, ends
 
 
