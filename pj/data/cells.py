@@ -93,6 +93,11 @@ def as_number(value: Any) -> float | None:
     return None
 
 
+def typed_number(cell: Any) -> float | None:
+    """Read a number that may have a decimal comma. 2,5 is 2.5, but 1,234 could be either, and is no number."""
+    return as_number(re.sub(r"^\s*(-?\d+),(\d\d?)\s*$", r"\1.\2", cell) if isinstance(cell, str) else cell)
+
+
 def as_text(value: Any, name: str) -> str:
     if not is_filled(value):
         raise UnusableRow(f"{name} is missing")

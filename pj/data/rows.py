@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pj.case import Case, EarlierVerdict
-from pj.data.cells import Row, as_list, as_number, as_text, column_name, filled_cells, gather_numbered, leaves, take
+from pj.data.cells import Row, as_list, as_text, column_name, filled_cells, gather_numbered, leaves, take, typed_number
 from pj.data.columns import HOW_TO_NAME, Columns, Converter, Names, parse_columns, renamed, stored_columns
 from pj.data.conversations import history_of, turns_of, without_marks
 from pj.data.files import as_object, read_rows
@@ -171,16 +171,13 @@ def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
     turns = system + earlier + asked
     images = take_images(cells, turns, folder)
     *history, (_, question) = without_marks(turns, len(images))
-    rating = take(cells, "rating")
-    if isinstance(rating, str):
-        rating = re.sub(r"^\s*(-?\d+),(\d\d?)\s*$", r"\1.\2", rating)  # 2,5 is 2.5, but 1,234 could be either
     return replace(
         case,
         question=_with_context(question, cells),
         responses=tuple(as_text(response, f"response {i}") for i, response in enumerate(responses, 1)),
         images=images,
         places=_places(take(cells, "ranking"), len(responses)),
-        rating=as_number(rating),
+        rating=typed_number(take(cells, "rating")),
         history=tuple(history),
         ends_conversation=ends_conversation,
         rubric=_free_text(cells, "rubric"),

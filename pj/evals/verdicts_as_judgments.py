@@ -11,7 +11,7 @@ from typing import Any
 
 from pj.agreement import Scores
 from pj.case import Case, EarlierVerdict
-from pj.data.cells import as_list, as_number, column_name, parse_list
+from pj.data.cells import as_list, column_name, parse_list, typed_number
 from pj.data.verdict_format import rescaled
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named
@@ -88,7 +88,7 @@ def _scores_in_row(case: Case) -> EarlierVerdict:
     numbered = {int(name[6:]): cell for name, cell in cells.items() if re.fullmatch(r"score_\d\d?", name)}
     in_order = [numbered.get(number) for number in range(min([1, *numbered]), max([0, *numbered]) + 1)]
     given = as_list(parse_list(cells.get("scores", cells.get("score", in_order))))
-    filled = {i: as_number(cell) for i, cell in enumerate(given) if str(cell).strip().lower() not in NO_SCORE}
+    filled = {i: typed_number(cell) for i, cell in enumerate(given) if str(cell).strip().lower() not in NO_SCORE}
     scores = [score for i, score in filled.items() if score is not None and i < case.size]
     if len(scores) < len(filled):
         raise UserError(

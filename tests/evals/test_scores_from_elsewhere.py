@@ -84,7 +84,7 @@ def test_a_label_in_row_ranking_wins_over_the_judges_ranking(tmp_path):
 
 def test_a_table_of_scores_as_people_type_it(tmp_path):
     lines = ["question,Response 1,Response 2,row_ranking,Score 1,Score 2", "0,a,b,AB,N/A,3", "1,a,b,AB,-,"]
-    (tmp_path / "judge.csv").write_text("\n".join(lines + [f"{i},a,b,AB,9,3" for i in range(2, 10)]))
+    (tmp_path / "judge.csv").write_text("\n".join(lines + [f'{i},a,b,AB,"3,5",3' for i in range(2, 10)]))
     metrics = evaluated(tmp_path, "--judgments", tmp_path / "judge.csv")["metrics"]
     assert (metrics["preference/accuracy"], metrics["preference/unparsed"]) == pytest.approx((0.8, 0.2))
 
@@ -141,7 +141,7 @@ def test_a_row_that_lacks_a_score_is_unparsed(failed, tmp_path):
     assert scored(tmp_path, judge=rows)["metrics"]["preference/unparsed"] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize("scores", [["7,5", 3], [1, 2, 3], [None, 2, 3], 7])
+@pytest.mark.parametrize("scores", [["about 7", 3], [1, 2, 3], [None, 2, 3], 7])
 def test_scores_that_do_not_fit_the_responses_are_refused(scores, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         scored(tmp_path, judge=pairs(10, scores=scores))
