@@ -24,9 +24,14 @@ DECODING = replace(FULL_SIZE, response_tokens=256, prompts=8, rows=8 * 3)  # one
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2}}
 
 
+@cache  # a process takes many seconds to start
+def prepare(workload: Workload, folder: Path) -> None:
+    in_own_process(write_inputs, workload, folder, gpu=workload.on_gpu)
+
+
 @cache  # several rows ask for the same step
 def run(side: Callable[[Workload, Path], Figures], workload: Workload, folder: Path) -> Figures:
-    in_own_process(write_inputs, workload, folder, gpu=workload.on_gpu)
+    prepare(workload, folder)
     return in_own_process(side, workload, folder, gpu=workload.on_gpu)
 
 
@@ -60,7 +65,7 @@ def against_padding(workload: Workload, folder: Path) -> Figures:
 
 def long_tail(workload: Workload, folder: Path, ranks: int, change: Figures, **common: Any) -> Figures:
     """Two runs on the same long-tailed lengths, with the config keys `common`: without `change`, and with it."""
-    in_own_process(write_inputs, workload, folder, gpu=workload.on_gpu)
+    prepare(workload, folder)
     plain, ours = (
         in_own_process(real_runs.long_tailed_run, workload, folder, ranks, settings, gpu=workload.on_gpu)
         for settings in (common, common | change)
