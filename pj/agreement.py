@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from pj.ranking import LETTERS, TIE, places_of
 
-Scores = Sequence[float] | None  # in the order shown; None if the verdict is unparsed
+Scores = Sequence[float] | None  # one for each response; None if the verdict is unparsed
 
 
 def margin(scores: Scores, ranking: str, place: int = 1) -> float:
-    """Subtract the score of the response in that true place from the best one's. It is 0 if unparsed."""
+    """Subtract the score of the response in that true place from the best one's. An unparsed verdict gives 0."""
     return scores[LETTERS.index(ranking[0])] - scores[LETTERS.index(ranking[place])] if scores else 0
 
 

@@ -32,9 +32,14 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-" + "[0-9]" * 8))
 
 
+def step_of(checkpoint: Path) -> int:
+    """Read the step from the name of a checkpoint that `checkpoints_in` has listed."""
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def read_progress(checkpoint: Path) -> dict[str, Any]:
     progress = migrate.progress(read_stored(checkpoint / "progress.json", CHECKPOINT_FORMAT))
-    if checkpoint in checkpoints_in(checkpoint.parent) and progress.get("step") != int(checkpoint.name[-8:]):
+    if checkpoint in checkpoints_in(checkpoint.parent) and progress.get("step") != step_of(checkpoint):
         raise UserError(f"{checkpoint} is damaged: its progress.json has another step. Mend that, or move it away")
     return progress
 

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, and the step that is best by it. Every rank holds a copy, and must make the same calls.
+"""A run's metrics.jsonl, and the best step in that log. Every rank holds a copy, and must make the same calls.
 
 The validation rows or the reward may change on a resume. Each change starts a new version of the validation, and
 figures of different versions are never compared, or shown under one name.
@@ -50,7 +50,7 @@ class History:
         return value if step and value is not None and math.isfinite(value) else -math.inf
 
     def consider(self, step: int) -> None:
-        """Make this step the best, if it beats the best so far. The caller must have its weights."""
+        """Make this step the best, if it beats the best so far. The step's weights must still exist."""
         if self.merit(step) > self.merit(self.best_step or 0):
             self.best_step = step
 
@@ -82,7 +82,7 @@ class History:
         logs.rewrite(self.folder / METRICS, self.lines.values())
 
     def _check_best_metric(self, metrics: Line) -> None:
-        """Look for it among the run's first figures of its kind, validation's or training's."""
+        """Look for best_metric among the run's first figures of its kind, validation's or training's."""
         chosen = self.best_metric
         alike = [name for name in metrics if name.startswith("val/") == chosen.startswith("val/")]
         if alike and not self.has_checked_best_metric and chosen not in alike:

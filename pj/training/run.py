@@ -13,7 +13,7 @@ from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
 from pj.runtime.errors import Skipped, StopAndSave, UserError, warn
-from pj.runtime.run_folder import checkpoints_in, latest_progress, read_judge_file
+from pj.runtime.run_folder import checkpoints_in, latest_progress, read_judge_file, step_of
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.samples import Group
 from pj.training import checkpoint, folder, logs
@@ -38,11 +38,11 @@ class Stage(NamedTuple):
     steps: int
     checkpoints: Path
     keep_checkpoints: int
-    fingerprints: dict[str, str]  # of its inputs, which must not change on a resume
+    fingerprints: dict[str, str]  # of the stage's inputs, which must not change on a resume
 
 
 class Run:
-    """Every rank has one, and must make the same calls."""
+    """Every rank has a Run, and must make the same calls."""
 
     def __init__(self, config: Config) -> None:
         """Load the inputs, check them against what out_dir holds, and cut its logs back to the latest checkpoint."""
@@ -68,7 +68,7 @@ class Run:
         self.log_skipped(self.data.skipped)
 
         self.history = History(self.path, self.data, keeps_val_data)
-        self.earlier_best: dict[str, Any] = progress.get("best", {})  # its checkpoint is kept until there is a best
+        self.earlier_best: dict[str, Any] = progress.get("best", {})  # not pruned until a new best is chosen
         self.exported_best = self._record_of_best_export()
         self._choose_best()
         self.collapse_watch = CollapseWatch()
@@ -77,7 +77,7 @@ class Run:
         self.monitor = Monitor(config, self.path, run_id)
 
     def enter(self, stage: Stage, policy: Policy, optimizer: Optimizer) -> None:
-        """Begin a stage, or resume it. Load its latest checkpoint, if it has one, into the policy and the optimizer."""
+        """Begin or resume a stage. Load the stage's latest checkpoint, if any, into the policy and the optimizer."""
         self.stage = stage
         self.steps = stage.steps
         self.policy = policy
@@ -173,7 +173,7 @@ class Run:
                 checkpoint.load(self._checkpoint(step), self.policy)
                 kept = best.with_name(f"best-step-{self.exported_best.get('step')}")
                 if self.exported_best and not still_counts and ranks.is_main() and not kept.exists():
-                    best.rename(kept)  # it can't be compared with the new best, so it is kept
+                    best.rename(kept)  # the old best can't be compared with the new one, so both are kept
                 self._export_step(source, BEST_EXPORT, step, best=self.history.best_record())
             ranks.print0(f"step {step} had the best {self.config.best_metric}: see {best}")
         self.monitor.close()
@@ -217,7 +217,7 @@ class Run:
     def _choose_best(self) -> None:
         """Choose among the steps whose weights are still there, in a checkpoint or in best/."""
         saved = checkpoints_in(self.path / CHECKPOINTS) if ranks.is_main() else []
-        steps = ranks.all_gather([int(path.name.removeprefix("step-")) for path in saved])
+        steps = ranks.all_gather(list(map(step_of, saved)))
         if self.history.counts(self.exported_best):
             steps.append(self.exported_best["step"])
         for step in sorted(steps):
