@@ -5,7 +5,6 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -13,11 +12,11 @@ from zipfile import ZipFile
 from pj.data.cells import SYNONYMS, BrokenCell, TableRow, column_name
 from pj.runtime.errors import UnusableRow, first_line
 
-Record = tuple[int, list[str]]  # a line's number, and its cells
+Lines = list[list[str]]  # each line's cells
 
-SEPARATORS = ",;\t|"
 KNOWN_COLUMNS = {*SYNONYMS["question"], *SYNONYMS["images"], "chosen", "rejected", "output1", "output2"}
-MAX_TITLE_LINES = 20
+KNOWN_COLUMNS |= {"responses", "response", "response_1", "response_2", "response_a", "response_b", "image_1"}
+MAX_TITLE_LINES = 50
 MAX_CELLS = 10_000_000  # from A1 to a sheet's last row and column
 
 csv.field_size_limit(2**31 - 1)  # a cell may hold an image
@@ -26,18 +25,12 @@ csv.field_size_limit(2**31 - 1)  # a cell may hold an image
 def csv_rows(text: str, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Only the header tells the separator, since the rows' prose is full of commas."""
     lines = io.StringIO(text).readlines()
-    not_blank = (number for number, line in enumerate(lines) if not re.fullmatch(r'[\s,;|"]*|"?sep=.["\s]*', line))
-    numbers = list(islice(not_blank, MAX_TITLE_LINES + 1))
-    heads = {mark: [_cells(lines[number], mark) for number in numbers] for mark in SEPARATORS}
-    splits = [(i, mark) for i in range(len(numbers)) for mark in SEPARATORS if _width(heads[mark][i]) > 1]
-    found = [(i, mark) for i, mark in splits if _is_header(heads[mark], i, columns)] or splits
-    if not found or sum(i == found[0][0] for i, _ in found) > 1:
-        raise ValueError(
-            "it needs a header such as question,response_1,response_2, with one kind of separator: "
-            "commas, semicolons, tabs or pipes"
-        )
-    index, separator = found[0]
-    return _named(_records(lines, numbers[index], separator), "line")
+    readings = {mark: [_cells(line, mark) for line in lines[:MAX_TITLE_LINES]] for mark in ",;\t|"}
+    headers = _headers(readings, columns)
+    separators = [mark for mark in headers if headers[mark] == min(headers.values())]
+    if len(separators) != 1:
+        raise ValueError("it needs a header such as question,response_1,response_2, with one kind of separator")
+    return _named(_csv_lines(lines, headers[separators[0]], separators[0]), "line")
 
 
 def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -51,35 +44,43 @@ def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
         raise ValueError(f"it is not a workbook ({first_line(error)})") from None
     if has_pictures:
         raise ValueError("pictures are pasted into it, and can't be read. Remove them, and name their files")
-    sheets = {sheet.title: _sheet_records(sheet, formulas[sheet.title]) for sheet in values.worksheets}
-    tables = {}
-    for name, records in sheets.items():
-        head = [cells for _, cells in records[: MAX_TITLE_LINES + 1]]
-        tables[name] = next((records[i:] for i in range(len(head)) if _is_header(head, i, columns)), [])
-    tables = {name: records for name, records in (tables if any(tables.values()) else sheets).items() if records}
-    if len(tables) != 1:
-        raise ValueError(f"it has tables in the sheets {', '.join(tables)}; keep one" if tables else "it is empty")
-    return _named(tables.popitem()[1], "row")
+    sheets = {sheet.title: _sheet_lines(sheet, formulas[sheet.title]) for sheet in values.worksheets}
+    headers = _headers(sheets, columns)
+    if len(headers) != 1:
+        raise ValueError(
+            f"it has tables in the sheets {', '.join(headers)}; keep one" if headers else "it has no table"
+        )
+    name, header = headers.popitem()
+    return _named(enumerate(sheets[name][header:], header + 1), "row")
 
 
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def _width(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _headers(readings: dict[str, Lines], columns: Collection[str]) -> dict[str, int]:
+    """Find the header's index in each sheet, or for each separator, that has one.
+
+    A header names two known columns, or names one and is wider than the titles above it.
+    If there is no such line anywhere, it is the first line with several cells.
+    """
+    by_names: dict[str, int] = {}
+    by_width: dict[str, int] = {}
+    for key, lines in readings.items():
+        widest = 1
+        for index, cells in enumerate(lines[:MAX_TITLE_LINES]):
+            names = [column_name(cell) for cell in cells if cell.strip()]
+            known = len({*KNOWN_COLUMNS, *columns}.intersection(names))
+            if known > 1 or (known and len(names) > widest):
+                by_names.setdefault(key, index)
+            if len(names) > 1:
+                by_width.setdefault(key, index)
+            if not re.search(r":|\d{4}", " ".join(names)):  # a note such as "Exported: 2026" may be of any width
+                widest = max(widest, len(names))
+    return by_names or by_width
 
 
-def _is_header(lines: list[list[str]], index: int, columns: Collection[str]) -> bool:
-    """A header names two known columns; or one, and is wider than any line above it that could be a header too."""
-    names = set(map(column_name, lines[index]))
-    known = sum(name in KNOWN_COLUMNS or name in columns or name.startswith(("response", "image_")) for name in names)
-    above = [cells for cells in lines[:index] if not re.search(r":|\d{4}", " ".join(cells))]  # not "Exported: 2026"
-    is_short = all(len(name) < 100 for name in names)
-    return is_short and (known > 1 or (known == 1 and _width(lines[index]) > max([1, *map(_width, above)])))
-
-
-def _records(lines: list[str], header: int, separator: str) -> Iterator[Record]:
+def _csv_lines(lines: list[str], header: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     is_padded = f"{separator} " in lines[header]  # typed as "a, b, c". Otherwise a cell's spaces belong to it
     reader = csv.reader(lines[header:], delimiter=separator, skipinitialspace=is_padded, strict=True)
     number = header + 1
@@ -88,28 +89,24 @@ def _records(lines: list[str], header: int, separator: str) -> Iterator[Record]:
             joined = "\t".join(cells).split("\n")  # many programs write TSV with no quoting
             if separator == "\t" and len(joined) > 1 and all(line.count("\t") == len(cells) - 1 for line in joined):
                 raise csv.Error(f"a quote joins {len(joined)} lines that each look like a row")
-            if _width(cells):
-                yield number, cells
+            yield number, cells
             number = header + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
-            f"in the row from line {number}, {error}. An unclosed or stray quote can cause that: "
-            'put such a cell in quotes, and write each " inside it twice'
-        ) from None
+        raise ValueError(f"from line {number}, {error}. Look for an unclosed or stray quote") from None
 
 
-def _sheet_records(sheet: Any, formulas: Any) -> list[Record]:
+def _sheet_lines(sheet: Any, formulas: Any) -> Lines:
     if sheet.max_row * sheet.max_column > MAX_CELLS:
         raise ValueError(
-            f"its sheet {sheet.title} reaches row {sheet.max_row:,} and column {sheet.max_column:,}, over the limit of "
-            f"{MAX_CELLS:,} cells. Delete any stray cell far from the table, or save the table as CSV"
+            f"its sheet {sheet.title} reaches row {sheet.max_row:,} and column {sheet.max_column:,}, "
+            f"over the limit of {MAX_CELLS:,} cells. Delete any stray cell far from the table"
         )
-    rows = [[_cell_text(cell, formulas[cell.coordinate]) for cell in row] for row in sheet.iter_rows()]
-    records = {number: cells for number, cells in enumerate(rows, 1) if _width(cells)}
+    lines = [[_cell_text(cell, formulas[cell.coordinate]) for cell in row] for row in sheet.iter_rows()]
+    filled = {number: cells for number, cells in enumerate(lines, 1) if any(cells)}
     for merged in sheet.merged_cells.ranges:  # each row gets the value. Across columns, merging is only layout
-        for number in records.keys() & range(merged.min_row, merged.max_row + 1):
-            records[number][merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
-    return list(records.items())
+        for number in filled.keys() & range(merged.min_row, merged.max_row + 1):
+            filled[number][merged.min_col - 1] = lines[merged.min_row - 1][merged.min_col - 1]
+    return lines
 
 
 def _cell_text(cell: Any, formula: Any) -> str:
@@ -121,9 +118,9 @@ def _cell_text(cell: Any, formula: Any) -> str:
     return cell.value if isinstance(cell.value, str) else re.sub(r"\.0$| 00:00:00$", "", str(cell.value))
 
 
-def _named(records: Iterable[Record], unit: str) -> Iterator[tuple[str, Any]]:
-    """Name each row's cells after the first record, which is the header."""
-    (_, header), *rows = records
+def _named(lines: Iterable[tuple[int, list[str]]], unit: str) -> Iterator[tuple[str, Any]]:
+    """Name the cells of each numbered line after the first, which is the header."""
+    (_, header), *rows = ((number, cells) for number, cells in lines if any(map(str.strip, cells)))
     names = [name.strip() for name in header]
     for name, count in Counter(map(column_name, names)).items():
         if name and count > 1:
@@ -131,8 +128,7 @@ def _named(records: Iterable[Record], unit: str) -> Iterator[tuple[str, Any]]:
     for number, cells in rows:
         row: Any = TableRow((name, cell) for name, cell in zip(names, cells, strict=False) if name)
         if len(cells) != len(names):
-            remedy = "quote each cell that holds the separator" if cells[len(names) :] else "give the empty ones too"
-            row = UnusableRow(f"it has {len(cells)} cells, but the header has {len(names)} columns; {remedy}")
+            row = UnusableRow(f"it has {len(cells)} cells, but the header has {len(names)}; check its quotes")
         elif cells[1:] == header[1:] and cells[0].lstrip("\ufeff").strip('"') == header[0]:  # as in joined files
             row = UnusableRow("it repeats the header")
         elif any(cell.strip() and not name for name, cell in zip(names[1:], cells[1:], strict=True)):  # 0: an index
