@@ -4,7 +4,6 @@ Layouts have no end, so no more are added: a `columns` function reads any other.
 """
 
 import re
-from os.path import commonprefix
 from statistics import fmean
 
 from pj.case import IMAGE_MARK
@@ -15,7 +14,6 @@ from pj.ranking import as_letters_with_ties, places_lowest_first, places_of
 from pj.runtime.errors import UnusableRow
 
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
-DIFFERENT_QUESTIONS = "`chosen` and `rejected` differ before their last turns, so they answer different questions"
 
 
 def in_our_layout(cells: Row) -> Row:
@@ -46,7 +44,8 @@ def _chosen_and_rejected(cells: Row) -> Row:
         raise UnusableRow("its rejected response has `rejected_images` of its own, and a case has only one set")
     turns = turns_of(take(cells, "question"))
     if not turns and isinstance(chosen, str) and isinstance(rejected, str) and SPEAKER.match(chosen):
-        return _transcripts(chosen, rejected)
+        chosen = _transcript(chosen)
+        rejected = _transcript(rejected)
     last = [turns.pop()] if turns and turns[-1].role == "assistant" else []  # ms-swift's better response
     better = turns_of(chosen, "assistant") or last
     worse = turns_of(rejected, "assistant")
@@ -54,21 +53,16 @@ def _chosen_and_rejected(cells: Row) -> Row:
         raise UnusableRow("`chosen` and `rejected` must each be a response, or a conversation that ends with one")
     context = better[:-1]  # in TRL, these turns may repeat the prompt, or stand in for it
     if worse[:-1] not in (context, turns + context):
-        raise UnusableRow(DIFFERENT_QUESTIONS)
+        raise UnusableRow("`chosen` and `rejected` differ before their last turns, so their questions differ")
     is_repeated = {turn.text for turn in turns} <= {turn.text for turn in context}
     question = context if is_repeated else turns + context
     return {"question": question, "responses": [better[-1].text, worse[-1].text], "ranking": "AB"}
 
 
-def _transcripts(chosen: str, rejected: str) -> Row:
-    """hh-rlhf, where each is a whole dialogue. The responses begin at the last turn that they share."""
-    start, speaker, _ = commonprefix([chosen, rejected]).rpartition("\n\nAssistant:")  # noqa: RUF071
-    _, *pieces = SPEAKER.split(start)  # speakers and their texts alternate
-    turns = [{"role": role, "content": text.strip()} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
-    responses = [text.removeprefix(start + speaker).strip() for text in (chosen, rejected)]
-    if not turns or any(SPEAKER.search(f".{text}") for text in responses):
-        raise UnusableRow(DIFFERENT_QUESTIONS)
-    return {"question": turns, "responses": responses, "ranking": "AB"}
+def _transcript(dialogue: str) -> list[Row]:
+    """Split one of hh-rlhf's whole dialogues into messages."""
+    _, *pieces = SPEAKER.split(dialogue)  # speakers and their texts alternate
+    return [{"role": role, "content": text.strip()} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
 
 
 def _vl_feedback(cells: Row) -> Row:
