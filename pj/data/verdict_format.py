@@ -88,8 +88,8 @@ class VerdictFormat:
     def names_winner(self, responses: int) -> bool:
         """Whether the verdict is the winner's letter: the pattern can capture one, and no number unless it's asked."""
         groups = GROUP.findall(self._pattern(responses))
-        takes = {word: any(regex.fullmatch(group, word) for group in groups) for word in ("A", f"{self.scale[0]:g}")}
-        takes_letter, takes_number = takes.values()
+        takes_letter = any(regex.fullmatch(group, "A") for group in groups)
+        takes_number = any(regex.fullmatch(group, f"{self.scale[0]:g}") for group in groups)
         return responses > 1 and takes_letter and (self.prefers_letters or not takes_number)
 
     def levels(self, responses: int) -> list[float]:
@@ -214,16 +214,13 @@ class Prompts(BaseModel):
 
     def verdict_format(self, judge_config: dict[str, Any]) -> VerdictFormat:
         """Take what the file doesn't set from the model's judge.json."""
-        settings = judge_config.get("verdict_format", {})
-        if self.pattern or self.scale:
-            kept = {"thinking"}
-            kept |= set() if self.pattern else {"patterns", "template", "prefers_letters"}
-            kept |= set() if self.scale or self.messages else {"scale", "ratings"}  # stored messages ask for these
-            examples = [regex.findall(self.patterns[task], text) for task, text in self.messages.items()]
-            given = {"patterns": self.patterns, "scale": list(self.scale or (1, 10))}
-            stored = {key: value for key, value in settings.items() if key in kept and value is not None}
-            settings = given | {"prefers_letters": any("A" in e for e in examples)} | stored
-        return VerdictFormat(**settings | self.model_dump(include={"thinking", "template"}, exclude_none=True))
+        result = VerdictFormat(**judge_config.get("verdict_format", {}))
+        if self.pattern or (self.scale and not result.patterns):
+            shows_letter = any("A" in regex.findall(self.patterns[task], text) for task, text in self.messages.items())
+            result = replace(result, patterns=self.patterns, template=None, prefers_letters=shows_letter, taught=())
+        if self.scale or (self.pattern and self.messages):  # the stored messages ask for the stored scale
+            result = replace(result, scale=list(self.scale or (1, 10)), ratings=None, taught=())
+        return replace(result, **self.model_dump(include={"thinking", "template"}, exclude_none=True))
 
 
 def read_prompts(file: str | None) -> Prompts:
