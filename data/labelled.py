@@ -13,11 +13,11 @@ from pathlib import Path
 
 from pj.builders.draft import Draft, apply, kept
 from pj.builders.duplicates import MAX_HELD_OUT, check_images, hold_out
-from pj.builders.labelled.sources import question_key, read_examples
+from pj.builders.labelled.sources import question_key, read_file, read_folders, set_answers
 from pj.builders.labelled.swaps import write_responses
 from pj.builders.summary import BUILDER, SPLITS, check_out, no_triplets_error, write_summary
 from pj.evals.judgments import grouped
-from pj.runtime.errors import UnusableRow, exit_on_user_error
+from pj.runtime.errors import UnusableRow, UserError, exit_on_user_error
 from pj.runtime.outputs import output_file
 from pj.runtime.ranks import seed_for
 from pj.runtime.settings import HeldOutShare, Natural, flag_of
@@ -40,16 +40,27 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def build(flags: argparse.Namespace, source: Path, out: Path) -> None:
-    examples = read_examples(source, flags.question, flags.classes, flags.images, out / "images")
-    apply(check_images, examples, {})
+def read_examples(flags: argparse.Namespace, source: Path) -> list[Draft]:
+    if source.is_dir():
+        examples = list(read_folders(source, flags.question, {name.rstrip("/") for name in flags.classes}))
+    elif flags.classes or not source.exists():
+        raise UserError(f"{source}: no such {'folder of classes' if flags.classes else 'file or folder'}")
+    else:
+        examples = list(read_file(source, flags.question, flags.images or source.parent, flags.out / "images"))
+    apply(set_answers, examples)
+    apply(check_images, examples)
     drop_repeats(examples)
+    return examples
+
+
+def build(flags: argparse.Namespace, source: Path) -> None:
+    examples = read_examples(flags, source)
     given = [example for example in kept(examples) if example.split == "validation"]
     others = [example for example in kept(examples) if example.split != "validation"]
-    photos = Counter(example.answer for example in kept(examples) if source.is_dir())
-    if photos:  # which makes it obvious if --source is one folder level off
-        print(f"{len(photos)} classes:", ", ".join(f"{name} ({count})" for name, count in photos.most_common(20)))
-    candidates = [example for example in others if photos[example.answer] != 1]
+    class_sizes = Counter(example.answer for example in kept(examples) if source.is_dir())
+    if class_sizes:  # which makes it obvious if --source is one folder level off
+        print(f"{len(class_sizes)} classes:", ", ".join(f"{name} ({n})" for name, n in class_sizes.most_common(20)))
+    candidates = [example for example in others if class_sizes[example.answer] != 1]
     hold_out(others, given or choose_held_out(candidates, flags.validation_share, flags.seed))
     for example in kept(others):
         if given and example.split == "validation":
@@ -61,17 +72,16 @@ def build(flags: argparse.Namespace, source: Path, out: Path) -> None:
         members = [example for example in kept(examples) if example.split == split]
         made, borrowed = write_responses(members, random.Random(seed_for(flags.seed, split)))
         if not made and split == "train":
-            raise no_triplets_error(out, examples, f"{source} needs two training images with different answers")
+            raise no_triplets_error(flags.out, examples, f"{source} needs two training images with different answers")
+        write_cases(flags.out / f"{split}.jsonl", made)
         triplets += made
         if (repeated := len(made) - len(kept(members))) > 0.1 * len(members):
             warnings.append(f"{repeated} of {len(made)} {split} cases show an image again, to balance a common answer")
         if borrowed:
             warnings.append(f"in {borrowed} {split} cases the wrong answer is another question's: check blind_accuracy")
-    for split in SPLITS:
-        write_cases(out / f"{split}.jsonl", [triplet for triplet in triplets if triplet.split == split])
     settings = {name: getattr(flags, name) for name in ("question", "classes", "seed")}
     settings |= {"source": str(source.resolve()), "validation_share": None if given else flags.validation_share}
-    write_summary(out, examples, triplets, settings, Counter(), *warnings)
+    write_summary(flags.out, examples, triplets, settings, Counter(), *warnings)
 
 
 def drop_repeats(examples: list[Draft]) -> None:
@@ -113,7 +123,7 @@ def main() -> None:
     with exit_on_user_error():
         check_out(flags.out, source, ".jsonl", MARK)
         with lock_folder(flags.out):
-            build(flags, source, flags.out)
+            build(flags, source)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pj.builders.draft import Draft, apply, kept
-from pj.builders.duplicates import MAX_HELD_OUT, check_images, excluded_images, hold_out
-from pj.builders.ppjd.checks import check_is_new, check_response, check_triplet
-from pj.builders.ppjd.generate import Generator
-from pj.builders.ppjd.sources import is_mmpr, read_drafts
+from pj.builders.duplicates import MAX_HELD_OUT, hold_out
+from pj.builders.ppjd.checks import check_triplet, screen
+from pj.builders.ppjd.generate import FAILED, Generator
+from pj.builders.ppjd.sources import excluded_images, is_mmpr, read_drafts
 from pj.builders.summary import BUILDER, FORMAT, SPLITS, check_out, no_triplets_error, write_summary
 from pj.images import file_content
 from pj.inference.judge import Judge
@@ -87,36 +87,46 @@ def load_generator(flags: argparse.Namespace) -> Generator:
 
 
 def make_triplets(flags: argparse.Namespace, generator: Generator | None) -> list[Draft]:
-    """Take few rows until one has passed, and never more than are still needed, so that no call is wasted."""
     excluded = {name: excluded_images(name) for name in flags.exclude}
     rows = read_drafts(flags.source, flags.images, flags.seed)
     drafts: list[Draft] = []
     seen: set[tuple[str, str]] = set()
+    reasons: Counter[str] = Counter()  # of the rows dropped since a batch last had more triplets than failed calls
     made = 0
-    while True:
-        size = min(BATCH, flags.patience) if flags.patience and not made else BATCH
-        batch = list(islice(rows, min(size, flags.count - made) if flags.count else size))
-        reasons = Counter(draft.dropped.reason for draft in drafts if draft.dropped) if not made else Counter()
-        if not made and (not batch or 0 < flags.patience <= max(reasons.values(), default=0)):
-            raise no_triplets_error(flags.out, drafts, f"{flags.source}: no row has given a triplet (see --patience)")
-        if not batch:
-            return drafts
-        apply(check_response, batch)
-        apply(check_images, batch, excluded)
-        apply(check_is_new, batch, seen)
-        unwritten = [draft for draft in kept(batch) if len(draft.responses) == 1]  # the paper's come with rewrites
-        if generator:
-            generator.inspect(unwritten)
-            generator.rewrite(unwritten)
-        elif unwritten:
-            raise UserError(f"{unwritten[0].where} needs a generator to write its flawed responses: give --model")
-        apply(check_triplet, batch, flags.max_edit)
-        if generator:
-            generator.confirm(batch)
-            generator.paraphrase(batch)
+    while batch := list(islice(rows, batch_size(flags, made))):
+        apply(screen, batch, excluded, seen)
+        write_and_check(batch, generator, flags.max_edit)
         drafts += batch
         made += len(kept(batch))
         ranks.print0(f"{len(drafts)} rows read, {made} kept")
+        dropped = Counter(draft.dropped.reason for draft in batch if draft.dropped)
+        reasons = Counter() if len(kept(batch)) > dropped[FAILED] else reasons + dropped
+        # After a success, only a server that has gone down ends the build.
+        if 0 < flags.patience <= (reasons[FAILED] if made else max(reasons.values())):
+            raise no_triplets_error(flags.out, drafts, f"{flags.source}: too many rows fail alike (see --patience)")
+    if not made:
+        raise no_triplets_error(flags.out, drafts, f"{flags.source}: no row has given a triplet")
+    return drafts
+
+
+def batch_size(flags: argparse.Namespace, made: int) -> int:
+    """Take few rows until one has passed, and never more than are still needed, so that no call is wasted."""
+    size = min(BATCH, flags.patience) if flags.patience and not made else BATCH
+    return min(size, flags.count - made) if flags.count else size
+
+
+def write_and_check(batch: list[Draft], generator: Generator | None, max_edit: float) -> None:
+    unwritten = [draft for draft in kept(batch) if len(draft.responses) == 1]  # the paper's come with rewrites
+    if generator:
+        generator.inspect(unwritten)
+        generator.rewrite(unwritten)
+    elif unwritten:
+        raise UserError(f"{unwritten[0].where} needs a generator to write its flawed responses: give --model")
+    apply(check_triplet, batch, max_edit)
+    if generator:
+        generator.confirm(batch)
+        for index in range(3):  # r_c too, so that style doesn't reveal the ranking
+            generator.paraphrase(batch, index)
 
 
 def write_splits(out: Path, drafts: list[Draft], validation_share: float) -> None:
@@ -130,11 +140,10 @@ def write_splits(out: Path, drafts: list[Draft], validation_share: float) -> Non
     with ExitStack() as files:
         for split in SPLITS:
             rows = (as_row(draft) for draft in kept(drafts) if draft.split == split)
-            with pq.ParquetWriter(
-                files.enter_context(output_file(out / f"{split}.parquet", BUILDER, "wb")), SCHEMA
-            ) as file:
+            file = files.enter_context(output_file(out / f"{split}.parquet", BUILDER, "wb"))
+            with pq.ParquetWriter(file, SCHEMA) as writer:
                 while group := list(islice(rows, ROW_GROUP)):
-                    file.write_table(pa.Table.from_pylist(group, SCHEMA))
+                    writer.write_table(pa.Table.from_pylist(group, SCHEMA))
 
 
 def as_row(draft: Draft) -> dict[str, Any]:
@@ -143,20 +152,25 @@ def as_row(draft: Draft) -> dict[str, Any]:
     return vars(draft) | row | {"answer": draft.answer or None}
 
 
+def summarize(flags: argparse.Namespace, drafts: list[Draft], usage: Counter[str]) -> None:
+    names = ("source", "model", "count", "exclude", "validation_share", "max_edit", "temperature", "seed")
+    settings = {name: getattr(flags, name) for name in names}
+    settings["paraphrase_with"] = [entry.partition("?")[0] for entry in flags.paraphrase_with]  # a query may hold a key
+    failed = sum(draft.dropped.reason == FAILED for draft in drafts if draft.dropped)
+    warnings = [f"{failed} calls failed: dropped.jsonl says why, and a rerun retries only those"] if failed else []
+    write_summary(flags.out, drafts, kept(drafts), settings, usage, *warnings)
+
+
 def main() -> None:
     with command():
         flags = parse_arguments()
-        source = Path(flags.source).expanduser()
-        check_out(flags.out, source, ".parquet", MARK)
+        check_out(flags.out, Path(flags.source).expanduser(), ".parquet", MARK)
         with lock_folder(flags.out):
             generator = load_generator(flags) if flags.model else None
             drafts = make_triplets(flags, generator)
             if ranks.is_main():
                 write_splits(flags.out, drafts, flags.validation_share)
-                names = ("source", "model", "count", "exclude", "validation_share", "max_edit", "temperature", "seed")
-                settings = {name: getattr(flags, name) for name in names}
-                settings["paraphrase_with"] = [entry.partition("?")[0] for entry in flags.paraphrase_with]  # no key
-                write_summary(flags.out, drafts, kept(drafts), settings, generator.usage() if generator else Counter())
+                summarize(flags, drafts, generator.usage() if generator else Counter())
 
 
 if __name__ == "__main__":

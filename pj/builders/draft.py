@@ -1,21 +1,19 @@
 """A Draft is a row on its way to being a triplet. A check that it fails drops it, with the reason."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pj.data.cells import SYNONYMS, Row, filled_cells, take
+from pj.case import Case
+from pj.data.cells import SYNONYMS, Row, as_text, filled_cells, take
 from pj.data.files import as_object
 from pj.data.rows import CONTEXT_COLUMNS, RowReader
 from pj.images import ImageSource
 from pj.runtime.errors import UnusableRow
 
-WORD = re.compile(r"[A-Za-z0-9]+|\S")  # other scripts may have no spaces, so each of their characters is a word
-FEW_WORDS = 6  # an edit of up to this many words always counts as small
-FAILED = "the call to the generator failed"
 ANSWER_COLUMNS = ("answer_gt", "ground_truth", "answer")
+CASE_COLUMNS = ("source", *SYNONYMS["question"], *SYNONYMS["images"], *SYNONYMS["options"], *CONTEXT_COLUMNS)
 
 
 @dataclass
@@ -55,25 +53,25 @@ def apply(check: Callable[..., None], drafts: Iterable[Draft], *arguments: Any) 
             draft.dropped = error.with_traceback(None)  # its frames would keep a decoded image in memory
 
 
-def from_row(where: str, source: str, row: Any, fill: Callable[[Draft, Row], None]) -> Draft:
-    """Make a draft by calling `fill` on the row's cells."""
+def from_row(where: str, source: str, row: Any, fill: Callable[..., None], *arguments: Any) -> Draft:
+    """Make a draft by calling `fill(draft, cells, *arguments)`."""
     draft = Draft(where, source)
     try:
-        fill(draft, {name: cell for name, cell in filled_cells(as_object(row)).items() if cell not in ("", [])})
+        cells = {name: cell for name, cell in filled_cells(as_object(row)).items() if cell not in ("", [])}
+        fill(draft, cells, *arguments)
     except UnusableRow as error:
         draft.dropped = UnusableRow("the row can't be read", error.reason)
     return draft
 
 
-def read_question(draft: Draft, cells: Row, responses: list[Any], folder: Path) -> None:
-    """Fill in the question with its options, the images and these responses, as any case's are read."""
-    row = {"question": take(cells, "question"), "responses": responses, "id": take(cells, "id")}
-    columns = ("source", *SYNONYMS["images"], *SYNONYMS["options"], *CONTEXT_COLUMNS)
-    case = RowReader().case(row | {name: cells[name] for name in columns if name in cells}, folder=folder)
+def read_case(draft: Draft, cells: Row, folder: Path, **fields: Any) -> Case:
+    """Read the row as a case with these `fields`, and give the draft its name, question and images."""
+    name = take(cells, "id")
+    case = RowReader().case({key: cells[key] for key in CASE_COLUMNS if key in cells} | fields, folder=folder)
     if not case.images:
         raise UnusableRow("it has no `image`")
     draft.source = case.source or draft.source
-    draft.id = f"{draft.source}-{draft.where.rpartition(' ')[2]}" if row["id"] is None else str(case.id)
+    draft.id = f"{draft.source}-{draft.where.split()[-1]}" if name is None else as_text(name, "`id`")
     draft.question = case.question
     draft.images = case.images
-    draft.responses = list(case.responses)
+    return case

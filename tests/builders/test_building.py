@@ -21,9 +21,9 @@ from data import ppjd
 from pj import UserError
 from pj.builders import summary
 from pj.builders.draft import Draft
-from pj.builders.duplicates import NearDuplicates, fingerprint
+from pj.builders.duplicates import NearDuplicates
 from pj.builders.ppjd import checks
-from pj.builders.ppjd.generate import read_object
+from pj.builders.ppjd.generate import PARAPHRASE
 from pj.builders.ppjd.sources import read_drafts
 from pj.data.rows import read_cases
 from pj.inference.calls import Reply
@@ -229,7 +229,7 @@ def test_each_step_drops_for_its_own_reason_and_the_cheap_ones_cost_no_call(tmp_
         ),
         ("12", r"by  MAGIC \boxed{99}", "two of the responses are the same"),
         ("12", r"The side is 5 (incorrect), so \boxed{15}.", "a rewrite holds prompt residue"),
-        ("12", "Rewritten response:\n```\nThe side is 5, so \\boxed{15}.\n```", None),
+        ("12", "Rewritten response:\n```\nThe side is 5, so \\boxed{15}.\n```", "a rewrite holds prompt residue"),
     ],
 )
 def test_a_triplet_must_be_what_it_claims(answer, misread, reason):
@@ -240,15 +240,80 @@ def test_a_triplet_must_be_what_it_claims(answer, misread, reason):
             checks.check_triplet(draft, 0.35)
     else:
         checks.check_triplet(draft, 0.35)
-        assert draft.responses[1].startswith("The side is 5") and draft.responses[1].endswith("}.")
 
 
+def rewritten(correct, escaped):
+    """Check a triplet whose r_p comes from a reply that holds `escaped` as a JSON string, and return that r_p."""
+    misread = PARAPHRASE.parse(Reply(f'{{"paraphrase": "{escaped} Answer: 2"}}', True))["paraphrase"]
+    checks.check_triplet(Draft("here", "s", responses=[f"{correct} Answer: 1", misread, "Answer: 3"], answer="1"), 1)
+    return misread.removesuffix(" Answer: 2")
+
+
+RESTORED = [
+    r"\beta",
+    r"\frac{1}{2}",
+    r"2 \times 3",
+    r"\theta",
+    r"x \rightarrow y",
+    r"\sqrt 2",
+    r"\underline{x}",
+    r"\(x\)",
+]
+RESTORED += [r"\nabla f", r"x \notin A"]
+AMBIGUOUS = [r"x \neq 1", r"x \ne 1", r"a \nu", r"\begin{matrix}1 \\ 2\end{matrix}"]
+
+
+@pytest.mark.parametrize("latex", RESTORED + AMBIGUOUS)
 @pytest.mark.parametrize("backslashes", [1, 2, 4])
-def test_latex_comes_through_json_however_it_is_escaped(backslashes):
-    latex = r"\(\boxed{\frac{\theta}{\sqrt 2}} \times \underline{\beta} \neq \left(\nu\right) \text{ m}\)"
-    reply = '{"text": "' + latex.replace("\\", "\\" * backslashes) + r"\nnext, \"\u00e9\"\ne.g." + '"}'
-    found = read_object(Reply(f'Like {{"text": 1}}? No: {reply}', True), {"text": str}, original=r"With \nu.")
-    assert found["text"] == f'{latex}\nnext, "é"\ne.g.'
+def test_latex_comes_through_json_whole_or_its_row_is_dropped(latex, backslashes):
+    escaped = latex.replace("\\", "\\" * backslashes)
+    if backslashes == 2 or (backslashes == 1 and latex in RESTORED):
+        assert rewritten(latex, escaped) == latex
+    else:
+        with pytest.raises(UnusableRow):
+            rewritten(latex, escaped)
+
+
+def test_a_matrix_that_lost_only_its_row_ends_is_dropped():
+    with pytest.raises(UnusableRow):
+        rewritten(r"\begin{matrix}1 \\ 2\end{matrix}", r"\\begin{matrix}1 \\ 2\\end{matrix}")
+
+
+def test_true_line_breaks_are_no_damage():
+    text = "\\begin{cases}1\\\\(x+1)\\\\[2pt]2\\end{cases} \\ne 0\ne) name\r\nu = 3\t4\nother\n\treturn x"
+    assert rewritten(text, json.dumps(text)[1:-1]) == text
+
+
+def test_a_source_whose_backslashes_were_not_doubled_is_restored(tmp_path):
+    [draft] = read_drafts(str(write_answers(tmp_path, 1, response="\frac{1}{2} of them", answer="2 \times 3")), None, 0)
+    assert (draft.responses, draft.answer) == ([r"\frac{1}{2} of them"], r"2 \times 3")
+
+
+def test_a_case_gives_its_best_response(tmp_path):
+    [row] = read_lines(write_answers(tmp_path, 1, response=None, responses=["a", "b", "c"]))
+    rows = [row | {"ranking": ranking} for ranking in ("BAC", "B = C > A", None)]
+    best, *others = read_drafts(str(write_lines(tmp_path / "cases.jsonl", rows)), None, 0)
+    assert (best.responses, best.dropped) == (["b"], None) and all("ranking" in row.dropped.detail for row in others)
+
+
+def test_a_paraphraser_that_is_down_ends_the_build(tmp_path, capsys):
+    def generator(asked):
+        return refusal(500, "down") if asked.body["model"] == "p" else scripted.generator(asked)
+
+    with serving(generator) as (endpoint, _), pytest.raises(SystemExit, match="2"):
+        flags = ["--endpoint", endpoint, "--model", "m", "--paraphrase_with", "p", "--retries", 0, "--patience", 20]
+        built(tmp_path, "--source", write_answers(tmp_path, 50), *flags)
+    assert "the call to the generator failed" in capsys.readouterr().err
+
+
+def test_a_server_that_goes_down_after_a_success_ends_the_build(tmp_path, capsys):
+    def generator(asked):
+        return scripted.generator(asked) if question_of(asked) == "Q0" else refusal(500, "down")
+
+    with serving(generator) as (endpoint, log), pytest.raises(SystemExit, match="2"):
+        flags = ["--endpoint", endpoint, "--model", "m", "--retries", 0, "--count", 3, "--patience", 4]
+        built(tmp_path, "--source", write_answers(tmp_path, 20), *flags)
+    assert "the call to the generator failed" in capsys.readouterr().err and len(log) == 3 + 4
 
 
 @pytest.mark.parametrize(("correct", "misread"), [("B", "It is C."), ("7", "Eight."), ("yes", "No.")])
@@ -256,14 +321,6 @@ def test_an_unmarked_rewrite_must_still_answer(correct, misread):
     checks.check_triplet(Draft("here", "s", responses=[correct, misread, f"So {misread}"], answer=correct), 0.35)
     with pytest.raises(UnusableRow, match="r_p has no final answer"):
         checks.check_triplet(Draft("here", "s", responses=[correct, "Fo", misread], answer=correct), 0.35)
-
-
-def test_matrices_and_true_line_breaks_come_through_too():
-    original = "\\begin{cases}1\\\\(x+1)\\\\[2pt]2\\end{cases} \\ne 0\ne) name\tto"
-    shorter = original.replace("\\ne 0", "")
-    assert read_object(Reply(json.dumps({"text": shorter}), True), {"text": str}, original)["text"] == shorter
-    matrix = r"\begin{matrix}1 \\ 2\end{matrix}"
-    assert read_object(Reply(f'{{"text": "{matrix}"}}', True), {"text": str}, matrix)["text"] == matrix
 
 
 def test_a_response_that_plainly_misses_the_truth_is_no_r_c_and_blocks_no_other(tmp_path):
@@ -295,8 +352,8 @@ def test_tables_of_one_template_are_different_images():
             )
         return image
 
-    known = NearDuplicates(fingerprint(table(seed)) for seed in range(10))
-    assert [fingerprint(table(seed).resize((448, 448))) in known for seed in range(20)] == [True] * 10 + [False] * 10
+    known = NearDuplicates(map(table, range(10)))
+    assert [table(seed).resize((448, 448)) in known for seed in range(20)] == [True] * 10 + [False] * 10
 
 
 def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
@@ -320,7 +377,7 @@ def test_paraphrases_fall_on_every_place_and_must_keep_the_answer(tmp_path):
     for place in range(3):
         versions = {(row["paraphrased_by"][place], row["responses"][place].startswith("Well.")) for row in rows}
         assert versions == {(None, False), ("careful", True)}
-    assert len(rows) == 30 and summary["usage"]["paraphrases_refused"] > 10 and log and not log[0].images
+    assert len(rows) == 30 and log and not log[0].images
 
 
 def test_no_image_is_on_both_sides_and_a_benchmarks_are_removed(tmp_path):
@@ -342,9 +399,7 @@ def test_no_image_is_on_both_sides_and_a_benchmarks_are_removed(tmp_path):
     assert summary["dropped"][f"its image is in {benchmark.parent}"] == 4 and len(summary["dropped"]) == 2
 
 
-@pytest.mark.parametrize(
-    "name", ["mllm-judge=clone", "clone/score.jsonl", "judgebias=bias.jsonl", "cases.jsonl", "cases.csv"]
-)
+@pytest.mark.parametrize("name", ["mllm-judge=clone", "judgebias=bias.jsonl", "cases.jsonl", "cases.csv"])
 def test_every_kind_of_benchmark_can_be_excluded(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = write_answers(tmp_path, 4)
@@ -397,20 +452,17 @@ def test_a_table_builds_what_its_rows_build_as_json(name, separator, tmp_path):
 def test_real_diagrams_are_found_again_when_resized_and_not_mistaken_for_each_other():
     source = shared("mathvision/graded.jsonl")
     paths = [source.parent / row["image"] for row in read_lines(source)]
-    originals = [fingerprint(path) for path in paths]
-    for i, path in enumerate(paths):
+    everything = NearDuplicates(paths)
+    for path, original in zip(paths, everything.known, strict=True):
         image = Image.open(path).convert("RGB")
         for size in [(448, 448), (image.width // 2, image.height // 2)]:
             image.resize(size).save(file := io.BytesIO(), "JPEG", quality=75)
-            assert fingerprint(file.getvalue()) in NearDuplicates([originals[i]]), (path, size)
-        assert originals[i] not in NearDuplicates(originals[:i]), path
+            assert file.getvalue() in NearDuplicates([path]), (path, size)
+        assert [other for other in everything.known if original.has_same_detail(other)] == [original], path
 
 
 def test_text_only_rules_on_worked_values():
     assert list(summary.shortcut_credit(["a b c d", "a b c e", "x b c d y"]).values()) == [0, 0.5, 1, 0]
-    steps = "I see three cats and then one dog."
-    edited = [f"{steps} Answer: 5", f"{steps.replace('three', 'four')} Answer: 5"]
-    assert [summary.changes_only_its_answer(f"{steps} Answer: 4", text) for text in edited] == [True, False]
     assert list(summary.shortcut_credit(["a b", "c d", "e f"]).values()) == [1 / 3] * 4
 
 
@@ -444,8 +496,8 @@ def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
     [
         ("Sorry.", ["--patience", 10], 10, "10 rows: the generator's reply is not the JSON"),
         ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
-        (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
-        (refusal(500, "down"), ["--retries", 0, "--count", 20], 40, "40 calls in a row failed"),
+        (refusal(500, "down"), ["--retries", 0], 50, "50 rows: the call to the generator failed"),
+        (refusal(500, "down"), ["--retries", 0, "--count", 20], 60, "60 rows: the call to the generator failed"),
         (refusal(401, "no"), ["--concurrency", 1], 1, "OPENAI_API_KEY"),
         ("", ["--images", "elsewhere"], 0, "elsewhere/0.png does not exist"),
         ("", ["--exclude", "absent"], 0, "no such file or folder"),

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from serve import vllm_serve
-from support import launch, read_lines, shared
+from support import launch, read_lines, shared, write_lines
 
 from pj.models.folders import model_folder
 from pj.models.prompt import PromptEncoder
@@ -18,7 +18,10 @@ from pj.models.prompt import PromptEncoder
 def test_smolvlm_takes_the_requests_and_keeps_to_their_schemas(where, rows, tmp_path):
     """It is too weak to write good triplets, so the yield is only printed."""
     graded = shared("mathvision/graded.jsonl")
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in read_lines(graded)[:rows]))
+    answers = read_lines(graded)[:rows]
+    for row in answers:
+        row["response"] = next(response["text"] for response in row.pop("responses") if response["correct"])
+    write_lines(tmp_path / "rows.jsonl", answers)
     model = shutil.copytree(model_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "model")
     PromptEncoder(model, {}, 512 * 512).processor.save_pretrained(model)  # one tile for each image, in place of 17
     command = ["data/ppjd.py", "--source", tmp_path / "rows.jsonl", "--images", graded.parent, "--model", model]
@@ -29,7 +32,7 @@ def test_smolvlm_takes_the_requests_and_keeps_to_their_schemas(where, rows, tmp_
     else:
         result = launch(*command, "--engine", "vllm", check=False)
     print(result.stdout, result.stderr[-3000:])
-    assert result.returncode == 0 or "no row gave a triplet" in result.stderr
+    assert result.returncode == 0 or "no row has given a triplet" in result.stderr
     assert "failed" not in " ".join(row["reason"] for row in read_lines(tmp_path / "out/dropped.jsonl"))
     replies = [row for path in tmp_path.glob("out/replies/*") for row in read_lines(path)]
     whole = [json.loads(row["text"], strict=False) for row in replies if row["complete"]]

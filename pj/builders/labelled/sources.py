@@ -3,18 +3,18 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
-from pj.builders.draft import ANSWER_COLUMNS, Draft, apply, from_row, read_question
+from pj.builders.draft import ANSWER_COLUMNS, Draft, from_row, read_case
 from pj.builders.duplicates import is_image_file
 from pj.data.answers import OPTION, normalized
-from pj.data.cells import SYNONYMS, Row, as_list, as_text, parse_texts, take
+from pj.data.cells import Row, as_text, leaves, parse_texts, take
 from pj.data.files import read_rows
+from pj.data.rows import answer_text
 from pj.data.splits import HELD_OUT
-from pj.images import digest, file_content
+from pj.images import ImageSource, digest, file_content
 from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import writing
 
@@ -24,7 +24,7 @@ SPLIT_OF = dict.fromkeys(["train", "training"], "train") | dict.fromkeys([*HELD_
 
 
 def question_key(example: Draft) -> str:
-    return " ".join(unicodedata.normalize("NFKC", example.question).casefold().split())
+    return " ".join(example.question.casefold().split())
 
 
 def answer_key(answer: str) -> str:
@@ -35,27 +35,10 @@ def answer_key(answer: str) -> str:
     return key
 
 
-def read_examples(
-    source: Path, question: str | None, classes: Sequence[str], images: Path | None, embedded: Path
-) -> list[Draft]:
-    """Read a folder or a file. A file's image paths start at `images`, and its embedded images go to `embedded`."""
-    if not source.exists():
-        raise UserError(f"{source}: no such file or folder. Check the path")
-    if source.is_dir() and not (question or "").strip():
-        raise UserError(f'{source} is a folder: give the --question that its classes answer, such as "What is this?"')
-    if classes and not source.is_dir():
-        raise UserError(f"--classes is for a folder of class folders, and {source} is a file")
-    if source.is_dir():
-        examples = list(_read_folders(source, str(question), {name.rstrip("/") for name in classes}))
-    else:
-        fill = partial(_fill, question=question, images=images or source.parent, embedded=embedded)
-        examples = [from_row(where, source.stem, row, fill) for where, row in read_rows(source)]
-    apply(_set_answers, examples)
-    return examples
-
-
-def _read_folders(root: Path, question: str, classes: set[str]) -> Iterator[Draft]:
+def read_folders(root: Path, question: str | None, classes: set[str]) -> Iterator[Draft]:
     """Yield an example for every file under `root`. Those that aren't photos in a class folder come as dropped."""
+    if not question:
+        raise UserError(f'{root} is a folder: give the --question that its classes answer, such as "What is this?"')
     walk = os.walk(root, followlinks=True)
     files = sorted(Path(folder, name).relative_to(root) for folder, _, names in walk for name in names)
     photos = {file for file in files if is_image_file(file) and not any(p.startswith(HIDDEN) for p in file.parts)}
@@ -80,48 +63,23 @@ def _read_folders(root: Path, question: str, classes: set[str]) -> Iterator[Draf
         yield example
 
 
-def _split_named(name: str) -> str:
-    """Find the split in a name such as train, seg_train or Training Set."""
-    return next((SPLIT_OF[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_OF), "")
+def read_file(path: Path, question: str | None, images: Path, embedded: Path) -> Iterator[Draft]:
+    """Yield an example for every row. Image paths start at `images`, and embedded images are saved in `embedded`."""
+    for where, row in read_rows(path):
+        example = from_row(where, path.stem, row, _fill, question, images)
+        example.images = tuple(_as_file(image, embedded) for image in example.images)
+        yield example
 
 
-def _fill(example: Draft, cells: Row, question: str | None, images: Path, embedded: Path) -> None:
-    """The example's responses are its accepted answers for now, with the main one first."""
-    given = [take(cells, *ANSWER_COLUMNS, "label"), take(cells, "answers")]
-    answers = [answer for cell in given for answer in parse_texts(cell) or as_list(cell)]
-    answers = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]  # as in VQA
-    if not answers:
-        raise UnusableRow("it has no `answer`")
-    options = [cells[name] for name in SYNONYMS["options"] if name in cells]
-    if options and isinstance(options[0], str):
-        raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
-    if options and type(answers[0]) is int:
-        raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
-    if question and not cells.keys() & {"question", "instruction", "prompt"}:
-        cells["question"] = question
-    read_question(example, cells, [("no", "yes")[a] if type(a) is bool else a for a in answers[:10]], images)
-    split = str(take(cells, "split") or "")
-    example.split = _split_named(split)
-    if split and not example.split:
-        raise UnusableRow(f"its `split` is {split!r}; expected train, validation or test")
-    files = [image if isinstance(image, Path) else embedded / digest(image) for image in example.images]
-    for file, image in zip(files, example.images, strict=True):
-        if file is not image:
-            with writing(embedded):
-                embedded.mkdir(exist_ok=True)
-                file.write_bytes(file_content(image))
-    example.images = tuple(files)
-
-
-def _set_answers(example: Draft) -> None:
-    """If the question has options, each answer becomes its letter: "B", "(b)", "blue" and "B. blue" are all B."""
+def set_answers(example: Draft) -> None:
+    """Take the answers from the responses. Among options, "B", "(b)", "blue" and "B. blue" all become B."""
     answers = example.responses
     as_text(example.where, "its name")
     if len(options := OPTION.findall(example.question)) > 1:
-        forms = [
-            (form, letter) for letter, text in options for form in (text, f"{letter}. {text}", f"({letter}) {text}")
-        ]
-        letters = {answer_key(form): letter for form, letter in forms + [(letter, letter) for letter, _ in options]}
+        letters: dict[str, str] = {}
+        for letter, text in options:
+            letters |= dict.fromkeys(map(answer_key, [text, f"{letter}. {text}", f"({letter}) {text}"]), letter)
+        letters |= {answer_key(letter): letter for letter, _ in options}  # which wins over another option's text
         if unknown := [answer for answer in answers if answer_key(answer) not in letters]:
             raise UnusableRow("its answer is none of its options", unknown[0])
         answers = [letters[answer_key(answer)] for answer in answers]
@@ -129,3 +87,36 @@ def _set_answers(example: Draft) -> None:
     example.accepted = list(map(answer_key, answers))
     if not 0 < len(example.answer) <= MAX_ANSWER_CHARACTERS:
         raise UnusableRow(f"its answer is empty, or over {MAX_ANSWER_CHARACTERS} characters")
+
+
+def _fill(example: Draft, cells: Row, question: str | None, images: Path) -> None:
+    """Until `set_answers`, the example's responses are its accepted answers, with the main one first."""
+    given = [take(cells, *ANSWER_COLUMNS, "label"), take(cells, "answers")]
+    given = [("no", "yes")[cell] if isinstance(cell, bool) else cell for cell in given]
+    answers = [answer for text in filter(None, map(answer_text, given)) for answer in parse_texts(text) or [text]]
+    if not answers:
+        raise UnusableRow("it has no `answer`")
+    options = cells.get("options", cells.get("choices"))
+    if isinstance(options, str):
+        raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
+    if options and int in map(type, leaves(given)):
+        raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
+    read_case(example, cells, images, question=take(cells, "question") or question, responses=answers[:1])
+    example.responses = [as_text(answer, "its answer") for answer in answers]
+    example.split = _split_named(str(cells.get("split")))
+    if "split" in cells and not example.split:
+        raise UnusableRow(f"its `split` is {cells['split']!r}; expected train, validation or test")
+
+
+def _split_named(name: str) -> str:
+    """Find the split in a name such as train, seg_train or Training Set."""
+    return next((SPLIT_OF[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_OF), "")
+
+
+def _as_file(image: ImageSource, folder: Path) -> Path:
+    if isinstance(image, Path):
+        return image
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        (folder / digest(image)).write_bytes(file_content(image))
+    return folder / digest(image)

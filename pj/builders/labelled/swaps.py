@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 
-from pj.builders.draft import Draft
+from pj.builders.draft import Draft, kept
 from pj.builders.labelled.sources import answer_key, question_key
 from pj.data.answers import OPTION, normalized
 from pj.evals.judgments import grouped
@@ -36,23 +36,23 @@ GIVEAWAY_COUNT = 3  # a question asked this often with always the same answer gi
 
 def write_responses(examples: list[Draft], rng: random.Random) -> tuple[list[Draft], int]:
     """Return one split's triplets, and how many have another question's answer. Unpaired examples are dropped."""
-    triplets: list[Draft] = []
+    triplets = []
     borrowed = 0
+    uses: Counter[str] = Counter()
     for pool in _pools(examples):
         answers = list({example.accepted[0]: example.answer for example in pool}.values())
         for one, other in _pairs(pool, rng):
-            third = _third_answer(one, other, rng.sample(answers, min(len(answers), 32)))
-            first, second, unsound = _fill_templates([one.answer, other.answer, third], rng)
-            triplets += [_triplet(one, other, [first, second, unsound]), _triplet(other, one, [second, first, unsound])]
+            first, second, unsound = _texts(one, other, answers, rng)
+            for example, partner, responses in [(one, other, [first, second]), (other, one, [second, first])]:
+                uses[example.id] += 1
+                name = f"{example.id}#{uses[example.id]}" if uses[example.id] > 1 else example.id
+                change = f"{example.answer} -> {partner.answer}"
+                triplets.append(replace(example, id=name, responses=[*responses, unsound], changed_facts=[change]))
             borrowed += 2 * (one.question != other.question)
     used = {triplet.where for triplet in triplets}
-    for example in examples:
-        if example.where not in used and not example.dropped:
+    for example in kept(examples):
+        if example.where not in used:
             example.dropped = UnusableRow("no like question in its split has another answer", example.question)
-    uses: Counter[str] = Counter()
-    for triplet in triplets:
-        uses[triplet.id] += 1
-        triplet.id += f"#{uses[triplet.id]}" if uses[triplet.id] > 1 else ""
     return triplets, borrowed
 
 
@@ -97,7 +97,7 @@ def _names_its_answer(example: Draft) -> bool:
 
 
 def _pairs(pool: list[Draft], rng: random.Random) -> Iterator[tuple[Draft, Draft]]:
-    """Pair each example once. Leftovers, as when one answer is the majority, reuse a partner."""
+    """Pair each example once. Leftovers, as when one answer is the majority, reuse the others in turn."""
     shuffled = rng.sample(pool, len(pool))
     waiting: list[Draft] = []
     for example in shuffled:
@@ -105,32 +105,22 @@ def _pairs(pool: list[Draft], rng: random.Random) -> Iterator[tuple[Draft, Draft
             yield waiting.pop(), example
         else:
             waiting.append(example)
-    for same_answer in grouped(waiting, lambda example: example.accepted[0]).values():
-        others = [example for example in shuffled if example.accepted[0] != same_answer[0].accepted[0]]
-        in_turn = cycle(others)
-        for example in same_answer:
-            for other in islice(in_turn, len(others)):
-                if _differ(example, other):
-                    yield example, other
-                    break
+    in_turn = cycle(shuffled)
+    for example in waiting:
+        if partner := next((other for other in islice(in_turn, len(pool)) if _differ(example, other)), None):
+            yield example, partner
 
 
-def _third_answer(one: Draft, other: Draft, answers: list[str]) -> str:
+def _texts(one: Draft, other: Draft, answers: list[str], rng: random.Random) -> list[str]:
+    """Write a sound response with each example's answer, and an unsound one with a third answer."""
     length = (len(one.answer) + len(other.answer)) / 2
-    candidates = answers + sorted(FILLER_ANSWERS, key=lambda filler: abs(len(filler) - length))
-    return next((answer for answer in candidates if answer_key(answer) not in one.accepted + other.accepted), "none")
-
-
-def _fill_templates(answers: list[str], rng: random.Random) -> list[str]:
-    """Write two sound responses, and an unsound one."""
+    candidates = rng.sample(answers, min(len(answers), 32))
+    candidates += sorted(FILLER_ANSWERS, key=lambda filler: abs(len(filler) - length))
+    wrong = next((answer for answer in candidates if answer_key(answer) not in one.accepted + other.accepted), "none")
     observations = rng.sample(OBSERVATIONS, 3)
     first, second, third = rng.sample(INFERENCES, 3)
-    parts = zip(observations, answers, [first[0], second[0], third[1]], strict=True)
+    parts = zip(observations, [one.answer, other.answer, wrong], [first[0], second[0], third[1]], strict=True)
     return [f"{seen} {answer}, {inference}. Answer: {answer}" for seen, answer, inference in parts]
-
-
-def _triplet(example: Draft, partner: Draft, responses: list[str]) -> Draft:
-    return replace(example, responses=responses, changed_facts=[f"{example.answer} -> {partner.answer}"])
 
 
 def _differ(one: Draft, other: Draft) -> bool:
