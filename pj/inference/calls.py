@@ -5,11 +5,12 @@ import math
 import re
 import sys
 import uuid
-from collections.abc import Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -18,13 +19,12 @@ from pj.engines.base import Sampling
 from pj.images import ImageSource, digest
 from pj.inference.expected import Token
 from pj.runtime import ranks
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.storage import require_known_format, writing
 
 FORMAT = 2
 SAVED_FIELDS = ("key", "text", "complete", "refused", "tokens", "logprobs")
 PAPER_MAX_TOKENS = 32768
-MAX_CALLS_TOGETHER = 16  # about one image. More are split among the engines, to share the work evenly
 RECHECKED_CALLS = 4  # and one more, if their replies have changed
 OPENING = 200  # characters of a reply. Rounding often changes a long one, but rarely so early
 OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
@@ -63,6 +63,8 @@ class Reply:
 
 class Model(Protocol):
     identity: str  # changes with anything about the model that could change a reply
+    trained: dict[str, Any]  # its judge.json, if it was trained here
+    run: dict[str, Any]  # the config of that training
 
     @property
     def ranks_per_engine(self) -> int:
@@ -97,85 +99,85 @@ def key_of(model: Model, call: Call, sampling: Sampling) -> str:
     return digest(json.dumps([model.identity, call.messages, [*map(digest, call.images)], settings, seed]).encode())
 
 
-class SavedReplies(dict[str, Reply]):
-    """The replies in a folder, by key. Each process appends to a file of its own, so a kill can cut only one line."""
+class Caller:
+    """Gets a model's replies, and saves them. Each process appends to its own file, so a kill can cut only one line."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, model: Model, folder: Path | None, must_check: bool) -> None:
+        self.model = model
         self.folder = folder
         self.file = folder / f"{uuid.uuid4().hex}.jsonl" if folder else None
-        for path in sorted(folder.glob("*.jsonl")) if folder and ranks.is_main() else ():
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError, KeyError, TypeError):  # a cut line's call is made again
-                    row = json.loads(line)
-                    require_known_format(path, row.pop("format"), FORMAT)
-                    logprobs = [Token(*token) for token in row.pop("logprobs", ())]
-                    if not any(math.isnan(p) for t in logprobs for p in (t.logprob, *t.alternatives.values())):
-                        self.setdefault(row["key"], Reply(**row, logprobs=logprobs, was_saved=True))
+        self.saved = _read_replies(folder) if folder and ranks.is_main() else {}
+        self.must_check = must_check  # that the model is still the one whose replies were saved
 
-    def add(self, reply: Reply) -> None:
+    def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
+        """Yield a reply per call, in order. Every rank must pass the same calls. A `task` labels a progress bar."""
+        keys: deque[str] = deque()
+        replies = {}
+        for call in calls:
+            try:
+                keys.append(key_of(self.model, call, sampling))
+            except UnusableRow as reason:  # its image can't be read
+                keys.append(str(reason))
+                replies[str(reason)] = Reply(error=str(reason))
+        by_key = dict(zip(keys, calls, strict=True))
+        replies |= ranks.all_gather([(key, self.saved[key]) for key in by_key if key in self.saved])
+        if self.must_check and (reused := sorted(key for key in replies if replies[key].was_saved)):
+            self._require_same_weights({key: by_key[key] for key in reused[:RECHECKED_CALLS]}, replies, sampling)
+            self.must_check = False
+
+        missing = {key: call for key, call in by_key.items() if key not in replies}
+        arrivals = self._make_share(missing, sampling, task) if missing else ()
+        for reply in ranks.all_gather(list(arrivals)) if ranks.world_size() > 1 else arrivals:
+            replies[reply.key] = reply
+            while len(keys) > 1 and keys[0] in replies:  # the last waits, so that the engine always runs to its end
+                yield replies[keys.popleft()]
+        yield from (replies[key] for key in keys)
+
+    def _make_share(self, calls: dict[str, Call], sampling: Sampling, task: str) -> Iterator[Reply]:
+        """Make this engine's share of the calls. A row's calls stay together, so that its images are encoded once."""
+        engine, rank_in_engine = divmod(ranks.rank(), self.model.ranks_per_engine)
+        engines = ranks.world_size() // self.model.ranks_per_engine
+        shuffled = sorted(calls, key=lambda key: ranks.seed_for(calls[key].where))
+        mine = {key for i, key in enumerate(shuffled) if i * engines // len(calls) == engine}
+        replies = self.model.complete({key: call for key, call in calls.items() if key in mine}, sampling)
+        seconds = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every update
+        is_quiet = not task or not ranks.is_main()
+        for reply in tqdm(replies, task, total=len(mine), unit="call", mininterval=seconds, disable=is_quiet):
+            if rank_in_engine == 0:
+                self._save(reply)
+                yield reply
+
+    def _save(self, reply: Reply) -> None:
         if self.file and not reply.error:
-            self[reply.key] = reply
+            self.saved[reply.key] = reply
             with writing(self.file):
                 self.file.parent.mkdir(parents=True, exist_ok=True)
                 with self.file.open("a") as file:
                     print(json.dumps({"format": FORMAT} | {f: getattr(reply, f) for f in SAVED_FIELDS}), file=file)
 
-
-def ask(model: Model, calls: Sequence[Call], sampling: Sampling, saved: SavedReplies, task: str) -> Iterator[Reply]:
-    """Yield a reply per call, in order. Every rank must pass the same calls. A `task` labels a progress bar."""
-    keys = []
-    replies = {}
-    for number, call in enumerate(calls):
-        try:
-            keys.append(key_of(model, call, sampling))
-        except UnusableRow as reason:  # its image can't be read
-            keys.append(str(number))
-            replies[keys[-1]] = Reply(error=str(reason))
-    replies |= ranks.all_gather([(key, saved[key]) for key in keys if key in saved])
-    missing = {key: call for key, call in zip(keys, calls, strict=True) if key not in replies}
-    engine, rank_in_engine = divmod(ranks.rank(), model.ranks_per_engine)
-    share = _share_of(missing, engine, ranks.world_size() // model.ranks_per_engine)
-
-    arrived = []
-    delivered = 0
-    seconds = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every update
-    progress = tqdm(desc=task, total=len(share), unit="call", mininterval=seconds, disable=not task or ranks.rank() > 0)
-    with progress:
-        for reply in model.complete(share, sampling) if missing else ():
-            if rank_in_engine == 0:
-                saved.add(reply)
-                arrived.append((reply.key, reply))
-            replies[reply.key] = reply
-            progress.update()
-            while ranks.world_size() == 1 and delivered < len(keys) and keys[delivered] in replies:
-                yield replies[keys[delivered]]  # a single process can stream its replies
-                delivered += 1
-    replies |= ranks.all_gather(arrived)
-    yield from (replies[key] for key in keys[delivered:])
+    def _require_same_weights(self, calls: dict[str, Call], saved: dict[str, Reply], sampling: Sampling) -> None:
+        """Repeat these saved calls. A served model's name and address don't show that it has been replaced."""
+        fresh = [reply for reply in self.model.complete(calls, sampling) if not reply.error]
+        changed = [reply for reply in fresh if reply.conclusion != saved[reply.key].conclusion]
+        changed_early = [reply for reply in changed if reply.text[:OPENING] != saved[reply.key].text[:OPENING]]
+        has_short_change = any(len(saved[reply.key].text) <= OPENING for reply in changed)
+        if has_short_change or len(changed_early) > 1 or 0 < len(changed) == len(fresh):
+            [again] = self.model.complete({changed[0].key: calls[changed[0].key]}, sampling)
+            if again.text == changed[0].text:  # otherwise the server never repeats itself, and nothing can be told
+                raise UserError(
+                    f"the server no longer gives the replies in {self.folder}, so its weights seem to have changed. "
+                    "Delete that folder, or choose another --out. If they haven't, give --no-check_replies"
+                )
 
 
-def has_other_weights(model: Model, calls: dict[str, Call], sampling: Sampling, saved: SavedReplies) -> bool:
-    """Repeat a few of these saved calls. A served model's name and address don't show that it has been replaced."""
-    repeated = {key: calls[key] for key in sorted(calls)[:RECHECKED_CALLS]}  # hashes, so a random sample
-    fresh = [reply for reply in model.complete(repeated, sampling) if not reply.error]
-    changed = [reply for reply in fresh if reply.conclusion != saved[reply.key].conclusion]
-    changed_early = [reply for reply in changed if reply.text[:OPENING] != saved[reply.key].text[:OPENING]]
-    has_short_change = any(len(saved[reply.key].text) <= OPENING for reply in changed)
-    exceeds_rounding = has_short_change or len(changed_early) > 1 or 0 < len(changed) == len(fresh)
-    if not exceeds_rounding:
-        return False
-    [again] = model.complete({changed[0].key: calls[changed[0].key]}, sampling)
-    return again.text == changed[0].text  # otherwise the server never repeats itself, and nothing can be told
-
-
-def _share_of(calls: dict[str, Call], engine: int, engines: int) -> dict[str, Call]:
-    """Choose one engine's calls. Those about the same images stay together, so that it encodes them once."""
-    by_images: dict[Hashable, list[str]] = {}
-    for key, call in calls.items():
-        by_images.setdefault(tuple(map(digest, call.images)) or key, []).append(key)
-    size = min(MAX_CALLS_TOGETHER, math.ceil(len(calls) / engines))
-    shares: list[set[str]] = [set() for _ in range(engines)]
-    for keys in by_images.values():
-        for start in range(0, len(keys), size):
-            min(shares, key=len).update(keys[start : start + size])
-    return {key: call for key, call in calls.items() if key in shares[engine]}
+def _read_replies(folder: Path) -> dict[str, Reply]:
+    replies: dict[str, Reply] = {}
+    for path in sorted(folder.glob("*.jsonl")):
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a cut line's call is made again
+                row = json.loads(line)
+                require_known_format(path, row.pop("format"), FORMAT)
+                logprobs = [Token(*token) for token in row.pop("logprobs", ())]
+                if not any(math.isnan(p) for t in logprobs for p in (t.logprob, *t.alternatives.values())):
+                    replies.setdefault(row["key"], Reply(**row, logprobs=logprobs, was_saved=True))
+    return replies

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server: its address and key, its request and reply formats, and its permanent errors."""
+"""The protocol of an OpenAI-compatible server: its address and key, and the formats of a request and a reply."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from pj.engines.base import Sampling
 from pj.images import ImageSource, encoded, load_image, scaled_down
 from pj.inference.calls import Call, Reply
 from pj.inference.expected import worth_keeping
-from pj.runtime.errors import UserError, first_line
+from pj.runtime.errors import UserError
 
 PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}  # all off
 MAX_PNG_BYTES = 3_500_000  # in base64, this is just under the 5 MB that the strictest servers allow an image
@@ -26,17 +26,17 @@ FINISHED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "comple
 CUT_OFF = ("length", "max_tokens", "model_length")
 # The server tokenizes the text, so a zero-width space is inserted to keep these from becoming special tokens.
 CONTROL_TOKEN = re.compile(r"<(?=\|[^|<>\s]+\|>|(?:image|video|global-img|\w+_(?:of|around)_\w+|row_\d_col_\d)>)")
+# These two errors may share status 429 with a rate limit, but waiting doesn't mend them.
+NO_CREDIT = r"insufficient.(quota|balance|credit|funds)|billing.(hard|not.active)|balance is too low"
+OVER_BUDGET = r"too large.*tokens|tokens.*limit:? [\d,]+ requested"
 
-# Every server has its own shape of error, so these are looked for anywhere in the body.
-KEY_ERROR = re.compile(r"(?i)(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)")
-NOT_THE_KEY = re.compile(r"(?i)moderat|flagged|content.(policy|filter)|logprobs")
-NO_CREDIT = re.compile(r"(?i)insufficient.(quota|balance|credit|funds)|billing.(hard|not.active)|balance is too low")
-# This one request is over a budget. A rate limit, which is transient, would also say how much has been used.
-TOO_MANY_TOKENS = re.compile(r"(?is)max_\w*tokens|can only afford|too large.*tokens|tokens.*limit:? [\d,]+ requested")
+
+class ServerError(Exception):
+    """A request has failed. The message begins with its HTTP status, or else with the class of its cause."""
 
 
 class Endpoint:
-    def __init__(self, address: str, model: str, key: str, timeout: float, retries: int) -> None:
+    def __init__(self, address: str, key: str, timeout: float, retries: int) -> None:
         try:
             url = urlsplit(address)
             is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and "@" not in url.netloc
@@ -46,54 +46,57 @@ class Endpoint:
             raise UserError("--endpoint must be a URL such as http://localhost:8000/v1, and OPENAI_API_KEY plain text")
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         query = dict(parse_qsl(url.query))
-        self.model = model
         self.address = f"{url.scheme}://{url.netloc}{path}"  # without the query, which may hold a key
         # Short or plain-word keys are placeholders. They aren't redacted, since a reply may contain the same word.
         given = [key, *(value for name, value in query.items() if "version" not in name)]
         self.secrets = [secret for secret in given if len(secret) >= (16 if secret.isalpha() else 8)]
+        hooks: dict[str, list[Any]] = {"response": [partial(_read_within, timeout), _correct_status]}
         self.client = openai.OpenAI(
             base_url=self.address,
             api_key=key or "none",
             default_query=query,
             timeout=timeout,
             max_retries=retries,
-            http_client=openai.DefaultHttpxClient(
-                event_hooks={"response": [partial(_read_within, timeout), _classify]}
-            ),
+            http_client=openai.DefaultHttpxClient(event_hooks=hooks),
         )
 
-    def post(self, messages: list[Any], settings: dict[str, Any]) -> Reply:
+    def post(self, request: dict[str, Any]) -> Reply:
         """The client library retries, backs off and honours Retry-After."""
-        return _parse(self.client.chat.completions.create(model=self.model, messages=messages, extra_body=settings))
+        body = ""
+        try:
+            body = self.client.post("/chat/completions", body=request, cast_to=str)
+            return self._parse(json.loads(body))
+        except openai.APIStatusError as error:
+            problem = f"{error.status_code}: {error.body}"
+        except openai.APIError as error:
+            problem = f"{type(error.__cause__ or error).__name__}: {error} {error.__cause__ or ''}"
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            problem = f"{error!r}: the server's reply is not a chat completion: {body}"
+        raise ServerError(" ".join(self._redact(problem).split()))
 
-    def permanent_error(self, error: Exception, has_answered: bool) -> str | None:
-        """Describe an error that would fail every call. Return None for any other."""
-        status = getattr(error, "status_code", None)
-        body = body_of(error)
-        detail = self.describe(error)
-        if status == 402 or (status in (400, 403, 429) and NO_CREDIT.search(body)):
-            return f"{self.address} says that the account is out of credit ({detail}). Add some, and rerun to resume"
-        is_forbidden = status == 403 and not has_answered and not NOT_THE_KEY.search(body)
-        if status == 401 or is_forbidden or (status == 400 and KEY_ERROR.search(body)):  # its text may quote the key
-            return f"{self.address} refused the key (HTTP {status}): set OPENAI_API_KEY to a valid key"
-        if status == 404:
-            return f"{self.address} has no model {self.model} ({detail}). Check its name, and the /v1 of --endpoint"
-        if type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):  # by name, for any HTTP library
-            return f"{self.address} can't be reached ({detail}). Check --endpoint and the server, and rerun"
-        return None
+    def _parse(self, completion: Any) -> Reply:
+        """A reply that the server broke off is a failed call, whatever text it has."""
+        [choice] = completion["choices"]
+        content = choice["message"].get("content")
+        reasoning = choice["message"].get("reasoning") or choice["message"].get("reasoning_content")
+        if isinstance(content, list):  # as Mistral's reasoning models send it
+            reasoning = reasoning or _joined(content, "thinking")
+            content = _joined(content, "text")
+        tokens = [(completion.get("usage") or {}).get(f"{part}_tokens") or 0 for part in ("prompt", "completion")]
+        ending = "error" if choice.get("error") else str(choice.get("finish_reason") or "").lower()
+        if ending not in FINISHED + CUT_OFF or not isinstance(content, str) or (not content and ending in CUT_OFF):
+            advice = ": raise --max_response_tokens" if ending in CUT_OFF else ""
+            return Reply(error=f"the server broke off its reply ({ending}){advice}", failed=True, tokens=tokens)
+        text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
+        places = (choice.get("logprobs") or {}).get("content") or []
+        logprobs = [(*_token(place), [*map(_token, place.get("top_logprobs") or ())]) for place in places]
+        kept = worth_keeping(logprobs, content) if any(top for _, _, top in logprobs) else []
+        return Reply(self._redact(text), complete=ending in FINISHED, tokens=tokens, logprobs=kept)
 
-    def describe(self, error: Exception) -> str:
-        cause = f" {first_line(error.__cause__)}" if error.__cause__ else ""
-        return self.redact(first_line(error) + cause)[:500]
-
-    def redact(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "[key]")
         return text
-
-
-def body_of(error: Exception) -> str:
-    return re.sub(r"\\[nt]", " ", error.response.text) if isinstance(error, openai.APIStatusError) else ""
 
 
 def request_messages(messages: Messages, images: tuple[ImageSource, ...], max_pixels: int | None) -> list[Any]:
@@ -110,14 +113,14 @@ def request_messages(messages: Messages, images: tuple[ImageSource, ...], max_pi
 
 
 def request_settings(call: Call, sampling: Sampling) -> dict[str, Any]:
-    """Give every setting, or vLLM would use the model's generation config. Later ones are the first to be dropped."""
-    settings: dict[str, Any] = {"temperature": sampling.temperature, "max_tokens": sampling.max_tokens}
+    """Give every setting, or vLLM would use the model's generation config."""
+    settings: dict[str, Any] = {"temperature": sampling.temperature, "max_completion_tokens": sampling.max_tokens}
+    settings |= {**PENALTIES, "min_p": 0.0, "skip_special_tokens": False}
     if sampling.temperature:
         settings |= {"top_p": sampling.top_p, "seed": call.seed % 2**31, "top_k": sampling.top_k}
     if sampling.schema:
         form = {"name": "reply", "strict": True, "schema": json.loads(sampling.schema)}
         settings["response_format"] = {"type": "json_schema", "json_schema": form}
-    settings |= {**PENALTIES, "min_p": 0.0, "skip_special_tokens": False}
     if sampling.top_logprobs:
         settings |= {"logprobs": True, "top_logprobs": sampling.top_logprobs}
     if call.thinking is not None:  # only an export's template knows open_thinking
@@ -134,38 +137,16 @@ def _image_part(source: ImageSource, max_pixels: int | None) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(content).decode()}"}}
 
 
-def _parse(completion: Any) -> Reply:
-    """A reply that the server broke off is a failed call, whatever text it has."""
-    try:
-        [choice] = completion.choices
-        content = choice.message.content
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError(f"the server's reply is not a chat completion: {completion!r}") from None
-    ending = "error" if getattr(choice, "error", None) else str(choice.finish_reason or "").lower()
-    tokens = [getattr(completion.usage, f"{part}_tokens", None) or 0 for part in ("prompt", "completion")]
-    reasoning = getattr(choice.message, "reasoning", None) or getattr(choice.message, "reasoning_content", None)
-    if isinstance(content, list):
-        reasoning = reasoning or _joined(content, "thinking")
-        content = _joined(content, "text")
-    if ending not in FINISHED + CUT_OFF or not isinstance(content, str) or (not content and ending in CUT_OFF):
-        advice = ": raise --max_response_tokens" if ending in CUT_OFF else ""
-        return Reply(
-            error=f"the server broke off its reply (finish_reason {ending}){advice}", failed=True, tokens=tokens
-        )
-    text = f"{reasoning}</think>{content}" if reasoning and "</think>" not in content else content
-    places = getattr(choice.logprobs, "content", None) or []
-    logprobs = [(p.token, p.logprob, [(top.token, top.logprob) for top in p.top_logprobs or ()]) for p in places]
-    values = [value for _, written, top in logprobs for value in (written, *(other for _, other in top))]
-    if any(not isinstance(value, int | float) or math.isnan(value) or value == math.inf for value in values):
-        return Reply(error="the server sent a log-prob that is not a number", failed=True, tokens=tokens)
-    kept = worth_keeping(logprobs, content) if any(top for _, _, top in logprobs) else []
-    return Reply(text, complete=ending in FINISHED, tokens=tokens, logprobs=kept)
-
-
-def _joined(parts: list[Any], key: str) -> str:
+def _joined(parts: list[dict[str, Any]], key: str) -> str:
     """A part's thinking may itself be a list of parts."""
-    values = [part.get(key) if isinstance(part, dict) else part if key == "text" else None for part in parts]
-    return "".join(_joined(value, "text") if isinstance(value, list) else str(value or "") for value in values)
+    values = [part.get(key) or "" for part in parts]
+    return "".join(_joined(value, "text") if isinstance(value, list) else value for value in values)
+
+
+def _token(entry: dict[str, Any]) -> tuple[str, float]:
+    if not entry["logprob"] < math.inf:  # NaN fails every comparison
+        raise ValueError("a log-prob is not a number")
+    return entry["token"], entry["logprob"]
 
 
 def _read_within(seconds: float, response: Any) -> None:
@@ -184,11 +165,11 @@ def _read_within(seconds: float, response: Any) -> None:
     response.read()
 
 
-def _classify(response: Any) -> None:
-    """Correct a response's status and its x-should-retry header, by which the client library decides to retry."""
+def _correct_status(response: Any) -> None:
+    """The client library retries by the status and by x-should-retry. A gateway may send an error under status 200."""
     with suppress(ValueError, LookupError, TypeError):
-        if response.is_success and (error := response.json()["error"]):  # a gateway's, after it has sent its 200
+        if response.is_success and (error := response.json()["error"]):
             code = str(error.get("code")) if isinstance(error, dict) else ""
             response.status_code = int(code) if re.fullmatch(r"[45]\d\d", code) else 502
-    if response.status_code == 429 and (NO_CREDIT.search(response.text) or TOO_MANY_TOKENS.search(response.text)):
+    if response.status_code == 429 and re.search(f"(?is){NO_CREDIT}|{OVER_BUDGET}", response.text):
         response.headers["x-should-retry"] = "false"

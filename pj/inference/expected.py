@@ -91,30 +91,24 @@ def distributions_in(
     conclusion: str, tokens: Sequence[Token], responses: int, verdict_format: VerdictFormat
 ) -> Distributions:
     """Read the distributions behind a verdict that parses."""
-    spans = verdict_format.spans(conclusion, responses)
+
+    def scores_with(span: Span, word: str) -> Scores | None:
+        """What a word would mean in this place. None if it isn't valid there."""
+        start, end = span
+        text = conclusion[:start] + word + conclusion[end:]
+        scores = verdict_format.after_thinking(f"</think>{text}", responses)
+        spans = verdict_format.spans(text, responses)
+        if not scores or (start, start + len(word)) not in spans:
+            return None
+        return tuple(scores) if len(spans) == 1 else (scores[spans.index((start, start + len(word)))],)
+
     places = []
-    for span in spans:
+    for span in verdict_format.spans(conclusion, responses):
         path = _tokens_at(conclusion, span, tokens)
-        if not path:
-            raise UserError(f"the server's log-probs don't fit its reply {conclusion!r:.200}: leave out --expected")
-        scores_with = partial(_scores_with, conclusion, span, responses, verdict_format)
-        chances = _chances(conclusion[slice(*span)], path, scores_with, verdict_format.taught)
-        total = sum(chances.values())
-        places.append({scores: chance / total for scores, chance in chances.items()})
+        chances = _chances(conclusion[slice(*span)], path, partial(scores_with, span), verdict_format.taught)
+        valid = {scores: chance for scores, chance in chances.items() if scores}
+        places.append({scores: chance / sum(valid.values()) for scores, chance in valid.items()})
     return Distributions(places)
-
-
-def _scores_with(
-    conclusion: str, span: Span, responses: int, verdict_format: VerdictFormat, word: str
-) -> Scores | None:
-    """What a word would mean in this place. None if it isn't valid there."""
-    start, end = span
-    text = conclusion[:start] + word + conclusion[end:]
-    scores = verdict_format.after_thinking(f"</think>{text}", responses)
-    spans = verdict_format.spans(text, responses)
-    if not scores or (start, start + len(word)) not in spans:
-        return None
-    return tuple(scores) if len(spans) == 1 else (scores[spans.index((start, start + len(word)))],)
 
 
 def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Token]:
@@ -125,43 +119,37 @@ def _tokens_at(conclusion: str, span: Span, tokens: Sequence[Token]) -> list[Tok
     word = conclusion[slice(*span)]
     occurrences = [(i, at) for i, token in enumerate(tokens) for at, char in enumerate(token.text) if char == word[0]]
     from_end = conclusion.count(word[0], span[0])
-    if from_end > len(occurrences):
-        return []
-    index, at = occurrences[-from_end]
-    path = [tokens[index]._replace(text=tokens[index].text[at:]), *tokens[index + 1 : index + len(word) + 1]]
-    return path if "".join(token.text for token in path).startswith(word) else []
+    if from_end <= len(occurrences):
+        index, at = occurrences[-from_end]
+        path = [tokens[index]._replace(text=tokens[index].text[at:]), *tokens[index + 1 : index + len(word) + 1]]
+        if "".join(token.text for token in path).startswith(word):
+            return path
+    raise UserError(f"the server's log-probs don't fit its reply {conclusion!r:.200}: leave out --expected")
 
 
-def _chances(word: str, path: list[Token], scores_with: Reader, taught: Sequence[float]) -> dict[Scores, float]:
-    """Follow the written word's tokens. At each, the alternatives branch off to other words."""
-    chances: dict[Scores, float] = defaultdict(float)
+def _chances(word: str, path: list[Token], scores_with: Reader, taught: Sequence[float]) -> dict[Scores | None, float]:
+    """Follow the written word's tokens. At each, the judge could also have begun another word, or ended this one."""
+    chances: dict[Scores | None, float] = defaultdict(float)
     has_whole_numbers = any(re.search(r"\d\d", text) for text in [path[0].text, *path[0].alternatives])
+    can_grow = any(scores_with(word + digit) for digit in "05")
     written = ""
     reach = 1.0  # the probability of `written`
     for token in path:
-        if written == word and not any(scores_with(word + digit) for digit in "05"):
-            break
-        left = 1.0
+        goes_on = math.exp(token.logprob) if written != word else 0
+        ends = 1 - goes_on
         for other, logprob in token.alternatives.items():
-            match = WORD.fullmatch(other)
-            if match and (not written or other[0].isdigit()):
+            if (match := WORD.fullmatch(other)) and (not written or other[0].isdigit()):
                 start = COMPLETED.get(match[1].lower(), written + match[1])
                 is_whole = has_whole_numbers or match[2] or start.isalpha()
                 scores = scores_with(start) if is_whole else _finished(start, word, scores_with, taught)
-                left -= math.exp(logprob)
-                if scores:
-                    chances[scores] += reach * math.exp(logprob)
-        if written == word:
-            reach *= max(left, math.exp(token.logprob))
-            break
-        shorter = scores_with(written) if written else None
-        if shorter:  # such as 1, if anything but a digit follows it
-            chances[shorter] += reach * max(0, left - math.exp(token.logprob))
-        reach *= math.exp(token.logprob)
+                chances[scores] += reach * math.exp(logprob)
+                ends -= math.exp(logprob)
+        chances[scores_with(written)] += reach * max(0, ends)
+        reach *= goes_on
         written += token.text
-        if not word.startswith(written):  # the token goes on past the word's end
+        if not word.startswith(written) or (written == word and not can_grow):
             break
-    chances[scores_with(word) or ()] += max(reach, sys.float_info.min)  # a server may give -9999 for a sampled token
+    chances[scores_with(word)] += max(reach, sys.float_info.min)  # a server may give -9999 for a sampled token
     return chances
 
 

@@ -3,10 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,7 @@ from pj.data.verdict_format import read_prompts
 from pj.engines.base import Sampling
 from pj.images import ImageSource, digest
 from pj.inference import selection
-from pj.inference.calls import (
-    PAPER_MAX_TOKENS,
-    Call,
-    Model,
-    Reply,
-    SavedReplies,
-    ask,
-    has_other_weights,
-    judge_sampling,
-    key_of,
-)
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Caller, Model, Reply, judge_sampling
 from pj.inference.expected import TOP_LOGPROBS
 from pj.inference.options import JudgeOptions
 from pj.inference.verdicts import Verdict, combine
@@ -59,35 +48,29 @@ class Judge:
             raise UserError(describe(error)) from None
         self.name = str(ckpt)
         self.prompts = read_prompts(self.options.prompts)
-        self.usage: Counter[str] = Counter()  # calls and tokens: in all, and as new_NAME without the saved ones
-        self.failures: list[str] = []  # the server's, one for each failed call
-        self._counted: set[str] = set()
-        self._saved = SavedReplies(Path(replies) if replies else None)
-        key = os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key
-        self.model, trained, self.run = _open(self.name, key.strip(), self.options)  # `run` is its training's config
+        self.model = _open(self.name, api_key, self.options)
+        self.run = self.model.run
         self.fingerprint = digest(self.model.identity.split()[0].encode())[:16]  # of its weights, or its served name
-        self._must_check_replies = self.options.check_replies and bool(self.options.endpoint)
-        self._rewardless_calls = 0
+        must_check = self.options.check_replies and bool(self.options.endpoint)
+        self._caller = Caller(self.model, Path(replies) if replies else None, must_check)
 
+        trained = self.model.trained
         self.verdict_format = self.prompts.verdict_format(trained)
         self._system_messages = self.verdict_format.reworded(SYSTEM_MESSAGES | trained.get("system_messages", {}))
         replaced = trained.get("replaces_rows_messages", ())  # by its `prompts`
         self._overrides = {task: self._system_messages[task] for task in replaced} | self.prompts.messages
         self.at_once: int = trained.get("responses") or (2 if self.run.get("reward") == "pair" else 3)
         self.trained_size = self.at_once if trained else 1  # a judge that we trained may know no smaller case
-        self._was_trained_on_ratings = trained.get("responses") == 1 or self.run.get("reward") == "rating"
         self.max_tokens: int = self.options.max_response_tokens or trained.get("max_response_tokens", PAPER_MAX_TOKENS)
+        rates = self.at_once == 1 or self.run.get("reward") == "rating"
+        ratings = self.verdict_format.ratings or (self.verdict_format.scale if rates else ())
+        self.ratings = list(ratings) or None  # what the ends of its scale stand for, if it was trained on ratings
 
-    @property
-    def is_local(self) -> bool:
-        """Whether its weights are on this disk, even if a server runs them."""
-        return not self.options.endpoint or Path(self.name).is_dir()
-
-    @property
-    def ratings(self) -> list[float] | None:
-        """The ratings that the ends of its scale stand for, if it was trained on ratings."""
-        is_known = self._was_trained_on_ratings
-        return list(self.verdict_format.ratings or (self.verdict_format.scale if is_known else ())) or None
+        self.usage: Counter[str] = Counter()  # calls and tokens
+        self.new_usage: Counter[str] = Counter()  # the same, without the replies that an earlier command saved
+        self.failures: list[str] = []  # the server's, one for each failed call
+        self._counted: set[str] = set()
+        self._rewardless_calls = 0
 
     def score(self, question: Question, response: str, images: Images = (), **options: Any) -> Verdict:
         return self.rank(question, [response], images, **options)
@@ -114,10 +97,11 @@ class Judge:
         self, prompts: Sequence[Any], completions: Sequence[Any], at_once: int = 0, **columns: Any
     ) -> list[float | None]:
         """A reward function for TRL: each completion's score, or None with a warning if it got no verdict."""
-        rewards, problem = selection.rewards(self._scorer(at_once, {}), prompts, completions, columns)
-        self._rewardless_calls = self._rewardless_calls + 1 if problem else 0
+        scorer = self._scorer(at_once, {})
+        rewards, has_failed = selection.rewards(scorer, prompts, completions, columns)
+        self._rewardless_calls = self._rewardless_calls + 1 if has_failed else 0
         if self._rewardless_calls >= MAX_REWARDLESS_CALLS:
-            raise UserError(f"no completion has had a reward in {MAX_REWARDLESS_CALLS} calls in a row: {problem}")
+            raise UserError(f"no completion has had a reward in {MAX_REWARDLESS_CALLS} calls: {scorer.problem}")
         return rewards
 
     def _scorer(self, at_once: int, options: dict[str, Any]) -> selection.Scorer:
@@ -139,30 +123,24 @@ class Judge:
         temperature = float(samples > 1) if temperature is None else temperature
         if min(orders, samples) < 1 or temperature < 0 or (samples > 1 and not temperature):
             raise UserError("orders and samples must be 1 or more, and several samples need a temperature above 0")
-        read = _read(cases, columns)
+        read, errors = _read(cases, columns)
         if shuffle:
-            require_fair_positions([case for case in read if isinstance(case, Case)])
-        plans: list[tuple[Case, list[Order]] | Verdict] = []
+            require_fair_positions(read)
         calls = []
-        for case in read:
-            if isinstance(case, Verdict):
-                plans.append(case)
-                continue
+        shown = {}  # for each case, the order of each of its votes
+        for number, case in enumerate(read):
             try:
-                shown = [(order, case.select(order)) for order in _orders(case, orders, shuffle)]
+                votes = list(product(_orders(case, orders, shuffle), range(samples)))
+                calls += [self.call(case.select(order), seed_for(seed, case.id, *order, n)) for order, n in votes]
+                shown[number] = [order for order, _ in votes]
             except UnusableRow as reason:
-                plans.append(Verdict(case.id, error=str(reason)))
-                continue
-            plans.append((case, [order for order, _ in shown for _ in range(samples)]))
-            for order, reordered in shown:
-                calls += [self.call(reordered, seed_for(seed, case.id, *order, n)) for n in range(samples)]
+                errors.setdefault(number, str(reason))
         replies = self.ask(calls, judge_sampling(temperature, self.max_tokens), self.name if progress else "")
-        for plan in plans:
-            if isinstance(plan, Verdict):
-                yield plan
+        for number, case in enumerate(read):
+            if number in errors:
+                yield Verdict(case.id, error=errors[number])
             else:
-                yield combine(*plan, list(islice(replies, len(plan[1]))), self.verdict_format)
-        next(replies, None)  # exhaust the generator, so that every rank reaches its all_gather
+                yield combine(case, shown[number], list(islice(replies, len(shown[number]))), self.verdict_format)
 
     def call(self, case: Case, seed: int = 0, open_thinking: bool = True, system: str | None = None) -> Call:
         """`system` is a benchmark's own message, which only --prompts replaces."""
@@ -174,37 +152,23 @@ class Judge:
     def ask(self, calls: Sequence[Call], sampling: Sampling, task: str) -> Iterator[Reply]:
         if self.options.expected:
             sampling = replace(sampling, top_logprobs=TOP_LOGPROBS)
-        if self._must_check_replies:
-            self._check_saved_replies(calls, sampling)
-        for reply in ask(self.model, calls, sampling, self._saved, task):
+        for reply in self._caller.ask(calls, sampling, task):
             if reply.key not in self._counted and (any(reply.tokens) or not reply.error):
                 self._counted.add(reply.key)
-                used = dict(zip(("calls", "prompt_tokens", "completion_tokens"), (1, *reply.tokens), strict=True))
-                self.usage.update(used | {f"new_{name}": count * (not reply.was_saved) for name, count in used.items()})
+                used = Counter(calls=1, prompt_tokens=reply.tokens[0], completion_tokens=reply.tokens[1])
+                self.usage.update(used)
+                if not reply.was_saved:
+                    self.new_usage.update(used)
             if reply.failed:
                 self.failures.append(str(reply.error))
             yield reply
 
-    def _check_saved_replies(self, calls: Sequence[Call], sampling: Sampling) -> None:
-        """Do this once, at the first calls that an earlier command has saved."""
-        reused = {}
-        for call in calls if self._saved else ():
-            with suppress(UnusableRow):
-                if (key := key_of(self.model, call, sampling)) in self._saved and self._saved[key].was_saved:
-                    reused[key] = call
-        self._must_check_replies = not reused
-        if reused and has_other_weights(self.model, reused, sampling, self._saved):
-            raise UserError(
-                f"{self.name} no longer gives the replies in {self._saved.folder}, so its weights seem to have "
-                "changed. Delete that folder, or choose another --out. If they haven't, give --no-check_replies"
-            )
-
     def describe_usage(self) -> str:
-        text = "{new_calls:,} calls"
-        if self.usage["new_prompt_tokens"]:  # some servers don't count them
-            text += " used {new_prompt_tokens:,} prompt and {new_completion_tokens:,} completion tokens"
-        saved = self.usage["calls"] - self.usage["new_calls"]
-        return f"{self.name}: {text.format_map(self.usage)}; {saved:,} saved replies were reused"
+        new = self.new_usage
+        text = f"{self.name}: {new['calls']:,} calls"
+        if new["prompt_tokens"]:  # some servers don't count them
+            text += f" used {new['prompt_tokens']:,} prompt and {new['completion_tokens']:,} completion tokens"
+        return f"{text}; {self.usage['calls'] - new['calls']:,} saved replies were reused"
 
     def server_error(self) -> UserError:
         return UserError(
@@ -223,47 +187,37 @@ class Judge:
 
     def complain(self, message: str) -> None:
         """Stop, unless the model is on this disk. A checkpoint may simply not have learnt the format yet."""
-        if not self.is_local:
+        if self.options.endpoint and not Path(self.name).is_dir():
             raise UserError(message)
         warn(message)
 
 
-def _open(name: str, key: str, options: JudgeOptions) -> tuple[Model, dict[str, Any], dict[str, Any]]:
-    """Return the model, its judge.json and its run's config. A server needs no torch, and a local model no openai."""
+def _open(name: str, api_key: str | None, options: JudgeOptions) -> Model:
+    """A server needs no torch, and a local model no openai, so each is imported only when it is used."""
     if not options.endpoint:
         from pj.inference.local import LocalModel
 
-        local = LocalModel(name, options)
-        return local, local.weights.judge_config(), local.run
-    from pj.inference.server import SYSTEM_TURN, ServerModel
+        return LocalModel(name, options)
+    from pj.inference.server import ServerModel
 
-    for option in ("base", "base_adapter", "stop_loops", "vllm_args"):
-        if getattr(options, option):
-            raise UserError(f"--{option} is for a local model, and can't be given with --endpoint")
-    model = ServerModel(name, options.endpoint, key, options)
-    if not Path(name).is_dir():
-        return model, {}, {}
-    from pj.inference.local import describe_served
-
-    trained, run, weights_digest, lacks_system_turn = describe_served(name)
-    model.identity += weights_digest + " system_in_user" * lacks_system_turn
-    model.refused |= {SYSTEM_TURN} if lacks_system_turn else set()
-    return model, trained, run
+    key = os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key
+    return ServerModel(name, options.endpoint, key.strip(), options)
 
 
-def _read(rows: Iterable[dict[str, Any] | Case], columns: Columns) -> list[Case | Verdict]:
-    """A row that can't be read gives a Verdict with the error."""
+def _read(rows: Iterable[dict[str, Any] | Case], columns: Columns) -> tuple[list[Case], dict[int, str]]:
+    """A row that can't be read gives an empty case, and an error under its number."""
     reader = RowReader(columns)
-    read: list[Case | Verdict] = []
+    cases = []
+    errors = {}
     for number, row in enumerate(rows):
         try:
-            read.append(row if isinstance(row, Case) else reader.case(row, number, where=f"case {number}"))
+            cases.append(row if isinstance(row, Case) else reader.case(row, number, where=f"case {number}"))
         except UnusableRow as reason:
-            read.append(Verdict(row.get("id", number) if isinstance(row, dict) else number, error=str(reason)))
+            cases.append(Case(row.get("id", number) if isinstance(row, dict) else number))
+            errors[number] = str(reason)
     if reader.seen:
         reader.report("the cases")
-    pinned = iter(pinned_by_closing_line([case for case in read if isinstance(case, Case)]))
-    return [next(pinned) if isinstance(case, Case) else case for case in read]
+    return pinned_by_closing_line(cases), errors
 
 
 def _row(question: Question, images: Images, options: dict[str, Any]) -> dict[str, Any]:

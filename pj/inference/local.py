@@ -13,7 +13,7 @@ from typing import Any
 from pj.engines.base import Engine, EngineOptions, Job, Sampling
 from pj.engines.start import choose_engine, start_engine
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply, in_our_tags
-from pj.inference.expected import Token, worth_keeping
+from pj.inference.expected import worth_keeping
 from pj.inference.options import JudgeOptions
 from pj.models.families import why_unsupported
 from pj.models.folders import content_digest, is_quantized, model_folder, read_model_config, tensor_parallel_sizes
@@ -42,7 +42,7 @@ class LocalModel:
             weights.require_fit(empty_model(weights.folder))
         devices.warn_if_too_large_for_cpu(ckpt, sum(tensor.numel() for tensor in weights.tensors.values()))
 
-        trained = weights.judge_config()
+        self.trained = trained = weights.judge_config()
         longest = options.max_response_tokens or max(trained.get("max_response_tokens", 0), PAPER_MAX_TOKENS)
         self.engine_options = EngineOptions(
             name=self.engine_name,
@@ -54,7 +54,6 @@ class LocalModel:
         )
         adapters = [adapter.folder for adapter in weights.adapters]
         self.encoder = PromptEncoder(weights.folder, {}, options.max_pixels or trained.get("max_pixels"), adapters)
-        self.is_trained_judge = bool(trained)
         self.always_thinks = self.encoder.template_opens_thinking()
         self.identity = f"{content_digest([weights.folder, *adapters])} {options.max_pixels}"
         self.identity += " stop_loops" * options.stop_loops + " system_in_user" * self.encoder.lacks_system_turn
@@ -80,13 +79,7 @@ class LocalModel:
         first = list(islice(jobs, 1))
         if any(ranks.all_gather([bool(first)])):  # the ranks start their engines together
             for job in self._engine().stream(chain(first, jobs)):
-                tokens = job.sample.tokens
-                text = self.encoder.decode(tokens)
-                thinking = self._thinking(calls[job.name])
-                was_opened = self.always_thinks if thinking is None else thinking
-                is_complete = self.encoder.stopped(tokens) and (not was_opened or "</think>" in in_our_tags(text))
-                counts = (len(job.prompt.tokens), len(tokens))
-                yield Reply(text, is_complete, tokens=counts, key=job.name, logprobs=self._logprobs(job, text))
+                yield self._reply(job, calls[job.name])
                 while unusable:
                     yield unusable.pop()
         yield from unusable
@@ -122,14 +115,20 @@ class LocalModel:
 
     def _thinking(self, call: Call) -> bool | None:
         """Whether the prompt is to end in <think>. For a model that we didn't train, its chat template decides."""
-        return None if call.thinking and not self.is_trained_judge else call.thinking
+        return None if call.thinking and not self.trained else call.thinking
 
-    def _logprobs(self, job: Job, text: str) -> list[Token]:
-        tokens = []
-        for token, logprob, top in zip(job.sample.tokens, job.sample.logprobs, job.top_logprobs, strict=False):
-            alternatives = ((self._spelled(other), value) for other, value in top.items())
-            tokens.append((self._spelled(token), logprob, alternatives))
-        return worth_keeping(tokens, text)
+    def _reply(self, job: Job, call: Call) -> Reply:
+        tokens = job.sample.tokens
+        text = self.encoder.decode(tokens)
+        thinking = self._thinking(call)
+        was_opened = self.always_thinks if thinking is None else thinking
+        is_complete = self.encoder.stopped(tokens) and (not was_opened or "</think>" in in_our_tags(text))
+        logprobs = [
+            (self._spelled(token), logprob, ((self._spelled(other), value) for other, value in top.items()))
+            for token, logprob, top in zip(tokens, job.sample.logprobs, job.top_logprobs, strict=False)
+        ]
+        counts = (len(job.prompt.tokens), len(tokens))
+        return Reply(text, is_complete, tokens=counts, key=job.name, logprobs=worth_keeping(logprobs, text))
 
 
 def describe_served(name: str) -> tuple[dict[str, Any], dict[str, Any], str, bool]:

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import permutations, product
 from statistics import fmean
 from typing import Any
 
@@ -27,39 +27,33 @@ NOT_COLUMNS = {"completion_ids", "environments", "trainer_state", "id", "ranking
 Scores = dict[str, float]  # by the response's text
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scorer:
     judge: Callable[..., Iterable[Verdict]]
     at_once: int  # the most responses in a call
     trained_size: int  # a smaller group is filled to this size with repeats
+    problem: str = ""  # why the last call that gave no verdict gave none
 
-    def __post_init__(self) -> None:
+    def scores(self, groups: list[Case]) -> list[Scores]:
+        """Put each group's responses in a ring, and show each pattern of offsets starting from each of them.
+
+        So every two meet, and a judge that goes by position gives all the same score.
+        """
         if not 1 <= self.at_once <= len(LETTERS):
             raise UserError(f"at_once must be from 1 to {len(LETTERS)}")
-
-    def scores(self, groups: list[Case]) -> tuple[list[Scores], str]:
-        """Return each group's scores, and the cause of the last call that gave no verdict.
-
-        The responses stand in a ring, and each pattern of offsets is shown starting from each of them. So every two
-        meet, and a judge that goes by position gives all the same score.
-        """
         calls = []
         for number, case in enumerate(groups):
             size = min(self.at_once, max(case.size, self.trained_size))
-            for offsets in _patterns(case.size, size):
-                for start in range(case.size):
-                    shown = tuple(case.responses[(start + offset) % case.size] for offset in offsets)
-                    calls.append(replace(case, id=number, responses=shown))
+            for offsets, start in product(_patterns(case.size, size), range(case.size)):
+                shown = tuple(case.responses[(start + offset) % case.size] for offset in offsets)
+                calls.append(replace(case, id=number, responses=shown))
         votes: list[list[list[tuple[str, float]]]] = [[] for _ in groups]
-        problem = ""
         for call, verdict in zip(calls, self.judge(calls, shuffle=False), strict=True):
-            if verdict.scores is None:
-                problem = (
-                    verdict.error or f"the judge gave no verdict in its format. It wrote {excerpt(verdict.text)!r}"
-                )
-            else:
+            if verdict.scores:
                 votes[int(call.id)].append(list(zip(call.responses, verdict.scores, strict=True)))
-        return list(map(_combined, votes)), problem
+            else:
+                self.problem = verdict.error or f"the judge gave no verdict. It wrote {excerpt(verdict.text)!r}"
+        return list(map(_combined, votes))
 
 
 def _patterns(count: int, size: int) -> list[list[int]]:
@@ -106,8 +100,8 @@ def _combined(votes: list[list[tuple[str, float]]]) -> Scores:
 
 def rewards(
     scorer: Scorer, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any]
-) -> tuple[list[float | None], str]:
-    """Return the rewards, and the cause if no process has got any.
+) -> tuple[list[float | None], bool]:
+    """Return the rewards, and whether the judge has failed to give any process one.
 
     A trainer may spread a group over its processes, so they pool their completions. Each must call this.
     """
@@ -122,14 +116,15 @@ def rewards(
         key = repr((case.history, case.question, case.rubric, case.reference, [*map(digest, case.images)]))
         groups[key].append(case)
         mine += [(key, case.responses[0])] if rank == ranks.rank() else []
-    scored, problem = scorer.scores([_together(cases) for cases in groups.values()])
+    scored = scorer.scores([_together(cases) for cases in groups.values()])
     by_key = dict(zip(groups, scored, strict=True))
     found = [by_key[key].get(text) for key, text in mine]
     if found and callable(columns.get("log_metric")):
         columns["log_metric"]("judge/unscored", found.count(None) / len(found))
     if None in found:
-        warnings.warn(f"{found.count(None)} of {len(found)} completions get a reward of None: {problem}", stacklevel=3)
-    return found, "" if any(scored) else problem
+        message = f"{found.count(None)} of {len(found)} completions get a reward of None: {scorer.problem}"
+        warnings.warn(message, stacklevel=3)
+    return found, bool(scored) and not any(scored)
 
 
 def best(scorer: Scorer, row: dict[str, Any], responses: list[str]) -> int:
@@ -146,9 +141,9 @@ def best(scorer: Scorer, row: dict[str, Any], responses: list[str]) -> int:
         heats = [heat for heat in heats if len(heat) > 1]
         # A small heat is filled with other responses, which can't win it.
         filled = [tuple(dict.fromkeys(heat + everyone))[: max(len(heat), full_size)] for heat in heats]
-        scored, problem = scorer.scores([replace(cases[0], responses=heat) for heat in filled])
+        scored = scorer.scores([replace(cases[0], responses=heat) for heat in filled])
         if any(set(heat) - scores.keys() for heat, scores in zip(heats, scored, strict=True)):
-            raise UserError(f"the best response can't be told: {problem}")
+            raise UserError(f"the best response can't be told: {scorer.problem}")
         left = (*byes, *(max(heat, key=scores.__getitem__) for heat, scores in zip(heats, scored, strict=True)))
     return [case.responses for case in cases].index(left)
 

@@ -1,182 +1,211 @@
-"""A model on an OpenAI-compatible server: concurrent calls, with the settings that the server accepts."""
+"""A model on an OpenAI-compatible server: concurrent calls, with the settings that the server accepts.
+
+When the server refuses a request, we lower a setting or leave one out, and ask again. Such a concession is kept for
+later calls only if the request then succeeds, so that one faulty row doesn't cost the others their settings.
+"""
 
 import random
 import re
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Any
-
-import openai
 
 from pj.case import system_in_user
 from pj.engines.base import Sampling
 from pj.inference.calls import Call, Reply
-from pj.inference.endpoint import PENALTIES, TOO_MANY_TOKENS, Endpoint, body_of, request_messages, request_settings
+from pj.inference.endpoint import (
+    NO_CREDIT,
+    OVER_BUDGET,
+    PENALTIES,
+    Endpoint,
+    ServerError,
+    request_messages,
+    request_settings,
+)
 from pj.inference.options import JudgeOptions
 from pj.runtime.errors import UnusableRow, UserError, warn
 
-MAX_FAILING_ROWS = 32  # consecutive, after which the server is assumed to be down
-UNTRIED = f"not tried, as {MAX_FAILING_ROWS} rows in a row had failed"
-FLOORS = {"max_tokens": 256, "top_logprobs": 5}  # the settings that can be lowered, and how far
-SYSTEM_TURN = "a system turn"  # which is refused and remembered like a setting
+Limits = dict[str, int]  # the most that the server allows for each setting. With 0, the setting is left out
 
+MAX_FAILURES = 64  # in a row, after which the server is assumed to be down
+MAX_TOKENS = "max_completion_tokens"
+SYSTEM_TURN = "a system turn"  # which is refused and remembered like a setting
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
-LOGPROBS = {"logprobs", "top_logprobs"}  # never left out
-# The way down to a plain request, if an error names no setting. Those that a server's defaults usually match go first.
-FALLBACKS = (
-    {"top_k", "min_p", "skip_special_tokens", "chat_template_kwargs", *PENALTIES},
-    {"seed", "response_format"},
-    {"temperature", "top_p", "max_tokens", "max_completion_tokens"},
+# The settings that may be left out, in the order in which they go. A server's defaults usually match the first group.
+DISPENSABLE = (
+    ["chat_template_kwargs", "skip_special_tokens", "min_p", *PENALTIES, "top_k"],
+    ["response_format", "seed"],
+    ["top_p", "temperature", "max_tokens", MAX_TOKENS],
+    [SYSTEM_TURN],
 )
-ALIASES = {  # other names that an error message may use for a setting
-    **dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_(completion_|new_|output_)?tokens"),
-    "logprobs": "log.?prob(s|abilities)",
-    "response_format": "response.format|json.schema|structured outputs?",
+
+# Every server has its own shape of error, so these are looked for anywhere in the message.
+ALIASES = {
+    MAX_TOKENS: r"(?i)max\w*tokens",
+    "response_format": r"(?i)response.format|json.schema|structured output",
+    SYSTEM_TURN: r"(?i)(system|developer)\W+(role|message|prompt|instruction)|support(ed)?( role)?\W+system"
+    r"|roles must alternate|only user and assistant",
 }
-RANGE_ERROR = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=")
-CONTEXT_ERROR = re.compile(r"(?i)context (length|size|window)|max_model_len")
-SYSTEM_ERROR = re.compile(
-    r"(?i)(system|developer)\W{1,3}(role|message|prompt|instruction)s? (is |are )?not (support|allow|enabled)"
-    r"|(n.t support|unsupported( role)?|incompatible with)\W+(the )?\W*system"
-    r"|roles must alternate|only user and assistant"
-)
+TOO_HIGH = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=|only afford")
+OVER_CONTEXT = re.compile(r"(?i)^4.*(context (length|size|window)|max_model_len)")
+LOGPROBS = re.compile(r"(?i)^4.*log.?prob")
+MODERATED = re.compile(r"(?i)moderat|flagged|content.(policy|filter)")
+PERMANENT_ERRORS = {  # these would fail every call. An error about the key isn't quoted, since it may hold part of it
+    r"^401|^40[03].*((invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired))": (
+        "refused the key: set OPENAI_API_KEY to a valid key"
+    ),
+    rf"^402|^4.*({NO_CREDIT})": "says that the account is out of credit ({error}). Add some, and rerun to resume",
+    r"^404": "has no model {name} ({error}). Check its name, and the /v1 of --endpoint",
+    r"^Connect(Error|Timeout)": "can't be reached ({error}). Check --endpoint and the server, and rerun",
+}
+NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
+
 # A token at least. Chinese and Japanese have no spaces, and other text without them is counted by its length.
 WORD = re.compile(r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]{1,16}")
 FEWEST_CUT_WORDS = 800  # any context holds a shorter prompt, and some servers only make up their usage
-NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
 
 
 class ServerModel:
     ranks_per_engine = 1
 
     def __init__(self, name: str, address: str, key: str, options: JudgeOptions) -> None:
-        self.endpoint = Endpoint(address, name, key, options.timeout, options.retries)
+        for option in ("base", "base_adapter", "stop_loops", "vllm_args"):
+            if getattr(options, option):
+                raise UserError(f"--{option} is for a local model, and can't be given with --endpoint")
+        self.name = name
         self.options = options
+        self.endpoint = Endpoint(address, key, options.timeout, options.retries)
         self.identity = f"{name} {self.endpoint.address} {options.max_pixels}"
-        self.refused: set[str] = set()  # these three are learnt only from requests that succeed
-        self.accepted: set[str] = set()
-        self.limits: dict[str, int] = {}
+        self.trained: dict[str, Any] = {}
+        self.run: dict[str, Any] = {}
+        self.limits: Limits = {}
+        self.accepted: set[str] = set()  # the settings of requests that have succeeded
         self._lock = threading.Lock()
+        if Path(name).is_dir():
+            from pj.inference.local import describe_served  # only here, since it imports torch
+
+            self.trained, self.run, weights_digest, lacks_system_turn = describe_served(name)
+            self.identity += weights_digest + " system_in_user" * lacks_system_turn
+            self.limits = {SYSTEM_TURN: 0} if lacks_system_turn else {}
 
     def complete(self, calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
-        untried = []
-        for reply in self._ask_all(list(calls), calls, sampling):
-            if reply.error == UNTRIED:
-                untried.append(reply.key)
-            else:
-                yield reply
-        random.shuffle(untried)  # a stretch of bad rows, and not the server, may have caused the failures
-        yield from self._ask_all(untried, calls, sampling)
+        waiting = list(calls)
+        failures: list[str] = []  # since the server last answered
+        fatal: list[UserError] = []
+
+        def answer_next(_: str) -> Reply:
+            if fatal:
+                raise fatal[0]
+            with self._lock:  # a failure is followed by a random call, or a stretch of bad rows would seem an outage
+                key = waiting.pop(random.randrange(len(waiting)) if failures else 0)
+            if excess := failures[MAX_FAILURES - 1 :]:
+                return Reply(error=f"not tried, after {MAX_FAILURES} failures: {excess[0]}", failed=True, key=key)
+            try:
+                reply = self._answer(calls[key], sampling)
+            except UnusableRow as reason:
+                return Reply(error=str(reason), key=key)
+            except ServerError as error:
+                failures.append(str(error))
+                return Reply(error=str(error), failed=True, key=key)
+            except UserError as error:
+                fatal.append(error)
+                raise
+            failures.clear()
+            return replace(reply, key=key)
+
+        # Unlike an executor's, this pool's threads don't hold up an exit while they wait for the server.
+        with ThreadPool(self.options.concurrency) as pool:
+            yield from pool.imap_unordered(answer_next, calls)
 
     def release(self) -> None:
         pass
 
-    def _ask_all(self, keys: list[str], calls: dict[str, Call], sampling: Sampling) -> Iterator[Reply]:
-        failing: set[str] = set()  # the rows that have failed since the server last answered
-        fatal: list[UserError] = []
-
-        def attempt(call: Call) -> Reply:
-            if fatal or len(failing) >= MAX_FAILING_ROWS:
-                return Reply(error=UNTRIED, failed=True)
-            try:
-                reply = self._negotiate(call, request_settings(call, sampling))
-            except UnusableRow as reason:
-                return Reply(error=str(reason))
-            except UserError as error:
-                fatal.append(error)
-                raise
-            except (openai.APIError, ValueError) as error:
-                if not self.accepted or getattr(error, "status_code", None) not in (400, 403, 413, 422):
-                    failing.add(call.where)
-                return Reply(error=self.endpoint.describe(error), failed=True)
-            failing.clear()
-            return replace(reply, text=self.endpoint.redact(reply.text))
-
-        # Unlike an executor's, this pool's threads don't hold up an exit while they wait for the server.
-        with ThreadPool(self.options.concurrency) as pool:
-            yield from pool.imap_unordered(lambda key: replace(attempt(calls[key]), key=key), keys)
-
-    def _negotiate(self, call: Call, wanted: dict[str, Any]) -> Reply:
-        """Send the request, and ask for less each time that the server rejects it."""
-        refused = set(self.refused)
-        settings = wanted | {name: min(limit, wanted[name]) for name, limit in self.limits.items() if name in wanted}
+    def _answer(self, call: Call, sampling: Sampling) -> Reply:
+        wanted = request_settings(call, sampling) | {SYSTEM_TURN: True}
+        limits = dict(self.limits)
         while True:
-            newer_name = {"max_completion_tokens": settings["max_tokens"]} if "max_tokens" in refused else {}
-            body = {name: value for name, value in (settings | newer_name).items() if name not in refused}
-            body = {name: value for name, value in body.items() if value is not None}
-            messages = system_in_user(call.messages) if SYSTEM_TURN in refused else call.messages
+            settings = _within(limits, wanted)
+            sent = set(settings)
+            messages = call.messages if settings.pop(SYSTEM_TURN, False) else system_in_user(call.messages)
+            messages = request_messages(messages, call.images, self.options.max_pixels)
             try:
-                reply = self.endpoint.post(request_messages(messages, call.images, self.options.max_pixels), body)
+                reply = self.endpoint.post({"model": self.name, "messages": messages, **settings})
                 break
-            except openai.APIError as error:
-                if not self._ask_for_less(error, body, settings, refused):
-                    problem = self.endpoint.permanent_error(error, has_answered=bool(self.accepted))
-                    raise UserError(problem) if problem else error from None
-        if "logprobs" in wanted and reply.text and not reply.logprobs:
+            except ServerError as error:
+                if OVER_CONTEXT.search(str(error)) and MAX_TOKENS in wanted:
+                    del wanted[MAX_TOKENS]  # for this call only, so that the server gives it what room is left
+                else:
+                    limits |= _lowered(str(error), settings) or self._left_out(str(error), sent)
+        if sampling.top_logprobs and reply.text and not reply.logprobs:
             raise UserError(NO_LOGPROBS)
-        sent = {name.replace("_completion", ""): value for name, value in body.items()}
-        lowered = {name: sent[name] for name in FLOORS if name in sent and sent[name] < wanted[name]}
-        self._remember(set(body), refused, lowered)
-        if problem := _why_cut_short(call, reply, wanted["max_tokens"], lowered.get("max_tokens")):
+        self._remember(limits, sent)
+        if problem := _why_cut_short(call, reply, sampling.max_tokens, limits.get(MAX_TOKENS)):
             return Reply(error=problem, failed=True, tokens=reply.tokens)
-        return replace(reply, refused=sorted(refused & SAMPLING_SETTINGS & wanted.keys()))
+        return replace(reply, refused=sorted(SAMPLING_SETTINGS & (wanted.keys() - sent)))
 
-    def _ask_for_less(
-        self, error: Exception, sent: dict[str, Any], settings: dict[str, Any], refused: set[str]
-    ) -> bool:
-        """Change `settings` or `refused` as the error suggests. Return False if nothing is left to try."""
-        said = body_of(error)
-        status = getattr(error, "status_code", 0)
-        if status != 402 and self.endpoint.permanent_error(error, has_answered=bool(self.accepted)):
-            return False
-        is_invalid = status in (400, 422)
-        is_too_high = status in (402, 413, 429) or (is_invalid and RANGE_ERROR.search(said))
-        named = [name for name in sent if re.search(rf"(?i)\b({ALIASES.get(name, name)})\b", said)]
-        new = set(named) - self.accepted
-        if SYSTEM_ERROR.search(said) and SYSTEM_TURN not in refused:
-            refused.add(SYSTEM_TURN)
-        elif new & LOGPROBS and is_too_high and settings["top_logprobs"] > FLOORS["top_logprobs"]:
-            settings["top_logprobs"] = FLOORS["top_logprobs"]
-        elif new and new <= LOGPROBS:
-            raise UserError(f"{NO_LOGPROBS} ({self.endpoint.describe(error)})")
-        elif is_invalid and settings["max_tokens"] and CONTEXT_ERROR.search(said):
-            settings["max_tokens"] = None  # the server then gives this row what room is left
-        elif is_too_high and TOO_MANY_TOKENS.search(said) and (settings["max_tokens"] or 0) > FLOORS["max_tokens"]:
-            settings["max_tokens"] = max(FLOORS["max_tokens"], settings["max_tokens"] // 2)
-        elif is_invalid or (status >= 500 and new):  # one at a time, since the error may quote the whole request
-            suspects = [{name} for name in reversed(named) if name not in LOGPROBS]
-            suspects += [names for fallback in FALLBACKS if (names := (fallback & set(sent)) - self.accepted)]
-            refused.update(*suspects[:1])
-            return bool(suspects)
-        else:
-            return False
-        return True
+    def _left_out(self, error: str, sent: set[str]) -> Limits:
+        """Give up one setting that the error names, or else a group that is untested. Raise if that can't help."""
+        for pattern, message in PERMANENT_ERRORS.items():
+            if re.search(pattern, error, re.IGNORECASE):
+                raise UserError(f"{self.endpoint.address} {message.format(name=self.name, error=error[:500])}")
+        untested = sent - self.accepted
+        named = [name for name in chain(*DISPENSABLE) if name in sent and re.search(ALIASES.get(name, name), error)]
+        if named and error.startswith(("400", "422", "5")):  # llama.cpp gives 500 for a chat template's refusal
+            return {named[0]: 0}
+        for group in DISPENSABLE:
+            if untested.intersection(group) and error.startswith(("400", "422")):
+                return dict.fromkeys(untested.intersection(group), 0)
+        if "logprobs" in untested and LOGPROBS.search(error):
+            raise UserError(f"{NO_LOGPROBS} ({error:.500})")
+        if error.startswith("403") and not self.accepted and not MODERATED.search(error):
+            raise UserError(f"{self.endpoint.address} refused the key (403): set OPENAI_API_KEY to a valid key")
+        raise ServerError(error[:500])
 
-    def _remember(self, accepted: set[str], refused: set[str], lowered: dict[str, int]) -> None:
+    def _remember(self, limits: Limits, accepted: set[str]) -> None:
         with self._lock:
-            harmless = {SYSTEM_TURN, "max_tokens"} if "max_completion_tokens" in accepted else {SYSTEM_TURN}
-            if names := ", ".join(f"`{name}`" for name in sorted(refused - self.refused - harmless)):
-                warn(f"the server refuses {names}, so its own defaults apply")
-            for name in lowered.keys() - self.limits.keys():
-                warn(f"the server allows less, so {name} is lowered to {lowered[name]:,}")
+            new = sorted(limits.keys() - self.limits.keys() - {"max_tokens", SYSTEM_TURN})  # these two have stand-ins
+            if refused := ", ".join(f"`{name}`" for name in new if not limits[name]):
+                warn(f"the server refuses {refused}, so its own defaults apply")
+            for name in filter(limits.get, new):
+                warn(f"the server allows less, so {name} is lowered to {limits[name]:,}")
+            self.limits |= limits
             self.accepted |= accepted
-            self.refused |= refused
-            self.limits |= lowered
 
 
-def _why_cut_short(call: Call, reply: Reply, max_tokens: int, lowered_to: int | None) -> str | None:
+def _within(limits: Limits, wanted: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in wanted.items() if limits.get(name) != 0}
+    for name in settings.keys() & limits.keys():
+        settings[name] = min(settings[name], limits[name])
+    if MAX_TOKENS in settings and "max_tokens" not in limits:  # some servers ignore the newer name in silence
+        settings["max_tokens"] = settings.pop(MAX_TOKENS)
+    return settings
+
+
+def _lowered(error: str, settings: dict[str, Any]) -> Limits:
+    """Lower a setting that the error finds too high."""
+    if settings.get("top_logprobs", 0) > 5 and LOGPROBS.search(error) and TOO_HIGH.search(error):
+        return {"top_logprobs": 5}
+    max_tokens = settings.get("max_tokens") or settings.get(MAX_TOKENS, 0)
+    is_too_many = re.search(OVER_BUDGET, error, re.I) or (
+        TOO_HIGH.search(error) and re.search(ALIASES[MAX_TOKENS], error)
+    )
+    return {MAX_TOKENS: max_tokens // 2} if error.startswith("4") and is_too_many and max_tokens > 256 else {}
+
+
+def _why_cut_short(call: Call, reply: Reply, max_tokens: int, limit: int | None) -> str | None:
     """Tell if the server has cut the prompt, or has ended the reply at a limit of its own. Both give status 200."""
-    if reply.error:
-        return None
     prompt_tokens, reply_tokens = reply.tokens
     words = sum(len(WORD.findall(part.get("text", ""))) for message in call.messages for part in message["content"])
     if words >= FEWEST_CUT_WORDS and 0 < prompt_tokens < 0.9 * words:
         return f"the server read only {prompt_tokens:,} tokens of a prompt of {words:,} words: raise its context length"
-    if not reply.complete and (lowered_to or 0 < reply_tokens < 0.9 * max_tokens):
+    allowed = limit if limit and limit < max_tokens else reply_tokens
+    if not reply.error and not reply.complete and 0 < allowed < 0.9 * max_tokens:
         return (
-            f"it was cut off at the {lowered_to or reply_tokens:,} tokens that the server allows, of {max_tokens:,}: "
+            f"it was cut off at the {allowed:,} tokens that the server allows, of {max_tokens:,}: "
             "raise its context length, or lower --max_response_tokens"
         )
     return None

@@ -117,7 +117,7 @@ def test_the_torch_engine_gives_what_transformers_logits_do(models, cases_file, 
         verdicts = list(judge.judge(cases, shuffle=False))
         for case, found in zip(cases, verdicts, strict=True):
             assert found.scores == pytest.approx(plain.expected_scores(*reference, case, found.text), abs=0.01)
-    assert judge.usage["new_calls"] == 0
+    assert judge.usage["calls"] and not judge.new_usage
     assert any("<answer>10<" in found.text for found in verdicts)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import forked
 import pytest
@@ -13,8 +14,10 @@ import evaluate
 import sample
 import train
 from pj import Judge, UserError
-from pj.inference.calls import Call, _share_of
+from pj.engines.base import Sampling
+from pj.inference.calls import Call, Caller
 from pj.models.prompt import PromptEncoder
+from pj.runtime import ranks
 
 RED_WINS = "red</think><answer>9</answer><answer>2</answer>"
 BLACK_LOSES = "black</think><answer>2</answer><answer>9</answer>"
@@ -159,14 +162,17 @@ def test_saved_replies_follow_the_weights_and_not_the_folders_name(taught, tmp_p
     assert saved_by(copy) == 2
 
 
-def test_ranks_share_the_calls_evenly_and_each_image_goes_to_one():
-    images = [(b"a",), (b"b",), (), (b"c",), (b"d",), ()] * 4
-    calls = {str(number): Call([], own) for number, own in enumerate(images)}
-    shares = [_share_of(calls, engine, 3) for engine in range(3)]
-    assert sorted(key for share in shares for key in share) == sorted(calls)
-    assert [len(share) for share in shares] == [8, 8, 8]
-    assert sum(len({call.images for call in share.values() if call.images}) for share in shares) == 4
-    assert [len(_share_of(dict.fromkeys("123456", Call([], (b"a",))), engine, 3)) for engine in range(3)] == [2, 2, 2]
+@pytest.mark.parametrize(("rows", "rows_per_engine"), [(6, 2), (1, 1)])
+def test_engines_share_the_calls_evenly_and_a_rows_calls_stay_together(rows, rows_per_engine, monkeypatch):
+    calls = {str(number): Call([], where=f"line {number % rows}") for number in range(24)}
+    shares = []
+    model = SimpleNamespace(ranks_per_engine=2, complete=lambda share, sampling: shares.append(share) or ())
+    monkeypatch.setattr(ranks, "world_size", lambda: 6)
+    for rank in range(6):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        list(Caller(model, None, must_check=False)._make_share(calls, Sampling(1), ""))
+    assert shares[::2] == shares[1::2] and sorted(key for share in shares[::2] for key in share) == sorted(calls)
+    assert {(len(share), len({call.where for call in share.values()})) for share in shares} == {(8, rows_per_engine)}
 
 
 @pytest.mark.parametrize("options", [{"concurrency": 0}, {"engine": "sglang"}, {"max_pixel": 100}, {"retries": 0.5}])

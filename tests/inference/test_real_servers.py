@@ -12,6 +12,7 @@ import sample
 from pj import Judge, UserError
 
 STANDARD = {"model", "messages", "temperature", "top_p", "seed", "max_tokens"}
+VLLM_ONLY = ("skip_special_tokens", "chat_template_kwargs")
 
 
 def judged(script, count=1, **options):
@@ -37,6 +38,74 @@ def test_unknown_fields_are_dropped_whatever_the_errors_shape(error, capsys):
     assert capsys.readouterr().err.count("`top_k`") == 1
 
 
+def openai(body):
+    if unknown := sorted(body.keys() & {"top_k", "min_p", "repetition_penalty", *VLLM_ONLY}):
+        return refusal(400, f"Unrecognized request arguments supplied: {', '.join(unknown)}")
+    if body.get("max_tokens", 0) > 16384:
+        return refusal(400, "max_tokens is too large: 32768. This model supports at most 16384 completion tokens")
+
+
+def openai_reasoning(body):
+    if "max_tokens" in body:
+        return refusal(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    if unsupported := sorted(body.keys() & {"top_p", "presence_penalty", "frequency_penalty"}):
+        return refusal(400, f"Unsupported parameter: '{unsupported[0]}' is not supported with this model.")
+    if body.get("temperature", 1) != 1:
+        return refusal(400, "Unsupported value: 'temperature' does not support 0.0 with this model.")
+    return openai(body)
+
+
+def gemini(body):
+    if unknown := body.keys() - {"model", "messages", "temperature", "top_p", "max_tokens", "presence_penalty"}:
+        return Raw(400, [{"error": {"message": "\n".join(f'Unknown name "{name}"' for name in unknown)}}])
+    if body["max_tokens"] > 8192:
+        return refusal(400, "It has a maxOutputTokens value of 32768 but the supported range is from 1 to 8193")
+
+
+def anthropic(body):
+    if body.keys() >= {"temperature", "top_p"}:
+        return refusal(400, "`temperature` and `top_p` cannot both be specified for this model.")
+    if body["max_tokens"] > 32000:
+        return refusal(400, "max_tokens: 32768 > 32000, which is the maximum allowed number of output tokens")
+
+
+def mistral(body):
+    if extra := body.keys() - (STANDARD - {"seed"}) - {"presence_penalty", "frequency_penalty"}:
+        return Raw(422, {"message": {"detail": [{"type": "extra_forbidden", "loc": ["body", name]} for name in extra]}})
+
+
+def vllm(body):
+    if "max_tokens" in body:
+        return refusal(400, "'max_tokens' is too large: 32768. This model's maximum context length is 8192 tokens")
+
+
+def llama_cpp(body):
+    if body["messages"][0]["role"] == "system":
+        return Raw(500, {"error": {"message": "System role not supported"}})
+
+
+@pytest.mark.parametrize(
+    ("server", "lost", "max_tokens"),
+    [
+        (openai, {"top_k"}, 16384),
+        (openai_reasoning, {"top_k", "top_p", "temperature"}, 32768),
+        (gemini, {"top_k", "seed"}, 8192),
+        (anthropic, {"top_p"}, 16384),
+        (mistral, {"top_k", "seed"}, 32768),
+        (vllm, set(), None),
+        (llama_cpp, set(), 32768),
+    ],
+)
+def test_a_server_loses_only_the_settings_that_it_refuses(server, lost, max_tokens):
+    """A reasoning model accepts the first temperature, and refuses the second."""
+    with serving(lambda asked: server(asked.body) or verdict(5)) as (endpoint, log):
+        judge = Judge("j", endpoint=endpoint, retries=0)
+        assert [judge.score("Q", "a", temperature=temperature).scores for temperature in (1, 0.5)] == [[5]] * 2
+    last = log[-1].body
+    assert {"temperature", "top_p", "top_k", "seed"} - last.keys() == lost
+    assert last.get("max_tokens", last.get("max_completion_tokens")) == max_tokens
+
+
 @pytest.mark.parametrize(
     "error",
     [
@@ -49,7 +118,11 @@ def test_unknown_fields_are_dropped_whatever_the_errors_shape(error, capsys):
 )
 def test_a_limit_over_the_budget_is_lowered_once(error, capsys):
     replies = {"Q0": verdict(5), "Q1": completion("On and on", "length")}
-    (whole, cut), log = judged(lambda asked: error if asked.body["max_tokens"] > 5000 else replies[asked.question], 2)
+
+    def script(asked):
+        return error if asked.body["max_tokens"] > 5000 else replies[asked.question]
+
+    (whole, cut), log = judged(script, 2)
     assert [asked.body["max_tokens"] for asked in log] == [32768, 16384, 8192, 4096, 4096]
     assert whole.scores == [5] and "cut off at the 4,096" in cut.error
     assert capsys.readouterr().err.count("lowered to 4,096") == 1
@@ -68,12 +141,16 @@ def test_a_passing_failure_is_retried_unchanged(error):
     assert result.scores == [5] and log[0].body == log[1].body
 
 
+def test_a_forbidden_first_call_stops_at_once():
+    with pytest.raises(UserError, match="refused the key"):
+        judged(lambda asked: refusal(403, "Forbidden"), 3)
+
+
 @pytest.mark.parametrize("error", [Raw(429, {"error": {"code": "insufficient_quota"}}), refusal(402, "Pay up")])
 def test_no_credit_stops_at_once(error):
     with serving(lambda asked: error) as (endpoint, log), pytest.raises(UserError, match="out of credit"):
-        list(
-            Judge("j", endpoint=endpoint, concurrency=1).judge([{"question": i, "responses": ["a"]} for i in range(9)])
-        )
+        judge = Judge("j", endpoint=endpoint, concurrency=1)
+        list(judge.judge([{"question": i, "responses": ["a"]} for i in range(9)]))
     assert len(log) == 1
 
 

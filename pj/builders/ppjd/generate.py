@@ -113,8 +113,7 @@ class Generator:
 
     def usage(self) -> Counter[str]:
         """Count the calls and tokens that the build took, with those of saved replies."""
-        used = sum((model.usage for model in (self.model, *self.paraphrasers)), Counter[str]())
-        return Counter({name: count for name, count in used.items() if not name.startswith("new_")})
+        return sum((model.usage for model in (self.model, *self.paraphrasers)), Counter())
 
     def inspect(self, drafts: list[Draft]) -> None:
         for draft, found in self._ask(self.model, INSPECT, [(draft, _task(draft)) for draft in kept(drafts)]):
