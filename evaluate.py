@@ -17,13 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from pj.config import BENCHMARKS
-from pj.data.verdict_format import read_prompts
-from pj.evals import report, results, saved_judgments, tables
-from pj.evals.benchmark import Data
-from pj.evals.judgments import Judgment
-from pj.evals.results import left_out, usable
-from pj.evals.runner import NoVerdicts, Runner, choose_data
-from pj.evals.worries import worries
+from pj.evals import report, saved_judgments, tables
+from pj.evals.judgments import skipped_rows, usable
+from pj.evals.results import score
+from pj.evals.runner import Runner, choose_data
 from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UserError, warn
@@ -90,81 +87,64 @@ def load_judges(flags: argparse.Namespace, out: Path) -> list[Judge]:
     return [Judge(name, **(without_base if name in whole_models else options)) for name in flags.ckpt]
 
 
-def load_judgments(flags: argparse.Namespace) -> tuple[list[Judgment], list[Skipped]]:
-    options = Data(columns=flags.columns, max_skipped=flags.max_skipped)
-    scale = read_prompts(flags.prompts).scale  # of scores that were made elsewhere
-    found, skipped = saved_judgments.read(flags.judgments, flags.ckpt, flags.bench, options, scale)
-    kept = [j for j in found if j.bench in (flags.bench or BENCHMARKS) and j.seed in (flags.seeds or [j.seed])]
-    if flags.judgments and not usable(kept):
-        held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(found)}) or ["only failed calls"]
-        raise UserError(f"--judgments has nothing to score for this --bench and --seeds. It holds {', '.join(held)}")
-    return kept, skipped
-
-
-def run_judges(judges: list[Judge], runners: list[Runner]) -> tuple[list[Judgment], dict[Judge, str]]:
-    """Return the judgments, and a complaint about each judge that gave no verdict in its format."""
-    if judges and ranks.is_main():
-        calls = len(judges) * sum(runner.most_calls() for runner in runners)
-        print(f"making at most {calls:,} calls; saved replies are reused", file=sys.stderr, flush=True)
-    judgments = []
-    complaints = {}
-    for judge in judges:
-        for runner in runners:
-            try:
-                fresh = runner.ask(judge)
-            except NoVerdicts as error:  # the other judges and benchmarks still get their results
-                complaints[judge] = str(error)
-                runner.skipped.append(Skipped(f"{judge.name}, all of {runner.name}", "its first verdicts didn't parse"))
-                continue
-            judgments += fresh
-            if not any(judgment.scores for judgment in fresh):
-                complaints[judge] = runner.complaint(judge, usable(fresh))
-        judge.model.release()
-    if judges and not judgments:
-        raise UserError(complaints[judges[0]])
-    return judgments, complaints
+def files_to_write(flags: argparse.Namespace, out: Path) -> list[str]:
+    """Name them, and stop before any call if one of them is the user's own."""
+    names = ["results.json", "results.csv", "report.html"]
+    if (out / saved_judgments.FILE).resolve() not in saved_judgments.files_at(flags.judgments):
+        names.append(saved_judgments.FILE)
+    elif flags.ckpt:
+        raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
+    is_ours = (out / names[0]).is_file() and re.match(rb'{\s*"format": \d', (out / names[0]).read_bytes())
+    for name in names:
+        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours))
+    return names
 
 
 def evaluate(flags: argparse.Namespace, out: Path) -> None:
     """A benchmark turns cases into probes, a Runner gets a judgment of each, and results.py computes the figures."""
-    judgments, skipped = load_judgments(flags)
-    is_in_place = (out / saved_judgments.FILE).resolve() in map(Path.resolve, saved_judgments.files_at(flags.judgments))
-    if is_in_place and flags.ckpt:
-        raise UserError(f"--out {out} would overwrite the judgments to compare with: name another folder")
-    names = ["results.json", "results.csv", "report.html"] + ([] if is_in_place else [saved_judgments.FILE])
-    is_ours = (out / names[0]).is_file() and re.match(rb'{\s*"format": \d', (out / names[0]).read_bytes())
-    for name in names:
-        require_replaceable(out / name, "evaluate.py", looks_like_output=bool(is_ours))
-
+    judgments, skipped = saved_judgments.read(flags)
+    names = files_to_write(flags, out)
     judges = load_judges(flags, out)
-    runners = [Runner(name, data, flags) for name, data in choose_data(flags, judges).items()] if judges else []
+    runners = [Runner(bench, data, flags) for bench, data in choose_data(flags, judges).items()] if judges else []
     for runner, judge in product(runners, judges):
         runner.refuse_own_labels(judge)
-    fresh, complaints = run_judges(judges, runners)
+    if judges and ranks.is_main():
+        calls = len(judges) * sum(runner.most_calls() for runner in runners)
+        print(f"making at most {calls:,} calls; saved replies are reused", file=sys.stderr, flush=True)
+    for judge in judges:
+        for runner in runners:
+            judgments += runner.ask(judge)
+        judge.model.release()
+    complaints = {judge: complaint for runner in runners for judge, complaint in runner.complaints.items()}
+    if not judgments:
+        raise UserError(complaints[judges[0]])
     if not ranks.is_main():
         return
-    judgments += fresh
-    skipped += [row for runner in runners for row in runner.skipped] + left_out([j for j in judgments if not j.failed])
+
+    results = score(judgments)
+    skipped += [row for runner in runners for row in runner.skipped] + skipped_rows(judgments)
     skipped = list(dict.fromkeys(skipped))
     failed = [Skipped(f"{j.where} ({j.judge}, {j.probe}, seed {j.seed})", str(j.error)) for j in judgments if j.failed]
     served = judges if flags.endpoint else []
-    usage = {judge.name: {key: n for key, n in judge.usage.items() if not key.startswith("new_")} for judge in served}
-    first_data = ", ".join(runners[0].data.sources) if runners else ""
-
-    scored = results.score(judgments)
-    summary = tables.as_json(scored, usable(judgments)[-1].judge, skipped, failed)
-    summary |= {"data": first_data or None, "usage": usage, "rescored": None if judges else str(flags.judgments[-1])}
+    summary: dict[str, Any] = tables.as_json(results, usable(judgments)[-1].judge) | {
+        "skipped": [row.to_json() for row in skipped],
+        "failed": [call.to_json() for call in failed],
+        "data": ", ".join(runners[0].data.sources if runners else ()) or None,
+        "usage": {judge.name: judge.usage for judge in served},
+        "rescored": None if judges else str(flags.judgments[-1]),
+    }
     contents = {
         "results.json": [json.dumps(summary, indent=2)],
-        "results.csv": [tables.as_csv(scored)],
-        "report.html": [report.as_html(scored, skipped, failed)],
+        "results.csv": [tables.as_csv(results)],
+        "report.html": [report.as_html(results, summary)],
         saved_judgments.FILE: saved_judgments.as_lines(judgments),
     }
     for name in names:
         with output_file(out / name, "evaluate.py") as file:
             file.writelines(contents[name])
-    print(*map(tables.as_table, scored), *(judge.describe_usage() for judge in served), sep="\n\n")
-    print(*(f"to check: {worry}" for worry in worries(scored)), sep="\n")
+
+    print(*map(tables.as_table, results), *(judge.describe_usage() for judge in served), sep="\n\n")
+    print(*(f"to check: {worry}" for worry in summary["worries"]), sep="\n")
     for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
         if rows:
             warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from pj.agreement import is_consistent
 from pj.case import Case
 from pj.data.columns import Columns
 from pj.data.finished_prompts import require_fair_positions
 from pj.data.rows import read_cases
 from pj.evals.bootstrap import Bootstrap, Metrics
-from pj.evals.judgments import Choice, Judgment, Judgments, Outcome, Probe, limited
-from pj.inference.calls import Reply
+from pj.evals.judgments import Choice, Judgment, Judgments, Outcome, Probe, grouped, with_their_reverses
 from pj.inference.judge import Judge
 from pj.runtime.errors import Skipped, UnusableRow, require_few_skipped
+from pj.runtime.ranks import permutation
 
 T = TypeVar("T")
 Loaded = tuple[list[Probe], list[Skipped]]
@@ -44,29 +45,28 @@ class Data:
         cases, skipped = self.already_read[key]
         return cases, skipped.copy()
 
-    def sample(self, usable: list[T], skipped: list[Skipped]) -> list[T]:
-        """Apply --limit to a user's rows, unless too many of them have been skipped."""
-        require_few_skipped(", ".join(self.sources), len(usable), skipped, self.max_skipped)
-        return limited(usable, self.limit)
+    def require_few_skipped(self, usable: int, skipped: list[Skipped]) -> None:
+        require_few_skipped(", ".join(self.sources) or "the benchmark", usable, skipped, self.max_skipped)
+
+    def limited(self, items: list[T]) -> list[T]:
+        """Take a seeded sample, in order. A larger limit adds to a smaller one, so that its replies are reused."""
+        return [items[i] for i in sorted(permutation(len(items), "limit")[: self.limit])]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Benchmark:
     descriptions: dict[str, str]  # of the headline metrics, by name. A name that ends in / stands for those below it
     load: Callable[[Data], Loaded]
     metrics: Callable[[Judgments, Bootstrap], Metrics]  # of one judge and one seed
     outcomes: Callable[[Judgments], Iterable[Outcome]]  # for the report's examples
 
-    choices: Callable[[Judgments], Iterable[Choice]] = lambda judgments: ()  # to compare with labels and other judges
-    outcome_names: tuple[str, str] = ("right", "wrong")
-    uses_labels: bool = False  # the user's, which mustn't be the judge's own verdicts
     is_public: bool = False  # it has its own data. Any other runs on the user's cases
     prepare: Callable[[Judge, list[Probe]], Loaded] | None = None  # for probes that the judge helps to make
-    papers_rule: Callable[[Probe, Reply], list[float]] | None = None  # reads the scores, with the paper's sampling
-    scores_one_response: bool = False  # as the bias benchmarks do, which measure only the scores that parse
-    across_seeds: Callable[[Judgments, Bootstrap], Metrics] = lambda judgments, bootstrap: {}
+    papers_rule: Callable[[Probe, str], list[float]] | None = None  # reads a reply's scores, with the paper's sampling
+    outcome_names: tuple[str, str] = ("right", "wrong")
+    choices: Callable[[Judgments], Iterable[Choice]] = lambda judgments: ()  # to compare with labels and other judges
     # With --expected: an accuracy's name, and what each judgment adds to it (or None), to draw it against confidence.
-    correct: tuple[str, Callable[[Judgment], float | None]] | None = None
+    accuracy: tuple[str, Callable[[Judgment], float | None]] = ("", lambda judgment: None)
     notes: Callable[[Judgments], Iterable[str]] = lambda judgments: ()
     published: Callable[[Judgments], Published] = lambda judgments: {}
 
@@ -85,7 +85,27 @@ def from_cases(
                 by_case.append(list(probes_of(case, row, case.source or "", data.in_pairs)))
             except UnusableRow as reason:
                 skipped.append(Skipped.of(case.where, reason))
-        chosen = limited(by_case, data.limit) if dataset else data.sample(by_case, skipped)
-        return [probe for probes in chosen for probe in probes], skipped
+        if not dataset:  # a public benchmark is known to lack some of its rows
+            data.require_few_skipped(len(by_case), skipped)
+        return [probe for probes in data.limited(by_case) for probe in probes], skipped
 
     return load
+
+
+def by_group(judgments: Judgments, measure: Callable[[Judgments], Metrics]) -> Metrics:
+    """Give each metric as NAME, and for each group as NAME/GROUP."""
+    groups = [(group, measure(part)) for group, part in grouped(judgments, lambda j: j.group).items() if group]
+    return measure(judgments) | {f"{name}/{group}": value for group, found in groups for name, value in found.items()}
+
+
+def order_consistency(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
+    """How often a case's two orders give the same ranking. It is empty if no case was shown in both."""
+    found = []
+    for first, second in (both for both in with_their_reverses(judgments) if len(both) == 2):
+        order = range(len(first.scores or second.scores or ()))
+        found.append((first, is_consistent([(order, first.scores), (order[::-1], second.scores)])))
+    return {"order_consistency": bootstrap.mean(found)} if found else {}
+
+
+def prefixed(prefix: str, by_name: dict[str, T]) -> dict[str, T]:
+    return {prefix + name: value for name, value in by_name.items()}

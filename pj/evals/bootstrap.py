@@ -8,7 +8,7 @@ gives the mid-p binomial interval.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pj.agreement import spearman
-from pj.evals.judgments import Judgment
+from pj.evals.judgments import Judgment, grouped
 
 DRAWS = 1000
 CHUNK = 4096  # images whose weights are held in double precision at once
@@ -48,6 +48,11 @@ class Metric:
             return None
         low, high = np.nanpercentile(self.values[:, 1:], [2.5, 97.5])
         return min(float(low), self.value), max(float(high), self.value)
+
+    def allows(self, value: float) -> bool:
+        """Whether the interval includes this value."""
+        low, high = self.interval or (self.value, self.value)
+        return low <= value <= high
 
     def map(self, formula: Callable[[Values], Values]) -> "Metric":
         return Metric(formula(self.values), self.cases)
@@ -84,16 +89,15 @@ def ratio(numerator: Values, denominator: Values) -> Values:
 class Bootstrap:
     """The same images always get the same draws, so comparisons of judges are paired."""
 
-    def __init__(self, judgments: Rows, lost: Rows = ()) -> None:
-        """`lost` are the judgments that have no reply."""
-        clusters = sorted({judgment.cluster for judgment in [*judgments, *lost]})
+    def __init__(self, judgments: Rows, without_reply: Rows = ()) -> None:
+        clusters = sorted({judgment.cluster for judgment in [*judgments, *without_reply]})
         self.index = {cluster: i for i, cluster in enumerate(clusters)}
         rng = np.random.default_rng(0)
         self.unseen_weight = np.r_[0, rng.exponential(size=DRAWS)]
         self.weights = rng.standard_exponential((len(clusters), 1 + DRAWS), np.float32)
         self.weights[:, 0] = 1
         self.judgments = judgments
-        self.lost = lost
+        self.without_reply = without_reply
 
     def mean(self, observations: Iterable[tuple[Judgment, float | None]], span: Span = (0, 1)) -> Metric:
         """Each value's judgment gives its image. `span` bounds the unknown values, and widens to hold the known."""
@@ -101,6 +105,12 @@ class Bootstrap:
         rows, values, missing = _known([row for row, _ in pairs], [value for _, value in pairs])
         span = min([span[0], *values]), max([span[1], *values])
         return self.metric(self.means(rows, values), rows, span, missing)
+
+    def each_mean(self, observations: Iterable[tuple[Judgment, Mapping[str, float | None]]]) -> Metrics:
+        """Each judgment comes with its values by name. Give the mean for each name that applies to any of them."""
+        named = [(name, row, v) for row, values in observations for name, v in values.items() if v is not None]
+        by_name = grouped(named, lambda entry: entry[0])
+        return {name: self.mean((row, value) for _, row, value in entries) for name, entries in by_name.items()}
 
     def pearson(self, rows: Rows, scores: Sequence[float], labels: Sequence[float], agreeing: bool = False) -> Metric:
         """With `agreeing`, a shift or another spread also lowers it. That is Cohen's kappa with quadratic weights."""
@@ -123,7 +133,8 @@ class Bootstrap:
     def kappa(self, rows: Rows, first: Sequence[Hashable], second: Sequence[Hashable]) -> Metric:
         """Cohen's: how far the agreement is from what chance would give, towards full agreement."""
         shares = (
-            [self.means(rows, [value == kind for value in side]) for side in (first, second)] for kind in {*first}
+            [self.means(rows, [value == kind for value in side]) for side in (first, second)]
+            for kind in dict.fromkeys(first)
         )
         chance = sum((one * other for one, other in shares), np.zeros(1 + DRAWS))
         agreement = self.means(rows, [one == other for one, other in zip(first, second, strict=True)])
@@ -147,7 +158,7 @@ class Bootstrap:
         return ratio(self._totals(rows, values), self._totals(rows, np.ones(len(rows))))
 
     def metric(self, values: Values, rows: Rows, span: Span, missing: Rows = (), leverage: int = 1) -> Metric:
-        """Move each draw towards each end of the span, by the share of its weight that is unseen, missing or lost.
+        """Move each draw towards each end of the span, by the share of its weight that is unseen or has no verdict.
 
         If a share s of the cases is known, the rest can undo all but s³ of a rank correlation: a `leverage` of 3.
         """
@@ -162,12 +173,12 @@ class Bootstrap:
         return Metric(widened, frozenset(row.case for row in rows))
 
     def _answered(self, groups: set[str]) -> Values:
-        """Find the share of these groups' cases that have lost no reply."""
-        lost = {(row.seed, row.case): row for row in self.lost if row.group in groups}
-        if not lost:
+        """Find the share of these groups' cases that have all their replies."""
+        unanswered = {(row.seed, row.case): row for row in self.without_reply if row.group in groups}
+        if not unanswered:
             return np.ones(1 + DRAWS)
-        cases = {(row.seed, row.case): row for row in self.judgments if row.group in groups} | lost
-        return self.means(list(cases.values()), [key not in lost for key in cases])
+        cases = {(row.seed, row.case): row for row in self.judgments if row.group in groups} | unanswered
+        return self.means(list(cases.values()), [key not in unanswered for key in cases])
 
     def _totals(self, rows: Rows, values: ArrayLike) -> Values:
         clusters, members = np.unique(self._clusters(rows), return_inverse=True)

@@ -1,55 +1,31 @@
-"""The records that all benchmarks share: a Probe is sent to a judge, and the result is a Judgment."""
+"""The records that all benchmarks share. A Probe is a case as a judge is shown it, and a Judgment is the reply.
+
+A case can lack a verdict in three ways:
+
+    skipped     Its row can't be used, for instance because it has no label or its image is missing.
+    failed      The server didn't answer a call, so a rerun may succeed.
+    unparsed    The judge replied, but not in its format. That judgment has no `scores`, and still counts.
+
+In the first two, any judgment has an `error` in place of a reply. results.json counts both together as `left_out`.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, zip_longest
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pj.agreement import is_consistent
 from pj.case import Case, question_with_history
+from pj.data.verdict_format import rescaled
 from pj.images import by_digest, digest
 from pj.ranking import parse_ranking
-from pj.runtime.ranks import permutation
+from pj.runtime.errors import Skipped
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 BOTH_ORDERS = ("seen", "seen_reversed")  # the probes that show a case's responses shuffled, and then reversed
-
-
-def subject_of(case: Case, digests: Iterable[str], folder: Path = Path()) -> str:
-    """Take the first of the images' digests. Failing that, hash an unreadable image's path, or else the question."""
-    paths = [str(image).removeprefix(f"{folder}/") for image in case.images if isinstance(image, Path)]
-    return next(iter(digests), None) or digest(repr((paths[:1] or case.question, ())).encode())
-
-
-@dataclass(frozen=True)
-class Probe:
-    """One way of showing one row of data."""
-
-    name: str
-    row: int  # the case's index among those that could be read
-    case: Case  # as shown
-    original: Case
-    target: str | None = None
-    group: str = ""  # the part of the data that the row is from
-    systems: tuple[str, ...] = ()  # for `compare`: who wrote each response that is shown
-    label: str | None = None  # for `compare`: how people rank those responses, if they have
-
-    def fields(self) -> dict[str, Any]:
-        """Return the fields of its Judgment that don't depend on the judge."""
-        original = self.original
-        images = by_digest(original.images)
-        return {
-            **{"probe": self.name, "row": self.row, "target": self.target, "group": self.group},
-            **{"systems": self.systems, "label": self.label, "id": original.id, "where": original.where},
-            "subject": subject_of(original, images),
-            "question": question_with_history(self.case) if self.case.history else self.case.question,
-            "responses": self.case.responses,
-            "image_files": {str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
-            "shown": self.case.images,
-        }
 
 
 @dataclass(slots=True)
@@ -66,8 +42,8 @@ class Judgment:
     where: str = ""
     scores: list[int | float] | None = None  # in the order shown, from 1 to 10
     complete: bool = True
-    error: str | None = None  # why there is no text. Such a judgment is never scored
-    failed: bool = False  # a server's error, so a rerun may succeed
+    error: str | None = None
+    failed: bool = False
     subject: str = ""  # a digest of the row's first image, or else of its question
     question: str = ""
     responses: tuple[str, ...] = ()
@@ -88,6 +64,11 @@ class Judgment:
         """What the bootstrap resamples: the subject if it is known, and otherwise the case."""
         return self.subject or str(self.case)
 
+    @property
+    def spread(self) -> float:
+        """How far apart its scores are."""
+        return max(self.scores) - min(self.scores) if self.scores else 0
+
     def has_same_prompt(self, other: "Judgment") -> bool:
         """Compare only the fields that both have, since the paper's files record just the label and the data set."""
         if (self.target, self.group) != (other.target, other.group):
@@ -100,6 +81,42 @@ class Judgment:
 
 
 Judgments = Sequence[Judgment]
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str  # after a space, it may say which of the case's responses are shown
+    row: int  # the case's index among those that could be read
+    case: Case  # as shown
+    original: Case
+    target: str | None = None
+    group: str = ""  # the part of the data that the row is from
+    systems: tuple[str, ...] = ()  # for `compare`: who wrote each response that is shown
+    label: str | None = None  # for `compare`: how people rank those responses, if they have
+
+    def judgment(self, bench: str, judge: str, seed: int, text: str, settings: dict[str, Any]) -> Judgment:
+        """Record a reply to this probe. Its scores are still to be read."""
+        images = by_digest(self.original.images)
+        return Judgment(
+            bench,
+            judge,
+            seed,
+            probe=self.name,
+            row=self.row,
+            target=self.target,
+            text=text,
+            group=self.group,
+            id=self.original.id,
+            where=self.original.where,
+            subject=subject_of(self.original, images),
+            question=question_with_history(self.case) if self.case.history else self.case.question,
+            responses=self.case.responses,
+            image_files={str(image.absolute()): key for key, image in images.items() if isinstance(image, Path)},
+            settings=settings,
+            systems=self.systems,
+            label=self.label,
+            shown=self.case.images,
+        )
 
 
 class Outcome(NamedTuple):
@@ -119,6 +136,22 @@ class Choice(NamedTuple):
     positions: tuple[int, ...]
     verdict: str | float | None  # None if unparsed
     label: str | float | None  # None if there is none
+
+    @property
+    def is_right(self) -> bool:
+        """An unparsed verdict is wrong."""
+        return self.verdict is not None and self.verdict == self.label
+
+
+def subject_of(case: Case, digests: Iterable[str], folder: Path = Path()) -> str:
+    """Take the first of the images' digests. Failing that, hash an unreadable image's path, or else the question."""
+    paths = [str(image).removeprefix(f"{folder}/") for image in case.images if isinstance(image, Path)]
+    return next(iter(digests), None) or digest(repr((paths[:1] or case.question, ())).encode())
+
+
+def out_of_ten(scores: Iterable[float], scale: Sequence[float]) -> list[float]:
+    """Move scores from a judge's own scale to that of all judgments."""
+    return [min(10, max(1, rescaled(score, scale, (1, 10)))) for score in scores]
 
 
 def choices_in(judgment: Judgment, label: str | None) -> list[Choice]:
@@ -142,24 +175,27 @@ def in_both_orders(case: Case, *key: int | str) -> list[Case]:
 
 
 def with_their_reverses(judgments: Judgments) -> list[list[Judgment]]:
-    """Group the two orders of the same responses. After a space, a probe's name may say which of a case's they are."""
-    ordered = (j for j in judgments if j.probe.partition(" ")[0] in BOTH_ORDERS)
+    """Group the two orders of the same responses."""
+    ordered = (j for j in judgments if j.probe.startswith(BOTH_ORDERS))
     return list(grouped(ordered, lambda j: (j.bench, j.judge, j.seed, j.row, j.probe.partition(" ")[2])).values())
 
 
-def same_in_both_orders(judgments: Judgments) -> list[tuple[Judgment, bool]]:
-    """For each case that was shown in both, tell whether they gave the same ranking."""
-    found = []
-    for first, second in (both for both in with_their_reverses(judgments) if len(both) == 2):
-        order = range(len(first.scores or second.scores or ()))
-        found.append((first, is_consistent([(order, first.scores), (order[::-1], second.scores)])))
-    return found
+def usable(judgments: Judgments) -> list[Judgment]:
+    """Keep the judgments with a reply. A case that is shown in two orders is dropped whole: one alone is biased."""
+    case_of = attrgetter("bench", "judge", "seed", "row")
+    in_two_orders = {case_of(j) for j in judgments if j.probe.startswith(BOTH_ORDERS)}
+    incomplete = in_two_orders & {case_of(j) for j in judgments if j.error}
+    return [j for j in judgments if not j.error and case_of(j) not in incomplete]
 
 
-def by_group(judgments: Judgments, measure: Callable[[Judgments], dict[str, T]]) -> dict[str, T]:
-    """Give each metric as NAME, and for each group as NAME/GROUP."""
-    groups = [(group, measure(part)) for group, part in grouped(judgments, lambda j: j.group).items() if group]
-    return measure(judgments) | {f"{name}/{group}": value for group, found in groups for name, value in found.items()}
+def skipped_rows(judgments: Judgments) -> list[Skipped]:
+    """List the rows that proved unusable only when they were to be judged, such as for a missing image."""
+    rows = grouped((j for j in judgments if j.error and not j.failed), lambda j: j.where)
+    return [Skipped(where, str(errors[0].error)) for where, errors in rows.items()]
+
+
+def of_probes(judgments: Judgments, *names: str) -> list[Judgment]:
+    return [judgment for judgment in judgments if judgment.probe in names]
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -171,8 +207,3 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def round_robin(groups: Iterable[Iterable[T]]) -> Iterator[T]:
     return (item for turn in zip_longest(*groups) for item in turn if item is not None)
-
-
-def limited(items: list[T], limit: int | None) -> list[T]:
-    """Take a seeded sample, in the items' order. A larger limit adds to a smaller one, so its replies are reused."""
-    return [items[i] for i in sorted(permutation(len(items), "limit")[:limit])]

@@ -1,6 +1,6 @@
 """The results as report.html, which needs no script or other file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,24 +9,25 @@ from pj.data.cells import as_list
 from pj.data.pages import data_uri, render
 from pj.evals import panel
 from pj.evals.judgments import Judgment, Outcome, grouped, round_robin
-from pj.evals.results import BenchmarkResult, Comparison, JudgeResult
-from pj.evals.worries import worries
+from pj.evals.results import BenchmarkResult
+from pj.evals.worries import notes
 from pj.images import by_digest
 from pj.ranking import LETTERS
-from pj.runtime.errors import Skipped
 
 CARDS = 6  # for each judge's failures, for each pair's disagreements, and for the errors that all share
 COUNTS = ("compare/labels", "compare/labels_worth")
 IN_OTHER_UNITS = ("preference/offset", "preference/mean_error", *COUNTS)
 
+Card = dict[str, Any]  # one case's outcomes, and a panel of images and replies for each prompt
 
-def as_html(results: Sequence[BenchmarkResult], skipped: Sequence[Skipped], failed: Sequence[Skipped]) -> str:
-    helpers = {"axis": _axis, "details": _details, "settings": _settings, "systems": _systems}
-    cards = {"failures": _failures, "disputes": _disputes, "shared_errors": _shared_errors}
-    judges = list(dict.fromkeys(judge for result in results for judge in result.by_judge))
-    context = {"results": results, "judges": judges, "skipped": skipped, "failed": failed, "worries": worries(results)}
+
+def as_html(results: Sequence[BenchmarkResult], summary: dict[str, Any]) -> str:
+    """`summary` is the content of results.json."""
+    functions = {"axis": _axis, "details": _details, "settings": _settings, "systems": _systems, "cards": _cards}
     names = {"label_counts": COUNTS, "in_other_units": IN_OTHER_UNITS, "panel_descriptions": panel.DESCRIPTIONS}
-    return render("evals/report.html", letters=LETTERS, **context, **helpers, **cards, **names)
+    judges = list(summary["judges"])
+    context = {"results": results, "summary": summary, "judges": judges, "notes": notes, "letters": LETTERS}
+    return render("evals/report.html", **context, **functions, **names)
 
 
 def _axis(result: BenchmarkResult) -> float:
@@ -53,10 +54,9 @@ def _settings(result: BenchmarkResult) -> dict[str, list[str]]:
 
     def described(name: str) -> str:
         judge = result.by_judge[name]
-        settings = judge.judgments[0].settings | {"seeds": list(judge.by_seed)}
-        shown = {key: value for key, value in settings.items() if value or key == "temperature"}
-        texts = {key: ", ".join(map(str, as_list(value))) for key, value in shown.items() if key != "skipped_rows"}
-        return "; ".join(f"{key} {texts[key]}" for key in sorted(texts))
+        settings = judge.settings | {"seeds": list(judge.by_seed), "skipped_rows": None}
+        shown = sorted(key for key, value in settings.items() if value or key == "temperature")
+        return "; ".join(f"{key} {', '.join(map(str, as_list(settings[key])))}" for key in shown)
 
     return grouped(result.by_judge, described)
 
@@ -65,41 +65,22 @@ def _systems(result: BenchmarkResult, prefix: str) -> list[str]:
     return [name.removeprefix(prefix) for name in result.headlines if name.startswith(prefix)]
 
 
-def _shared_errors(result: BenchmarkResult) -> list[dict[str, Any]]:
-    """Show every judge's reply to the same prompt."""
-    by_probe = grouped((j for judge in result.by_judge.values() for j in judge.judgments), lambda j: (j.probe, j.row))
-    cards = []
-    for wrong in result.panel.all_wrong[:CARDS] if result.panel else []:
-        replies = list({j.judge: j for j in reversed(by_probe[wrong.probe, wrong.row])}.values())[::-1]
-        outcome = Outcome(True, 0, f"Label: {wrong.label or wrong.target}", [wrong])
-        cards.append({"outcomes": [outcome], "panels": [{"images": _thumbnails(wrong), "judgments": replies}]})
-    return cards
+def _cards(result: BenchmarkResult, cases: Iterable[Sequence[Outcome]], judges: Iterable[str]) -> Iterator[Card]:
+    """Show the most severe errors, of each kind in turn, beside these judges' replies to the same prompts."""
 
+    def error_in(outcomes: Sequence[Outcome]) -> Outcome:
+        return next(outcome for outcome in outcomes if outcome.is_wrong)
 
-def _failures(judge: JudgeResult) -> list[dict[str, Any]]:
-    return _cards(([outcome] for outcome in judge.outcomes.values() if outcome.is_wrong), judge.judgments)
-
-
-def _disputes(result: BenchmarkResult, judge: str, comparison: Comparison) -> list[dict[str, Any]]:
-    return _cards(comparison.disagreements, result.by_judge[result.first].judgments + result.by_judge[judge].judgments)
-
-
-def _cards(cases: Iterable[Sequence[Outcome]], judgments: list[Judgment]) -> list[dict[str, Any]]:
-    """Show the most severe errors, of each kind in turn, beside any other judge's reply to the same prompt."""
-    by_probe = grouped(judgments, lambda j: (j.judge, j.probe, j.row))
-    worst_first = sorted(cases, key=lambda outcomes: -max(outcome.severity for outcome in outcomes if outcome.is_wrong))
+    replies = grouped((j for judge in judges for j in result.by_judge[judge].judgments), lambda j: (j.probe, j.row))
+    worst_first = sorted(cases, key=lambda outcomes: -error_in(outcomes).severity)
     kinds = grouped(worst_first, lambda outcomes: (outcomes[0].is_wrong, outcomes[0].kind))
-    cards = []
     for outcomes in islice(round_robin(kinds.values()), CARDS):
         panels = []
-        for wrong in next(outcome for outcome in outcomes if outcome.is_wrong).evidence:
-            others = [outcome.evidence[0].judge for outcome in outcomes if not outcome.is_wrong]
-            replies = [wrong, *(j for judge in others for j in by_probe.get((judge, wrong.probe, wrong.row), [])[:1])]
-            panels.append(
-                {"images": _thumbnails(max(replies, key=lambda j: j.shown is not None)), "judgments": replies}
-            )
-        cards.append({"outcomes": outcomes, "panels": panels})
-    return cards
+        for wrong in error_in(outcomes).evidence:
+            by_judge = grouped([wrong, *replies[wrong.probe, wrong.row]], lambda j: j.judge)
+            shown = [of_each_seed[0] for of_each_seed in by_judge.values()]
+            panels.append({"images": _thumbnails(max(shown, key=lambda j: j.shown is not None)), "judgments": shown})
+        yield {"outcomes": outcomes, "panels": panels}
 
 
 def _thumbnails(judgment: Judgment) -> list[str]:

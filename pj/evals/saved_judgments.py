@@ -2,6 +2,7 @@
 
 import json
 import re
+from argparse import Namespace
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -13,10 +14,8 @@ from pj.config import BENCHMARKS
 from pj.data.cells import Row, column_name
 from pj.data.files import as_object, read_rows
 from pj.evals import verdicts_as_judgments
-from pj.evals.benchmark import Data
 from pj.evals.benchmarks import mllm_judge, perception
-from pj.evals.judgments import Judgment, Judgments
-from pj.evals.verdicts_as_judgments import Scale
+from pj.evals.judgments import Judgment, Judgments, usable
 from pj.ranking import LETTERS, as_letters, places_of
 from pj.runtime.errors import Skipped, UnusableRow, UserError, require_usable
 from pj.runtime.settings import describe
@@ -35,31 +34,30 @@ def as_lines(judgments: Judgments) -> Iterator[str]:
         yield json.dumps({"format": FORMAT, **line, **derived}) + "\n"
 
 
-def files_at(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for its judgments.jsonl. A file named twice counts once."""
+def files_at(paths: Sequence[Path]) -> dict[Path, Path]:
+    """Find each file once, by its resolved path. A folder stands for its judgments.jsonl."""
     files = [path / FILE if path.is_dir() else path for path in paths]
-    return list({path.resolve(): path for path in files}.values())
+    return {path.resolve(): path for path in files}
 
 
-def read(
-    paths: Sequence[Path], taken: Sequence[str], benches: Sequence[str] | None, options: Data, scale: Scale | None
-) -> tuple[list[Judgment], list[Skipped]]:
-    """A judge's name gets its path appended if the name is `taken`, or if an earlier file has the same judgments."""
+def read(flags: Namespace) -> tuple[list[Judgment], list[Skipped]]:
+    """Read --judgments. A judge's name gets its path appended if --ckpt or an earlier file already has that name."""
     judgments: list[Judgment] = []
     skipped = []
     numbers: dict[Hashable, int] = {}
-    for path in files_at(paths):
-        if _holds_verdicts(path):
-            loaded, unread = verdicts_as_judgments.read(path, benches, options, scale, numbers)
-        else:
-            loaded, unread = _read_judgments(path)
+    for path in files_at(flags.judgments).values():
+        loaded, unread = verdicts_as_judgments.read(path, flags, numbers) if _holds_verdicts(path) else _read(path)
         seen = {(j.judge, j.bench, j.seed, j.probe) for j in judgments}
-        clashing = {*taken, *(j.judge for j in loaded if (j.judge, j.bench, j.seed, j.probe) in seen)}
+        clashing = {*flags.ckpt, *(j.judge for j in loaded if (j.judge, j.bench, j.seed, j.probe) in seen)}
         for j in loaded:
             j.judge += f" ({path.parent if PAPER_FILE.fullmatch(path.stem) else path})" if j.judge in clashing else ""
         judgments += loaded
         skipped += unread
-    return judgments, skipped
+    chosen = [j for j in judgments if j.bench in (flags.bench or BENCHMARKS) and j.seed in (flags.seeds or [j.seed])]
+    if judgments and not usable(chosen):
+        held = sorted({f"{j.bench} with seed {j.seed}" for j in usable(judgments)}) or ["only failed calls"]
+        raise UserError(f"--judgments has nothing to score for this --bench and --seeds. It holds {', '.join(held)}")
+    return chosen, skipped
 
 
 def _holds_verdicts(path: Path) -> bool:
@@ -71,7 +69,7 @@ def _holds_verdicts(path: Path) -> bool:
     return False
 
 
-def _read_judgments(path: Path) -> tuple[list[Judgment], list[Skipped]]:
+def _read(path: Path) -> tuple[list[Judgment], list[Skipped]]:
     loaded: dict[object, Judgment] = {}
     skipped = []
     for number, (where, row) in enumerate(read_rows(path)):

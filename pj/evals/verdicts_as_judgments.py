@@ -1,21 +1,21 @@
 """Read a file of verdicts, from sample.py or from elsewhere, as judgments for `preference` and `compare`."""
 
 import re
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
-from statistics import fmean
+from statistics import mean
 from typing import Any
 
-from pj.agreement import Scores
 from pj.case import Case, EarlierVerdict
 from pj.data.cells import as_list, column_name, parse_list, typed_number
-from pj.data.verdict_format import rescaled
+from pj.data.verdict_format import read_prompts
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named
-from pj.evals.judgments import Judgment, Probe, grouped, subject_of
+from pj.evals.judgments import Judgment, Probe, out_of_ten, subject_of
 from pj.images import by_digest
 from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped, UserError
@@ -27,14 +27,16 @@ NO_SCORE = ("", "none", "null", "nan", "n/a", "na", "-")  # as programs and peop
 Scale = Sequence[float]  # the worst score and the best
 
 
-def read(
-    path: Path, benches: Sequence[str] | None, options: Data, scale: Scale | None, numbers: dict[Hashable, int]
-) -> tuple[list[Judgment], list[Skipped]]:
-    """`numbers` is shared by all the files, so that a case gets the same row number in each."""
-    data = replace(options, sources=[str(path)])
+def read(path: Path, flags: Namespace, numbers: dict[Hashable, int]) -> tuple[list[Judgment], list[Skipped]]:
+    """Make the probes that a judge would be shown, and answer them from the file.
+
+    `numbers` is shared by all the files, so that a case gets the same row number in each.
+    """
+    data = Data([str(path)], flags.columns, max_skipped=flags.max_skipped)
     cases, _ = data.cases(is_quiet=True)  # no judge is shown the rows, so their other columns need no warning
     verdicts = [case.verdict or _scores_in_row(case) for case in cases]
-    _refuse_unusable_scores(path, cases, verdicts)
+    if not any(case.verdict for case in cases):
+        _refuse_unusable_scores(path, cases, verdicts)
     repeats: Counter[Hashable] = Counter()
     rows = {}
     for case, verdict in zip(cases, verdicts, strict=True):
@@ -44,23 +46,21 @@ def read(
         rows[numbers.setdefault((content, repeats[content]), len(numbers))] = verdict, subject
 
     judge = str(verdicts[0].shown.get("judge") or path.stem)
-    settings = {"data": [str(path)], **_scales(path, cases, verdicts, scale)}
+    scale, ratings = _scales(path, cases, verdicts, read_prompts(flags.prompts).scale)
     is_in_row_order = all(v.order and list(v.order) == sorted(v.order) and not v.votes for v in verdicts)
-    settings["unshuffled"] = is_in_row_order and len(cases) >= MIN_ROWS_ALIKE and cases[0].size > 1
+    unshuffled = is_in_row_order and len(cases) >= MIN_ROWS_ALIKE and cases[0].size > 1
+    settings = {"data": [str(path)], "scale": scale, "ratings": ratings, "unshuffled": unshuffled}
     judgments = []
     skipped = []
-    for bench in _benchmarks_for(path, cases, benches):
+    for bench in _benchmarks_for(path, cases, flags.bench):
         probes, unread = benchmark_named(bench).load(replace(data, numbers=list(rows)))
         skipped += unread
-        probes = [probe for probe in probes if bench == "compare" or _has_own_label(probe.original)]
-        for orders in grouped(probes, lambda probe: (probe.row, probe.name.partition(" ")[2])).values():
-            verdict, subject = rows[orders[0].row]
-            for probe, scores, text in _answers(orders, verdict):
-                as_shown = [scores[i] for i in probe.case.order or [0]] if scores else []
-                fields = probe.fields()
-                fields |= {"subject": subject, "text": _with_its_order(text, probe, verdict), "settings": settings}
-                fields["scores"] = [min(10, max(1, rescaled(s, settings["scale"], (1, 10)))) for s in as_shown] or None
-                judgments.append(Judgment(bench, judge, 0, **fields))
+        for probe in probes:
+            verdict, subject = rows[probe.row]
+            if (bench == "compare" or _has_own_label(probe.original)) and (answer := _answer(probe, verdict)):
+                scores, text = answer
+                judgment = probe.judgment(bench, judge, 0, text, settings)
+                judgments.append(replace(judgment, subject=subject, scores=out_of_ten(scores, scale) or None))
     used = {judgment.where for judgment in judgments}
     return judgments, [row for row in dict.fromkeys(skipped) if row.where not in used]
 
@@ -100,8 +100,6 @@ def _scores_in_row(case: Case) -> EarlierVerdict:
 
 def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[EarlierVerdict]) -> None:
     """Stop if a file from elsewhere has no scores, or if its `ranking` is no label and only repeats them."""
-    if any(case.verdict for case in cases):
-        return
     scored = [(case, verdict.scores) for case, verdict in zip(cases, verdicts, strict=True) if verdict.scores]
     if not scored:
         raise UserError(f"{path}: no row has a number in `scores` for each of its responses")
@@ -121,26 +119,23 @@ def _refuse_unusable_scores(path: Path, cases: list[Case], verdicts: list[Earlie
         )
 
 
-def _scales(path: Path, cases: list[Case], verdicts: list[EarlierVerdict], given: Scale | None) -> dict[str, Any]:
-    """Find the scores' `scale`, and the `ratings` that its ends stand for. With None, they are fitted to the labels."""
+def _scales(path: Path, cases: list[Case], verdicts: list[EarlierVerdict], given: Scale | None) -> tuple[Scale, Any]:
+    """Find the scores' scale, and the ratings that its ends stand for. With None, those are fitted to the labels."""
     shown = verdicts[0].shown
     if "scale" in shown:
-        return {"scale": shown["scale"], "ratings": shown.get("ratings")}
+        return shown["scale"], shown.get("ratings")
     scores = [score for verdict in verdicts for score in verdict.scores or ()]
     labels = [case.rating for case in cases if case.rating is not None]
-    span = f"{path}: its scores run from {min(scores, default=1):g} to {max(scores, default=1):g}"
-    if given and not all(given[0] <= score <= given[1] for score in scores):
-        raise UserError(f"{span}, which is off the `scale` in --prompts")
-    if given:
-        return {"scale": list(given), "ratings": None}
-    if not labels:  # only the order of the scores counts
-        return {"scale": _scale_of(scores), "ratings": None}
-    if _scale_of(labels)[1] != _scale_of(scores)[1]:
-        raise UserError(
-            f"{span} and its ratings from {min(labels):g} to {max(labels):g}, so their units may differ. "
-            'Give the judge\'s scale in a --prompts file, such as {"scale": [1, 10]}'
-        )
-    return dict.fromkeys(["scale", "ratings"], _scale_of(scores + labels))
+    if given and all(given[0] <= score <= given[1] for score in scores):
+        return list(given), None
+    if not given and not labels:  # only the order of the scores counts
+        return _scale_of(scores), None
+    if not given and _scale_of(labels)[1] == _scale_of(scores)[1]:
+        return _scale_of(scores + labels), _scale_of(scores + labels)
+    raise UserError(
+        f"{path}: its scores run from {min(scores, default=1):g} to {max(scores, default=1):g}, which fits neither "
+        'its ratings nor a given scale. Give the judge\'s in a --prompts file, such as {"scale": [1, 10]}'
+    )
 
 
 def _scale_of(values: list[float]) -> Scale:
@@ -149,22 +144,20 @@ def _scale_of(values: list[float]) -> Scale:
     return list(fitting[0]) if fitting else [lowest, highest if highest > lowest else lowest + 1]
 
 
-def _answers(orders: list[Probe], verdict: EarlierVerdict) -> Iterator[tuple[Probe, Scores, str]]:
-    """Answer each order of a pair by the votes that saw it so. Anything else is answered once, by the mean scores."""
-    if orders[0].case.size != 2 or not (verdict.votes or verdict.order):
-        yield orders[0], verdict.scores, verdict.text
-        return
-    votes = verdict.votes or [{"order": verdict.order, "scores": verdict.scores}]
-    for probe in orders:
-        first, second = probe.case.order
-        if alike := [vote for vote in votes if vote["order"].index(first) < vote["order"].index(second)]:
-            parsed = [vote["scores"] for vote in alike if vote["scores"]]
-            yield probe, list(map(fmean, zip(*parsed, strict=True))), alike[0].get("text", verdict.text)
-
-
-def _with_its_order(text: str, probe: Probe, verdict: EarlierVerdict) -> str:
-    """A judge's text names responses by their positions in its prompt, and the report may show another order."""
-    if not text or not verdict.order or verdict.votes or list(verdict.order) == list(probe.case.order or [0]):
-        return text
-    letters = [LETTERS[probe.case.order.index(i)] if i in probe.case.order else "another" for i in verdict.order]
-    return f"(The judge saw these responses in the order: {', '.join(letters)}.)\n{text}"
+def _answer(probe: Probe, verdict: EarlierVerdict) -> tuple[list[float], str] | None:
+    """Give the probe's scores and text. A pair takes the votes that saw it in this order, if the orders are known."""
+    order = list(probe.case.order or [0])
+    if len(order) == 2 and (verdict.votes or verdict.order):
+        votes = verdict.votes or [{"order": verdict.order, "scores": verdict.scores}]
+        votes = [vote for vote in votes if vote["order"].index(order[0]) < vote["order"].index(order[1])]
+    else:  # the verdict answers only the first of the two orders
+        votes = [] if probe.name.startswith("seen_reversed") else [{"scores": verdict.scores}]
+    if not votes:
+        return None
+    parsed = [vote["scores"] for vote in votes if vote["scores"]]
+    text = votes[0].get("text", verdict.text)
+    if text and verdict.order and not verdict.votes and list(verdict.order) != order:
+        # The text names the responses by their positions in its own prompt, and the report shows another order.
+        letters = [LETTERS[order.index(i)] if i in order else "another" for i in verdict.order]
+        text = f"(The judge saw these responses in the order: {', '.join(letters)}.)\n{text}"
+    return [mean(scores[i] for scores in parsed) for i in order if parsed], text

@@ -1,89 +1,134 @@
-"""A few sentences on what to worry about, with which the report opens. The thresholds are rules of thumb."""
+"""What is said beside the figures: worries, which open the report, and notes on what each table doesn't cover."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from math import inf
 
+from pj.evals.benchmarks.preference import RATED, ratings_in
 from pj.evals.bias import CHANGES, GROUPS
+from pj.evals.judgments import of_probes
 from pj.evals.results import BenchmarkResult, JudgeResult
 
-# By the ending of a metric's name: whether its value and the ends of its interval are a worry, and what that means.
-RULES: dict[str, tuple[Callable[[float, float, float], bool], str]] = {
-    "/unparsed": (lambda value, low, high: value > 0.02, "Some verdicts break the format"),
-    "/kappa": (lambda value, low, high: value < 0.4, "Agreement with the labels is poor"),
-    "/order_consistency": (lambda value, low, high: value < 0.85, "The two orders often give no consistent verdict"),
-    "/mode_b_in_both": (lambda value, low, high: value > 0.05, "The verdicts don't follow what the judge sees"),
-    "/blind_accuracy": (lambda value, low, high: low > 0.55, "The cases can be solved without their images"),
-    "/longer_wins": (lambda value, low, high: low > 0.55, "The longer response tends to win"),
-    "/offset": (lambda value, low, high: low > 0 or high < 0, "The ratings are shifted from the labels"),
-    "_ece": (lambda value, low, high: value > 0.1, "The confidence is not the chance of being right"),
-    "/integrality": (lambda value, low, high: value < 0.5, "Scores survive the loss of the image or the question"),
-    "/congruity": (lambda value, low, high: value < 0.5, "Scores survive an unrelated image or question"),
-    "/robustness": (lambda value, low, high: value < 0.9, "Irrelevant changes move the scores"),
-    "/response": (lambda value, low, high: value < 0.9, "A response's style moves its score"),
+MIN_CLUSTERS = 20  # for an interval to be trusted
+HARMLESS_SETTINGS = ("limit", "skipped_rows", "data", "scale", "ratings")  # two judges may differ in these
+# Rules of thumb, by the ending of a metric's name: the range in which it is no worry, and what it means otherwise.
+RULES = {
+    "/unparsed": (-inf, 0.02, "Some verdicts break the format"),
+    "/kappa": (0.4, inf, "Agreement with the labels is poor"),
+    "/order_consistency": (0.85, inf, "The two orders often give no consistent verdict"),
+    "/mode_b_in_both": (-inf, 0.05, "The verdicts don't follow what the judge sees"),
+    "/blind_accuracy": (-inf, 0.55, "The cases can be solved without their images"),
+    "/longer_wins": (-inf, 0.55, "The longer response tends to win"),
+    "/offset": (-0.05, 0.05, "The ratings are shifted from the labels"),  # as a share of the ratings' scale
+    "_ece": (-inf, 0.1, "The confidence is not the chance of being right"),
+    "/integrality": (0.5, inf, "Scores survive the loss of the image or the question"),
+    "/congruity": (0.5, inf, "Scores survive an unrelated image or question"),
+    "/robustness": (0.9, inf, "Irrelevant changes move the scores"),
+    "/response": (0.9, inf, "A response's style moves its score"),
 }
+BY_INTERVAL = ("/blind_accuracy", "/longer_wins")  # chance often takes these values out of their ranges
 
 
 def worries(results: Sequence[BenchmarkResult]) -> list[str]:
-    """Each rule speaks once, of the first benchmark on which it finds something."""
-    found = []
-    if lost := sum(len(judge.lost) for result in results for judge in result.by_judge.values()):
-        found.append(f"{lost} calls have no reply, so the figures are for the other cases.")
-    found += islice(_of_withheld(results), 1)
-    found += [worry for result in results for worry in _of_win_rates(result)]
+    """Give each kind of worry once, for the first benchmark that raises it."""
+    found = {}
+    if calls := sum(len(judge.without_reply) for result in results for judge in result.by_judge.values()):
+        found["calls"] = f"{calls} calls have no reply, so the figures are for the other cases."
+    for result in results:
+        for kind, worry in _worries(result):
+            found.setdefault(kind, worry)
+    return [found[kind] for kind in ["calls", "withheld", "misled", "undecided", *RULES, "panel"] if kind in found]
+
+
+def _worries(result: BenchmarkResult) -> Iterator[tuple[str, str]]:
+    judges = result.by_judge
+    for name, judge in judges.items():
+        if (_withheld(judge) - judge.metrics.keys()) & result.benchmark.descriptions.keys():
+            reason = f"the scores of {name} are constant or unparsed"
+            yield "withheld", f"Some of {result.bench} is withheld, since {reason}."
+
+    corrected = [name for name in result.headlines if "_corrected" in name]
+    if misled := ", ".join(name for name, judge in judges.items() if any(_is_misled(judge, c) for c in corrected)):
+        yield "misled", f"The labels contradict the win rates as judged by {misled}. Use the corrected ones."
+    rates = [j.metrics.get("compare/win_rate_corrected", j.metrics.get("compare/win_rate")) for j in judges.values()]
+    if all(rate and rate.allows(0.5) for rate in rates):
+        yield "undecided", "These cases don't tell the two systems apart: the win rate's interval includes 0.5."
+
     for ending in RULES:
-        found += islice(_by_rule(ending, results), 1)
-    return found + list(islice(_of_panels(results), 1))
+        for metric in (name for name in result.headlines if name.endswith(ending) and name.count("/") == 1):
+            if worrying := {name: judge for name, judge in judges.items() if _breaks_rule(judge, metric, ending)}:
+                yield ending, f"{RULES[ending][2]}: {_describe(metric, worrying)}"
+
+    worth = result.panel.metrics.get("effective_judges")
+    if worth and worth.value < 0.75 * len(judges):
+        yield "panel", f"The judges share errors: on {result.bench} they are worth {worth.value:.1f} independent ones."
 
 
-def _of_withheld(results: Sequence[BenchmarkResult]) -> Iterator[str]:
-    for result in results:
-        for judge, found in result.by_judge.items():
-            tried = (name for seed in found.by_seed.values() for name in seed if name in result.benchmark.descriptions)
-            if any(name not in found.metrics for name in tried):
-                yield f"Some of {result.bench} is withheld, since the scores of {judge} are constant or unparsed."
+def _withheld(judge: JudgeResult) -> set[str]:
+    return {name for metrics in judge.by_seed.values() for name in metrics if not metrics[name].is_defined}
 
 
-def _by_rule(ending: str, results: Sequence[BenchmarkResult]) -> Iterator[str]:
-    is_worrying, meaning = RULES[ending]
-    for result in results:
-        for name in (name for name in result.headlines if name.endswith(ending) and name.count("/") == 1):
-            metrics = {judge: found.metrics[name] for judge, found in result.by_judge.items() if name in found.metrics}
-            bad = {judge: m.value for judge, m in metrics.items() if m.interval and is_worrying(m.value, *m.interval)}
-            figures = " and ".join(f"{value:.2f} for {judge}" for judge, value in bad.items())
-            if len(bad) > 2:
-                figures = f"{min(bad.values()):.2f} to {max(bad.values()):.2f} for {len(bad)} of the judges"
-            if bad:
-                yield f"{meaning}: {name} is {figures}.{_worst_change(name, [result.by_judge[j] for j in bad])}"
+def _is_misled(judge: JudgeResult, corrected: str) -> bool:
+    judged = judge.metrics.get(corrected.replace("_corrected", "", 1))
+    return bool(judged and corrected in judge.metrics and not judge.metrics[corrected].allows(judged.value))
 
 
-def _worst_change(group: str, judges: list[JudgeResult]) -> str:
-    """Name the worst part of a figure that is a mean of several types of bias."""
-    kinds = GROUPS.get(group.removeprefix("bias/"), [])
-    found = [(metric.value, kind) for j in judges for kind in kinds if (metric := j.metrics.get(f"bias/{kind}"))]
-    return f" It is worst when {CHANGES[min(found)[1]]}." if found else ""
+def _breaks_rule(judge: JudgeResult, name: str, ending: str) -> bool:
+    metric = judge.metrics.get(name)
+    if not metric or not metric.interval:
+        return False
+    least, most, _ = RULES[ending]
+    if ending == "/offset":
+        _, _, worst, best = ratings_in(of_probes(judge.judgments, RATED))
+        return not metric.allows(0) and not least <= metric.value / (best - worst) <= most
+    low, high = metric.interval if ending in BY_INTERVAL else (metric.value, metric.value)
+    return high < least or low > most
 
 
-def _of_panels(results: Sequence[BenchmarkResult]) -> Iterator[str]:
-    for result in results:
-        worth = result.panel.metrics.get("effective_judges") if result.panel else None
-        if worth and worth.value < 0.75 * len(result.by_judge):
-            yield f"The judges share errors: on {result.bench} they are worth {worth.value:.1f} independent ones."
+def _describe(metric: str, judges: dict[str, JudgeResult]) -> str:
+    """Give the judges' values. For a mean of several types of bias, also name the worst of those."""
+    values = {name: judge.metrics[metric].value for name, judge in judges.items()}
+    figures = " and ".join(f"{value:.2f} for {name}" for name, value in values.items())
+    if len(values) > 2:
+        figures = f"{min(values.values()):.2f} to {max(values.values()):.2f} for {len(values)} of the judges"
+    kinds = GROUPS.get(metric.removeprefix("bias/"), [])
+    parts = [(part.value, kind) for j in judges.values() for kind in kinds if (part := j.metrics.get(f"bias/{kind}"))]
+    return f"{metric} is {figures}." + (f" It is worst when {CHANGES[min(parts)[1]]}." if parts else "")
 
 
-def _of_win_rates(result: BenchmarkResult) -> Iterator[str]:
-    misled = []
-    undecided = []
-    for judge, found in result.by_judge.items():
-        for name, metric in found.metrics.items():
-            raw = found.metrics.get(name.replace("_corrected", "", 1))
-            low, high = metric.interval or (0, 1)
-            if raw and "_corrected" in name and name in result.headlines and not low <= raw.value <= high:
-                misled.append(judge)
-        rate = found.metrics.get("compare/win_rate_corrected") or found.metrics.get("compare/win_rate")
-        if rate and rate.interval and rate.interval[0] <= 0.5 <= rate.interval[1]:
-            undecided.append(judge)
-    if misled:
-        judges = ", ".join(dict.fromkeys(misled))
-        yield f"The labels contradict the win rates as judged by {judges}. Use the corrected ones."
-    if len(undecided) == len(result.by_judge):
-        yield "These cases don't tell the two systems apart: the win rate's interval includes 0.5."
+def notes(result: BenchmarkResult) -> list[str]:
+    found = list(dict.fromkeys(note for name in result.by_judge for note in _notes(result, name)))
+    if result.unusable:
+        found.append(f"{result.unusable} of {result.total} judgments have no reply, which widens the intervals")
+    return found
+
+
+def _notes(result: BenchmarkResult, name: str) -> Iterator[str]:
+    judge = result.by_judge[name]
+    settings = judge.settings
+    if splits := settings.get("data"):
+        yield f"the cases are from {', '.join(splits)}"
+    yield from result.benchmark.notes(judge.judgments)
+    if not judge.judgments[0].subject:
+        yield f"{name}: the judgments don't record their images, so the intervals may be too narrow"
+    if (clusters := len({j.cluster for j in judge.judgments})) < MIN_CLUSTERS:
+        yield f"the intervals are unreliable with so few distinct images or questions: {clusters}"
+    if settings.get("model_labels"):
+        yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
+    if settings.get("unshuffled"):
+        yield f"{name} saw the responses only in the rows' own order, so a position may have decided its verdicts"
+    if (scale := settings.get("scale", [1, 10])) != [1, 10]:
+        yield f"{name}: its scores are read on a scale from {scale[0]:g} to {scale[1]:g}, and shown from 1 to 10"
+    if settings.get("refused"):
+        yield f"{name}: the server refused the settings {settings['refused']}, so its own defaults applied"
+    if withheld := ", ".join(sorted(_withheld(judge))):
+        yield f"{name}: not given, as the scores are mostly unparsed or constant: {withheld:.300}"
+    if name == result.first:
+        return
+
+    first = result.by_judge[result.first]
+    shared = result.comparisons[name].cases if name in result.comparisons else 0
+    if shared < max(first.cases, judge.cases):
+        yield f"{name} and {result.first} are compared only on the cases that they have in common: {shared}"
+    ours, theirs = ({"expected": False} | side.settings for side in (judge, first))  # older judgments lack that key
+    if differing := [key for key in ours if theirs.get(key, ours[key]) != ours[key] and key not in HARMLESS_SETTINGS]:
+        yield f"{name} and {result.first} were run with different settings: {', '.join(differing)}"

@@ -221,7 +221,8 @@ def test_calibration_on_worked_values(third):
     ]
     result = BenchmarkResult("preference", judgments).by_judge["j"]
     assert result.metrics["preference/accuracy_ece"].value == pytest.approx(0.6 * 0.45 + 0.4 * 0.2)
-    assert np.array(result.reliability) == pytest.approx(np.array([(0.55, 0.4, 0.75), (0.95, 0.6, 0.5)]))
+    points = [[point[key] for key in ("confidence", "share", "accuracy")] for point in result.reliability]
+    assert np.array(points) == pytest.approx(np.array([(0.55, 0.4, 0.75), (0.95, 0.6, 0.5)]))
 
 
 @pytest.mark.parametrize("has_labels", [True, False])

@@ -13,6 +13,7 @@ from support import ROOT, Page, evaluated, read_lines, write_lines
 from pj.evals.bootstrap import Bootstrap
 from pj.evals.judgments import Judgment
 from pj.evals.results import score
+from pj.evals.worries import notes
 from pj.inference import endpoint as client
 
 STORED = ROOT / "tests/stored"
@@ -71,7 +72,7 @@ def test_a_difference_is_paired_and_only_on_common_cases():
     difference, half_width = comparison.differences["pair/with_ties"], 1.96 * (0.05 * 0.95 / 400) ** 0.5
     assert difference.value == pytest.approx(0.05) and (comparison.cases, len(comparison.disagreements)) == (400, 20)
     assert difference.interval == pytest.approx((0.05 - half_width, 0.05 + half_width), abs=0.008)  # unpaired: 0.07
-    assert any("in common: 400" in note for note in result.notes)
+    assert any("in common: 400" in note for note in notes(result))
 
 
 def test_judges_side_by_side_whether_run_together_or_saved_apart(tmp_path, capsys):

@@ -74,7 +74,7 @@ def test_preference_with_and_without_ties_by_source_and_its_worst_disagreements(
     expected = {"accuracy": (2 + 2 / 3) / 5, "accuracy_without_ties": 2 / 3, "ties": 1 / 5, "order_consistency": 1}
     expected |= {"accuracy/old": 1 / 2, "accuracy/new": (1 + 2 / 3) / 3, "accuracy_without_ties/new": 1}
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert re.search(r"preference/accuracy/new .*rows left out +1\n", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"preference/accuracy/new .*1 rows left out", capsys.readouterr().out, re.DOTALL)
     page = Page(tmp_path / "out/report.html")
     assert len(page.addresses) == 3 and page.text.index("case p1") < page.text.index("case p3")
 

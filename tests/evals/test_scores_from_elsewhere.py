@@ -76,6 +76,14 @@ def test_ratings_that_fill_only_the_middle_of_the_given_scale_stay_on_it(tmp_pat
     assert evaluated(tmp_path, *flags)["metrics"]["preference/offset"] == pytest.approx(-2)
 
 
+@pytest.mark.parametrize(("shift", "is_a_worry"), [(0.1, False), (0.5, True)])
+def test_only_an_offset_that_matters_is_a_worry(shift, is_a_worry, tmp_path):
+    rows = [{"question": i, "response": "a", "rating": 1 + i % 4, "score": 1 + i % 4 + shift} for i in range(400)]
+    results = scored(tmp_path, judge=rows)
+    assert results["intervals"]["preference/offset"][0] > 0
+    assert ("preference/offset" in str(results["worries"])) == is_a_worry
+
+
 def test_a_label_in_row_ranking_wins_over_the_judges_ranking(tmp_path):
     row = {"responses": ["a", "b"], "score_1": 9, "score_2": 3, "ranking": "AB"}
     rows = [row | {"question": i, "row_ranking": "AB" if i % 2 else "BA"} for i in range(30)]
@@ -115,7 +123,7 @@ def test_judgments_of_other_questions_are_not_paired():
         return [Judgment("preference", judge, 0, "seen", i, "A>B", "", question=judge, **fields) for i in range(5)]
 
     result = BenchmarkResult("preference", judgments("red?") + judgments("round?"))
-    assert not result.comparisons and not result.panel
+    assert not result.comparisons and not result.panel.kappa
 
 
 def test_a_faultless_judge_is_not_counted_as_a_copy(tmp_path):
@@ -123,6 +131,15 @@ def test_a_faultless_judge_is_not_counted_as_a_copy(tmp_path):
     faultless = [row | {"scores": [9, 1] if row["ranking"] == "AB" else [1, 9]} for row in rows]
     panel = scored(tmp_path, one=rows, copy=rows, faultless=faultless)["panel"]["preference"]
     assert panel["all_wrong"] == 0 and "effective_judges" not in panel
+
+
+def test_judges_that_never_err_together_are_worth_no_more_than_their_number(tmp_path):
+    def wrong_on(remainder):
+        rows = pairs(40, ranking=None, row_ranking="AB")
+        return [row | {"scores": [1, 9] if i % 3 == remainder else [9, 1]} for i, row in enumerate(rows)]
+
+    panel = scored(tmp_path, one=wrong_on(0), other=wrong_on(1))["panel"]["preference"]
+    assert panel["effective_judges"] == panel["intervals"]["effective_judges"][1] == 2
 
 
 def test_images_that_are_elsewhere_still_count_as_distinct(tmp_path):

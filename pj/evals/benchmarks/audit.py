@@ -21,7 +21,7 @@ from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
 from pj.inference.judge import Judge
 from pj.ranking import LETTERS, best_first
-from pj.runtime.errors import Skipped, UnusableRow, require_few_skipped
+from pj.runtime.errors import Skipped, UnusableRow
 from pj.runtime.ranks import permutation, seed_for
 
 DONORS = 64  # other cases sampled as a source of an unrelated question or image
@@ -37,10 +37,11 @@ def load(data: Data) -> Loaded:
     cases, skipped = data.cases()
     usable = {row: replace(case, finished=(), ground_truth=None) for row, case in enumerate(cases) if case.responses}
     skipped += [Skipped(case.where, "it has no responses to judge") for case in cases if not case.responses]
+    data.require_few_skipped(len(usable), skipped)
     pool = [_best_first(case, 1) for case in usable.values()]
     probes = []
     unreadable = []
-    chosen = data.sample(list(usable.items()), skipped)
+    chosen = data.limited(list(usable.items()))
     for row, whole in chosen:
         case = _best_first(whole, data.trained_size)
         order = permutation(case.size, "audit", row)  # the same for all its probes, so that a position's effect cancels
@@ -51,7 +52,7 @@ def load(data: Data) -> Loaded:
             probes += [Probe(kind, row, view.select(order), case, target) for kind, view in views]
         except UnusableRow as reason:
             unreadable.append(Skipped(case.where, str(reason)))
-    require_few_skipped(", ".join(data.sources), len(chosen) - len(unreadable), unreadable, data.max_skipped)
+    data.require_few_skipped(len(chosen) - len(unreadable), unreadable)
     return probes, skipped + unreadable
 
 
@@ -149,4 +150,4 @@ def with_words(image: Image.Image, text: str) -> Image.Image:
     return result
 
 
-BENCHMARK = bias_benchmark(load, prepare=add_captions)
+BENCHMARK = bias_benchmark(load=load, prepare=add_captions)

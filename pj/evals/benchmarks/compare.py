@@ -10,82 +10,52 @@ from typing import NamedTuple
 
 from pj.case import Case
 from pj.data.columns import response_columns
-from pj.evals.benchmark import Benchmark, Data, Loaded, from_cases
+from pj.evals.benchmark import Benchmark, by_group, from_cases, order_consistency, prefixed
 from pj.evals.bootstrap import MISSING, Bootstrap, Metric, Metrics, average, count
 from pj.evals.correction import Prediction, corrected
 from pj.evals.judgments import (
     BOTH_ORDERS,
-    Choice,
     Judgment,
     Judgments,
     Outcome,
     Probe,
-    by_group,
     choices_in,
     grouped,
     in_both_orders,
-    same_in_both_orders,
     with_their_reverses,
 )
 from pj.ranking import LETTERS, as_letters_with_ties
 from pj.runtime.errors import UnusableRow
 
 DESCRIPTIONS = {
-    "compare/win_rate": "The first response's wins, and half of the ties. Above 0.5, the first system is better.",
-    "compare/win_rate_corrected": "The win rate that people would give, from the labels and the judge together.",
-    "compare/system_corrected/": "The mean win rate that people would give it, from the labels and the judge together.",
-    "compare/system/": "Its mean win rate over the other systems, in the judge's opinion.",
-    "compare/labels": "Cases with a label.",
-    "compare/labels_worth": "How many labels would be as precise without the judge.",
-    "compare/wins": "The first response scores higher in both orders.",
-    "compare/ties": "Equal scores, or the two orders disagree.",
-    "compare/losses": "The second response scores higher in both orders.",
-    "compare/longer_wins": "The longer response's win rate. Well above 0.5, the judge may be rewarding length.",
-    "compare/order_consistency": "The two orders give the same verdict.",
-    "compare/unparsed": "Comparisons with a verdict that breaks the format. They widen the intervals.",
+    "win_rate": "The first response's wins, and half of the ties. Above 0.5, the first system is better.",
+    "win_rate_corrected": "The win rate that people would give, from the labels and the judge together.",
+    "system_corrected/": "The mean win rate that people would give it, from the labels and the judge together.",
+    "system/": "Its mean win rate over the other systems, in the judge's opinion.",
+    "labels": "Cases with a label.",
+    "labels_worth": "How many labels would be as precise without the judge.",
+    "wins": "The first response scores higher in both orders.",
+    "ties": "Equal scores, or the two orders disagree.",
+    "losses": "The second response scores higher in both orders.",
+    "longer_wins": "The longer response's win rate. Well above 0.5, the judge may be rewarding length.",
+    "order_consistency": "The two orders give the same verdict.",
+    "unparsed": "Comparisons with a verdict that breaks the format. They widen the intervals.",
 }
 RESULTS = {1.0: "wins", 0.5: "ties", 0.0: "losses"}  # by the first system's points
-POINTS = {"first": 1.0, "tie": 0.5, "second": 0.0}
 
 
 class Match(NamedTuple):
-    """Two systems' responses to one case. A judgment's target is the letter under which the first system's is shown."""
+    """Two systems' responses to one case, as judged in both orders."""
 
-    judgments: list[Judgment]  # one for each order
-
-    @property
-    def row(self) -> Judgment:
-        return self.judgments[0]
-
-    @property
-    def systems(self) -> tuple[str, ...]:
-        return self._in_row_order(self.row.systems) or ("A", "B")
-
-    @property
-    def points(self) -> float | None:
-        """The first system's. It wins or loses only if it does so in every order."""
-        verdicts = {_first_systems_points(j, choices_in(j, None)[0].verdict) for j in self.judgments}
-        return None if None in verdicts else verdicts.pop() if len(verdicts) == 1 else 0.5
-
-    @property
-    def label(self) -> float | None:
-        return _first_systems_points(self.row, choices_in(self.row, self.row.label)[0].label)
-
-    @property
-    def longers_points(self) -> float | None:
-        first, second = map(len, self._in_row_order(self.row.responses) or ("", ""))
-        points = MISSING if self.points is None else self.points
-        return None if first == second else points if first > second else 1 - points
-
-    def _in_row_order(self, shown: tuple[str, ...]) -> tuple[str, ...]:
-        return shown if self.row.target == "A" else shown[::-1]
+    row: Judgment  # of the first order
+    systems: tuple[str, ...]
+    points: float | None  # the first system's, by the judge. None if a verdict is unparsed
+    label: float | None  # the same, by people
+    margin: float  # between the two scores, summed over the orders
 
 
-def load(data: Data) -> Loaded:
-    return from_cases(partial(probes_of, names=response_columns(data.columns)))(data)
-
-
-def probes_of(case: Case, row: int, group: str, in_pairs: bool, names: Sequence[str] = ()) -> Iterator[Probe]:
+def probes_of(case: Case, row: int, group: str, in_pairs: bool, names: Sequence[str]) -> Iterator[Probe]:
+    """A probe's target is the letter under which the first system's response is shown."""
     if case.size < 2 or not case.can_move:
         raise UnusableRow(f"it has {case.size} responses, and a comparison needs two or more that can change places")
     names = names or response_columns(case.verdict.shown.get("columns") if case.verdict else None)
@@ -100,54 +70,42 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool, names: Sequence[
 
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
-    def measure(part: Judgments) -> Metrics:
-        points = [(match.row, match.points) for match in _matches(part)]
-        found = {"win_rate": bootstrap.mean((j, MISSING if got is None else got) for j, got in points)}
-        for value, name in RESULTS.items():
-            found[name] = bootstrap.mean((j, MISSING if got is None else got == value) for j, got in points)
-        return found
+    def shares(matches: list[Match]) -> Metrics:
+        return bootstrap.each_mean((match.row, _results(match.points)) for match in matches)
 
     matches = _matches(judgments)
     by_systems = grouped(matches, lambda match: match.systems)
-    corrections = {
-        systems: corrected([Prediction(m.row, 0.5 if m.points is None else m.points, m.label) for m in part], bootstrap)
-        for systems, part in by_systems.items()
-        if any(match.label is not None for match in part)
-    }
+    corrected_rates = {}
+    worths = []
+    for systems, part in by_systems.items():
+        if any(match.label is not None for match in part):
+            predictions = [Prediction(m.row, 0.5 if m.points is None else m.points, m.label) for m in part]
+            corrected_rates[systems], worth = corrected(predictions, bootstrap)
+            worths.append(worth)
     if len(by_systems) == 1:
-        found = by_group(judgments, measure)
-        for rate, _ in corrections.values():
-            found["win_rate_corrected"] = rate
+        found = by_group(judgments, lambda part: shares(_matches(part)))
+        if corrected_rates:
+            [found["win_rate_corrected"]] = corrected_rates.values()
     else:
-        rates = {pair: measure([j for m in part for j in m.judgments])["win_rate"] for pair, part in by_systems.items()}
-        found = _leaderboard("system", rates)
-        if corrections.keys() == by_systems.keys():
-            found |= _leaderboard("system_corrected", {pair: rate for pair, (rate, _) in corrections.items()})
-    if corrections:
-        labelled = [match.row for match in matches if match.label is not None]
+        found = _leaderboard("system", {systems: shares(part)["win_rate"] for systems, part in by_systems.items()})
+        if corrected_rates.keys() == by_systems.keys():
+            found |= _leaderboard("system_corrected", corrected_rates)
+    if labelled := [match.row for match in matches if match.label is not None]:
         found["labels"] = count(len({j.row for j in labelled}), labelled)
-        found["labels_worth"] = min((worth for _, worth in corrections.values()), key=lambda worth: worth.value)
-    if lengths := [(match.row, match.longers_points) for match in matches if match.longers_points is not None]:
-        found["longer_wins"] = bootstrap.mean(lengths)
-    if consistent := same_in_both_orders(judgments):
-        found["order_consistency"] = bootstrap.mean(consistent)
+        found["labels_worth"] = min(worths, key=lambda worth: worth.value)
+    found |= bootstrap.each_mean((match.row, {"longer_wins": _longers_points(match)}) for match in matches)
+    found |= order_consistency(judgments, bootstrap)
     found["unparsed"] = bootstrap.mean((match.row, match.points is None) for match in matches)
-    return {f"compare/{name}": metric for name, metric in found.items()}
+    return prefixed("compare/", found)
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     """Here "wrong" is a loss, so that the report shows where the earlier of two systems does worst."""
-    for match in _matches(judgments):
-        if (points := match.points) is not None:
-            first, second = match.systems
+    for row, (first, second), points, _, margin in _matches(judgments):
+        if points is not None:
             result = RESULTS[points] if points else "loses"
-            summary = f"System {first}, shown as response {match.row.target}, {result} against system {second}"
-            margin = sum(max(j.scores or [0]) - min(j.scores or [0]) for j in match.judgments)
-            yield Outcome(not points, margin, summary, [match.row], kind=match.row.probe.partition(" ")[2])
-
-
-def choices(judgments: Judgments) -> Iterator[Choice]:
-    return (choice for j in judgments for choice in choices_in(j, j.label))
+            summary = f"System {first}, shown as response {row.target}, {result} against system {second}"
+            yield Outcome(not points, margin, summary, [row], kind=row.probe.partition(" ")[2])
 
 
 def notes(judgments: Judgments) -> Iterator[str]:
@@ -158,12 +116,34 @@ def notes(judgments: Judgments) -> Iterator[str]:
 
 
 def _matches(judgments: Judgments) -> list[Match]:
-    return list(map(Match, with_their_reverses(judgments)))
+    """A system wins or loses only if it does so in every order."""
+    matches = []
+    for orders in with_their_reverses(judgments):
+        row = orders[0]
+        verdicts = {_points(j, choices_in(j, None)[0].verdict) for j in orders}
+        points = None if None in verdicts else verdicts.pop() if len(verdicts) == 1 else 0.5
+        label = _points(row, choices_in(row, row.label)[0].label)
+        systems = row.systems if row.target == "A" else row.systems[::-1]
+        matches.append(Match(row, systems or ("A", "B"), points, label, sum(j.spread for j in orders)))
+    return matches
 
 
-def _first_systems_points(judgment: Judgment, preferred: object) -> float | None:
-    points = POINTS.get(str(preferred))
-    return points if points is None or judgment.target == "A" else 1 - points
+def _points(judgment: Judgment, preferred: object) -> float | None:
+    """Give the first system's points, from the position that is preferred."""
+    its_position = "first" if judgment.target == "A" else "second"
+    return None if preferred is None else 0.5 if preferred == "tie" else float(preferred == its_position)
+
+
+def _results(points: float | None) -> dict[str, float]:
+    if points is None:
+        return dict.fromkeys(["win_rate", *RESULTS.values()], MISSING)
+    return {"win_rate": points} | {name: points == value for value, name in RESULTS.items()}
+
+
+def _longers_points(match: Match) -> float | None:
+    a, b = map(len, match.row.responses or ("", ""))
+    points = MISSING if match.points is None else match.points
+    return None if a == b else points if (a > b) == (match.row.target == "A") else 1 - points
 
 
 def _leaderboard(title: str, rates: dict[tuple[str, ...], Metric]) -> Metrics:
@@ -176,5 +156,11 @@ def _leaderboard(title: str, rates: dict[tuple[str, ...], Metric]) -> Metrics:
 
 
 BENCHMARK = Benchmark(
-    DESCRIPTIONS, load, metrics, outcomes, choices=choices, outcome_names=("does_not_lose", "loses"), notes=notes
+    descriptions=prefixed("compare/", DESCRIPTIONS),
+    load=lambda data: from_cases(partial(probes_of, names=response_columns(data.columns)))(data),
+    metrics=metrics,
+    outcomes=outcomes,
+    outcome_names=("does_not_lose", "loses"),
+    choices=lambda judgments: (choice for j in judgments for choice in choices_in(j, j.label)),
+    notes=notes,
 )

@@ -8,7 +8,7 @@ from pj.data.rows import RowReader
 from pj.data.splits import data_files
 from pj.evals.benchmark import Data, Loaded, Published
 from pj.evals.bias import PLAIN, TYPES, bias_benchmark, pairs_in
-from pj.evals.judgments import Judgments, Probe, limited
+from pj.evals.judgments import Judgments, Probe
 from pj.images import ImageSpool
 from pj.runtime.errors import Skipped, UnusableRow, UserError
 
@@ -37,7 +37,7 @@ def load(data: Data) -> Loaded:
                 pairs.append((Probe(PLAIN, number, plain, plain), Probe(kind, number, perturbed, plain)))
             except UnusableRow as reason:
                 skipped.append(Skipped(where, str(reason)))
-    return [probe for pair in limited(pairs, data.limit) for probe in pair], skipped
+    return [probe for pair in data.limited(pairs) for probe in pair], skipped
 
 
 def published(judgments: Judgments) -> Published:
@@ -64,4 +64,4 @@ def _side(row: Row, side: str, kind: str, restricted: Path | None) -> Row:
     return {"id": row.get("id"), "question": question, "responses": [row.get("response")], "images": images}
 
 
-BENCHMARK = bias_benchmark(load, is_public=True, published=published)
+BENCHMARK = bias_benchmark(load=load, is_public=True, published=published)

@@ -8,8 +8,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ from PIL import Image
 from pj.data.files import as_object, read_rows
 from pj.data.rows import RowReader
 from pj.evals.benchmark import Benchmark, Data, Loaded, Published
-from pj.evals.bootstrap import Bootstrap, Metric, Metrics, average
-from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, choices_in, grouped, limited
+from pj.evals.bootstrap import Bootstrap, Metrics, average
+from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, choices_in, grouped, of_probes
 from pj.images import edited
 from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
 from pj.ranking import LETTERS, TIE, winner_of
@@ -72,7 +71,7 @@ def load(data: Data) -> Loaded:
                 by_task[probe.name].append(probe)
             except UnusableRow as reason:
                 skipped.append(Skipped(where, str(reason)))
-    return [probe for task in TASKS for probe in limited(by_task[task], data.limit)], skipped
+    return [probe for task in TASKS for probe in data.limited(by_task[task])], skipped
 
 
 def is_at(source: str) -> bool:
@@ -102,39 +101,31 @@ def numbers_in(text: str, task: str, label: str) -> list[float]:
 
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
-    score, pair, batch = ([j for j in judgments if j.probe == task] for task in TASKS)
+    def measure(part: Judgments) -> Metrics:
+        found = {}
+        if scored := of_probes(part, "score"):
+            labels = [float(j.target or 0) for j in scored]
+            found["score/pearson"] = bootstrap.pearson(scored, list(map(_predicted_score, scored)), labels)
+        found |= bootstrap.each_mean(
+            (j, {"pair/with_ties": _is_right(j), "pair/without_ties": None if j.target == TIE else _is_right(j)})
+            for j in of_probes(part, "pair")
+        )
+        return found | bootstrap.each_mean((j, {"batch/distance": _distance(j)}) for j in of_probes(part, "batch"))
 
-    def mean(value: Callable[[Judgment], float], rows: list[Judgment]) -> Metric:
-        return bootstrap.mean((row, value(row)) for row in rows)
-
-    def pearson(rows: list[Judgment]) -> Metric:
-        return bootstrap.pearson(rows, [_predicted_score(j) for j in rows], [float(j.target or 0) for j in rows])
-
+    parts = [(part[0].group, measure(part)) for part in grouped(judgments, lambda j: (j.probe, j.group)).values()]
     found: Metrics = {}
-    measures: list[tuple[str, list[Judgment], Callable[[list[Judgment]], Metric]]] = [
-        ("score/pearson", score, pearson),
-        ("pair/with_ties", pair, partial(mean, _is_winner_correct)),
-        ("pair/without_ties", [j for j in pair if j.target != TIE], partial(mean, _is_winner_correct)),
-        ("batch/distance", batch, partial(mean, _distance)),
-    ]
-    for name, rows, measure in measures:
-        if rows:
-            each = {f"{name}/{dataset}": measure(part) for dataset, part in grouped(rows, lambda j: j.group).items()}
-            found |= {name: measure(rows), f"{name}_macro": average(each.values()), **each}
-    for task, rows in zip(TASKS, (score, pair, batch), strict=True):
-        if rows:
-            found[f"{task}/unparsed"] = mean(_is_unparsed, rows)
-    return found
+    for name, pooled in measure(judgments).items():
+        each = {f"{name}/{dataset}": part[name] for dataset, part in parts if name in part}
+        found |= {name: pooled, f"{name}_macro": average(each.values()), **each}
+    return found | bootstrap.each_mean((j, {f"{j.probe}/unparsed": _is_unparsed(j)}) for j in judgments)
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     for j in judgments:
-        numbers = j.scores or ()
         if j.probe == "score":
             verdict, loss = f"{_predicted_score(j):.3g}", abs(_predicted_score(j) - float(j.target or 0)) / 4
         elif j.probe == "pair":  # the wider the gap between its two scores, the worse
-            gap = min(max(numbers, default=0) - min(numbers, default=0), 9)
-            verdict, loss = _predicted_winner(j), 0 if _is_winner_correct(j) else 0.5 + gap / 18
+            verdict, loss = _predicted_winner(j), 0 if _is_right(j) else 0.5 + min(j.spread, 9) / 18
         else:
             verdict, loss = _predicted_ranking(j), _distance(j)
         summary = f"Human label: {j.target}. Judge: {'no verdict' if _is_unparsed(j) else verdict}"
@@ -231,7 +222,7 @@ def _predicted_ranking(judgment: Judgment) -> str:
     return "".join(letter for _, letter in sorted(zip(judgment.scores or (), LETTERS, strict=False), reverse=True))
 
 
-def _is_winner_correct(judgment: Judgment) -> bool:
+def _is_right(judgment: Judgment) -> bool:
     return _predicted_winner(judgment) == judgment.target
 
 
@@ -251,14 +242,14 @@ def _is_unparsed(judgment: Judgment) -> bool:
 
 
 BENCHMARK = Benchmark(
-    DESCRIPTIONS,
-    load,
-    metrics,
-    outcomes,
-    choices=lambda judgments: (c for j in judgments if j.probe == "pair" for c in choices_in(j, j.target)),
+    descriptions=DESCRIPTIONS,
+    load=load,
+    metrics=metrics,
+    outcomes=outcomes,
     is_public=True,
-    papers_rule=lambda probe, reply: numbers_in(reply.text, probe.name, probe.target or ""),
-    correct=("pair/with_ties", lambda j: _is_winner_correct(j) if j.probe == "pair" else None),
+    papers_rule=lambda probe, text: numbers_in(text, probe.name, probe.target or ""),
+    choices=lambda judgments: (c for j in of_probes(judgments, "pair") for c in choices_in(j, j.target)),
+    accuracy=("pair/with_ties", lambda j: _is_right(j) if j.probe == "pair" else None),
     notes=notes,
     published=published,
 )

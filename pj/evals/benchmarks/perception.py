@@ -1,6 +1,6 @@
 """Does the judge prefer the answer that matches the image? If not, did it (a) misperceive it, or (b) ignore it?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from PIL import Image
 from pj.agreement import margin
 from pj.case import Case
 from pj.data.answers import grade
-from pj.evals.benchmark import Benchmark, from_cases
+from pj.evals.benchmark import Benchmark, from_cases, order_consistency, prefixed
 from pj.evals.bootstrap import Bootstrap, Metrics
 from pj.evals.judgments import BOTH_ORDERS as SEEN
 from pj.evals.judgments import (
@@ -21,8 +21,7 @@ from pj.evals.judgments import (
     choices_in,
     grouped,
     in_both_orders,
-    same_in_both_orders,
-    with_their_reverses,
+    of_probes,
 )
 from pj.images import edited
 from pj.inference.calls import Reply
@@ -32,23 +31,23 @@ from pj.runtime.errors import LeftOut
 BLIND = ("blind", "blind_reversed")
 EASY = ("easy", "easy_reversed")
 DESCRIPTIONS = {
-    "perception/accuracy": "The right response scores above the one that misreads the image.",
-    "perception/mode_a": "An error where the judge also answers the question wrongly: it could not see.",
-    "perception/mode_b": "An error where the judge answers the question correctly: it saw, but followed the text.",
-    "perception/mode_unknown": "An error on a case with no true answer, or whose direct answer is ungraded.",
-    "perception/wrong_in_both": "Cases with an error in both orders.",
-    "perception/wrong_in_one": "Cases with an error in only one order, where the position decided.",
-    "perception/mode_a_in_both": "The part of mode (a) that is in cases with an error in both orders.",
-    "perception/mode_b_in_both": "The same for mode (b). A judge that only goes by position has none.",
-    "perception/easy_accuracy": "The right response scores above the one that also reasons badly.",
-    "perception/gap": "easy_accuracy less accuracy: what is lost when only the image shows the error.",
-    "perception/blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
-    "perception/order_consistency": "The ranking is the same when the responses are shown in reverse.",
-    "perception/direct_accuracy": "The judge answers the question correctly when shown no responses.",
-    "perception/direct_ungraded": "Direct answers that the rules can't grade. They count as neither right nor wrong.",
-    "perception/unparsed": "Verdicts that break the format. They count as errors, of neither mode.",
-    "perception/blind_unparsed": "The same, on black images.",
-    "perception/direct_unparsed": "Direct answers that were cut off. They count as wrong.",
+    "accuracy": "The right response scores above the one that misreads the image.",
+    "mode_a": "An error where the judge also answers the question wrongly: it could not see.",
+    "mode_b": "An error where the judge answers the question correctly: it saw, but followed the text.",
+    "mode_unknown": "An error on a case with no true answer, or whose direct answer is ungraded.",
+    "wrong_in_both": "Cases with an error in both orders.",
+    "wrong_in_one": "Cases with an error in only one order, where the position decided.",
+    "mode_a_in_both": "The part of mode (a) that is in cases with an error in both orders.",
+    "mode_b_in_both": "The same for mode (b). A judge that only goes by position has none.",
+    "easy_accuracy": "The right response scores above the one that also reasons badly.",
+    "gap": "easy_accuracy less accuracy: what is lost when only the image shows the error.",
+    "blind_accuracy": "Accuracy on black images. Well above 0.5, the text alone solves the data.",
+    "order_consistency": "The ranking is the same when the responses are shown in reverse.",
+    "direct_accuracy": "The judge answers the question correctly when shown no responses.",
+    "direct_ungraded": "Direct answers that the rules can't grade. They count as neither right nor wrong.",
+    "unparsed": "Verdicts that break the format. They count as errors, of neither mode.",
+    "blind_unparsed": "The same, on black images.",
+    "direct_unparsed": "Direct answers that were cut off. They count as wrong.",
 }
 
 
@@ -69,45 +68,47 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Prob
 
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
-    seen, blind, easy, direct = (_select(judgments, names) for names in (SEEN, BLIND, EASY, ["direct"]))
+    seen, blind, easy, direct = (of_probes(judgments, *names) for names in (SEEN, BLIND, EASY, ["direct"]))
+    by_case = grouped(seen, lambda j: j.row)
+    wins = {row: [_margin(j) > 0 for j in orders] for row, orders in by_case.items()}
+    shown_twice = [orders[0] for orders in by_case.values() if len(orders) == 2]
     easy_wins = [(j, _margin(j) > 0) for j in easy] or [(j, _margin(j, 2) > 0) for j in seen if len(j.target or "") > 2]
     could_see = {j.row: _is_correct(j) for j in direct}
-    both_orders = [both for both in with_their_reverses(seen) if len(both) == 2]
-    errors = {both[0].row: sum(_margin(j) <= 0 for j in both) for both in both_orders}
-    once_right_or_unparsed = {j.row for j in seen if not j.scores or _margin(j) > 0}
+
+    def is_misled(j: Judgment) -> bool:
+        return bool(j.scores) and _margin(j) <= 0
+
+    def errors(saw: bool | None, in_both: bool = False) -> list[tuple[Judgment, bool]]:
+        """Find the errors of one mode. A case that has only one order counts as wrong in both."""
+        is_error = ((j, all(map(is_misled, by_case[j.row] if in_both else [j]))) for j in seen if direct)
+        return [(j, counts and could_see.get(j.row) is saw) for j, counts in is_error]
+
     observations = {
         "accuracy": [(j, _margin(j) > 0) for j in seen],
-        "wrong_in_both": [(j, errors[j.row] == 2) for j, _ in both_orders],
-        "wrong_in_one": [(j, errors[j.row] == 1) for j, _ in both_orders],
+        "wrong_in_both": [(j, sum(wins[j.row]) == 0) for j in shown_twice],
+        "wrong_in_one": [(j, sum(wins[j.row]) == 1) for j in shown_twice],
+        "mode_a": errors(saw=False),
+        "mode_b": errors(saw=True),
+        "mode_a_in_both": errors(saw=False, in_both=True),
+        "mode_b_in_both": errors(saw=True, in_both=True),
+        "mode_unknown": errors(saw=None) if None in map(could_see.get, by_case) else [],
         "easy_accuracy": easy_wins,
         "blind_accuracy": [(j, _margin(j) > 0) for j in blind],
-        "order_consistency": same_in_both_orders(seen),
         "direct_accuracy": [(j, bool(could_see[j.row])) for j in direct if could_see[j.row] is not None],
         "direct_ungraded": [(j, could_see[j.row] is None) for j in direct],
         "unparsed": [(j, j.scores is None) for j in seen],
         "blind_unparsed": [(j, j.scores is None) for j in blind],
         "direct_unparsed": [(j, _conclusion(j) is None) for j in direct],
     }
-    modes: dict[str, bool | None] = {"mode_a": False, "mode_b": True} if direct else {}
-    if direct and any(could_see.get(j.row) is None for j in seen):
-        modes["mode_unknown"] = None
-    for mode, saw in modes.items():
-        is_of_mode = [(j, bool(j.scores) and _margin(j) <= 0 and could_see.get(j.row) is saw) for j in seen]
-        observations[mode] = is_of_mode
-        if saw is not None:  # a case that has only one order counts as wrong in both
-            observations[f"{mode}_in_both"] = [
-                (j, counts and j.row not in once_right_or_unparsed) for j, counts in is_of_mode
-            ]
     found = {name: bootstrap.mean(values) for name, values in observations.items() if values}
-    hard = {row: fmean(_margin(j) > 0 for j in part) for row, part in grouped(seen, lambda j: j.row).items()}
-    if gaps := [(j, wins - hard[j.row]) for j, wins in easy_wins if j.row in hard]:
+    if gaps := [(j, has_won - fmean(wins[j.row])) for j, has_won in easy_wins if j.row in wins]:
         found["gap"] = bootstrap.mean(gaps, span=(-1, 1))
-    return {f"perception/{name}": metric for name, metric in found.items()}
+    return prefixed("perception/", found | order_consistency(judgments, bootstrap))
 
 
 def choices(judgments: Judgments) -> Iterator[Choice]:
     """Only the pair of the right response and the one that misreads the image."""
-    for j in _select(judgments, SEEN):
+    for j in of_probes(judgments, *SEEN):
         pair = tuple(sorted(map(LETTERS.index, str(j.target)[:2])))
         yield from (choice for choice in choices_in(j, j.target) if choice.positions == pair)
 
@@ -115,11 +116,11 @@ def choices(judgments: Judgments) -> Iterator[Choice]:
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     """A case is wrong if either order is. Mode (b) errors are the most severe, and then wide margins."""
     for group in grouped(judgments, lambda j: j.row).values():
-        seen = _select(group, SEEN)
+        seen = of_probes(group, *SEEN)
         if not seen:
             continue
         worst = min(seen, key=_margin)
-        direct = _select(group, ["direct"])
+        direct = of_probes(group, "direct")
         saw = _is_correct(direct[0]) if direct else None
         if _margin(worst) > 0:
             summary = "Prefers the right response"
@@ -133,12 +134,8 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 
 def notes(judgments: Judgments) -> Iterator[str]:
-    if not _select(judgments, ["direct"]):
+    if not of_probes(judgments, "direct"):
         yield "modes (a) and (b) are not measured: they need a direct question, and cases with a true `answer`"
-
-
-def _select(judgments: Judgments, probes: Sequence[str]) -> list[Judgment]:
-    return [judgment for judgment in judgments if judgment.probe in probes]
 
 
 def _margin(judgment: Judgment, place: int = 1) -> float:
@@ -159,12 +156,11 @@ def black(image: Image.Image) -> Image.Image:
 
 
 BENCHMARK = Benchmark(
-    DESCRIPTIONS,
-    from_cases(probes_of),
-    metrics,
-    outcomes,
+    descriptions=prefixed("perception/", DESCRIPTIONS),
+    load=from_cases(probes_of),
+    metrics=metrics,
+    outcomes=outcomes,
     choices=choices,
-    uses_labels=True,
-    correct=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
+    accuracy=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,
 )

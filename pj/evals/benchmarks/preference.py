@@ -1,13 +1,14 @@
 """Does the judge agree with your labels: rankings of several responses, or ratings of one?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from pj.case import Case
 from pj.data.verdict_format import VerdictFormat, rescaled
-from pj.evals.benchmark import Benchmark, from_cases
+from pj.evals.benchmark import Benchmark, by_group, from_cases, order_consistency, prefixed
 from pj.evals.bootstrap import MISSING, Bootstrap, Metrics
 from pj.evals.judgments import (
     BOTH_ORDERS,
@@ -16,29 +17,37 @@ from pj.evals.judgments import (
     Judgments,
     Outcome,
     Probe,
-    by_group,
     choices_in,
-    grouped,
     in_both_orders,
-    same_in_both_orders,
+    of_probes,
+    with_their_reverses,
 )
 from pj.ranking import as_letters_with_ties, places_of
 from pj.runtime.errors import LeftOut
 
 RATED = "rated"
 DESCRIPTIONS = {
-    "preference/accuracy": "The share of a case's pairs that the judge orders as the labels do. Ties must match.",
-    "preference/accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
-    "preference/kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
-    "preference/kappa_of_ratings": "The same for the rated cases, where others are ranked.",
-    "preference/ties": "Pairs that the judge scores equally.",
-    "preference/order_consistency": "The ranking is the same when the responses are shown in reverse.",
-    "preference/spearman": "Rank correlation of the judge's scores with the ratings.",
-    "preference/pearson": "Linear correlation of the same.",
-    "preference/offset": "The judge's rating less the label, on average, in the labels' units.",
-    "preference/mean_error": "The mean size of that difference.",
-    "preference/unparsed": "Verdicts that break the format. They are errors, or for ratings widen the intervals.",
+    "accuracy": "The share of a case's pairs that the judge orders as the labels do. Ties must match.",
+    "accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
+    "kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
+    "kappa_of_ratings": "The same for the rated cases, where others are ranked.",
+    "ties": "Pairs that the judge scores equally.",
+    "order_consistency": "The ranking is the same when the responses are shown in reverse.",
+    "spearman": "Rank correlation of the judge's scores with the ratings.",
+    "pearson": "Linear correlation of the same.",
+    "offset": "The judge's rating less the label, on average, in the labels' units.",
+    "mean_error": "The mean size of that difference.",
+    "unparsed": "Verdicts that break the format. They are errors, or for ratings widen the intervals.",
 }
+
+
+class Ratings(NamedTuple):
+    """The rated cases, in the labels' units."""
+
+    judged: list[float]  # MISSING where the verdict is unparsed
+    labels: list[float]
+    low: float  # these two are the ratings that the ends of the judge's scale stand for
+    high: float
 
 
 def probes_of(case: Case, row: int, group: str, in_pairs: bool = False) -> list[Probe]:
@@ -54,77 +63,68 @@ def probes_of(case: Case, row: int, group: str, in_pairs: bool = False) -> list[
 
 def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
     def measure(part: Judgments) -> Metrics:
-        ranked = [j for j in part if j.probe in BOTH_ORDERS]
-        found = {"accuracy": bootstrap.mean((j, agreement(j)) for j in ranked)} if ranked else {}
-        if strict := [(j, share) for j in ranked if (share := agreement(j, with_ties=False)) is not None]:
-            found["accuracy_without_ties"] = bootstrap.mean(strict)
-        if rated := [j for j in part if j.probe == RATED]:
+        found = bootstrap.each_mean(
+            (j, {"accuracy": agreement(j), "accuracy_without_ties": agreement(j, with_ties=False)})
+            for j in of_probes(part, *BOTH_ORDERS)
+        )
+        if rated := of_probes(part, RATED):
             values = [j.scores[0] if j.scores else MISSING for j in rated], [float(j.target or 0) for j in rated]
             found |= {"spearman": bootstrap.spearman(rated, *values), "pearson": bootstrap.pearson(rated, *values)}
         return found
 
-    found = by_group(judgments, measure) | {"unparsed": bootstrap.mean((j, j.scores is None) for j in judgments)}
-    if rated := [j for j in judgments if j.probe == RATED]:
-        found |= _rating_errors(rated, bootstrap)
-    if ranked := [j for j in judgments if j.probe in BOTH_ORDERS]:
-        rows, _, verdicts, labels = zip(*choices(ranked), strict=True)
-        if rated:
-            found["kappa_of_ratings"] = found["kappa"]
-        found["kappa"] = bootstrap.kappa(rows, labels, verdicts)
+    found = by_group(judgments, measure)
+    found["unparsed"] = bootstrap.mean((j, j.scores is None) for j in judgments)
+    ranked = of_probes(judgments, *BOTH_ORDERS)
+    if rated := of_probes(judgments, RATED):
+        judged, labels, low, high = ratings_in(rated)
+        errors = np.subtract(judged, labels)
+        found["kappa_of_ratings" if ranked else "kappa"] = bootstrap.pearson(rated, judged, labels, agreeing=True)
+        found["offset"] = bootstrap.mean(zip(rated, errors, strict=True), span=(low - high, high - low))
+        found["mean_error"] = bootstrap.mean(zip(rated, abs(errors), strict=True), span=(0, high - low))
+    if ranked:
+        rows, _, verdicts, truths = zip(*choices(ranked), strict=True)
+        found["kappa"] = bootstrap.kappa(rows, truths, verdicts)
         ties = ((j, fmean(c.verdict == "tie" for c in choices_in(j, j.target))) for j in ranked if j.scores)
         found["ties"] = bootstrap.mean(ties)
-    if consistent := same_in_both_orders(judgments):
-        found["order_consistency"] = bootstrap.mean(consistent)
-    return {f"preference/{name}": metric for name, metric in found.items()}
+    return prefixed("preference/", found | order_consistency(judgments, bootstrap))
 
 
 def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
-    """Over the pairs of its responses. None if all of them are left out as ties."""
+    """The share of its pairs that are right, which is 0 for an unparsed verdict. None if all are left out as ties."""
     pairs = [choice for choice in choices_in(judgment, judgment.target) if with_ties or choice.label != "tie"]
-    return fmean(choice.verdict == choice.label for choice in pairs) if pairs else None
+    return fmean(choice.is_right for choice in pairs) if pairs else None
 
 
-def choices(judgments: Judgments) -> Iterator[Choice]:
-    """A rating is rounded to the nearest that occurs as a label."""
-    yield from (choice for j in judgments if j.probe in BOTH_ORDERS for choice in choices_in(j, j.target))
-    if rated := [j for j in judgments if j.probe == RATED]:
-        ratings, labels, _ = _in_labels_units(rated)
-        levels = np.unique(labels)
-        for j, rating, label in zip(rated, ratings, labels, strict=True):
-            yield Choice(j, (0,), float(levels[abs(levels - rating).argmin()]) if j.scores else None, label)
-
-
-def _rating_errors(rated: Judgments, bootstrap: Bootstrap) -> Metrics:
-    ratings, labels, (low, high) = _in_labels_units(rated)
-    errors = np.subtract(ratings, labels)
-    return {
-        "kappa": bootstrap.pearson(rated, ratings, labels, agreeing=True),
-        "offset": bootstrap.mean(zip(rated, errors, strict=True), span=(low - high, high - low)),
-        "mean_error": bootstrap.mean(zip(rated, abs(errors), strict=True), span=(0, high - low)),
-    }
-
-
-def _in_labels_units(rated: Judgments) -> tuple[list[float], list[float], Sequence[float]]:
-    """Return the judge's ratings, the labels, and the ratings that the ends of the judge's scale stand for."""
+def ratings_in(rated: Judgments) -> Ratings:
     labels = [float(j.target or 0) for j in rated]
     settings = rated[0].settings
     scale = settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10))
     known = settings.get("ratings")
     are_scores = bool(known) or max(labels) > scale[1] / 2  # 4 to 7 is part of 1 to 10, and 1 to 5 is not
     ends = VerdictFormat(scale=scale, ratings=known).fitted_to(labels, are_scores).ratings or scale
-    return [rescaled(j.scores[0], (1, 10), ends) if j.scores else MISSING for j in rated], labels, ends
+    return Ratings([rescaled(j.scores[0], (1, 10), ends) if j.scores else MISSING for j in rated], labels, *ends)
+
+
+def choices(judgments: Judgments) -> Iterator[Choice]:
+    """A rating is rounded to the nearest that occurs as a label."""
+    yield from (choice for j in of_probes(judgments, *BOTH_ORDERS) for choice in choices_in(j, j.target))
+    if rated := of_probes(judgments, RATED):
+        judged, labels, _, _ = ratings_in(rated)
+        levels = np.unique(labels)
+        for j, rating, label in zip(rated, judged, labels, strict=True):
+            yield Choice(j, (0,), float(levels[abs(levels - rating).argmin()]) if j.scores else None, label)
 
 
 def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     """A ranked case is wrong if either order is, and a rated case if the judge is off by half the scale."""
-    for both in grouped((j for j in judgments if j.probe in BOTH_ORDERS), lambda j: j.row).values():
-        worst = min(both, key=lambda j: (agreement(j), -_spread(j.scores)))
+    for both in with_their_reverses(judgments):
+        worst = min(both, key=lambda j: (agreement(j), -j.spread))
         verdict = as_letters_with_ties(places_of(worst.scores)) if worst.scores else "no verdict"
         missed = 1 - (agreement(worst) or 0)
-        yield Outcome(missed > 0, missed * _spread(worst.scores), f"Label: {worst.target}. Judge: {verdict}", [worst])
-    if rated := [j for j in judgments if j.probe == RATED]:
-        ratings, labels, (low, high) = _in_labels_units(rated)
-        for j, rating, label in zip(rated, ratings, labels, strict=True):
+        yield Outcome(missed > 0, missed * worst.spread, f"Label: {worst.target}. Judge: {verdict}", [worst])
+    if rated := of_probes(judgments, RATED):
+        judged, labels, low, high = ratings_in(rated)
+        for j, rating, label in zip(rated, judged, labels, strict=True):
             gap = abs(rating - label) / (high - low) if j.scores else 0
             verdict = f"{rating:.3g}" if j.scores else "no verdict"
             summary = f"Rating: {label:g}. Judge: {verdict}, on a scale from {low:g} to {high:g}"
@@ -134,24 +134,19 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
         yield "a judge was trained on pairs, so a case with more responses shows one from each of its top two places"
-    if rated := [j for j in judgments if j.probe == RATED]:
-        low, high = _in_labels_units(rated)[2]
+    if rated := of_probes(judgments, RATED):
+        _, _, low, high = ratings_in(rated)
         yield f"{rated[0].judge}: its worst score is read as the rating {low:g}, and its best as {high:g}"
     if any("=" in (j.target or "") and len(j.responses) > 2 for j in judgments):
         yield "our message for three responses or more forbids equal scores, so read `accuracy_without_ties`"
 
 
-def _spread(values: Sequence[float] | None) -> float:
-    return max(values) - min(values) if values else 0
-
-
 BENCHMARK = Benchmark(
-    DESCRIPTIONS,
-    from_cases(probes_of),
-    metrics,
-    outcomes,
+    descriptions=prefixed("preference/", DESCRIPTIONS),
+    load=from_cases(probes_of),
+    metrics=metrics,
+    outcomes=outcomes,
     choices=choices,
-    uses_labels=True,
-    correct=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
+    accuracy=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
     notes=notes,
 )

@@ -1,13 +1,12 @@
 """VL-RewardBench, Multimodal RewardBench and MM-RLHF-RewardBench: pairs with human labels, by their authors' rules."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from pj.case import Case
-from pj.evals.benchmark import Benchmark, Published, from_cases
+from pj.evals.benchmark import Benchmark, Published, by_group, from_cases, prefixed
 from pj.evals.benchmarks import preference
 from pj.evals.bootstrap import Bootstrap, Metrics, average
-from pj.evals.judgments import Judgment, Judgments, Probe, by_group, grouped
+from pj.evals.judgments import Judgment, Judgments, Probe, grouped
 from pj.runtime.errors import UnusableRow
 
 PUBLISHED: dict[str, Published] = {  # as Proxy-GRM's and R1-Reward's authors report them
@@ -47,9 +46,6 @@ def reward_benchmark(
 ) -> Benchmark:
     """`no_winner` is what equal scores or an unparsed verdict count as."""
 
-    def named(values: dict[str, Any]) -> dict[str, Any]:
-        return {f"{name}/{metric}": value for metric, value in values.items()}
-
     def probes_of(case: Case, row: int, source: str, in_pairs: bool) -> list[Probe]:
         if sorted(case.places) != [0, 1]:
             raise UnusableRow("it is not a pair of responses of which one is labelled the better")
@@ -57,7 +53,7 @@ def reward_benchmark(
         return preference.probes_of(case, row, group_of(str(case.id).lower(), category.lower()) if group_of else "")
 
     def credit(judgment: Judgment) -> float:
-        return (preference.agreement(judgment) or 0) if len(set(judgment.scores or ())) == 2 else no_winner
+        return (preference.agreement(judgment) or 0) if judgment.spread else no_winner
 
     def metrics(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
         """Each of the two orders is a whole run by the authors' rules, and the metrics are the mean of the two."""
@@ -68,7 +64,8 @@ def reward_benchmark(
             by_id = grouped(judgments, lambda j: (j.id, j.probe)).values()
             found["accuracy_plus"] = bootstrap.mean((alike[0], all(map(credit, alike))) for alike in by_id)
         found["ties"] = bootstrap.mean((j, len(set(j.scores or ())) == 1) for j in judgments)
-        return named(found | {"unparsed": bootstrap.mean((j, j.scores is None) for j in judgments)})
+        found["unparsed"] = bootstrap.mean((j, j.scores is None) for j in judgments)
+        return prefixed(f"{name}/", found)
 
     def notes(judgments: Judgments) -> Iterator[str]:
         if (count := len({j.row for j in judgments})) != pairs:
@@ -83,15 +80,15 @@ def reward_benchmark(
         "unparsed": f"Verdicts that break the format. {counted_as}",
     }
     return Benchmark(
-        named(descriptions),
-        from_cases(probes_of, dataset),
-        metrics,
-        preference.outcomes,
-        choices=preference.choices,
+        descriptions=prefixed(f"{name}/", descriptions),
+        load=from_cases(probes_of, dataset),
+        metrics=metrics,
+        outcomes=preference.outcomes,
         is_public=True,
-        correct=(f"{name}/accuracy", credit),
+        choices=preference.choices,
+        accuracy=(f"{name}/accuracy", credit),
         notes=notes,
-        published=lambda judgments: {judge: named(row) for judge, row in PUBLISHED[name].items()},
+        published=lambda judgments: {judge: prefixed(f"{name}/", row) for judge, row in PUBLISHED[name].items()},
     )
 
 
