@@ -11,7 +11,7 @@ from pj import grpo
 from pj.reward import pair_reward, ranking_reward
 from pj.runtime.errors import UserError
 from pj.runtime.settings import Count, Fraction, Names, Natural, NonNegative, Share
-from pj.runtime.user_functions import Function, checked_loss, parameters_of
+from pj.runtime.user_functions import Function, checked_loss
 from pj.runtime.vllm_args import check_vllm_args
 
 Sources = str | Annotated[Names, Field(min_length=1)]
@@ -197,16 +197,12 @@ class Config:
         """Refuse a setting that can't do what it was set for."""
         if not set(self.benchmarks) <= set(BENCHMARKS):
             raise UserError(f"benchmarks = {self.benchmarks!r}: expected names among {', '.join(BENCHMARKS)}")
-        if {"case", "tokens"} & set(parameters_of(self.reward)[:2]):
-            raise UserError("a reward's first two parameters are the completion and the target: put the others after")
         if self.reward == "rating" and self.orders > 1:
             raise UserError("reward = 'rating' shows one response, which has no other order: set orders = 1")
         if self.sft_labels and not self.sft_steps:
             raise UserError("sft_labels is for the SFT stage, and sft_steps = 0: set it, or turn sft_labels off")
         if self.best_metric != Config.best_metric and self.best_metric.startswith("val/") and self.val_data is None:
             raise UserError(f"best_metric = {self.best_metric!r} needs validation: give val_data")
-        if self.best_metric == "val/order_consistency" and self.orders == 1:
-            raise UserError("best_metric = 'val/order_consistency' is logged only with several orders: set orders")
         if self.best_metric.endswith("mean_error"):
             raise UserError("best_metric chooses the highest value: use 'val/reward', which rises as the error falls")
 

@@ -145,15 +145,18 @@ def _unknown_key(key: str, where: str) -> UserError:
 
 def _validation_for(layers: list[Settings]) -> Settings:
     """A recipe's val_data belongs to its train_data. Other data is validated on its own split, if it has one."""
-    recipe = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers), vars(Config()))
-    train_data = ChainMap(*layers).get("train_data", recipe["train_data"])
-    is_set_together = "val_data" in next((layer for layer in layers if layer.keys() & {"train_data", "val_data"}), {})
-    is_set_alone = "val_data" in ChainMap(*layers) and "train_data" not in ChainMap(*recipe.maps[:-1])
-    new, old = ([os.path.normpath(str(name)) for name in as_list(data)] for data in (train_data, recipe["train_data"]))
-    if is_set_together or is_set_alone or new == old or recipe["val_data"] is None:
+    recipe = ChainMap(*dropwhile(lambda layer: "val_data" not in layer, layers)) or vars(Config())
+    train_data = ChainMap(*layers).get("train_data")
+    if train_data is None or recipe["val_data"] is None:
+        return {}
+    if _paths(train_data) == _paths(recipe.get("train_data", train_data)):
         return {}
     sources = [source for source in as_list(train_data) if isinstance(source, str) and _has_validation_split(source)]
     return {"val_data": sources[0] if len(sources) == 1 else sources or None}
+
+
+def _paths(sources: Any) -> list[str]:
+    return [os.path.normpath(str(source)) for source in as_list(sources)]
 
 
 def _has_validation_split(source: str) -> bool:

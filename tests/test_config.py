@@ -75,7 +75,6 @@ def test_imports_and_helpers_are_no_keys_and_a_function_is_stored_by_name(parse)
         ("out_dir = ''", [], "at least 1 character"),
         ("base = 'config.py'", [], "which is a circle"),
         ("base = 'tinny'", [], "config.py: its base tinny: no such config file"),
-        ("def reward(completion, tokens): ...", [], "first two parameters"),
         ("train_data = []", [], "at least 1 item"),
         ("policy_loss = 0.2", [], "callable"),
         ("", ["--loss_mean=token"], "'tokens', 'samples' or 'constant'"),

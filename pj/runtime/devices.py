@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
-from itertools import pairwise
 from statistics import fmean
 from typing import TypeVar
 
@@ -30,8 +29,7 @@ SAMPLING_PHASES = ("prepare", "vision", "generate", "reward", "idle")
 UPDATE_PHASES = ("pack", "old", "reference", "update", "sync")
 
 shutdown_hooks = ExitStack()  # closes vLLM's process groups, which must be destroyed before ours
-_laps: list[tuple[str, float]] = []  # (phase, end time)
-_open_phases: list[str] = []
+_seconds: dict[str, float] = defaultdict(float)  # by phase
 
 # On recent GPUs SDPA may choose cuDNN, which builds a plan for each new shape, and every decoding step has one.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -154,28 +152,27 @@ def now() -> float:
 
 
 def start_timing() -> None:
-    _laps[:] = [("", now())]
+    _seconds.clear()
+    _seconds["before the step"] = now()
+
+
+def _untimed_seconds() -> float:
+    """Read a clock that leaves out every phase that has ended."""
+    return now() - sum(_seconds.values())
 
 
 @contextmanager
 def timed(phase: str) -> Iterator[None]:
-    """Time a block or a function, excluding nested phases. Time between two phases is added to the later one."""
-    if _open_phases:
-        _laps.append((_open_phases[-1], now()))
-    _open_phases.append(phase)
-    try:
-        yield
-    finally:
-        _open_phases.pop()
-    _laps.append((phase, now()))
+    """Time a block or a function, excluding nested phases."""
+    began = _untimed_seconds()
+    yield
+    _seconds[phase] += _untimed_seconds() - began
 
 
 def timing_metrics() -> dict[str, float]:
     """Seconds per phase since `start_timing`, averaged over the ranks. Every rank must call this."""
-    mine: dict[str, float] = defaultdict(float)
-    for (_, began), (phase, ended) in pairwise(_laps):
-        mine[phase] += ended - began
-    by_rank = ranks.all_gather([mine])
+    _seconds["prepare"] += _untimed_seconds()  # the moments between phases
+    by_rank = ranks.all_gather([_seconds])
     seconds = {phase: fmean(times[phase] for times in by_rank) for phase in SAMPLING_PHASES + UPDATE_PHASES}
     return {
         "seconds": sum(seconds.values()),

@@ -19,7 +19,7 @@ from pj.runtime.errors import LeftOut, Skipped, UnusableRow, UserError, require_
 from pj.runtime.user_functions import parameters_of
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dataset:
     train: list[Case]
     validation: list[Case]  # each case in all of its `orders`

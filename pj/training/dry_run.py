@@ -1,16 +1,12 @@
-"""--dry_run: check the config and the data, and estimate the run's memory and time. It reads no weights."""
+"""--dry_run: a run's start-up, on the inputs that can be had without the weights, and then an estimate of its time."""
 
 import json
 import os
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
-
-import torch
 
 from pj.config import Config
 from pj.data.cells import as_list
@@ -23,10 +19,8 @@ from pj.runtime.errors import HubUnreachable, UserError, warn
 from pj.training import memory
 from pj.training.dataset import Dataset, checked_prompt_tokens, load_dataset, usable_cases
 from pj.training.duration import Sizes, seconds_by_phase
-from pj.training.inputs import check_functions, make_encoder
+from pj.training.inputs import check_functions, read_data
 from pj.training.sft import sft_cases
-
-T = TypeVar("T")
 
 MEDIAN_RESPONSES = (1200, 2000)  # tokens: a guess at a Thinking model's verdicts, from short to long
 
@@ -46,7 +40,7 @@ def dry_run(config: Config) -> None:
             engine = choose_engine(engine)
         except UserError as error:  # a run may be planned on a machine without vLLM
             warn(str(error))
-        folder = _find(config, config.model, _small_files)
+        folder = model_folder(config.model, SMALL_FILES) if _is_there(config, config.model) else None
         if folder:
             refuse_quantized(folder)
             memory.print_plan(config, folder, engine, machine)
@@ -54,51 +48,46 @@ def dry_run(config: Config) -> None:
             _print_duration(config, folder, data, machine.ranks)
 
 
-def _find(config: Config, name: str, find: Callable[[str], T]) -> T | None:
-    """Return None for what can't be had yet. `prepare` may make any missing path, unless its `makes` lists some."""
+def _is_there(config: Config, name: str, split: str | None = None) -> bool:
+    """Look for a model, or for this split of a data set. `prepare` may make any path, unless its `makes` lists some."""
     folders = [Path(folder).expanduser() for folder in getattr(config.prepare, "makes", [name]) if config.prepare]
     if any(not folder.exists() and Path(name).expanduser().is_relative_to(folder) for folder in folders):
         print(f"{name} is not checked, since `prepare` has yet to make it")
-        return None
+        return False
     try:
-        return find(name)
+        if split:
+            data_files(name, split)
+        else:
+            model_folder(name, SMALL_FILES)
     except HubUnreachable as error:
         warn(f"{name} is not checked. {error}")
-        return None
-
-
-def _small_files(model: str) -> Path:
-    return model_folder(model, SMALL_FILES)
+        return False
+    return True
 
 
 def _check_data(config: Config, folder: Path | None) -> Dataset | None:
-    """Read all the data that can be had, as the run would. Return None if that leaves out any training data."""
-
-    def available(sources: str | list[str] | None, split: str) -> list[str]:
-        return [name for name in as_list(sources) if _find(config, name, partial(data_files, purpose=split))]
-
-    train_data = available(config.train_data, "train")
-    val_data = available(config.val_data, "validation")
-    sft_data = available(config.sft_data, "train") if config.sft_steps else []
-    adapter = _find(config, config.base_adapter, _small_files) if config.base_adapter else None
+    """Read all the data that can be had, as the run would. Return None if that leaves out any that it trains on."""
+    taught = as_list(config.train_data) + as_list(config.sft_data if config.sft_steps else None)
+    train_data = [name for name in taught if _is_there(config, name, "train")]
+    val_data = [name for name in as_list(config.val_data) if _is_there(config, name, "validation")]
+    has_adapter = not config.base_adapter or _is_there(config, config.base_adapter)
     verdict_format = read_prompts(config.prompts).verdict_format({})
-    if train_data != as_list(config.train_data):
-        for sources, split in [(train_data + sft_data, "train"), (val_data, "validation")]:
+    if train_data != taught:
+        for sources, split in [(train_data, "train"), (val_data, "validation")]:
             if sources:
                 usable_cases(sources, split, partial(checked_prompt_tokens, config=config, encoder=None), config)
         print("without the training data, the number of steps and the time are unknown")
         return None
 
+    config = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
     encoder = None
-    if folder and (adapter or not config.base_adapter) and any(folder.glob("tokenizer*")):
-        encoder = make_encoder(config, folder)
+    if folder and has_adapter and any(folder.glob("tokenizer*")):
+        encoder, data = read_data(config, folder)
     else:
         warn("without the model's tokenizer, rows are not checked against max_prompt_tokens")
-    checked = replace(config, val_data=val_data or None, best_metric=Config.best_metric)
-    checked.sft_data = config.sft_data if sft_data else None
-    data = load_dataset(checked, encoder, encoder.verdict_format if encoder else verdict_format)
+        data = load_dataset(config, None, verdict_format)
     check_functions(config, data)
-    if config.sft_steps and (sft_data or not config.sft_data):
+    if config.sft_steps:
         sft_cases(config, encoder, data.verdict_format)
     after_sft = f", after {config.sft_steps} of SFT" if config.sft_steps else ""
     print(f"{data.steps} steps of {config.prompts_per_step} prompts{after_sft}")
@@ -110,7 +99,7 @@ def _print_duration(config: Config, folder: Path | None, data: Dataset, gpus: in
     sizes = replace(sizes, prompt_tokens=data.prompt_tokens or sizes.prompt_tokens)
     if folder:
         arch = memory.architecture(folder, config)
-        cache_bytes = 2 * arch.attention_layers * arch.kv_size * torch.bfloat16.itemsize
+        cache_bytes = memory.PAPER_MACHINE.itemsize * arch.cached_values
         sizes = replace(sizes, parameters=arch.model.total, layers=arch.text.num_hidden_layers, cache_bytes=cache_bytes)
     unknown_model = "" if folder else ", if the model is as large as Qwen3-VL-4B"
     print(f"GRPO's time on {gpus} H100s with vLLM{unknown_model}, by a rough model and not a measurement:")

@@ -38,11 +38,14 @@ def export(
     config: Config,
     record: dict[str, Any],  # for judge.json: `responses`, the most that it was shown at once, and any `step` of GRPO
     facts: dict[str, Any] | None = None,  # for the card: the `train` and `validation` splits, and the step's `metrics`
+    taught: list[float] | None = None,  # the scores in the run's SFT targets, which --expected needs
 ) -> None:
     """Save the policy with any adapter merged in. A trained adapter is also saved on its own, in adapter/."""
     judge: dict[str, Any] = {"format": JUDGE_FORMAT, "system_messages": encoder.system_messages, "step": 0, **record}
     judge |= {"verdict_format": asdict(encoder.verdict_format), "max_response_tokens": config.max_response_tokens}
     judge |= {"replaces_rows_messages": list(encoder.overrides)}
+    if taught is not None:
+        judge["verdict_format"]["taught"] = taught
     if config.max_pixels and not encoder.pixel_limit:  # the processor can't store it
         judge["max_pixels"] = config.max_pixels
     with atomic_folder(target) as folder:

@@ -6,14 +6,18 @@ figures of different versions are never compared, or shown under one name.
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 
+from pj.models.weights import StoredWeights
 from pj.rollout import reward_for
 from pj.runtime import ranks
 from pj.runtime.errors import UserError, warn
+from pj.runtime.run_folder import checkpoints_in, read_judge_file, step_of
 from pj.samples import Sample
 from pj.training import logs
 from pj.training.dataset import Dataset, fingerprint
+from pj.training.folder import BEST_EXPORT, CHECKPOINTS
 from pj.training.logs import METRICS, VERDICTS, Line, is_validated
 
 VERSION = "val_version"  # in a line of metrics.jsonl, once it is above 0
@@ -21,11 +25,10 @@ OCCASIONAL_METRICS = re.compile(r"(val/)?(reward/.*|commonest_ranking|spearman)|
 
 
 class History:
-    def __init__(self, folder: Path, data: Dataset, keeps_val_data: bool) -> None:
+    def __init__(self, folder: Path, data: Dataset, keeps_val_data: bool, earlier_best: Line) -> None:
         self.folder = folder
         self.data = data
         self.best_metric = data.config.best_metric
-        self.best_step: int | None = None
         self.has_checked_best_metric = False
         self.rows = fingerprint(data.validation)
         self.lines = {line["step"]: line for line in ranks.all_gather(self._on_rank_0(METRICS))}
@@ -35,6 +38,19 @@ class History:
         if current and data.validation:  # only the last step's figures and the best one's are used again
             steps = sorted({max(current, key=self.merit), current[-1]})
             self.version += not all(ranks.all_gather([self._still_holds(step, keeps_val_data) for step in steps]))
+
+        # The best is chosen among the steps whose weights are still there, in a checkpoint or in best/.
+        self.earlier_best = earlier_best  # its checkpoint is kept until there is a new best
+        self.exported_best = _record_in(folder / BEST_EXPORT)
+        steps = list(map(step_of, ranks.all_gather([checkpoints_in(folder / CHECKPOINTS)])[0]))
+        if self.counts(self.exported_best):
+            steps.append(self.exported_best["step"])
+        self.best_step = max([0, *sorted(steps)], key=self.merit) or None
+        if (record := earlier_best or self.exported_best) and not self.counts(record):
+            warn(
+                f"best_metric, the validation rows, the reward or {METRICS} have changed, so the best step is chosen "
+                f"again. If best/ holds step {record['step']}, that becomes best-step-{record['step']}/"
+            )
 
     def metrics_at(self, step: int) -> Line:
         """Return a step's line, with any figures of an earlier version renamed, as in val_0/reward."""
@@ -48,11 +64,6 @@ class History:
         """Return the step's best_metric, or minus infinity if it has none. Step 0 is untrained, and never has one."""
         value = self.metrics_at(step).get(self.best_metric)
         return value if step and value is not None and math.isfinite(value) else -math.inf
-
-    def consider(self, step: int) -> None:
-        """Make this step the best, if it beats the best so far. The step's weights must still exist."""
-        if self.merit(step) > self.merit(self.best_step or 0):
-            self.best_step = step
 
     def best_record(self) -> Line:
         """Describe the best step, as a checkpoint and best/ store it. Its `reward` is the value of its `metric`."""
@@ -68,12 +79,13 @@ class History:
         return is_same and merit > -math.inf
 
     def add(self, step: int, metrics: Line) -> None:
-        """Add to a step's line in memory."""
+        """Add to the latest step's line in memory, which may make that step the best."""
         self._check_best_metric(metrics)
         self.lines[step] = self.metrics_at(step) | metrics
         if is_validated(metrics) and self.version:
             self.lines[step][VERSION] = self.version
-        self.consider(step)
+        if self.merit(step) > self.merit(self.best_step or 0):
+            self.best_step = step
 
     def write_validation(self, verdicts: list[Line]) -> None:
         """Log the verdicts of the last validation. Its figures join a line that is already in the file."""
@@ -111,3 +123,12 @@ class History:
 
     def _on_rank_0(self, log: str) -> list[Line]:
         return logs.read_lines(self.folder / log) if ranks.is_main() else []
+
+
+def _record_in(best: Path) -> Line:
+    """Describe the step in best/. This is empty if there is none, or if its weights are damaged."""
+    if judge := read_judge_file(best):
+        with suppress(UserError):
+            StoredWeights(best)
+            return judge.get("best") or {"step": judge["step"]}
+    return {}

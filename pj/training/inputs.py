@@ -1,4 +1,4 @@
-"""What a run starts from: the prompt encoder, the cases and the weights."""
+"""What a run starts from: the prompt encoder, the cases and the weights. A dry run takes the same steps."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -22,7 +22,7 @@ from pj.training.dataset import Dataset, fingerprint, load_dataset
 from pj.training.memory import print_plan, this_machine
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inputs:
     encoder: PromptEncoder
     data: Dataset
@@ -58,24 +58,25 @@ def load_inputs(config: Config, keeps_val_data: bool = False) -> Inputs:
     ranks.print0(f"engine: {engine} | ranks: {ranks.world_size()} | {devices.device().type}, {devices.compute_dtype()}")
     print_plan(config, folder, engine, this_machine(default_ranks=1))
 
-    encoder = make_encoder(config, folder)
-    data = load_dataset(config, encoder, encoder.verdict_format, keeps_val_data)
-    encoder.adopt_system_messages(data.train)
-    encoder.verdict_format = data.verdict_format
+    encoder, data = read_data(config, folder, keeps_val_data)
     check_functions(config, data)
-
     weights = StoredWeights(config.model, [config.base_adapter] if config.base_adapter else [])
     weights.require_fit(architecture)
     return Inputs(encoder, data, weights)
 
 
-def make_encoder(config: Config, folder: Path) -> PromptEncoder:
+def read_data(config: Config, folder: Path, keeps_val_data: bool = False) -> tuple[PromptEncoder, Dataset]:
+    """Settle the verdict format and the system messages, which depend on the data. Neither changes afterwards."""
     adapters = [model_folder(config.base_adapter, SMALL_FILES)] if config.base_adapter else []
     prompts = read_prompts(config.prompts)
     encoder = PromptEncoder(folder, prompts.messages, config.max_pixels, adapters)
     encoder.verdict_format = prompts.verdict_format(read_judge_file(folder, *adapters))
     encoder.system_messages = encoder.verdict_format.reworded(encoder.system_messages)
-    return encoder
+
+    data = load_dataset(config, encoder, encoder.verdict_format, keeps_val_data)
+    encoder.verdict_format = data.verdict_format  # the same, but for the range of any ratings
+    encoder.adopt_system_messages(data.train)
+    return encoder, data
 
 
 def check_functions(config: Config, data: Dataset) -> None:

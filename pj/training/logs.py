@@ -2,9 +2,8 @@
 
 import json
 import math
-import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,27 +41,21 @@ def is_validated(metrics: Line) -> bool:
 
 def truncate(log: Path, last_step: int) -> None:
     """Cut off the lines of later steps, and any half-written line. Those steps will be done, and logged, again."""
-    if ranks.is_main():
-        with writing(log), log.open("ab") as file:
-            file.truncate(next((end for end, line in _backwards(log) if line["step"] <= last_step), 0))
+    if not ranks.is_main():
+        return
+    with writing(log), log.open("a+b") as file:
+        file.seek(0)
+        end = 0
+        for line in file:
+            with suppress(ValueError):  # a power cut can leave any bytes after the last flush
+                if line.endswith(b"\n") and json.loads(line)["step"] <= last_step:
+                    end = file.tell()
+        file.truncate(end)
 
 
 def read_lines(log: Path) -> list[Line]:
     """Read a log, without a last line that a kill has cut short."""
     return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
-
-
-def _backwards(log: Path) -> Iterator[tuple[int, Line]]:
-    """Yield a log's whole lines from the last, each with the offset of its end. It may have gigabytes."""
-    if not log.stat().st_size:
-        return
-    with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        end = content.rfind(b"\n") + 1
-        while end:
-            start = content.rfind(b"\n", 0, end - 1) + 1
-            with suppress(ValueError):  # a power cut can leave any bytes after the last flush
-                yield end, json.loads(content[start:end])
-            end = start
 
 
 def _as_json(line: Line) -> str:

@@ -6,7 +6,6 @@ It needs only the model's config, so it comes before any weights are fetched. Al
 import os
 import shutil
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,8 +71,8 @@ class Architecture:
     vision: PretrainedConfig | None
     q_size: int  # heads * head_dim
     kv_size: int
-    attention_layers: int  # the text model's others are recurrent
-    state_bytes: int  # of those, for one sequence
+    cached_values: int  # in the KV cache, for each token
+    state_bytes: int  # of any recurrent layers, for one sequence
     tower_layers: int
     patches_per_token: int
     tower_is_trained: bool
@@ -84,16 +83,11 @@ class Architecture:
 
 
 def architecture(folder: Path, config: Config) -> Architecture:
-    return _architecture(folder, config.freeze_vision, config.lora_rank)
-
-
-@cache
-def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architecture:
     def count(module: nn.Module) -> Count:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
         return Count(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
-    model = empty_policy(folder, Config(freeze_vision=freeze_vision, lora_rank=lora_rank)).model
+    model = empty_policy(folder, config).model
     whole = count(model)
     layers = [count(layer) for layer in layers_of(model)]
     text = model.config.get_text_config()
@@ -108,11 +102,11 @@ def _architecture(folder: Path, freeze_vision: bool, lora_rank: int) -> Architec
         vision=family.vision,
         q_size=text.num_attention_heads * head_dim,
         kv_size=text.num_key_value_heads * head_dim,
-        attention_layers=len(attention),
+        cached_values=2 * len(attention) * text.num_key_value_heads * head_dim,
         state_bytes=sum(layer.state_bytes for layer in recurrent_layers(model)),
         tower_layers=len(layers) - text.num_hidden_layers,
         patches_per_token=family.patches_per_token,
-        tower_is_trained=not (freeze_vision or lora_rank),
+        tower_is_trained=not (config.freeze_vision or config.lora_rank),
     )
 
 
@@ -159,31 +153,22 @@ def update_tensors(arch: Architecture, config: Config, machine: Machine, tokens:
     return resident(arch, config, machine) + gradients + gathered + backward
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     rollout: float
     update: float  # on a full micro-batch
     longest_update: float  # on the longest prompt with the longest response
     engine: float  # what the engine may use
     engine_minimum: float  # its weights, and the KV cache of one longest sample
 
-    def excess(self, machine: Machine) -> float:
-        """0 if all fits."""
-        overflows = (self.rollout - machine.memory, max(self.update, self.longest_update) - machine.memory)
-        return sum(max(0, overflow) for overflow in (*overflows, self.engine_minimum - self.engine))
-
 
 def estimate(arch: Architecture, config: Config, machine: Machine) -> Estimate:
     longest = config.max_prompt_tokens + config.max_response_tokens
     size = machine.itemsize
-    tp_size = config.tensor_parallel
-    weights = size * arch.model.total / tp_size
-    engine_minimum = (
-        weights + (2 * size * arch.attention_layers * arch.kv_size * longest + MIN_STATES * arch.state_bytes) / tp_size
-    )
+    weights = size * arch.model.total / config.tensor_parallel
     if machine.is_gpu:
+        cache = (size * arch.cached_values * longest + MIN_STATES * arch.state_bytes) / config.tensor_parallel
         engine = config.engine_memory * machine.memory
-        engine_minimum = engine_minimum + ENGINE_WORKSPACE
+        engine_minimum = weights + cache + ENGINE_WORKSPACE
     else:
         engine = engine_minimum = weights + CPU_CACHE_BYTES
     overhead = CUDA_OVERHEAD if machine.is_gpu else 0
@@ -228,7 +213,7 @@ def print_plan(config: Config, folder: Path, engine: str, machine: Machine) -> N
     _warn_if_disk_is_small(arch, config, machine)
     if not machine.is_gpu:
         devices.warn_if_too_large_for_cpu(config.model, arch.model.total)
-    if peak.excess(machine):
+    if max(peak.rollout, peak.update, peak.longest_update) > machine.memory or peak.engine_minimum > peak.engine:
         warn(f"this is unlikely to fit. {REMEDIES}")
     is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     if is_torchrun and arch.checkpoint_bytes >= GIB and "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" not in os.environ:

@@ -1,9 +1,9 @@
-"""The figures of a step: of its samples, its updates and its validation. Every rank must make the same calls."""
+"""The figures of a step: of its samples, its validation and its updates."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,60 +11,76 @@ from torch import Tensor
 
 from pj import grpo
 from pj.agreement import is_accurate, is_consistent, spearman
+from pj.case import Case
 from pj.config import Config
 from pj.data.verdict_format import VerdictFormat
 from pj.models.prompt import PromptEncoder
 from pj.packing import Batch, Logprobs
 from pj.policy import Policy
+from pj.ranking import places_of
 from pj.rollout import Rollout, by_case, target_of
 from pj.runtime import devices, ranks
 from pj.runtime.errors import excerpt, warn
-from pj.samples import Group
-from pj.training import position_bias
-from pj.training.balance import micro_batches, split_by_advantage
+from pj.samples import Group, Sample
+from pj.training.balance import DUMMY_GROUP, micro_batches, split_by_advantage
+from pj.training.logs import Line
 from pj.training.sync_check import engine_gaps
 
 
+def gathered(groups: Sequence[Group]) -> list[Group]:
+    """Give every rank all ranks' groups, in order, without their prompts and images."""
+    mine = [replace(group, prompt=DUMMY_GROUP.prompt, case=replace(group.case, images=(), row={})) for group in groups]
+    return sorted(ranks.all_gather(mine), key=lambda group: group.index)
+
+
 def verdict_metrics(groups: Sequence[Group], verdict_format: VerdictFormat, is_rating: bool) -> dict[str, float]:
-    """Means over all ranks' samples. Accuracy is how often the correct response scores above the misreading one."""
-    mine = []
-    for case, sample in [(group.case, sample) for group in groups for sample in group.samples]:
-        scores = sample.scores
+    """Measure what training's samples and validation's have in common."""
+    samples = [(group.case, sample) for group in groups for sample in group.samples]
+    parts = {part for _, sample in samples for part in sample.parts}
+    values = defaultdict(list)
+    for case, sample in samples:
         figures = {"reward": sample.reward}
         if case.ranking and case.size > 1:
-            figures["accuracy"] = is_accurate(scores, case.ranking)
+            figures["accuracy"] = is_accurate(sample.scores, case.ranking)
         if is_rating:  # an unparsed verdict counts as the score that is furthest off
-            candidates = scores or verdict_format.scale
-            figures["mean_error"] = max(abs(verdict_format.rating_for(s) - (case.rating or 0)) for s in candidates)
+            ratings = map(verdict_format.rating_for, sample.scores or verdict_format.scale)
+            figures["mean_error"] = max(abs(rating - (case.rating or 0)) for rating in ratings)
         if case.source:
             figures |= {f"source/{case.source}/{name}": value for name, value in figures.items()}
-        mine.append((figures | {"parsed": scores is not None, "response_tokens": len(sample.tokens)}, sample.parts))
-    everyones = ranks.all_gather(mine)
-    values = defaultdict(list)
-    part_names = {name for _, parts in everyones for name in parts}
-    for figures, parts in everyones:  # a part that is left out counts as 0, so that the parts add up to the reward
-        for name, value in (figures | {f"reward/{name}": parts.get(name, 0.0) for name in part_names}).items():
+        figures |= {"parsed": sample.scores is not None, "response_tokens": len(sample.tokens)}
+        figures |= {f"reward/{part}": sample.parts.get(part, 0.0) for part in parts}  # so that they add up
+        for name, value in figures.items():
             values[name].append(value)
-    means = {name: fmean(values[name]) for name in sorted(values)}
-    return means | position_bias.commonest_share(position_bias.rankings_of(groups)) | _spearman(groups, verdict_format)
+    metrics = {name: fmean(values[name]) for name in sorted(values)}
+    if share := commonest_share(groups):
+        metrics["commonest_ranking"] = share
+    return metrics | _spearman(samples, verdict_format)
 
 
-def _spearman(groups: Sequence[Group], verdict_format: VerdictFormat) -> dict[str, float]:
+def commonest_share(groups: Iterable[Group]) -> float:
+    """Return the share of verdicts that give the commonest ranking of their number of positions, or 0 for none."""
+    verdicts = (sample.scores for group in groups for sample in group.samples)
+    counts = Counter(places_of(scores) for scores in verdicts if scores and len(scores) > 1)
+    highest = {len(ranking): count for ranking, count in reversed(counts.most_common())}
+    return sum(highest.values()) / max(1, counts.total())
+
+
+def _spearman(samples: list[tuple[Case, Sample]], verdict_format: VerdictFormat) -> dict[str, float]:
     """Correlate single responses' scores with their ratings. An unparsed verdict counts as the middle of the scale."""
-    middle = [fmean(verdict_format.scale)]
-    rated = [group for group in groups if group.case.size == 1 and group.case.rating is not None]
-    mine = [((sample.scores or middle)[0], group.case.rating) for group in rated for sample in group.samples]
-    pairs = np.array(sorted(ranks.all_gather(mine))).reshape(-1, 2)
-    [correlation] = spearman(pairs[:, 0], pairs[:, 1], [np.ones(len(pairs))])
+    rated = [(case, sample) for case, sample in samples if case.size == 1 and case.rating is not None]
+    scores = [fmean(sample.scores or verdict_format.scale) for _, sample in rated]
+    [correlation] = spearman(scores, np.array([case.rating for case, _ in rated]), [np.ones(len(rated))])
     return {} if np.isnan(correlation) else {"spearman": float(correlation)}
 
 
 def describe_validation(
-    step: int, verdicts: list[Group], config: Config, verdict_format: VerdictFormat
-) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """All ranks' verdicts as lines of val_verdicts.jsonl, in the data's order, and their metrics."""
-    mine: list[dict[str, Any]] = [
-        {
+    step: int, groups: list[Group], config: Config, verdict_format: VerdictFormat
+) -> tuple[list[Line], dict[str, float]]:
+    """Turn the gathered verdicts into lines of val_verdicts.jsonl, and their metrics."""
+    lines: list[Line] = []
+    for group in groups:
+        [sample] = group.samples
+        line = {
             "step": step,
             "number": group.number,
             "id": group.case.id,
@@ -74,25 +90,22 @@ def describe_validation(
             "target": target_of(group.case, config.reward),
             "reward": sample.reward,
         }
-        | ({"token_ids": sample.tokens} if callable(config.reward) else {})  # to reward it again on a resume
-        for group in verdicts
-        for sample in group.samples
-    ]
-    lines = sorted(ranks.all_gather(mine), key=lambda line: line["number"])
-    metrics = verdict_metrics(verdicts, verdict_format, config.reward == "rating")
+        if callable(config.reward):  # so that a resumed run can tell whether the function has changed
+            line["token_ids"] = sample.tokens
+        lines.append(line)
+    metrics = verdict_metrics(groups, verdict_format, config.reward == "rating")
     if config.orders > 1:
-        by_order = by_case([(line["order"], line["scores"]) for line in lines], config.orders)
-        metrics["order_consistency"] = fmean(map(is_consistent, by_order))
+        cases = by_case([(line["order"], line["scores"]) for line in lines], config.orders)
+        metrics["order_consistency"] = fmean(map(is_consistent, cases))
     return lines, {f"val/{name}": value for name, value in metrics.items()}
 
 
 @devices.timed("reward")
-def describe_rollouts(
-    step: int, rollout: Rollout, encoder: PromptEncoder, config: Config
-) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """All ranks' samples as lines of rollouts.jsonl, in the step's order, and their metrics."""
-    samples = [(group, sample) for group in rollout.groups for sample in group.samples]
-    mine: list[dict[str, Any]] = [
+def describe_rollout(
+    step: int, rollout: Rollout, groups: list[Group], encoder: PromptEncoder, config: Config
+) -> tuple[list[Line], dict[str, float]]:
+    """Turn a rollout's gathered groups into lines of rollouts.jsonl, and their metrics. Every rank must call this."""
+    lines = [
         {
             "step": step,
             "first_step": group.first_step,
@@ -107,33 +120,26 @@ def describe_rollouts(
             "advantage": sample.advantage,
         }
         | ({"reward_parts": sample.parts} if sample.parts else {})
-        for group, sample in samples
+        for group in groups
+        for sample in group.samples
     ]
-    lines = sorted(ranks.all_gather(mine), key=lambda line: line["group"])
-    stale_tokens = sum(ranks.all_gather([sample.stale_tokens for _, sample in samples]))
-    metrics = verdict_metrics(rollout.groups, encoder.verdict_format, config.reward == "rating") | {
-        "truncated": fmean(not encoder.stopped(line["token_ids"]) for line in lines),
-        "mixed_groups": fmean(ranks.all_gather([bool(group.is_mixed) for group in rollout.groups])),
+    samples = [sample for group in groups for sample in group.samples]
+    metrics = verdict_metrics(groups, encoder.verdict_format, config.reward == "rating") | {
+        "truncated": fmean(not encoder.stopped(sample.tokens) for sample in samples),
+        "mixed_groups": fmean(bool(group.is_mixed) for group in groups),
         "decode_passes": max(ranks.all_gather([rollout.decode_passes])),
-        "stale_share": stale_tokens / sum(len(line["token_ids"]) for line in lines),
+        "stale_share": sum(sample.stale_tokens for sample in samples) / sum(len(sample.tokens) for sample in samples),
     }
     if config.skip_equal_groups:
-        rewards = [metrics["reward"]] * config.prompts_per_step + [*rollout.skipped_rewards]
+        rewards = [metrics["reward"]] * len(groups) + [*rollout.skipped_rewards]
         metrics |= {"skipped_groups": len(rollout.skipped_rewards), "sampled_reward": fmean(rewards)}
-    if not any(line["reward"] for line in lines):
+    if not any(sample.reward for sample in samples):
         warn(
-            f"every reward in step {step} is 0, so there is no learning signal. "
-            f"{_why_no_reward(metrics, config)} One completion: {excerpt(lines[0]['text'])!r}"
+            f"every reward in step {step} is 0, so there is no learning signal. {metrics['parsed']:.0%} of the "
+            f"samples have the verdict format, which sft_steps can teach, and {metrics['truncated']:.0%} were cut "
+            f"off: see docs/troubleshooting.md. One completion: {excerpt(samples[0].text)!r}"
         )
     return lines, metrics
-
-
-def _why_no_reward(metrics: dict[str, float], config: Config) -> str:
-    if metrics["parsed"] > 0.5 or callable(config.reward):
-        return "The verdicts are wrong or tied, or the reward doesn't fit the targets."
-    if metrics["truncated"] > 0.5:
-        return f"{metrics['truncated']:.0%} of the samples were cut off: set sft_steps, or raise max_response_tokens."
-    return "Most samples lack the verdict format: set sft_steps to teach it, or give the model's own in `prompts`."
 
 
 class UpdateMetrics:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from heapq import nlargest
 from itertools import groupby
-from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -19,7 +18,6 @@ from pj.runtime import ranks
 from pj.runtime.storage import atomic_write
 from pj.training.dataset import splits_of
 from pj.training.history import History
-from pj.training.inputs import Inputs
 from pj.training.logs import ROLLOUTS, SFT_METRICS, Line, read_lines
 
 HARDEST = 12  # cases to list. Wrong labels gather among them
@@ -56,10 +54,10 @@ PICKS: dict[str, Callable[[list[Line]], float]] = {  # a broken reward shows at 
 class Report:
     """Follows rollouts.jsonl, which may have gigabytes, and reads each of its lines once."""
 
-    def __init__(self, folder: Path, inputs: Inputs, history: History) -> None:
-        self.folder = folder
-        self.inputs = inputs
+    def __init__(self, history: History) -> None:
         self.history = history
+        self.folder = history.folder
+        self.data = history.data
         self.bytes_read = 0
         self.last_groups: list[tuple[Case, list[Line]]] = []
         self.tallies: dict[str, dict[str, Any]] = {}  # by the case's place in its file
@@ -83,16 +81,16 @@ class Report:
         page = render(
             "training/report.html",
             name=self.folder.resolve().name,
-            model=self.inputs.data.config.model,
-            train=splits_of(self.inputs.data.train),
-            validation=splits_of(self.inputs.data.validation),
+            model=self.data.config.model,
+            train=splits_of(self.data.train),
+            validation=splits_of(self.data.validation),
             step=metrics[-1]["step"] if metrics else 0,
-            steps=self.inputs.data.steps,
+            steps=self.data.steps,
             panels=[*_panels(losses), *_panels(metrics)],
             groups=picked,
             hardest=nlargest(HARDEST, below, key=lambda tally: tally["shortfall"] / (tally["groups"] + 1)),
             picture=data_uri,
-            parse_scores=self.inputs.encoder.verdict_format.parse,
+            parse_scores=self.data.verdict_format.parse,
             letters=LETTERS,
         )
         with atomic_write(self.folder / "report.html") as file:
@@ -101,7 +99,7 @@ class Report:
     def _add_step(self, lines: list[Line]) -> None:
         """A group's shortfall is from its step's mean, so that the early steps don't count against a case."""
         by_number = {number: list(group) for number, group in groupby(lines, lambda line: line["number"])}
-        cases = cases_at(self.inputs.data.train, list(by_number), self.inputs.data.config)
+        cases = cases_at(self.data.train, list(by_number), self.data.config)
         self.last_groups = list(zip(cases, by_number.values(), strict=True))
         step_reward = fmean(line["reward"] for line in lines)
         for case, group in self.last_groups:

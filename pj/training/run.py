@@ -1,7 +1,8 @@
 """A training run: the step that it has reached, and how it resumes, logs, saves and exports, in SFT and in GRPO."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from pj.policy import Policy
 from pj.rollout import Rollout
 from pj.runtime import devices, ranks
 from pj.runtime.errors import Skipped, StopAndSave, UserError, warn
-from pj.runtime.run_folder import checkpoints_in, latest_progress, read_judge_file, step_of
+from pj.runtime.run_folder import latest_progress
 from pj.runtime.watchdog import Stopped, deferred_signals
 from pj.samples import Group
 from pj.training import checkpoint, folder, logs
@@ -21,12 +22,11 @@ from pj.training.dataset import most_responses, splits_of
 from pj.training.export import export
 from pj.training.folder import BEST_EXPORT, CHECKPOINTS, FINAL_EXPORT
 from pj.training.history import History
-from pj.training.inputs import load_inputs
+from pj.training.inputs import Inputs, load_inputs
 from pj.training.logs import METRICS, ROLLOUTS, SFT_METRICS, SKIPPED, is_validated
-from pj.training.metrics import describe_rollouts, describe_validation
+from pj.training.metrics import describe_rollout, describe_validation, gathered
 from pj.training.monitor import Monitor
 from pj.training.pool import Pool
-from pj.training.position_bias import CollapseWatch
 from pj.training.report import Report
 
 TRAINING_ROWS = "training rows or their images"
@@ -55,26 +55,35 @@ class Run:
         run_id = folder.shared_run_id(self.path)
 
         keeps_val_data = bool(stored) and stored.get("val_data") == config.val_data
-        self.inputs = load_inputs(config, keeps_val_data)
+        self.inputs, fingerprints = self._as_begun(load_inputs(config, keeps_val_data), progress.get("inputs", {}))
         self.data = self.inputs.data
-        fingerprints = self._checked_fingerprints(progress.get("inputs", {}))
         self.steps = self.data.steps
         self.grpo_stage = Stage(self.steps, self.path / CHECKPOINTS, config.keep_checkpoints, fingerprints)
+        if self.step > self.steps:
+            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
         if self.step:
-            self._announce_resume(progress.get("steps", self.steps))
+            ranks.print0(f"resuming after step {self.step} of {self.steps}")
         if ranks.is_main():
             folder.store_config(self.path, config, config_texts, run_id, self.step)
             folder.rewind_logs(self.path, progress)
         self.log_skipped(self.data.skipped)
 
-        self.history = History(self.path, self.data, keeps_val_data)
-        self.earlier_best: dict[str, Any] = progress.get("best", {})  # not pruned until a new best is chosen
-        self.exported_best = self._record_of_best_export()
-        self._choose_best()
-        self.collapse_watch = CollapseWatch()
-        self.report = Report(self.path, self.inputs, self.history)
+        self.history = History(self.path, self.data, keeps_val_data, progress.get("best", {}))
+        self.report = Report(self.history)
         self.report.write()
         self.monitor = Monitor(config, self.path, run_id)
+
+    def _as_begun(self, inputs: Inputs, saved: dict[str, str]) -> tuple[Inputs, dict[str, str]]:
+        """Return the inputs that the run began with and their fingerprints, or refuse to resume it."""
+        fingerprints = inputs.fingerprints(TRAINING_ROWS, inputs.data.train)
+        if saved.get(TRAINING_ROWS) not in (None, fingerprints[TRAINING_ROWS]):
+            # A skipped row stays skipped, even if it is usable now, since adding one would change the order of all.
+            skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
+            train = [case for case in inputs.data.train if case.where not in skipped]
+            inputs = replace(inputs, data=replace(inputs.data, train=train))
+            fingerprints = inputs.fingerprints(TRAINING_ROWS, train)
+        folder.require_unchanged(saved, fingerprints, self.path)
+        return inputs, fingerprints
 
     def enter(self, stage: Stage, policy: Policy, optimizer: Optimizer) -> None:
         """Begin or resume a stage. Load the stage's latest checkpoint, if any, into the policy and the optimizer."""
@@ -92,18 +101,19 @@ class Run:
                 warn(f"{latest} is from an earlier version, so the rows can't be checked. They are used as they are")
             checkpoint.load(latest, policy, optimizer)
             self.pools = {self.step: checkpoint.read_pool(latest)}
-        self._prune()  # in case the last command was killed between saving a checkpoint and deleting older ones
+        self.save()  # which only prunes, in case the last command was killed before it had done so
 
     def log(self, step: int, rollout: Rollout, update_metrics: dict[str, float]) -> None:
         """Count a step of GRPO as trained, and log its samples and its metrics."""
-        lines, metrics = describe_rollouts(step, rollout, self.inputs.encoder, self.config)
+        groups = gathered(rollout.groups)
+        lines, metrics = describe_rollout(step, rollout, groups, self.inputs.encoder, self.config)
         self.step = step
         metrics |= update_metrics | devices.timing_metrics()
         self.history.add(step, metrics)
-        self.collapse_watch.add(rollout.groups)
         logs.append(self.path / ROLLOUTS, lines)
         logs.append(self.path / METRICS, [{"step": step, **metrics}])
         self.monitor.show_step(step, self.steps, metrics)
+        self.monitor.watch_for_collapse(groups)
         self.report.write()
 
     def log_sft(self, step: int, metrics: dict[str, float]) -> None:
@@ -126,10 +136,9 @@ class Run:
         return is_due and bool(self.data.validation) and not is_validated(self.history.metrics_at(self.step))
 
     def log_validation(self, groups: list[Group]) -> None:
-        lines, metrics = describe_validation(self.step, groups, self.config, self.inputs.encoder.verdict_format)
+        lines, metrics = describe_validation(self.step, groups, self.config, self.data.verdict_format)
         self.history.add(self.step, metrics)
-        if self.history.best_step == self.step:
-            self.save()  # before logging, since a resumed run never repeats a logged validation
+        self.save_if_due()  # a new best, before it is logged, since a resumed run never repeats a logged validation
         self.history.write_validation(lines)
         self.monitor.show_validation(self.step, self.steps, metrics)
         self.report.write()
@@ -140,13 +149,14 @@ class Run:
             self.save()
 
     def save(self) -> None:
+        """Save this step, unless it has been saved, and delete the checkpoints that are no longer needed."""
+        best = self.history.best_record() or self.history.earlier_best
         if self.saved_step != self.step:
-            progress = {"step": self.step, "steps": self.steps, "inputs": self.stage.fingerprints}
-            progress["best"] = self.history.best_record() or self.earlier_best
+            progress = {"step": self.step, "steps": self.steps, "inputs": self.stage.fingerprints, "best": best}
             pool = self.pools.get(self.step, Pool())
             checkpoint.save(self._checkpoint(self.step), self.policy, self.optimizer, progress, pool)
             self.saved_step = self.step
-        self._prune()
+        checkpoint.prune(self.stage.checkpoints, self.stage.keep_checkpoints, best.get("step"))
 
     @contextmanager
     def saving_when_stopped(self) -> Iterator[None]:
@@ -168,11 +178,12 @@ class Run:
         ranks.print0(f"the judge is in {self.path / FINAL_EXPORT}")
         if step := self.history.best_step:
             best = self.path / BEST_EXPORT
-            still_counts = self.history.counts(self.exported_best)
-            if not still_counts or self.exported_best["step"] != step:
+            exported = self.history.exported_best
+            still_counts = self.history.counts(exported)
+            if not still_counts or exported["step"] != step:
                 checkpoint.load(self._checkpoint(step), self.policy)
-                kept = best.with_name(f"best-step-{self.exported_best.get('step')}")
-                if self.exported_best and not still_counts and ranks.is_main() and not kept.exists():
+                kept = best.with_name(f"best-step-{exported.get('step')}")
+                if exported and not still_counts and ranks.is_main() and not kept.exists():
                     best.rename(kept)  # the old best can't be compared with the new one, so both are kept
                 self._export_step(source, BEST_EXPORT, step, best=self.history.best_record())
             ranks.print0(f"step {step} had the best {self.config.best_metric}: see {best}")
@@ -180,57 +191,16 @@ class Run:
 
     def _export_step(self, source: StoredWeights, name: str, step: int, **record: Any) -> None:
         data = self.data
+        start = source.judge_config()
         responses = most_responses(data.train, self.config)
         if not step:  # so it has had SFT at most
-            responses = source.judge_config().get("responses") or responses
+            responses = start.get("responses") or responses
         model_labels = any(case.verdict and case.verdict.is_label for case in data.train + data.validation)
         record |= {"step": step, "responses": responses, "model_labels": model_labels}
+        taught = start.get("verdict_format", {}).get("taught") if self.config.sft_steps else None
         metrics = self.history.metrics_at(step) if data.validation else {}
         card = {"train": splits_of(data.train), "validation": splits_of(data.validation), "metrics": metrics}
-        export(self.policy, self.inputs.encoder, source, self.path / name, self.config, record, card)
-
-    def _checked_fingerprints(self, saved: dict[str, str]) -> dict[str, str]:
-        """A row that was skipped stays skipped, even if it is usable now. Adding one would change the order of all."""
-        fingerprints = self.inputs.fingerprints(TRAINING_ROWS, self.data.train)
-        if saved.get(TRAINING_ROWS) not in (None, fingerprints[TRAINING_ROWS]):
-            skipped = {line["where"] for line in logs.read_lines(self.path / SKIPPED)}
-            self.data.train = [case for case in self.data.train if case.where not in skipped]
-            fingerprints = self.inputs.fingerprints(TRAINING_ROWS, self.data.train)
-        folder.require_unchanged(saved, fingerprints, self.path)
-        return fingerprints
-
-    def _announce_resume(self, steps_before: int) -> None:
-        if self.step > self.steps:
-            raise UserError(f"{self.path} is already at step {self.step}: raise max_steps or epochs to at least that")
-        ranks.print0(f"resuming after step {self.step} of {self.steps}")
-        if self.config.lr_schedule(self.step, steps_before) != self.config.lr_schedule(self.step, self.steps):
-            warn(f"the run had {steps_before} steps and now has {self.steps}, so its lr_schedule jumps")
-
-    def _record_of_best_export(self) -> dict[str, Any]:
-        """Describe the step in best/. This is empty if there is none, or if its weights are damaged."""
-        if judge := read_judge_file(self.path / BEST_EXPORT):
-            with suppress(UserError):
-                StoredWeights(self.path / BEST_EXPORT)
-                return judge.get("best") or {"step": judge["step"]}
-        return {}
-
-    def _choose_best(self) -> None:
-        """Choose among the steps whose weights are still there, in a checkpoint or in best/."""
-        saved = checkpoints_in(self.path / CHECKPOINTS) if ranks.is_main() else []
-        steps = ranks.all_gather(list(map(step_of, saved)))
-        if self.history.counts(self.exported_best):
-            steps.append(self.exported_best["step"])
-        for step in sorted(steps):
-            self.history.consider(step)
-        if (record := self.earlier_best or self.exported_best) and not self.history.counts(record):
-            warn(
-                f"best_metric, the validation rows, the reward or {METRICS} have changed, so the best step is chosen "
-                f"again. If best/ holds step {record['step']}, that becomes best-step-{record['step']}/"
-            )
-
-    def _prune(self) -> None:
-        best_step = self.history.best_step or self.earlier_best.get("step")
-        checkpoint.prune(self.stage.checkpoints, self.stage.keep_checkpoints, best_step)
+        export(self.policy, self.inputs.encoder, source, self.path / name, self.config, record, card, taught)
 
     def _checkpoint(self, step: int) -> Path:
         return checkpoint.path_for(self.stage.checkpoints, step)

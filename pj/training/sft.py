@@ -3,9 +3,6 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from torch.optim import AdamW
 
 from pj.case import Case, chat_messages
 from pj.config import Config
@@ -16,7 +13,6 @@ from pj.fsdp import clip_and_step, load_policy, make_optimizer, size_per_rank
 from pj.models.features import FeatureCache
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
-from pj.policy import Policy
 from pj.runtime import devices, ranks
 from pj.runtime.errors import Skipped
 from pj.runtime.ranks import permutation
@@ -41,17 +37,16 @@ GENERATION_BATCH = 32  # on each rank
 
 def sft_stage(run: Run) -> StoredWeights:
     """Run or resume a run's SFT stage, unless it is finished, and return the weights that it gave."""
-    encoder = run.inputs.encoder
+    inputs = run.inputs
     target = run.path / SFT_EXPORT
     if not target.exists():
         _train(run)
     elif made_from := read_judge_file(target).get("sft_inputs"):
-        cases, _ = sft_cases(run.config, encoder, encoder.verdict_format, has_begun=True)
-        require_unchanged(made_from, run.inputs.fingerprints("SFT rows", cases), target)
+        cases, _ = sft_cases(run.config, inputs.encoder, inputs.data.verdict_format, has_begun=True)
+        require_unchanged(made_from, inputs.fingerprints("SFT rows", cases), target)
     if ranks.is_main():
         shutil.rmtree(run.path / SFT_CHECKPOINTS, ignore_errors=True)
     weights = StoredWeights(target)
-    encoder.verdict_format = VerdictFormat(**weights.judge_config().get("verdict_format", {}))  # has `taught`
     run.grpo_stage.fingerprints[f"weights in {SFT_EXPORT}/"] = weights.fingerprint()  # they are GRPO's reference model
     return weights
 
@@ -60,7 +55,7 @@ def _train(run: Run) -> None:
     config = run.config
     inputs = run.inputs
     has_begun = any((run.path / SFT_CHECKPOINTS).glob("*"))
-    cases, skipped = sft_cases(config, inputs.encoder, inputs.encoder.verdict_format, has_begun)
+    cases, skipped = sft_cases(config, inputs.encoder, inputs.data.verdict_format, has_begun)
     run.log_skipped(skipped)
     fingerprints = inputs.fingerprints("SFT rows", cases)
     stage = Stage(config.sft_steps, run.path / SFT_CHECKPOINTS, keep_checkpoints=1, fingerprints=fingerprints)
@@ -115,79 +110,68 @@ class SftTrainer:
         self, source: StoredWeights, cases: list[Case], encoder: PromptEncoder, config: Config, features: FeatureCache
     ) -> None:
         self.source = source
-        self.cases = cases
         self.encoder = encoder
         self.config = config
-        examples = config.sft_steps * config.sft_batch_size
-        epochs = range(examples // len(cases) + 1)
-        shuffled = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)]
-        self.rows = shuffled[:examples]  # the case of each example
-
+        self.responses = most_responses(cases, config)
         self.policy = load_policy(source, replace(config, temperature=1.0))
         self.policy.feature_cache = features
-        self.answers: dict[int, str] = {}
-        if config.sft_own_answers:
-            asked = {row: cases[row] for row in self.rows if cases[row].completion is None}
-            engine_options = EngineOptions(memory=config.engine_memory)
-            self.answers = own_answers(asked, TorchEngine(source, encoder, engine_options), self.policy)
+
+        count = config.sft_steps * config.sft_batch_size
+        epochs = range(count // len(cases) + 1)
+        rows = [row for epoch in epochs for row in permutation(len(cases), config.seed, "warm-up", epoch)][:count]
+        answers = self._own_answers(cases, rows) if config.sft_own_answers else {}
+        self.examples = [
+            with_target(cases[row], config, number, answers.get(row), encoder.verdict_format)
+            for number, row in enumerate(rows)
+        ]
         self.optimizer = make_optimizer(self.policy, config.sft_lr, config.offload_optimizer)
 
-    def example(self, number: int) -> Case:
-        row = self.rows[number]
-        return with_target(self.cases[row], self.config, number, self.answers.get(row), self.encoder.verdict_format)
-
     def train_step(self, step: int) -> dict[str, float]:
+        """Make one optimizer step on the cross-entropy of the completions, as a mean over all ranks' tokens."""
         config = self.config
         began = devices.now()
+        groups = []
         with interruptible():
-            numbers = range((step - 1) * config.sft_batch_size, step * config.sft_batch_size)
-            examples = [self.example(number) for number in ranks.shard(numbers)]
+            for case in ranks.shard(self.examples[(step - 1) * config.sft_batch_size : step * config.sft_batch_size]):
+                target = Sample(self.encoder.completion(case.completion or ""), [])
+                groups.append(Group(self.encoder.prompt(case), [target]))
+        self.policy.cache_image_features([group.prompt for group in groups])
 
         # Linear warm-up while Adam's moments are noisy, and linear decay so that the last batches don't dominate.
         steps = config.sft_steps
         lr = config.sft_lr * min(1, 20 * step / steps, 4 * (steps + 1 - step) / steps)
         self.optimizer.param_groups[0]["lr"] = lr
-        metrics = sft_update(self.policy, self.optimizer, examples, self.encoder, config.micro_batch_tokens)
-        return metrics | {"lr": lr, "seconds": devices.now() - began}
 
-    def export(self, target: Path, fingerprints: dict[str, Any] | None) -> None:
-        """Record which scores were taught, since --expected needs them where 10 is two tokens."""
-        encoder = self.encoder
-        examples = map(self.example, range(len(self.rows)))
-        verdicts = (encoder.verdict_format.parse(str(case.completion), case.size) for case in examples if case.size)
+        tokens = size_per_rank(groups).tokens
+        total = 0.0
+        for batch in micro_batches(groups, config.micro_batch_tokens):
+            loss = -self.policy(batch).tempered.sum() / tokens
+            loss.backward()
+            total += loss.item()
+        mean_loss = sum(ranks.all_gather([total])) / ranks.world_size()
+        grad_norm = clip_and_step(self.optimizer)
+        return {"loss": mean_loss, "grad_norm": grad_norm, "lr": lr, "seconds": devices.now() - began}
+
+    def export(self, target: Path, fingerprints: dict[str, str] | None) -> None:
+        parse = self.encoder.verdict_format.parse
+        verdicts = (parse(str(case.completion), case.size) for case in self.examples if case.size)
         taught = sorted({score for scores in verdicts for score in scores or ()})
-        encoder.verdict_format = replace(encoder.verdict_format, taught=taught)
-        record = {"responses": most_responses(self.cases, self.config), "sft_inputs": fingerprints}
-        export(self.policy, encoder, self.source, target, self.config, record)
+        record = {"responses": self.responses, "sft_inputs": fingerprints}
+        export(self.policy, self.encoder, self.source, target, self.config, record, taught=taught)
 
-
-def sft_update(
-    policy: Policy, optimizer: AdamW, examples: list[Case], encoder: PromptEncoder, micro_batch_tokens: int
-) -> dict[str, float]:
-    """One optimizer step on the cross-entropy of the completions, as a mean over all ranks' tokens."""
-    groups = [Group(encoder.prompt(case), [Sample(encoder.completion(case.completion or ""), [])]) for case in examples]
-    policy.cache_image_features([group.prompt for group in groups])
-    tokens = size_per_rank(groups).tokens
-    total = 0.0
-    for batch in micro_batches(groups, micro_batch_tokens):
-        loss = -policy(batch).tempered.sum() / tokens
-        loss.backward()
-        total += loss.item()
-    return {"loss": sum(ranks.all_gather([total])) / ranks.world_size(), "grad_norm": clip_and_step(optimizer)}
-
-
-def own_answers(cases: dict[int, Case], engine: TorchEngine, policy: Policy) -> dict[int, str]:
-    """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
-    encoder = engine.encoder
-    rows = list(cases)
-    size = GENERATION_BATCH * ranks.world_size()
-    answers: list[tuple[int, str]] = []
-    for start in range(0, len(rows), size):
-        mine = ranks.shard(rows[start : start + size])
-        asked = [Case(question=cases[row].question + BRIEFLY, images=cases[row].images) for row in mine]
-        prompts = [encoder.encode(chat_messages(case, {}), case.images, thinking=None) for case in asked]
-        policy.cache_image_features(prompts)
-        jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
-        list(engine.decode(jobs))
-        answers += zip(mine, (as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
-    return dict(ranks.all_gather(answers))
+    def _own_answers(self, cases: list[Case], rows: list[int]) -> dict[int, str]:
+        """By row, what the model says when it is asked the question directly. It is shown no response and no label."""
+        encoder = self.encoder
+        engine = TorchEngine(self.source, encoder, EngineOptions(memory=self.config.engine_memory))
+        rows = [row for row in dict.fromkeys(rows) if cases[row].completion is None]
+        size = GENERATION_BATCH * ranks.world_size()
+        answers: list[tuple[int, str]] = []
+        for start in range(0, len(rows), size):
+            mine = ranks.shard(rows[start : start + size])
+            asked = [Case(question=cases[row].question + BRIEFLY, images=cases[row].images) for row in mine]
+            prompts = [encoder.encode(chat_messages(case, {}), case.images, thinking=None) for case in asked]
+            self.policy.cache_image_features(prompts)
+            jobs = [Job(prompt, 0, Sampling(OWN_ANSWER_TOKENS), Sample([], [])) for prompt in prompts]
+            list(engine.decode(jobs))
+            answers += zip(mine, (as_plain_text(encoder.decode(job.sample.tokens)) for job in jobs), strict=True)
+        return dict(ranks.all_gather(answers))

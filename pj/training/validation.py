@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-
-import torch
 
 from pj.case import Case
 from pj.rollout import Sampler, compute_rewards
 from pj.runtime import ranks
-from pj.samples import Group, Prompt
+from pj.samples import Group
+from pj.training.metrics import gathered
 from pj.training.run import Run
 from pj.training.sync_check import check_first_tokens
 
@@ -23,7 +21,7 @@ def validate_if_due(run: Run, sampler: Sampler) -> None:
 
 
 def validate(sampler: Sampler, cases: Sequence[Case]) -> list[Group]:
-    """Return this rank's share of the cases, each as a group of one rewarded sample."""
+    """Return every case as a group of one rewarded sample."""
     config = sampler.config
     size = math.ceil(BATCH_SIZE / config.orders) * config.orders * ranks.world_size()
     validated = []
@@ -32,5 +30,5 @@ def validate(sampler: Sampler, cases: Sequence[Case]) -> list[Group]:
         sampler.decode(sampler.jobs(groups, greedy=True))
         check_first_tokens(groups, sampler.policy, config)  # or a broken engine's figures could choose best/
         compute_rewards(groups, sampler.engine.encoder, config.reward)
-        validated += [replace(group, prompt=Prompt([], torch.empty(0))) for group in groups]  # without their pixels
+        validated += gathered(groups)
     return validated

@@ -119,6 +119,7 @@ def test_a_configs_own_loss_is_given_groups_of_no_advantage_too(models, cases_fi
     ("key", "function", "message"),
     [
         ("reward", lambda c, t: math.nan, r"on .*cases\.jsonl, line \d.*returned nan"),
+        ("reward", lambda c, tokens: 1, "multiple values for argument 'tokens'"),
         ("reward", lambda c, t: None, "returned None"),
         ("reward", lambda c, t: {"fine": 1, "broken": math.inf}, "returned inf"),
         ("reward", lambda c, t: 1 / 0, r"Traceback.*test_functions\.py., line.*ZeroDivisionError"),

@@ -24,7 +24,7 @@ from pj.rollout import compute_advantages
 from pj.runtime.errors import UnusableRow, UserError
 from pj.samples import Group, Prompt, Sample
 from pj.training.metrics import describe_validation
-from pj.training.position_bias import CollapseWatch
+from pj.training.monitor import Monitor
 
 THREE = {"orders": 3, "prompts_per_step": 6, "prompts_per_update": 3}
 TRIPLET = Case(question="Q", responses=("best", "second", "worst"), places=(0, 1, 2))
@@ -175,16 +175,16 @@ def test_order_consistency_is_the_share_of_cases_that_are_ranked_alike():
 
 @pytest.mark.parametrize(
     ("truths", "follows_position", "warnings"),
-    [(range(6), True, 1), (range(6), False, 0), ([0], True, 0)],
+    [(range(6), True, 1), (range(6), False, 0), ([0] * 6, True, 0)],
     ids=["collapsed", "right", "right by one ranking"],
 )
-def test_a_collapse_to_one_ranking_is_warned_of_once(truths, follows_position, warnings, capsys):
-    watch, cases = CollapseWatch(), [TRIPLET.in_orders(6)[i] for i in truths]
+def test_a_collapse_to_one_ranking_is_warned_of_once(truths, follows_position, warnings, tmp_path, capsys):
+    monitor, cases = Monitor(Config(), tmp_path, "id"), [TRIPLET.in_orders(6)[i] for i in truths]
     true_scores = [[9 - 4 * rank for rank in case.places] for case in cases]
     for _ in range(20):
-        pairs = enumerate(zip(cases, true_scores, strict=True))
-        watch.add([group_of(case, (9, 5, 1) if follows_position else own, number=i) for i, (case, own) in pairs])
-    assert capsys.readouterr().err.count("collapsed to one ranking of positions, A > B > C") == warnings
+        pairs = zip(cases, true_scores, strict=True)
+        monitor.watch_for_collapse([group_of(case, (9, 5, 1) if follows_position else own) for case, own in pairs])
+    assert capsys.readouterr().err.count("collapsed to one ranking of positions") == warnings
 
 
 def test_best_metric_chooses_the_best_export(models, cases_file, tmp_path):

@@ -150,13 +150,13 @@ def test_for_the_pair_reward_it_teaches_two_scores(models, cases_file, tmp_path,
 STOP_IN_STEP_3 = """
 import os, signal
 from pj.training import sft
-_steps, _update = [], sft.sft_update
+_steps, _update = [], sft.clip_and_step
 def _stopping(*arguments):
     _steps.append(1)
     if len(_steps) == 3 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.{})
     return _update(*arguments)
-sft.sft_update = _stopping
+sft.clip_and_step = _stopping
 """
 
 

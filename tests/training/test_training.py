@@ -318,7 +318,7 @@ def test_frozen_weights_stay_in_their_files_bf16_and_give_the_same_run(changes, 
 
 
 def test_the_idle_share_is_the_ranks_mean_wait(monkeypatch):
-    monkeypatch.setattr(devices, "now", iter([0, 9, 9, 9, 10]).__next__)
+    monkeypatch.setattr(devices, "now", iter([0, 0, 9, 9, 9, 9, 10, 10]).__next__)
     monkeypatch.setattr(ranks, "all_gather", lambda mine: [*mine, defaultdict(float, generate=3, idle=6, update=1)])
     devices.start_timing()
     with devices.timed("generate"):
