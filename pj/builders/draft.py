@@ -10,10 +10,12 @@ from pj.data.cells import SYNONYMS, Row, as_text, filled_cells, take
 from pj.data.files import as_object
 from pj.data.rows import CONTEXT_COLUMNS, RowReader
 from pj.images import ImageSource
+from pj.ranking import LETTERS
 from pj.runtime.errors import UnusableRow
 
 ANSWER_COLUMNS = ("answer_gt", "ground_truth", "answer")
-CASE_COLUMNS = ("source", *SYNONYMS["question"], *SYNONYMS["images"], *SYNONYMS["options"], *CONTEXT_COLUMNS)
+OPTION_COLUMNS = (*SYNONYMS["options"], *LETTERS.lower())
+CASE_COLUMNS = ("source", *SYNONYMS["question"], *SYNONYMS["images"], *OPTION_COLUMNS, *CONTEXT_COLUMNS)
 
 
 @dataclass

@@ -289,6 +289,11 @@ def test_a_source_whose_backslashes_were_not_doubled_is_restored(tmp_path):
     assert (draft.responses, draft.answer) == ([r"\frac{1}{2} of them"], r"2 \times 3")
 
 
+def test_options_in_lettered_columns_join_the_question(tmp_path):
+    [draft] = read_drafts(str(write_answers(tmp_path, 1, A="six", B="seven", answer="B")), None, 0)
+    assert draft.question == "Q0\n(A) six\n(B) seven"
+
+
 def test_a_case_gives_its_best_response(tmp_path):
     [row] = read_lines(write_answers(tmp_path, 1, response=None, responses=["a", "b", "c"]))
     rows = [row | {"ranking": ranking} for ranking in ("BAC", "B = C > A", None)]

@@ -99,7 +99,7 @@ def _fill(example: Draft, cells: Row, question: str | None, images: Path) -> Non
     options = cells.get("options", cells.get("choices"))
     if isinstance(options, str):
         raise UnusableRow('its options are no JSON list, such as ["red", "blue"]')
-    if options and int in map(type, leaves(given)):
+    if (options or {"a", "b"} <= cells.keys()) and int in map(type, leaves(given)):
         raise UnusableRow("its answer is a number, which could be an option's index or its text: give the letter")
     read_case(example, cells, images, question=take(cells, "question") or question, responses=answers[:1])
     example.responses = [as_text(answer, "its answer") for answer in answers]
