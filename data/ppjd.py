@@ -91,7 +91,6 @@ def make_triplets(flags: argparse.Namespace, generator: Generator | None) -> lis
     rows = read_drafts(flags.source, flags.images, flags.seed)
     drafts: list[Draft] = []
     seen: set[tuple[str, str]] = set()
-    reasons: Counter[str] = Counter()  # of the rows dropped since a batch last had more triplets than failed calls
     made = 0
     while batch := list(islice(rows, batch_size(flags, made))):
         apply(screen, batch, excluded, seen)
@@ -99,10 +98,8 @@ def make_triplets(flags: argparse.Namespace, generator: Generator | None) -> lis
         drafts += batch
         made += len(kept(batch))
         ranks.print0(f"{len(drafts)} rows read, {made} kept")
-        dropped = Counter(draft.dropped.reason for draft in batch if draft.dropped)
-        reasons = Counter() if len(kept(batch)) > dropped[FAILED] else reasons + dropped
-        # After a success, only a server that has gone down ends the build.
-        if 0 < flags.patience <= (reasons[FAILED] if made else max(reasons.values())):
+        reasons = Counter(draft.dropped.reason for draft in drafts if draft.dropped)
+        if not made and 0 < flags.patience <= max(reasons.values()):
             raise no_triplets_error(flags.out, drafts, f"{flags.source}: too many rows fail alike (see --patience)")
     if not made:
         raise no_triplets_error(flags.out, drafts, f"{flags.source}: no row has given a triplet")

@@ -15,7 +15,6 @@ from pj.runtime.errors import UnusableRow, first_line
 Lines = list[list[str]]  # each line's cells
 
 KNOWN_COLUMNS = {*SYNONYMS["question"], *SYNONYMS["images"], "chosen", "rejected", "output1", "output2"}
-KNOWN_COLUMNS |= {"responses", "response", "response_1", "response_2", "response_a", "response_b", "image_1"}
 MAX_TITLE_LINES = 50
 MAX_CELLS = 10_000_000  # from A1 to a sheet's last row and column
 
@@ -46,6 +45,7 @@ def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, A
         raise ValueError("pictures are pasted into it, and can't be read. Remove them, and name their files")
     sheets = {sheet.title: _sheet_lines(sheet, formulas[sheet.title]) for sheet in values.worksheets}
     headers = _headers(sheets, columns)
+    headers = headers or {name: 0 for name, lines in sheets.items() if lines and any(lines[0])}  # of a single column
     if len(headers) != 1:
         raise ValueError(
             f"it has tables in the sheets {', '.join(headers)}; keep one" if headers else "it has no table"
@@ -70,10 +70,11 @@ def _headers(readings: dict[str, Lines], columns: Collection[str]) -> dict[str, 
         widest = 1
         for index, cells in enumerate(lines[:MAX_TITLE_LINES]):
             names = [column_name(cell) for cell in cells if cell.strip()]
-            known = len({*KNOWN_COLUMNS, *columns}.intersection(names))
-            if known > 1 or (known and len(names) > widest):
+            known = sum(name in (*KNOWN_COLUMNS, *columns) or name.startswith(("response", "image_")) for name in names)
+            is_short = all(len(name) < 100 for name in names)
+            if is_short and (known > 1 or (known and len(names) > widest)):
                 by_names.setdefault(key, index)
-            if len(names) > 1:
+            if is_short and len(names) > 1:
                 by_width.setdefault(key, index)
             if not re.search(r":|\d{4}", " ".join(names)):  # a note such as "Exported: 2026" may be of any width
                 widest = max(widest, len(names))

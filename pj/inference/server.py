@@ -32,6 +32,7 @@ from pj.runtime.errors import UnusableRow, UserError, warn
 Limits = dict[str, int]  # the most that the server allows for each setting. With 0, the setting is left out
 
 MAX_FAILURES = 64  # in a row, after which the server is assumed to be down
+ROWS_FAULT = ("400", "403", "413", "422")  # from a server that has answered others, these are no outage
 MAX_TOKENS = "max_completion_tokens"
 SYSTEM_TURN = "a system turn"  # which is refused and remembered like a setting
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
@@ -109,7 +110,8 @@ class ServerModel:
             except UnusableRow as reason:
                 return Reply(error=str(reason), key=key)
             except ServerError as error:
-                failures.append(str(error))
+                if not (self.accepted and str(error).startswith(ROWS_FAULT)):
+                    failures.append(str(error))
                 return Reply(error=str(error), failed=True, key=key)
             except UserError as error:
                 fatal.append(error)
@@ -153,11 +155,13 @@ class ServerModel:
             if re.search(pattern, error, re.IGNORECASE):
                 raise UserError(f"{self.endpoint.address} {message.format(name=self.name, error=error[:500])}")
         untested = sent - self.accepted
-        named = [name for name in chain(*DISPENSABLE) if name in sent and re.search(ALIASES.get(name, name), error)]
-        if named and error.startswith(("400", "422", "5")):  # llama.cpp gives 500 for a chat template's refusal
-            return {named[0]: 0}
+        is_invalid = error.startswith(("400", "422"))
+        suspects = sent if is_invalid else untested if error.startswith("5") else ()  # llama.cpp may refuse with 500
+        for name in chain(*DISPENSABLE):
+            if name in suspects and re.search(ALIASES.get(name, name), error):
+                return {name: 0}
         for group in DISPENSABLE:
-            if untested.intersection(group) and error.startswith(("400", "422")):
+            if untested.intersection(group) and is_invalid:
                 return dict.fromkeys(untested.intersection(group), 0)
         if "logprobs" in untested and LOGPROBS.search(error):
             raise UserError(f"{NO_LOGPROBS} ({error:.500})")

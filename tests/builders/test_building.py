@@ -306,19 +306,18 @@ def test_a_paraphraser_that_is_down_ends_the_build(tmp_path, capsys):
         return refusal(500, "down") if asked.body["model"] == "p" else scripted.generator(asked)
 
     with serving(generator) as (endpoint, _), pytest.raises(SystemExit, match="2"):
-        flags = ["--endpoint", endpoint, "--model", "m", "--paraphrase_with", "p", "--retries", 0, "--patience", 20]
+        flags = ["--endpoint", endpoint, "--model", "m", "--paraphrase_with", "p", "--retries", 0]
         built(tmp_path, "--source", write_answers(tmp_path, 50), *flags)
-    assert "the call to the generator failed" in capsys.readouterr().err
+    assert "calls in a row failed" in capsys.readouterr().err
 
 
-def test_a_server_that_goes_down_after_a_success_ends_the_build(tmp_path, capsys):
+def test_a_low_yield_with_some_failed_calls_does_not_end_the_build(tmp_path):
     def generator(asked):
-        return scripted.generator(asked) if question_of(asked) == "Q0" else refusal(500, "down")
+        return completion(None, "length") if int(question_of(asked)[1:]) % 4 else scripted.generator(asked)
 
-    with serving(generator) as (endpoint, log), pytest.raises(SystemExit, match="2"):
-        flags = ["--endpoint", endpoint, "--model", "m", "--retries", 0, "--count", 3, "--patience", 4]
-        built(tmp_path, "--source", write_answers(tmp_path, 20), *flags)
-    assert "the call to the generator failed" in capsys.readouterr().err and len(log) == 3 + 4
+    with serving(generator) as (endpoint, _):
+        flags = ["--endpoint", endpoint, "--model", "m", "--patience", 4]
+        assert built(tmp_path, "--source", write_answers(tmp_path, 40), *flags)["rows_out"] == 10
 
 
 @pytest.mark.parametrize(("correct", "misread"), [("B", "It is C."), ("7", "Eight."), ("yes", "No.")])
@@ -501,8 +500,8 @@ def test_a_server_without_structured_output_is_asked_in_words(tmp_path):
     [
         ("Sorry.", ["--patience", 10], 10, "10 rows: the generator's reply is not the JSON"),
         ("Sorry.", ["--patience", 0], 80, "80 rows: the generator's reply is not the JSON"),
-        (refusal(500, "down"), ["--retries", 0], 50, "50 rows: the call to the generator failed"),
-        (refusal(500, "down"), ["--retries", 0, "--count", 20], 60, "60 rows: the call to the generator failed"),
+        (refusal(500, "down"), ["--retries", 0], 50, "50 calls in a row failed"),
+        (refusal(500, "down"), ["--retries", 0, "--count", 20], 40, "40 calls in a row failed"),
         (refusal(401, "no"), ["--concurrency", 1], 1, "OPENAI_API_KEY"),
         ("", ["--images", "elsewhere"], 0, "elsewhere/0.png does not exist"),
         ("", ["--exclude", "absent"], 0, "no such file or folder"),

@@ -11,6 +11,7 @@ from PIL import Image
 from support import noise, write_lines
 
 from pj.builders.ppjd.sources import read_drafts
+from pj.data.files import read_rows
 from pj.data.rows import read_cases
 from pj.images import load_image
 from pj.runtime.errors import UserError
@@ -262,3 +263,10 @@ def test_a_dark_picture_of_known_depth_stays_dark():
         np.testing.assert_array_equal(
             reloaded(Image.fromarray((GREY // 32).astype("<u2") * 257), kind)[..., 0], GREY // 32
         )
+
+
+@pytest.mark.parametrize("title", ["Question," + "a long sentence " * 10, "Rated by Ann, Bo, Cy"])
+def test_a_title_with_commas_is_not_the_header(title, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{title}\nprompt,response_gpt,response_claude\nQ,a,b\n")
+    [(_, row)] = read_rows(tmp_path / "a.csv")
+    assert row == {"prompt": "Q", "response_gpt": "a", "response_claude": "b"}

@@ -141,6 +141,22 @@ def test_a_passing_failure_is_retried_unchanged(error):
     assert result.scores == [5] and log[0].body == log[1].body
 
 
+def test_an_outage_that_quotes_an_accepted_setting_does_not_cost_it():
+    def script(asked):
+        return refusal(500, "nan with temperature=0.0") if asked.question == "Q1" else verdict(5)
+
+    verdicts, log = judged(script, 3, retries=0)
+    assert [found.scores for found in verdicts] == [[5], None, [5]] and "temperature" in log[-1].body
+
+
+def test_rows_that_the_server_always_refuses_are_no_outage():
+    def script(asked):
+        return verdict(5) if asked.question in ("Q0", "Q150") else refusal(403, "flagged by moderation")
+
+    verdicts, _ = judged(script, 300, retries=0)
+    assert verdicts[150].scores == [5] and not any("not tried" in str(found.error) for found in verdicts)
+
+
 def test_a_forbidden_first_call_stops_at_once():
     with pytest.raises(UserError, match="refused the key"):
         judged(lambda asked: refusal(403, "Forbidden"), 3)

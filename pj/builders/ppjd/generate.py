@@ -16,7 +16,7 @@ from pj.builders.ppjd.checks import NOT_CORRECT, check_paraphrase, with_latex_re
 from pj.case import message
 from pj.inference.calls import Call, Reply, judge_sampling
 from pj.inference.judge import Judge
-from pj.runtime.errors import UnusableRow
+from pj.runtime.errors import UnusableRow, UserError
 from pj.runtime.ranks import seed_for
 
 Fields = dict[str, Any]
@@ -24,6 +24,7 @@ Text = Annotated[str, AfterValidator(with_latex_restored)]
 
 MIN_FACTS = 3
 MAX_FACTS = 6
+MAX_FAILURES = 32  # calls in a row, after which the server is assumed to be down
 FAILED = "the call to the generator failed"
 BACKSLASH = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')  # the group is a valid escape, and \sqrt has none
 SCHEMAS = {
@@ -110,6 +111,7 @@ class Generator:
     paraphrasers: Sequence[Judge]
     temperature: float
     seed: int
+    failures: int = 0  # failed calls since the last batch that had a reply
 
     def usage(self) -> Counter[str]:
         """Count the calls and tokens that the build took, with those of saved replies."""
@@ -166,6 +168,9 @@ class Generator:
             calls.append(Call(messages, images, seed_for(self.seed, draft.subject, text), where=draft.where))
         sampling = judge_sampling(self.temperature if step.is_sampled else 0, model.max_tokens)
         replies = list(model.ask(calls, replace(sampling, schema=step.schema), step.name))
+        self.failures = self.failures + len(replies) if all(reply.failed for reply in replies) else 0
+        if self.failures >= MAX_FAILURES:
+            raise UserError(f"{model.name}: {self.failures} calls in a row failed: {replies[0].error}")
         for (draft, _), reply in zip(rows, replies, strict=True):
             try:
                 yield draft, step.parse(reply)
