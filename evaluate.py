@@ -101,7 +101,11 @@ def files_to_write(flags: argparse.Namespace, out: Path) -> list[str]:
 
 
 def evaluate(flags: argparse.Namespace, out: Path) -> None:
-    """A benchmark turns cases into probes, a Runner gets a judgment of each, and results.py computes the figures."""
+    """A benchmark turns cases into probes, a Runner gets a judgment of each, and the benchmark measures those.
+
+    Read these in pj/evals/: benchmark.py, which reads the rows, judgments.py, benchmarks/NAME.py, runner.py and
+    results.py. The calls themselves are made by pj/inference/judge.py.
+    """
     judgments, skipped = saved_judgments.read(flags)
     names = files_to_write(flags, out)
     judges = load_judges(flags, out)

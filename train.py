@@ -124,7 +124,7 @@ def update_policy(
 ) -> dict[str, float]:
     """Make one optimizer step per minibatch, so that each sample is trained on once."""
     metrics = UpdateMetrics(config)
-    divisors = [size_per_rank(groups) for groups in minibatches]  # of the loss. Groups skipped below still count
+    sizes = [size_per_rank(groups) for groups in minibatches]  # the loss's divisors. Groups skipped below still count
     minibatches = skip_groups_without_gradient(minibatches, policy, metrics)  # equal rewards, with no KL term
 
     # Split each minibatch into packed micro-batches that fit in memory. Samples move between ranks to even out the
@@ -141,15 +141,15 @@ def update_policy(
             for batch in chain(*updates):
                 batch.ref = ref_model(batch)
 
-    for batches, divisor in zip(updates, divisors, strict=True):
+    for batches, size in zip(updates, sizes, strict=True):
         for batch in batches:  # gradients accumulate
-            new = policy(batch)
+            new = policy(batch)  # the sampled tokens' log-probs. `.tempered` is at the sampling temperature
             if batch.old is None:  # in a step's first update, the policy is still the old one
                 batch.old = new.detach()
                 metrics.add_gaps(batch, batch.old)
             if batch.ref is None:  # in step 1, or with no KL term
                 batch.ref = batch.old
-            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, divisor, config)
+            loss = grpo.loss(new.tempered, batch.old.tempered, batch.ref.tempered, batch, size, config)
             metrics.add(batch, new, loss)
             loss.total.backward()
         if batches is updates[0]:  # before the first optimizer step, while the weights are those that sampled

@@ -46,7 +46,7 @@ def cases_at(cases: Sequence[Case], numbers: Sequence[int], config: Config) -> l
         epoch, place = divmod(number // config.orders, epoch_size)
         row = rows[epoch][place]
         case = cases[row]
-        if not case.finished:  # shuffle the responses with their label. The pair reward keeps the first two
+        if not case.finished:  # the label moves too. The ranking reward keeps all responses, and the pair reward two
             case = case.select(permutation(case.size, config.seed, "responses", epoch, row)[: config.responses_shown])
         shown.append(case.in_orders(config.orders)[number % config.orders])
     return shown
@@ -124,7 +124,7 @@ def compute_rewards(groups: Sequence[Group], encoder: PromptEncoder, reward: str
             continue
         for sample in group.samples:
             sample.text = encoder.decode(sample.tokens)  # keeps every tag, and drops only the stop token
-            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)
+            sample.scores = encoder.verdict_format.parse(sample.text, group.case.size)  # for the metrics
             sample.reward, sample.parts = reward_for(sample, group.case, reward, encoder.verdict_format)
         group.is_mixed = len({sample.reward for sample in group.samples}) > 1
 

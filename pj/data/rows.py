@@ -1,4 +1,7 @@
-"""Rows -> cases. Every command, and the Judge, reads its cases here."""
+"""Rows -> cases. Every command, and the Judge, reads its cases here. In our layout, a row is:
+
+{"images": ["bar.png"], "question": "...", "responses": ["...", "...", "..."], "ranking": "BAC"}
+"""
 
 import json
 import re
@@ -78,8 +81,9 @@ class RowReader:
         self.unread: dict[str, None] = {}
 
     def case(self, given: Any, number: int = 0, folder: Path = Path(), where: str = "") -> Case:
+        """A plain row takes three steps: `_cells`, `in_our_layout` and `_take_case`."""
         self.seen |= dict.fromkeys(map(str, as_object(given)))
-        # A line of sample.py's output is unwrapped to its original row. Any other row passes through.
+        # A line of sample.py's output is unwrapped to its original row. Any other has no `shown` and no `verdict`.
         row, shown, verdict = split_verdict(given, where)
         earlier_shown = shown
         while (earlier := split_verdict(row, where))[2]:  # a file of verdicts may itself have been judged

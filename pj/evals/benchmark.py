@@ -66,7 +66,7 @@ class Benchmark:
     outcome_names: tuple[str, str] = ("right", "wrong")
     choices: Callable[[Judgments], Iterable[Choice]] = lambda judgments: ()  # to compare with labels and other judges
     # With --expected: an accuracy's name, and what each judgment adds to it (or None), to draw it against confidence.
-    accuracy: tuple[str, Callable[[Judgment], float | None]] = ("", lambda judgment: None)
+    credit_for_confidence: tuple[str, Callable[[Judgment], float | None]] = ("", lambda judgment: None)
     notes: Callable[[Judgments], Iterable[str]] = lambda judgments: ()
     published: Callable[[Judgments], Published] = lambda judgments: {}
 

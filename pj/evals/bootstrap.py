@@ -35,6 +35,7 @@ class Metric:
 
     @property
     def value(self) -> float:
+        """The plain figure on the data. The random weights and the unknown cases move only the interval."""
         return float(self.values[0, 0])
 
     @property

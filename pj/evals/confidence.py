@@ -24,7 +24,7 @@ def measure(benchmark: Benchmark, judgments: Judgments, bootstrap: Bootstrap) ->
 
     All are empty without --expected. An unparsed verdict counts as the least confident, and is in no bin.
     """
-    name, credit_of = benchmark.accuracy
+    name, credit_of = benchmark.credit_for_confidence
     credits = [(j, float(credit)) for j in judgments if (credit := credit_of(j)) is not None]
     stated = [(j, _winners_credit(j, credit)) for j, credit in credits if j.confidence is not None]
     if not stated:

@@ -37,7 +37,7 @@ class Judgment:
     row: int
     target: str | None
     text: str
-    group: str = ""
+    group: str = ""  # the part of the data that the row is from
     id: str | int | None = None
     where: str = ""
     scores: list[int | float] | None = None  # in the order shown, from 1 to 10
@@ -51,12 +51,12 @@ class Judgment:
     settings: dict[str, Any] = field(default_factory=dict)
     confidence: float | None = None  # with --expected
     systems: tuple[str, ...] = ()
-    label: str | None = None
+    label: str | None = None  # only for `compare`. Any other benchmark's label is the `target`
     shown: Any = None  # the images as they were shown, for the report. They are not saved
 
     @property
     def case(self) -> tuple[str, int]:
-        """Identifies the case. MLLM-as-a-Judge numbers the rows of each task separately."""
+        """A key for the case, and not a Case. MLLM-as-a-Judge numbers the rows of each task separately."""
         return self.probe if self.bench == "mllm-judge" else "", self.row
 
     @property

@@ -77,7 +77,9 @@ class BenchmarkResult:
 
     def _headlines(self) -> Iterator[tuple[str, str]]:
         """Yield the measured metrics that have a description. Systems, which share one, come best first."""
-        descriptions = self.benchmark.descriptions | prefixed(self.benchmark.accuracy[0], confidence.DESCRIPTIONS)
+        descriptions = self.benchmark.descriptions | prefixed(
+            self.benchmark.credit_for_confidence[0], confidence.DESCRIPTIONS
+        )
         values = {name: m.value for result in reversed(self.by_judge.values()) for name, m in result.metrics.items()}
         for key, text in descriptions.items():
             below = [name for name in values if key[-1] == "/" and name.startswith(key) and "/over/" not in name]

@@ -32,16 +32,16 @@ class Runner:
         self.data = data
         self.flags = flags
         self.benchmark = benchmark_named(bench)
-        self.follows_paper = bool(self.benchmark.papers_rule)
+        self.uses_papers_protocol = bool(self.benchmark.papers_rule)  # of our benchmarks, only mllm-judge does
         self.has_score_line = bench in bias.BENCHMARKS and flags.verdict_format == "score"
-        self.seeds = list(dict.fromkeys(flags.seeds or ([0, 1, 2] if self.follows_paper else [0])))
+        self.seeds = list(dict.fromkeys(flags.seeds or ([0, 1, 2] if self.uses_papers_protocol else [0])))
         self.probes, self.skipped = self.benchmark.load(data)
         require_usable(", ".join(data.sources) or bench, len(self.probes), self.skipped)
         self.complaints: dict[Judge, str] = {}  # about each judge none of whose verdicts has parsed
 
         cases = [probe.original for probe in self.probes]
         self.model_labels = [case.verdict for case in cases if case.verdict and case.verdict.is_label]
-        is_sampled = self.follows_paper or len(self.seeds) > 1
+        is_sampled = self.uses_papers_protocol or len(self.seeds) > 1
         self.settings: dict[str, Any] = {name: getattr(flags, name) for name in SETTINGS} | {
             "temperature": float(is_sampled) if flags.temperature is None else flags.temperature,
             "in_pairs": data.in_pairs,
@@ -94,7 +94,7 @@ class Runner:
         self.complaints[judge] = f"--bench {self.bench}: {judge.why_nothing_parsed(unparsed.text, expected)}"
 
     def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
-        if self.follows_paper:  # the paper gives every row the same seed, and opens no thinking
+        if self.uses_papers_protocol:  # the paper gives every row the same seed, and opens no thinking
             max_tokens = self.flags.max_response_tokens or PAPER_MAX_TOKENS
             calls = [judge.call(probe.case, seed, open_thinking=False) for seed, probe in requests]
         else:

@@ -249,7 +249,7 @@ BENCHMARK = Benchmark(
     is_public=True,
     papers_rule=lambda probe, text: numbers_in(text, probe.name, probe.target or ""),
     choices=lambda judgments: (c for j in of_probes(judgments, "pair") for c in choices_in(j, j.target)),
-    accuracy=("pair/with_ties", lambda j: _is_right(j) if j.probe == "pair" else None),
+    credit_for_confidence=("pair/with_ties", lambda j: _is_right(j) if j.probe == "pair" else None),
     notes=notes,
     published=published,
 )

@@ -161,6 +161,6 @@ BENCHMARK = Benchmark(
     metrics=metrics,
     outcomes=outcomes,
     choices=choices,
-    accuracy=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
+    credit_for_confidence=("perception/accuracy", lambda j: _margin(j) > 0 if j.probe in SEEN else None),
     notes=notes,
 )

@@ -27,7 +27,7 @@ from pj.runtime.errors import LeftOut
 
 RATED = "rated"
 DESCRIPTIONS = {
-    "accuracy": "The share of a case's pairs that the judge orders as the labels do. Ties must match.",
+    "accuracy": "The share of pairs that the judge ranks as the labels do, over both orders. Ties must match.",
     "accuracy_without_ties": "The same, without the pairs that are labelled as ties.",
     "kappa": "Agreement with the labels beyond chance: 0 is none, and 1 is full.",
     "kappa_of_ratings": "The same for the rated cases, where others are ranked.",
@@ -147,6 +147,6 @@ BENCHMARK = Benchmark(
     metrics=metrics,
     outcomes=outcomes,
     choices=choices,
-    accuracy=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
+    credit_for_confidence=("preference/accuracy", lambda j: agreement(j) if j.probe in BOTH_ORDERS else None),
     notes=notes,
 )

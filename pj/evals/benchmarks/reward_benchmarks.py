@@ -86,7 +86,7 @@ def reward_benchmark(
         outcomes=preference.outcomes,
         is_public=True,
         choices=preference.choices,
-        accuracy=(f"{name}/accuracy", credit),
+        credit_for_confidence=(f"{name}/accuracy", credit),
         notes=notes,
         published=lambda judgments: {judge: prefixed(f"{name}/", row) for judge, row in PUBLISHED[name].items()},
     )
