@@ -91,6 +91,7 @@ def make_triplets(flags: argparse.Namespace, generator: Generator | None) -> lis
     rows = read_drafts(flags.source, flags.images, flags.seed)
     drafts: list[Draft] = []
     seen: set[tuple[str, str]] = set()
+    failures: Counter[str] = Counter()  # by reason
     made = 0
     while batch := list(islice(rows, batch_size(flags, made))):
         apply(screen, batch, excluded, seen)
@@ -98,8 +99,8 @@ def make_triplets(flags: argparse.Namespace, generator: Generator | None) -> lis
         drafts += batch
         made += len(kept(batch))
         ranks.print0(f"{len(drafts)} rows read, {made} kept")
-        reasons = Counter(draft.dropped.reason for draft in drafts if draft.dropped)
-        if not made and 0 < flags.patience <= max(reasons.values()):
+        failures.update(draft.dropped.reason for draft in batch if draft.dropped)
+        if not made and 0 < flags.patience <= max(failures.values()):
             raise no_triplets_error(flags.out, drafts, f"{flags.source}: too many rows fail alike (see --patience)")
     if not made:
         raise no_triplets_error(flags.out, drafts, f"{flags.source}: no row has given a triplet")

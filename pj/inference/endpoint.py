@@ -32,7 +32,17 @@ OVER_BUDGET = r"too large.*tokens|tokens.*limit:? [\d,]+ requested"
 
 
 class ServerError(Exception):
-    """A request has failed. The message begins with its HTTP status, or else with the class of its cause."""
+    """A request has failed."""
+
+    def __init__(self, message: str, status: int = 0, is_unreachable: bool = False) -> None:
+        super().__init__(message[:500])
+        self.message = message
+        self.status = status  # 0 if the server sent no HTTP error
+        self.is_refusal = 400 <= status < 500
+        self.is_unreachable = is_unreachable
+
+    def mentions(self, pattern: str) -> bool:
+        return re.search(pattern, self.message, re.IGNORECASE) is not None
 
 
 class Endpoint:
@@ -67,12 +77,13 @@ class Endpoint:
             body = self.client.post("/chat/completions", body=request, cast_to=str)
             return self._parse(json.loads(body))
         except openai.APIStatusError as error:
-            problem = f"{error.status_code}: {error.body}"
+            raise ServerError(self._quote(f"{error.status_code}: {error.body}"), error.status_code) from None
         except openai.APIError as error:
-            problem = f"{type(error.__cause__ or error).__name__}: {error} {error.__cause__ or ''}"
+            cause = type(error.__cause__ or error).__name__
+            message = self._quote(f"{cause}: {error} {error.__cause__ or ''}")
+            raise ServerError(message, is_unreachable=cause in ("ConnectError", "ConnectTimeout")) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            problem = f"{error!r}: the server's reply is not a chat completion: {body}"
-        raise ServerError(" ".join(self._redact(problem).split()))
+            raise ServerError(self._quote(f"{error!r}: the server's reply is not a chat completion: {body}")) from None
 
     def _parse(self, completion: Any) -> Reply:
         """A reply that the server broke off is a failed call, whatever text it has."""
@@ -92,6 +103,9 @@ class Endpoint:
         logprobs = [(*_token(place), [*map(_token, place.get("top_logprobs") or ())]) for place in places]
         kept = worth_keeping(logprobs, content) if any(top for _, _, top in logprobs) else []
         return Reply(self._redact(text), complete=ending in FINISHED, tokens=tokens, logprobs=kept)
+
+    def _quote(self, problem: str) -> str:
+        return " ".join(self._redact(problem).split())
 
     def _redact(self, text: str) -> str:
         for secret in self.secrets:

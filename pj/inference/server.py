@@ -32,7 +32,7 @@ from pj.runtime.errors import UnusableRow, UserError, warn
 Limits = dict[str, int]  # the most that the server allows for each setting. With 0, the setting is left out
 
 MAX_FAILURES = 64  # in a row, after which the server is assumed to be down
-ROWS_FAULT = ("400", "403", "413", "422")  # from a server that has answered others, these are no outage
+ROWS_FAULT = (400, 403, 413, 422)  # from a server that has answered others, these are no outage
 MAX_TOKENS = "max_completion_tokens"
 SYSTEM_TURN = "a system turn"  # which is refused and remembered like a setting
 SAMPLING_SETTINGS = {"temperature", "top_p", "top_k", "seed"}
@@ -46,23 +46,17 @@ DISPENSABLE = (
 
 # Every server has its own shape of error, so these are looked for anywhere in the message.
 ALIASES = {
-    MAX_TOKENS: r"(?i)max\w*tokens",
-    "response_format": r"(?i)response.format|json.schema|structured output",
-    SYSTEM_TURN: r"(?i)(system|developer)\W+(role|message|prompt|instruction)|support(ed)?( role)?\W+system"
+    MAX_TOKENS: r"max\w*tokens",
+    "response_format": r"response.format|json.schema|structured output",
+    SYSTEM_TURN: r"(system|developer)\W+(role|message|prompt|instruction)|support(ed)?( role)?\W+system"
     r"|roles must alternate|only user and assistant",
 }
-TOO_HIGH = re.compile(r"(?i)range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=|only afford")
-OVER_CONTEXT = re.compile(r"(?i)^4.*(context (length|size|window)|max_model_len)")
-LOGPROBS = re.compile(r"(?i)^4.*log.?prob")
-MODERATED = re.compile(r"(?i)moderat|flagged|content.(policy|filter)")
-PERMANENT_ERRORS = {  # these would fail every call. An error about the key isn't quoted, since it may hold part of it
-    r"^401|^40[03].*((invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired))": (
-        "refused the key: set OPENAI_API_KEY to a valid key"
-    ),
-    rf"^402|^4.*({NO_CREDIT})": "says that the account is out of credit ({error}). Add some, and rerun to resume",
-    r"^404": "has no model {name} ({error}). Check its name, and the /v1 of --endpoint",
-    r"^Connect(Error|Timeout)": "can't be reached ({error}). Check --endpoint and the server, and rerun",
-}
+TOO_HIGH = r"range|too (large|high)|at most|maximum|exceed|(less|greater) than|<=|only afford"
+OVER_CONTEXT = r"context (length|size|window)|max_model_len"
+LOGPROBS = r"log.?prob"
+MODERATED = r"moderat|flagged|content.(policy|filter)"
+BAD_KEY = r"(invalid|incorrect) api.?key|api.?key (is )?(not valid|invalid|expired)"
+
 NO_LOGPROBS = "the server gives no log-probs, and --expected needs them. Average over several samples instead"
 
 # A token at least. Chinese and Japanese have no spaces, and other text without them is counted by its length.
@@ -110,7 +104,7 @@ class ServerModel:
             except UnusableRow as reason:
                 return Reply(error=str(reason), key=key)
             except ServerError as error:
-                if not (self.accepted and str(error).startswith(ROWS_FAULT)):
+                if not (self.accepted and error.status in ROWS_FAULT):
                     failures.append(str(error))
                 return Reply(error=str(error), failed=True, key=key)
             except UserError as error:
@@ -138,10 +132,10 @@ class ServerModel:
                 reply = self.endpoint.post({"model": self.name, "messages": messages, **settings})
                 break
             except ServerError as error:
-                if OVER_CONTEXT.search(str(error)) and MAX_TOKENS in wanted:
+                if error.is_refusal and error.mentions(OVER_CONTEXT) and MAX_TOKENS in wanted:
                     del wanted[MAX_TOKENS]  # for this call only, so that the server gives it what room is left
                 else:
-                    limits |= _lowered(str(error), settings) or self._left_out(str(error), sent)
+                    limits |= _lowered(error, settings) or self._left_out(error, sent)
         if sampling.top_logprobs and reply.text and not reply.logprobs:
             raise UserError(NO_LOGPROBS)
         self._remember(limits, sent)
@@ -149,25 +143,38 @@ class ServerModel:
             return Reply(error=problem, failed=True, tokens=reply.tokens)
         return replace(reply, refused=sorted(SAMPLING_SETTINGS & (wanted.keys() - sent)))
 
-    def _left_out(self, error: str, sent: set[str]) -> Limits:
+    def _left_out(self, error: ServerError, sent: set[str]) -> Limits:
         """Give up one setting that the error names, or else a group that is untested. Raise if that can't help."""
-        for pattern, message in PERMANENT_ERRORS.items():
-            if re.search(pattern, error, re.IGNORECASE):
-                raise UserError(f"{self.endpoint.address} {message.format(name=self.name, error=error[:500])}")
+        if advice := self._advice_if_permanent(error):
+            raise UserError(f"{self.endpoint.address} {advice}")
         untested = sent - self.accepted
-        is_invalid = error.startswith(("400", "422"))
-        suspects = sent if is_invalid else untested if error.startswith("5") else ()  # llama.cpp may refuse with 500
+        is_invalid = error.status in (400, 422)
+        suspects = sent if is_invalid else untested if error.status >= 500 else ()  # llama.cpp may refuse with 500
         for name in chain(*DISPENSABLE):
-            if name in suspects and re.search(ALIASES.get(name, name), error):
+            if name in suspects and error.mentions(ALIASES.get(name, name)):
                 return {name: 0}
         for group in DISPENSABLE:
             if untested.intersection(group) and is_invalid:
                 return dict.fromkeys(untested.intersection(group), 0)
-        if "logprobs" in untested and LOGPROBS.search(error):
-            raise UserError(f"{NO_LOGPROBS} ({error:.500})")
-        if error.startswith("403") and not self.accepted and not MODERATED.search(error):
-            raise UserError(f"{self.endpoint.address} refused the key (403): set OPENAI_API_KEY to a valid key")
-        raise ServerError(error[:500])
+        if "logprobs" in untested and error.is_refusal and error.mentions(LOGPROBS):
+            raise UserError(f"{NO_LOGPROBS} ({error})")
+        raise error
+
+    def _advice_if_permanent(self, error: ServerError) -> str | None:
+        """Name the cause and the remedy, if the error would fail every call."""
+        is_out_of_credit = error.status == 402 or (error.is_refusal and error.mentions(NO_CREDIT))
+        is_about_request = self.accepted or error.mentions(MODERATED) or error.mentions(LOGPROBS)
+        is_forbidden = error.status == 403 and not is_about_request and not is_out_of_credit
+        if error.status == 401 or is_forbidden or (error.status in (400, 403) and error.mentions(BAD_KEY)):
+            # The error isn't quoted, since it may hold part of the key.
+            return f"refused the key ({error.status}): set OPENAI_API_KEY to a valid key"
+        if is_out_of_credit:
+            return f"says that the account is out of credit ({error}). Add some, and rerun to resume"
+        if error.status == 404:
+            return f"has no model {self.name} ({error}). Check its name, and the /v1 of --endpoint"
+        if error.is_unreachable:
+            return f"can't be reached ({error}). Check --endpoint and the server, and rerun"
+        return None
 
     def _remember(self, limits: Limits, accepted: set[str]) -> None:
         with self._lock:
@@ -189,15 +196,15 @@ def _within(limits: Limits, wanted: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _lowered(error: str, settings: dict[str, Any]) -> Limits:
+def _lowered(error: ServerError, settings: dict[str, Any]) -> Limits:
     """Lower a setting that the error finds too high."""
-    if settings.get("top_logprobs", 0) > 5 and LOGPROBS.search(error) and TOO_HIGH.search(error):
+    if not error.is_refusal:
+        return {}
+    if settings.get("top_logprobs", 0) > 5 and error.mentions(LOGPROBS) and error.mentions(TOO_HIGH):
         return {"top_logprobs": 5}
     max_tokens = settings.get("max_tokens") or settings.get(MAX_TOKENS, 0)
-    is_too_many = re.search(OVER_BUDGET, error, re.I) or (
-        TOO_HIGH.search(error) and re.search(ALIASES[MAX_TOKENS], error)
-    )
-    return {MAX_TOKENS: max_tokens // 2} if error.startswith("4") and is_too_many and max_tokens > 256 else {}
+    is_too_many = error.mentions(OVER_BUDGET) or (error.mentions(TOO_HIGH) and error.mentions(ALIASES[MAX_TOKENS]))
+    return {MAX_TOKENS: max_tokens // 2} if is_too_many and max_tokens > 256 else {}
 
 
 def _why_cut_short(call: Call, reply: Reply, max_tokens: int, limit: int | None) -> str | None:
