@@ -40,7 +40,7 @@ from transformers import (
 
 from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
-from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
+from pj.demo.random_model import CHAT_TEMPLATE, make_tokenizer
 from pj.models.families import TEXT_MODELS
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights

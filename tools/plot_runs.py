@@ -1,7 +1,4 @@
-"""Plot runs' validation accuracy and training reward: python tools/plot_runs.py runs/tiny --out curve.png
-
-Runs whose folders have one name are seeds of one experiment. Several experiments get a column each.
-"""
+"""Plot runs' validation accuracy and training reward: python tools/plot_runs.py runs/tiny --out curve.png"""
 
 import argparse
 import json
@@ -23,23 +20,16 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
-    names = list(dict.fromkeys(run.name for run in arguments.runs))
-    if len(names) == 1:
-        grid = (figure := Figure(figsize=(9, 3.2), layout="constrained")).subplots(1, 2, squeeze=False).T
-    else:
-        grid = (figure := Figure(figsize=(9, 4.4), layout="constrained")).subplots(2, len(names), sharey="row")
-    for row, (metric, label) in zip(grid, PANELS.items(), strict=True):
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, (metric, label) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
         for run in arguments.runs:
             points = curve(run, metric)
             seed = json.loads((run / "config.json").read_text())["seed"]
-            axes = row[names.index(run.name)]
-            axes.plot(list(points), list(points.values()), linewidth=1.3, label=f"seed {seed}")
-            axes.set_title(run.name, fontsize=10)
-            axes.grid(alpha=0.25)
-            axes.spines[["top", "right"]].set_visible(False)
-        row[0].set_ylabel(label)
-    figure.supxlabel("GRPO step", fontsize=10)
-    figure.legend(handles=grid[0][0].lines, frameon=False, loc="outside right center")
+            axes.plot(list(points), list(points.values()), linewidth=1.3, label=f"{run.name}, seed {seed}")
+        axes.set(xlabel="GRPO step", ylabel=label)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(handles=axes.lines, frameon=False, loc="outside right center")
     figure.savefig(arguments.out, dpi=130)
 
 

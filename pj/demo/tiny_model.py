@@ -7,21 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
-from transformers import (
-    AutoModelForImageTextToText,
-    Qwen2Tokenizer,
-    Qwen2VLImageProcessor,
-    Qwen3VLConfig,
-    Qwen3VLProcessor,
-    Qwen3VLVideoProcessor,
-)
-from transformers.utils.logging import disable_progress_bar
+from transformers import Qwen2VLImageProcessor
 
 from pj.case import SYSTEM_MESSAGES
 from pj.config import Config
 from pj.data.cells import as_list
+from pj.demo.random_model import make_tokenizer, write_random_model
 from pj.demo.shapes import SIZE, Variant, write_ratings, write_shapes
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -32,71 +23,39 @@ from pj.training.sft import run_sft
 SEEING_STEPS = 120
 JUDGING_STEPS = 280
 SYSTEM_MESSAGE = "Score the answers."  # the real ones would be most of every prompt
-CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
-    "{% endfor %}{% endif %}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
-)
+TEXT_MODEL = {
+    "num_hidden_layers": 4,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 32,
+    "initializer_range": 0.05,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
+TOWER = {
+    "depth": 1,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+    "patch_size": 16,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0],
+}
 
 
-def make_tokenizer(corpus: Iterable[str]) -> Qwen2Tokenizer:
-    """Qwen's byte-level tokenizer with merges learned from the corpus: a token per word, yet any text can be read."""
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    learner.train_from_iterator(corpus, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
-    learned = json.loads(learner.to_str())["model"]
-    tokenizer = Qwen2Tokenizer(learned["vocab"], [tuple(pair) for pair in learned["merges"]], eos_token="<|im_end|>")
-    tokenizer.add_tokens([AddedToken(token, special=token in CONTROL_TOKENS) for token in CONTROL_TOKENS + TAGS])
-    return tokenizer
-
-
-def write_random_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
+def write_untaught_model(folder: Path, corpus: Iterable[str], seed: int) -> None:
     tokenizer = make_tokenizer(corpus)
-    token = tokenizer.convert_tokens_to_ids
-    config = Qwen3VLConfig(
-        text_config={
-            "vocab_size": len(tokenizer),
-            "num_hidden_layers": 4,
-            "hidden_size": 128,
-            "intermediate_size": 256,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 4,
-            "head_dim": 32,
-            "initializer_range": 0.05,
-            "eos_token_id": tokenizer.eos_token_id,
-            "rope_parameters": {
-                "rope_type": "default",
-                "rope_theta": 10000.0,
-                "mrope_section": [6, 5, 5],
-                "mrope_interleaved": True,
-            },
-        },
-        vision_config={
-            "depth": 1,
-            "hidden_size": 64,
-            "intermediate_size": 128,
-            "num_heads": 2,
-            "out_hidden_size": 128,
-            "patch_size": 16,
-            "num_position_embeddings": 16,
-            "deepstack_visual_indexes": [0],
-        },
-        image_token_id=token("<|image_pad|>"),
-        video_token_id=token("<|video_pad|>"),
-        vision_start_token_id=token("<|vision_start|>"),
-        vision_end_token_id=token("<|vision_end|>"),
-    )
-    torch.manual_seed(seed)
-    disable_progress_bar()
-    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    text = TEXT_MODEL | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     size = {"shortest_edge": SIZE * SIZE, "longest_edge": SIZE * SIZE}
     images = Qwen2VLImageProcessor(patch_size=16, size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE).save_pretrained(folder)
+    write_random_model(folder, tokenizer, images, seed, text_config=text, vision_config=TOWER)
 
 
 def prepare(config: Config, data: Path, rated: Path, model: Path) -> None:
@@ -136,7 +95,7 @@ def make_starting_model(data: Path, target: Path, seed: int, seeing_steps: int, 
     stage_one = target.with_name(f".{target.name}.seer")
     with atomic_folder(initial) as folder:
         if ranks.is_main():
-            write_random_model(folder, corpus, seed)
+            write_untaught_model(folder, corpus, seed)
     encoder = PromptEncoder(initial, dict.fromkeys(SYSTEM_MESSAGES, SYSTEM_MESSAGE))
     run_sft(StoredWeights(initial), stage_one, encoder, seeing)
     run_sft(StoredWeights(stage_one), target, encoder, judging)

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 import train
 from pj import Judge, UserError
 from pj.case import Case
-from pj.demo.tiny_model import CHAT_TEMPLATE
+from pj.demo.random_model import CHAT_TEMPLATE
 from pj.models.prompt import PromptEncoder
 
 CASE = Case(question="Q", responses=("a", "b"))

@@ -10,23 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet
-import torch
 from PIL import Image
 from torch import Tensor
-from transformers import (
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    Qwen2VLImageProcessor,
-    Qwen3VLConfig,
-    Qwen3VLProcessor,
-    Qwen3VLVideoProcessor,
-)
-from transformers.utils.logging import disable_progress_bar
+from transformers import AutoProcessor, Qwen2VLImageProcessor
 
 from pj.case import SYSTEM_MESSAGES, Case, chat_messages
 from pj.config import Config
 from pj.data.rows import read_cases
-from pj.demo.tiny_model import CHAT_TEMPLATE, make_tokenizer
+from pj.demo.random_model import make_tokenizer, write_random_model
 from pj.images import load_image
 from pj.models.folders import model_folder
 from pj.models.prompt import THINK, PromptEncoder
@@ -122,7 +113,6 @@ def checksum(completion: str, target: str) -> float:
 
 
 def write_inputs(workload: Workload, folder: Path) -> None:
-    disable_progress_bar()
     config = workload.config(folder)
     model = Path(config.model)
     data = Path(str(config.train_data))
@@ -144,28 +134,20 @@ def write_smolvlm(folder: Path) -> None:
 
 
 def write_qwen3(name: str, folder: Path) -> None:
+    text, vision = QWEN3_SIZES[name]
     tokenizer = make_tokenizer([*SYSTEM_MESSAGES.values(), " ".join(WORDS * 2)])
-    images = Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
-    Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE).save_pretrained(folder)
-    (text, vision) = QWEN3_SIZES[name]
-    token = tokenizer.convert_tokens_to_ids
-    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    config = Qwen3VLConfig(
-        text_config=text | {"head_dim": 128, "rope_parameters": rope, "tie_word_embeddings": True},
-        vision_config=vision | {"out_hidden_size": text["hidden_size"]},
-        tie_word_embeddings=True,
-        image_token_id=token("<|image_pad|>"),
-        video_token_id=token("<|video_pad|>"),
-        vision_start_token_id=token("<|vision_start|>"),
-        vision_end_token_id=token("<|vision_end|>"),
-    )
-    torch.manual_seed(0)
-    with devices.device():
-        model = AutoModelForImageTextToText.from_config(config, dtype=devices.compute_dtype())
     # The vocabulary is mostly past the tokenizer's, and what is sampled there would decode to nothing. So it's filled.
     tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), min(text["vocab_size"], 8192))])
-    tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
+    images = Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    settings: dict[str, Any] = {
+        "text_config": text | {"head_dim": 128, "rope_parameters": rope, "tie_word_embeddings": True},
+        "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": True,
+        "dtype": devices.compute_dtype(),
+    }
+    with devices.device():
+        write_random_model(folder, tokenizer, images, seed=0, **settings)
 
 
 def write_cases(workload: Workload, encoder: PromptEncoder, path: Path) -> None:
