@@ -37,11 +37,9 @@ from pj.runtime.storage import lock_folder
 from pj.runtime.watchdog import watch
 from pj.samples import Group
 from pj.training.balance import micro_batches
-from pj.training.dry_run import dry_run
 from pj.training.metrics import UpdateMetrics, skip_groups_without_gradient
 from pj.training.pool import PoolSampler, uses_pool
 from pj.training.run import Run
-from pj.training.sft import sft_stage
 from pj.training.sync_check import require_small_gap, sync_and_check
 from pj.training.validation import validate_if_due
 
@@ -51,8 +49,11 @@ def train(config: Config) -> None:
     inputs = run.inputs  # the prompt encoder, the cases and the starting weights
     config = config.with_checks()  # of a config's own policy_loss
 
-    # SFT, which the paper doesn't use. Its result is then both the first policy and the reference model.
-    weights = sft_stage(run) if config.sft_steps else inputs.weights
+    weights = inputs.weights
+    if config.sft_steps:  # which the paper doesn't use. SFT's result is both the first policy and the reference model
+        from pj.training.sft import sft_stage
+
+        weights = sft_stage(run)
 
     policy = load_policy(weights, config)
     policy.feature_cache = inputs.feature_cache
@@ -162,6 +163,8 @@ def main() -> None:
     with exit_on_user_error():
         config, is_dry_run = from_command_line()
         if is_dry_run:
+            from pj.training.dry_run import dry_run
+
             dry_run(config)
             return
         with devices.process_group(), watch(), lock_folder(Path(config.out_dir).expanduser()):

@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 MODULES = ["train", "evaluate", "support", "pj.engines.torch_engine", "pj.inference.local", "PIL.PngImagePlugin"]
+MODULES += ["pj.training.sft", "pj.training.dry_run"]
 for name in ("qwen3_vl", "qwen2_5_vl", "idefics3"):
     MODULES += [f"transformers.models.{name}.{part}_{name}" for part in ("modeling", "processing")]
 MODULES += [

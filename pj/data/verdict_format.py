@@ -25,6 +25,15 @@ CUT_WORD = regex.compile(r"(?<=\d)\.?\d|(?<=\d\.)\d|(?<=[A-Za-z])[A-Za-z]")  # a
 # What follows or precedes a verdict's word and changes its meaning: "4,5", "3-4", "A and B", "A tie"; "-3", "7/10"
 GOES_ON = regex.compile(r"(?<=\d)[,\u2013-]\d|(?<=[A-Z]) *(=|/|&|and|or) *[A-H]\b|(?<=A) (tie|draw)\b")
 BEGAN_EARLIER = regex.compile(r"(?<=\d[,/\u2013-]|(?<!\w)-)\d")
+OTHER_THINK_TAG = regex.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
+BOX_TOKEN = regex.compile(r"<\|(?:begin|end)_of_box\|>")
+
+
+def in_our_tags(text: str) -> str:
+    """Translate other models' tags for thinking, and remove the boxes round their answers."""
+    if "</think>" not in text:
+        text = OTHER_THINK_TAG.sub(lambda tag: "</think>" if any(tag.groups()) else "<think>", text)
+    return BOX_TOKEN.sub("", text)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""Choose an engine and start it. vLLM is imported only if it is chosen."""
+"""Choose an engine and start it. Only the chosen one is imported."""
 
 from importlib.util import find_spec
 
 import torch
 
 from pj.engines.base import Engine, EngineOptions
-from pj.engines.torch_engine import TorchEngine
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
 from pj.runtime.errors import UserError, warn
@@ -25,6 +24,8 @@ def start_engine(weights: StoredWeights, encoder: PromptEncoder, options: Engine
         from pj.vllm_engine import VllmEngine
 
         return VllmEngine(weights, encoder, options)
+    from pj.engines.torch_engine import TorchEngine
+
     if options.vllm_args:
         warn("vllm_args have no effect, since the engine is torch")
     return TorchEngine(weights, encoder, options)

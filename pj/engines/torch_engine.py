@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pj.engines.base import CPU_CACHE_BYTES, EngineOptions, Job, Sampling
 from pj.images import digest
 from pj.models.delta_net import Scan, State
-from pj.models.features import RecentFeatures
+from pj.models.features import FeatureCache
 from pj.models.layers import attention_layers, empty_model, engine_weights, recurrent_layers
 from pj.models.prompt import PromptEncoder
 from pj.models.weights import StoredWeights
@@ -131,7 +131,7 @@ class TorchEngine:
             _set_weight(self.model.get_parameter(name), copy)
 
     def clear_caches(self) -> None:
-        self.features = RecentFeatures()
+        self.features = FeatureCache()
 
     @torch.no_grad()
     def decode(self, jobs: Sequence[Job], pausable: bool = False) -> Generator[list[Job], None, None]:
@@ -162,7 +162,10 @@ class TorchEngine:
                 raise Stopped
             prompt = job.prompt
             keys = [digest(image) for image in prompt.images]
-            self.features.attach(prompt, keys, partial(encode_images, self.model))
+            if self.features.is_full:  # judging soon moves on from an image, so the old ones are of little use
+                self.clear_caches()
+            if prompt.pixels:
+                self.features.attach_on_this_rank(prompt, keys, partial(encode_images, self.model))
             beginning = (*keys, *prompt.tokens[: prompt.image_slots[-1]]) if keys else object()
             alike.setdefault(beginning, []).append(job)
         for neighbours in alike.values():

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 import uuid
 from collections import deque
@@ -15,6 +14,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from pj.case import Messages
+from pj.data.verdict_format import in_our_tags
 from pj.engines.base import Sampling
 from pj.images import ImageSource, digest
 from pj.inference.expected import Token
@@ -27,8 +27,6 @@ SAVED_FIELDS = ("key", "text", "complete", "refused", "tokens", "logprobs")
 PAPER_MAX_TOKENS = 32768
 RECHECKED_CALLS = 4  # and one more, if their replies have changed
 OPENING = 200  # characters of a reply. Rounding often changes a long one, but rarely so early
-OTHER_THINK_TAG = re.compile(r"◁(/?)think▷|\[(/?)THINK\]|<(/?)(?:seed:think|thinking)>")
-BOX_TOKEN = re.compile(r"<\|(?:begin|end)_of_box\|>")
 
 
 @dataclass(frozen=True)
@@ -75,13 +73,6 @@ class Model(Protocol):
 
     def release(self) -> None:
         """Free the model's memory until the next call."""
-
-
-def in_our_tags(text: str) -> str:
-    """Translate other models' tags for thinking, and remove the boxes round their answers."""
-    if "</think>" not in text:
-        text = OTHER_THINK_TAG.sub(lambda tag: "</think>" if any(tag.groups()) else "<think>", text)
-    return BOX_TOKEN.sub("", text)
 
 
 def judge_sampling(temperature: float, max_tokens: int) -> Sampling:

@@ -10,9 +10,10 @@ from importlib.util import find_spec
 from itertools import chain, islice
 from typing import Any
 
+from pj.data.verdict_format import in_our_tags
 from pj.engines.base import Engine, EngineOptions, Job, Sampling
 from pj.engines.start import choose_engine, start_engine
-from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply, in_our_tags
+from pj.inference.calls import PAPER_MAX_TOKENS, Call, Reply
 from pj.inference.expected import worth_keeping
 from pj.inference.options import JudgeOptions
 from pj.models.families import why_unsupported

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from pj.case import Case
-from pj.data.verdict_format import VerdictFormat
-from pj.inference.calls import Reply, in_our_tags
+from pj.data.verdict_format import VerdictFormat, in_our_tags
+from pj.inference.calls import Reply
 from pj.inference.expected import Distributions, distributions_in
 from pj.ranking import Order, as_letters, places_of, winner_of
 

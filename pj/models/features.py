@@ -1,4 +1,4 @@
-"""Caches of the vision tower's output, for when its weights stand still: in a run that freezes it, and in judging."""
+"""A cache of the vision tower's output, for when its weights stand still: in a run that freezes it, and in judging."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -25,6 +25,7 @@ class FeatureCache:
     def __init__(self) -> None:
         self.cached: dict[str, Features] = {}  # by the digest of the image's pixels
         self.free_bytes = MAX_BYTES
+        self.is_full = False
 
     @torch.no_grad()
     def attach(self, prompts: Sequence[Prompt], encode_images: Callable[[Pixels], Features]) -> None:
@@ -46,43 +47,26 @@ class FeatureCache:
         for prompt, prompt_keys in zip(prompts, keys, strict=True):
             _replace_pixels(prompt, [features[key] for key in prompt_keys])
 
+    @torch.no_grad()
+    def attach_on_this_rank(self, prompt: Prompt, keys: list[str], encode_images: Callable[[Pixels], Features]) -> None:
+        """The same for one prompt, without the other ranks. `keys` are its images' digests."""
+        images = [
+            self.cached.get(key) or self._store(key, encode_images(concat_pixels([pixels])))
+            for key, pixels in zip(keys, prompt.pixels, strict=True)
+        ]
+        _replace_pixels(prompt, images)
+
     def _store(self, key: str, features: Features) -> Features:
         features = [level.cpu() for level in features]
-        size = _size(features)
+        size = sum(level.nbytes for level in features)
         if size <= self.free_bytes:
             self.cached[key] = features
             self.free_bytes -= size
+        else:
+            self.is_full = True
         return features
-
-
-class RecentFeatures:
-    """For judging, which asks about an image a few times and then moves on. A full cache drops the least recent."""
-
-    def __init__(self) -> None:
-        self.cached: dict[str, Features] = {}  # the least recently used first
-        self.free_bytes = MAX_BYTES
-
-    @torch.no_grad()
-    def attach(self, prompt: Prompt, keys: list[str], encode_images: Callable[[Pixels], Features]) -> None:
-        """Replace the prompt's pixels by their features. `keys` are its images' digests."""
-        if not prompt.pixels:
-            return
-        images = []
-        for key, pixels in zip(keys, prompt.pixels, strict=True):
-            if key not in self.cached:
-                self.cached[key] = [level.cpu() for level in encode_images(concat_pixels([pixels]))]
-                self.free_bytes -= _size(self.cached[key])
-            self.cached[key] = self.cached.pop(key)  # which makes it the most recent
-            images.append(self.cached[key])
-            while self.free_bytes < 0:
-                self.free_bytes += _size(self.cached.pop(next(iter(self.cached))))
-        _replace_pixels(prompt, images)
 
 
 def _replace_pixels(prompt: Prompt, images: list[Features]) -> None:
     prompt.features = [torch.cat(level) for level in zip(*images, strict=True)]
     prompt.pixels = []
-
-
-def _size(features: Features) -> int:
-    return sum(level.nbytes for level in features)

@@ -7,8 +7,7 @@ from itertools import combinations
 from pj import migrate
 from pj.case import Case
 from pj.data.finished_prompts import is_lopsided
-from pj.data.verdict_format import VerdictFormat
-from pj.inference.calls import in_our_tags
+from pj.data.verdict_format import VerdictFormat, in_our_tags
 from pj.runtime import ranks
 from pj.runtime.errors import LeftOut, Skipped, UnusableRow, UserError
 

@@ -19,6 +19,7 @@ from support import ROOT, assert_same_run, launch, results_in, shared, small_con
 import train
 from pj.config_files import from_command_line
 from pj.runtime.errors import UserError
+from pj.training import dry_run as planner
 from pj.training import memory
 from pj.training.memory import GIB, Machine, architecture, estimate, resident
 
@@ -178,7 +179,7 @@ def test_what_will_not_fit_is_warned_of_and_a_listed_remedy_helps(name, override
 
 def dry_run(config):
     with redirect_stderr(io.StringIO()) as plan, patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        train.dry_run(config)
+        planner.dry_run(config)
     return plan.getvalue()
 
 

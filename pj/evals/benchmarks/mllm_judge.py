@@ -16,11 +16,12 @@ from PIL import Image
 
 from pj.data.files import as_object, read_rows
 from pj.data.rows import RowReader
+from pj.data.verdict_format import in_our_tags
 from pj.evals.benchmark import Benchmark, Data, Loaded, Published
 from pj.evals.bootstrap import Bootstrap, Metrics, average
 from pj.evals.judgments import Judgment, Judgments, Outcome, Probe, choices_in, grouped, of_probes
 from pj.images import edited
-from pj.inference.calls import PAPER_MAX_TOKENS, in_our_tags
+from pj.inference.calls import PAPER_MAX_TOKENS
 from pj.ranking import LETTERS, TIE, winner_of
 from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UnusableRow, UserError
