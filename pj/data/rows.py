@@ -158,7 +158,8 @@ def _take_case(cells: Row, number: int, folder: Path) -> Case:
 
 
 def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
-    asked = turns_of(take(cells, "question"))
+    question = take(cells, "question")
+    asked = turns_of(question)
     responses = take(cells, "responses")
     ends_conversation = responses is None and bool(asked) and asked[-1].role == "assistant"
     if ends_conversation:
@@ -170,14 +171,16 @@ def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
 
-    system = turns_of(take(cells, "system"), "system") if isinstance(cells.get("system"), str) else []
+    # Conversations keep their system message in this column. In a plain table it may name who wrote the response.
+    has_system = isinstance(question, list) and isinstance(cells.get("system"), str)
+    system = turns_of(take(cells, "system"), "system") if has_system else []
     earlier = history_of(take(cells, "history")) if isinstance(cells.get("history"), list) else []
     turns = system + earlier + asked
     images = take_images(cells, turns, folder)
-    *history, (_, question) = without_marks(turns, len(images))
+    *history, (_, last_turn) = without_marks(turns, len(images))
     return replace(
         case,
-        question=_with_context(question, cells),
+        question=_with_context(last_turn, cells),
         responses=tuple(as_text(response, f"response {i}") for i, response in enumerate(responses, 1)),
         images=images,
         places=_places(take(cells, "ranking"), len(responses)),

@@ -40,6 +40,23 @@ def test_other_columns_cost_nothing_and_are_named_once(capsys):
     )
 
 
+def test_a_table_that_names_its_system_does_not_tell_the_judge(capsys):
+    _, [asked] = judged(PAIR | {"System": "Atlas"})
+    assert "Atlas" not in str(asked.body) and "`system`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Which?", "chosen": "This.", "rejected": "That."},
+        {"conversations": [{"from": "human", "value": "Which?"}, {"from": "gpt", "value": "This."}]},
+    ],
+)
+def test_a_conversations_system_message_is_shown(row):
+    _, [asked] = judged(row | {"system": "Be brief."})
+    assert "Be brief." in asked.text
+
+
 def test_a_mistake_in_columns_stops(tmp_path):
     path = str(write_lines(tmp_path / "rows.jsonl", [PAIR | {"ranking": "A", "human": "B", "label": 0}]))
     with pytest.raises(UserError, match="no column humna"):
