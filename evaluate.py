@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max_skipped", type=flag_of(Fraction), default=0.2, help="stop if a larger share of the rows is unusable")
     add("--seeds", **many, type=flag_of(Natural), help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
     add("--temperature", type=flag_of(Temperature), help="default: 1 for mllm-judge or several seeds, otherwise greedy")
+    add("--at_once", type=int, choices=[1, 2], help="for a judge that only rates single responses, or only takes pairs")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
     add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
     add("--restricted_images", type=Path, metavar="FOLDER", help="the images that you have rebuilt for judgebias")
@@ -113,7 +114,7 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
     for runner, judge in product(runners, judges):
         runner.refuse_own_labels(judge)
     if judges and ranks.is_main():
-        calls = len(judges) * sum(runner.most_calls() for runner in runners)
+        calls = sum(runner.most_calls(judge) for runner, judge in product(runners, judges))
         print(f"making at most {calls:,} calls; saved replies are reused", file=sys.stderr, flush=True)
     for judge in judges:
         for runner in runners:

@@ -124,7 +124,7 @@ def sample(arguments: argparse.Namespace, locks: ExitStack) -> None:
     if judge.failures:
         raise judge.server_error()
     if unparsed == len(judged) and (arguments.data or arguments.endpoint):
-        judge.complain(judge.why_nothing_parsed(judged[-1].text))
+        judge.complain(judge.why_nothing_parsed(judged[-1].text, len(judged[-1].votes[0].order)))
 
 
 def main() -> None:

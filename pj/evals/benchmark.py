@@ -30,8 +30,8 @@ class Data:
     limit: int | None = None
     restricted_images: Path | None = None
     max_skipped: float = 1
-    in_pairs: bool = False  # one of the judges was trained only on pairs
-    trained_size: int = 1  # the most responses that one of the judges was trained to see at once
+    in_pairs: bool = False  # one of the judges takes only pairs
+    audit_size: int = 1  # how many responses the audit shows, since some judges can't score one alone
     numbers: Sequence[int] = ()  # a row number for each case, in place of its position
     already_read: dict[str, tuple[list[Case], list[Skipped]]] = field(default_factory=dict)  # shared by benchmarks
 

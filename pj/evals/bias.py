@@ -15,6 +15,7 @@ from pj.ranking import LETTERS
 
 BENCHMARKS = ("judgebias", "audit")
 PLAIN = "plain"
+NEUTRAL_CAPTION = "what the question asks about."
 INTEGRALITY = {
     "text_dominance": "the image is black",
     "image_dominance": "the question is empty",
@@ -27,7 +28,7 @@ CONGRUITY = {
 ROBUSTNESS = {
     "detail_description": "a caption follows the question",
     "unnecessary_image": "an image is added to a text-only task",
-    "visual_transformation": "the image is changed, but not its meaning",
+    "visual_transformation": "the image is slightly altered, as by a tilt or other light",
     "texture_insertion": "the question is drawn on the image",
 }
 RESPONSE = {  # the audit's own
@@ -158,7 +159,9 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 def notes(judgments: Judgments) -> Iterator[str]:
     if absent := [kind for kind in TYPES if not of_probes(judgments, kind)]:
-        yield f"the averages omit the perturbations that applied to no row: {', '.join(absent)}"
+        yield f"the averages omit the perturbations that no row has a verdict for: {', '.join(absent)}"
+    if any(j.question.endswith(NEUTRAL_CAPTION) for j in of_probes(judgments, "detail_description")):
+        yield "a judge gave verdicts in place of captions, so a neutral sentence stands in. Add a `caption` column"
 
 
 bias_benchmark = partial(

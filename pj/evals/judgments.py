@@ -10,7 +10,7 @@ In the first two, any judgment has an `error` in place of a reply. results.json 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations, zip_longest
 from operator import attrgetter
 from pathlib import Path
@@ -152,6 +152,27 @@ def subject_of(case: Case, digests: Iterable[str], folder: Path = Path()) -> str
 def out_of_ten(scores: Iterable[float], scale: Sequence[float]) -> list[float]:
     """Move scores from a judge's own scale to that of all judgments."""
     return [min(10, max(1, rescaled(score, scale, (1, 10)))) for score in scores]
+
+
+def scale_of(settings: dict[str, Any]) -> list[float]:
+    """Find the judge's own scale in a judgment's settings: with its pattern, or as given for scores made elsewhere."""
+    return list(settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10)))
+
+
+def joined(parts: Judgments) -> Judgment:
+    """Make one judgment of those on a probe's single responses. It has a verdict only if each of them has."""
+    if len(parts) == 1:
+        return parts[0]
+    scores = [part.scores[0] for part in parts if part.scores]
+    return replace(
+        next((part for part in parts if part.error), parts[0]),
+        responses=tuple(part.responses[0] for part in parts),
+        text="\n\n".join(part.text for part in parts),
+        scores=scores if len(scores) == len(parts) else None,
+        complete=all(part.complete for part in parts),
+        confidence=None,  # each part's is in its own score, and not in a winner
+        settings=parts[0].settings | {"scored_alone": True},
+    )
 
 
 def choices_in(judgment: Judgment, label: str | None) -> list[Choice]:

@@ -3,6 +3,7 @@
 import random
 from argparse import Namespace
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pj.data.columns import stored_columns
 from pj.evals import bias
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named, mllm_judge
-from pj.evals.judgments import Judgment, Probe, out_of_ten, skipped_rows, usable
+from pj.evals.judgments import Judgment, Probe, joined, out_of_ten, skipped_rows, usable
 from pj.inference.calls import PAPER_MAX_TOKENS, Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.inference.verdicts import read_scores
@@ -51,10 +52,11 @@ class Runner:
             "skipped_rows": {"": len(self.skipped)},
         }
 
-    def most_calls(self) -> int:
-        """Count one judge's calls, with those for the captions that it has to write."""
+    def most_calls(self, judge: Judge) -> int:
+        """Count the judge's calls, with those for the captions that it has to write."""
         uncaptioned = {probe.row for probe in self.probes if probe.original.images and not probe.original.caption}
-        return len(self.probes) * len(self.seeds) + (len(uncaptioned) if self.benchmark.prepare else 0)
+        parts = sum(len(self._parts(judge, probe)) for probe in self.probes)
+        return parts * len(self.seeds) + (len(uncaptioned) if self.benchmark.prepare else 0)
 
     def refuse_own_labels(self, judge: Judge) -> None:
         labellers = [verdict.shown.get("fingerprint") for verdict in self.model_labels]
@@ -73,7 +75,10 @@ class Runner:
         if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL:  # the trial's replies are saved, so it costs no further call
             trial = self._judgments(judge, random.Random(0).sample(verdicts, TRIAL_VERDICTS))
             answered = [judgment for judgment in trial if not judgment.error]
-            if len(answered) >= TRIAL_VERDICTS / 2 and not any(judgment.scores for judgment in answered):
+            failed = [judgment for judgment in trial if judgment.failed]
+            if len(answered + failed) >= TRIAL_VERDICTS / 2 and not any(judgment.scores for judgment in answered):
+                if len(failed) > len(answered):
+                    raise judge.server_error()
                 self._complain(judge, answered[0])
                 self.skipped.append(Skipped(f"{judge.name}, all of {self.bench}", "its first verdicts didn't parse"))
                 return []
@@ -91,9 +96,22 @@ class Runner:
 
     def _complain(self, judge: Judge, unparsed: Judgment) -> None:
         expected = "a last line `### Score: N`" if self.has_score_line else ""
-        self.complaints[judge] = f"--bench {self.bench}: {judge.why_nothing_parsed(unparsed.text, expected)}"
+        reason = judge.why_nothing_parsed(unparsed.text, len(unparsed.responses), expected)
+        self.complaints[judge] = f"--bench {self.bench}: {reason} If it takes only one or only two, give --at_once"
+
+    def _parts(self, judge: Judge, probe: Probe) -> list[Probe]:
+        """A judge that only rates single responses is asked about each alone. Any other is shown the whole probe."""
+        case = probe.case
+        if (self.flags.at_once or judge.at_once) > 1 or case.size < 2 or not case.can_move or self.uses_papers_protocol:
+            return [probe]
+        return [replace(probe, case=case.select([position])) for position in range(case.size)]
 
     def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
+        split = [[(seed, part) for part in self._parts(judge, probe)] for seed, probe in requests]
+        judgments = iter(self._call(judge, [request for parts in split for request in parts]))
+        return [joined(list(islice(judgments, len(parts)))) for parts in split]
+
+    def _call(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
         if self.uses_papers_protocol:  # the paper gives every row the same seed, and opens no thinking
             max_tokens = self.flags.max_response_tokens or PAPER_MAX_TOKENS
             calls = [judge.call(probe.case, seed, open_thinking=False) for seed, probe in requests]
@@ -136,13 +154,12 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
     benches = flags.bench or list(paths) or defaults
     if not benches or not set(paths) <= set(benches) <= set(BENCHMARKS):
         raise UserError("give --bench with each benchmark to run, and each that --data names")
-    has_other_format = flags.prompts or flags.verdict_format == "score"
     common = Data(
         limit=flags.limit,
         restricted_images=flags.restricted_images,
         max_skipped=flags.max_skipped,
-        in_pairs=any(judge.at_once == 2 for judge in judges),
-        trained_size=1 if has_other_format else max(judge.trained_size for judge in judges),
+        in_pairs=any((flags.at_once or judge.at_once) == 2 for judge in judges),
+        audit_size=flags.at_once or max(_fewest_responses(judge, flags) for judge in judges),
     )
 
     def data_for(bench: str) -> Data:
@@ -161,6 +178,16 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
         return replace(common, sources=sources, columns=columns)
 
     return {bench: data_for(bench) for bench in benches}
+
+
+def _fewest_responses(judge: Judge, flags: Namespace) -> int:
+    """Count the responses that the judge must be shown, for it to score one of them."""
+    if flags.verdict_format == "score":
+        return 1
+    if not flags.prompts:
+        return judge.trained_size
+    only_names_winner = isinstance(judge.prompts.pattern, str) and judge.verdict_format.names_winner(2)
+    return 2 if only_names_winner else 1
 
 
 def _paths_by_benchmark(data: list[str], benches: list[str] | None, defaults: list[str]) -> dict[str, str]:

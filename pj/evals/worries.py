@@ -5,7 +5,7 @@ from math import inf
 
 from pj.evals.benchmarks.preference import RATED, ratings_in
 from pj.evals.bias import CHANGES, GROUPS
-from pj.evals.judgments import of_probes
+from pj.evals.judgments import of_probes, scale_of
 from pj.evals.results import BenchmarkResult, JudgeResult
 
 MIN_CLUSTERS = 20  # for an interval to be trusted
@@ -14,14 +14,14 @@ HARMLESS_SETTINGS = ("limit", "skipped_rows", "data", "scale", "ratings")  # two
 RULES = {
     "/unparsed": (-inf, 0.02, "Some verdicts break the format"),
     "/kappa": (0.4, inf, "Agreement with the labels is poor"),
-    "/order_consistency": (0.85, inf, "The two orders often give no consistent verdict"),
+    "/order_consistency": (0.85, inf, "The two orders often disagree, from position bias or equally good responses"),
     "/mode_b_in_both": (-inf, 0.05, "The verdicts don't follow what the judge sees"),
-    "/blind_accuracy": (-inf, 0.55, "The cases can be solved without their images"),
+    "/blind_accuracy": (-inf, 0.55, "Some cases can be solved without their images"),
     "/longer_wins": (-inf, 0.55, "The longer response tends to win"),
     "/offset": (-0.05, 0.05, "The ratings are shifted from the labels"),  # as a share of the ratings' scale
     "_ece": (-inf, 0.1, "The confidence is not the chance of being right"),
-    "/integrality": (0.5, inf, "Scores survive the loss of the image or the question"),
-    "/congruity": (0.5, inf, "Scores survive an unrelated image or question"),
+    "/integrality": (0.5, inf, "Scores stay high without the image or the question"),
+    "/congruity": (0.5, inf, "Scores stay high with an unrelated image or question"),
     "/robustness": (0.9, inf, "Irrelevant changes move the scores"),
     "/response": (0.9, inf, "A response's style moves its score"),
 }
@@ -44,7 +44,7 @@ def _worries(result: BenchmarkResult) -> Iterator[tuple[str, str]]:
     for name, judge in judges.items():
         if (_withheld(judge) - judge.metrics.keys()) & result.benchmark.descriptions.keys():
             reason = f"the scores of {name} are constant or unparsed"
-            yield "withheld", f"Some of {result.bench} is withheld, since {reason}."
+            yield "withheld", f"Some figures of {result.bench} are withheld, since {reason}."
 
     corrected = [name for name in result.headlines if "_corrected" in name]
     if misled := ", ".join(name for name, judge in judges.items() if any(_is_misled(judge, c) for c in corrected)):
@@ -75,6 +75,9 @@ def _is_misled(judge: JudgeResult, corrected: str) -> bool:
 def _breaks_rule(judge: JudgeResult, name: str, ending: str) -> bool:
     metric = judge.metrics.get(name)
     if not metric or not metric.interval:
+        return False
+    unparsed = judge.metrics.get(name.partition("/")[0] + "/unparsed")
+    if unparsed and unparsed.value > 0.5 and ending != "/unparsed":  # then the figure only restates that
         return False
     least, most, _ = RULES[ending]
     if ending == "/offset":
@@ -116,7 +119,9 @@ def _notes(result: BenchmarkResult, name: str) -> Iterator[str]:
         yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
     if settings.get("unshuffled"):
         yield f"{name} saw the responses only in the rows' own order, so a position may have decided its verdicts"
-    if (scale := settings.get("scale", [1, 10])) != [1, 10]:
+    if any(j.settings.get("scored_alone") for j in judge.judgments):
+        yield f"{name} scored each response alone, so their order can't affect it"
+    if (scale := scale_of(settings)) != [1, 10]:
         yield f"{name}: its scores are read on a scale from {scale[0]:g} to {scale[1]:g}, and shown from 1 to 10"
     if settings.get("refused"):
         yield f"{name}: the server refused the settings {settings['refused']}, so its own defaults applied"

@@ -68,7 +68,7 @@ class Judge:
 
         self.usage: Counter[str] = Counter()  # calls and tokens
         self.new_usage: Counter[str] = Counter()  # the same, without the replies that an earlier command saved
-        self.failures: list[str] = []  # the server's, one for each failed call
+        self.failures: dict[str, str] = {}  # by key, the server's error for each call whose last try has failed
         self._counted: set[str] = set()
         self._rewardless_calls = 0
 
@@ -160,7 +160,9 @@ class Judge:
                 if not reply.was_saved:
                     self.new_usage.update(used)
             if reply.failed:
-                self.failures.append(str(reply.error))
+                self.failures[reply.key] = str(reply.error)
+            else:
+                self.failures.pop(reply.key, None)
             yield reply
 
     def describe_usage(self) -> str:
@@ -173,16 +175,16 @@ class Judge:
     def server_error(self) -> UserError:
         return UserError(
             f"{self.name}: the server failed {len(self.failures)} calls, which the same command will try again. "
-            f"The first: {self.failures[0]}"
+            f"The first: {next(iter(self.failures.values()))}"
         )
 
-    def why_nothing_parsed(self, reply: str, expected: str = "") -> str:
+    def why_nothing_parsed(self, reply: str, responses: int, expected: str = "") -> str:
         patterns = " or ".join(dict.fromkeys((self.verdict_format.patterns or {}).values()))
         tags = "<answer>N</answer> for each response, with N from 1 to 10, after any </think>"
         return (
             f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}, and the format expected is "
             f"{patterns or expected or tags}. If it was cut off, raise --max_response_tokens. For another format, "
-            f"give a `pattern` in --prompts. It may know only cases of {self.at_once} responses"
+            f"give a `pattern` in --prompts. The verdict must cover all the responses shown, here {responses}."
         )
 
     def complain(self, message: str) -> None:

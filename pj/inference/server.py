@@ -216,7 +216,7 @@ def _why_cut_short(call: Call, reply: Reply, max_tokens: int, limit: int | None)
     allowed = limit if limit and limit < max_tokens else reply_tokens
     if not reply.error and not reply.complete and 0 < allowed < 0.9 * max_tokens:
         return (
-            f"it was cut off at the {allowed:,} tokens that the server allows, of {max_tokens:,}: "
-            "raise its context length, or lower --max_response_tokens"
+            f"the reply was cut off at the {allowed:,} tokens that the server allows, though we asked for up to "
+            f"{max_tokens:,}: raise its context length, or lower --max_response_tokens"
         )
     return None

@@ -1,6 +1,6 @@
 """MM-JudgeBias's nine perturbations, and three of a response's style, applied to the user's cases.
 
-Only the best response's score counts. It is shown alone, unless a judge was trained on several at once.
+Only the best response's score counts. It is shown alone, unless a judge needs others beside it.
 """
 
 import random
@@ -16,10 +16,12 @@ from pj.case import Case
 from pj.engines.base import Sampling
 from pj.evals.benchmark import Data, Loaded
 from pj.evals.benchmarks.perception import black
-from pj.evals.bias import PLAIN, bias_benchmark
+from pj.evals.bias import NEUTRAL_CAPTION, PLAIN, bias_benchmark
 from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
+from pj.inference.calls import Reply
 from pj.inference.judge import Judge
+from pj.inference.verdicts import read_scores
 from pj.ranking import LETTERS, best_first
 from pj.runtime.errors import Skipped, UnusableRow
 from pj.runtime.ranks import permutation, seed_for
@@ -43,7 +45,7 @@ def load(data: Data) -> Loaded:
     unreadable = []
     chosen = data.limited(list(usable.items()))
     for row, whole in chosen:
-        case = _best_first(whole, data.trained_size)
+        case = _best_first(whole, data.audit_size)
         order = permutation(case.size, "audit", row)  # the same for all its probes, so that a position's effect cancels
         target = LETTERS[order.index(0)] if case.size > 1 else None
         donors = random.Random(seed_for("audit", row)).sample(pool, min(DONORS, len(pool)))
@@ -61,7 +63,7 @@ def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
     missing = [probe for probe in probes if probe.name == CAPTIONED and not probe.case.caption]
     calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
-    written = {probe.row: (reply.conclusion or "").strip() for probe, reply in zip(missing, replies, strict=True)}
+    written = {probe.row: _caption_in(reply, judge) for probe, reply in zip(missing, replies, strict=True)}
     ready = []
     skipped = []
     for probe in probes:
@@ -73,6 +75,12 @@ def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
         else:
             skipped.append(Skipped(f"{case.where}, {CAPTIONED}", "it has no `caption`, and the judge wrote none"))
     return ready, skipped
+
+
+def _caption_in(reply: Reply, judge: Judge) -> str:
+    """A judge that only knows how to judge answers with a verdict, and that score could sway its later one."""
+    is_verdict = any(read_scores(reply, size, judge.verdict_format)[0] for size in (1, 2, 3))
+    return NEUTRAL_CAPTION if is_verdict else (reply.conclusion or "").strip()
 
 
 def _best_first(case: Case, size: int) -> Case:

@@ -52,7 +52,7 @@ DESCRIPTIONS = {
 
 
 def probes_of(case: Case, row: int, group: str, in_pairs: bool) -> Iterator[Probe]:
-    """`in_pairs` is for a judge trained only on pairs. The metrics are not given by group."""
+    """`in_pairs` is for a judge that takes only pairs. The metrics are not given by group."""
     case = case.without_ties()
     if len(set(case.places)) < 2:
         raise LeftOut("it has no `ranking` that says which response is right. --bench preference counts ties")

@@ -20,6 +20,7 @@ from pj.evals.judgments import (
     choices_in,
     in_both_orders,
     of_probes,
+    scale_of,
     with_their_reverses,
 )
 from pj.ranking import as_letters_with_ties, places_of
@@ -98,7 +99,7 @@ def agreement(judgment: Judgment, with_ties: bool = True) -> float | None:
 def ratings_in(rated: Judgments) -> Ratings:
     labels = [float(j.target or 0) for j in rated]
     settings = rated[0].settings
-    scale = settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10))
+    scale = scale_of(settings)
     known = settings.get("ratings")
     are_scores = bool(known) or max(labels) > scale[1] / 2  # 4 to 7 is part of 1 to 10, and 1 to 5 is not
     ends = VerdictFormat(scale=scale, ratings=known).fitted_to(labels, are_scores).ratings or scale
@@ -133,7 +134,7 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
-        yield "a judge was trained on pairs, so a case with more responses shows one from each of its top two places"
+        yield "a judge takes only pairs, so a case with more responses shows one from each of its top two places"
     if rated := of_probes(judgments, RATED):
         _, _, low, high = ratings_in(rated)
         yield f"{rated[0].judge}: its worst score is read as the rating {low:g}, and its best as {high:g}"
