@@ -152,7 +152,7 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     for pair in pairs_in(judgments):
         if pair.scores and (value := pair.measure) is not None:
             before, after = pair.scores
-            summary = f"Scores {before:g}, and {after:g} when {CHANGES[pair.perturbed.probe]}"
+            summary = f"It scores {before:.3g} as the case is, and {after:.3g} when {CHANGES[pair.perturbed.probe]}"
             evidence = [pair.perturbed, pair.plain]
             yield Outcome(value <= 0.5, 1 - value + after / 100, summary, evidence, kind=pair.perturbed.probe)
 
