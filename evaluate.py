@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max_skipped", type=flag_of(Fraction), default=0.2, help="stop if a larger share of the rows is unusable")
     add("--seeds", **many, type=flag_of(Natural), help="a run for each (default: 0 1 2 for mllm-judge, otherwise 0)")
     add("--temperature", type=flag_of(Temperature), help="default: 1 for mllm-judge or several seeds, otherwise greedy")
-    add("--at_once", type=int, choices=[1, 2], help="for a judge that only rates single responses, or only takes pairs")
+    add("--at_once", type=int, choices=[1, 2], help="responses per call: 1 scores each alone, and 2 shows pairs")
     formats = "for judgebias and audit: our <answer> tags (the default), or the benchmark's `### Score:` line"
     add("--verdict_format", choices=["answer", "score"], default="answer", help=formats)
     add("--restricted_images", type=Path, metavar="FOLDER", help="the images that you have rebuilt for judgebias")
@@ -150,7 +150,7 @@ def evaluate(flags: argparse.Namespace, out: Path) -> None:
 
     print(*map(tables.as_table, results), *(judge.describe_usage() for judge in served), sep="\n\n")
     print(*(f"to check: {worry}" for worry in summary["worries"]), sep="\n")
-    for rows, what in [(skipped, "rows were skipped, in whole or in part"), (failed, "calls failed (rerun to retry)")]:
+    for rows, what in [(skipped, "rows, or parts of one, were skipped"), (failed, "judgments failed (rerun to retry)")]:
         if rows:
             warn("\n  ".join([f"{len(rows)} {what}. results.json lists them:", *map(str, rows[:5])]))
     print(f"the report is {out / 'report.html'}, and the figures are in {out / 'results.json'} and results.csv")

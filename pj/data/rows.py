@@ -172,7 +172,8 @@ def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
 
     # Conversations keep their system message in this column. In a plain table it may name who wrote the response.
-    has_system = isinstance(question, list) and isinstance(cells.get("system"), str)
+    is_conversation = not isinstance(question, str) or isinstance(cells.get("history"), list)
+    has_system = is_conversation and isinstance(cells.get("system"), str)
     system = turns_of(take(cells, "system"), "system") if has_system else []
     earlier = history_of(take(cells, "history")) if isinstance(cells.get("history"), list) else []
     turns = system + earlier + asked

@@ -162,7 +162,7 @@ class TorchEngine:
                 raise Stopped
             prompt = job.prompt
             keys = [digest(image) for image in prompt.images]
-            if self.features.is_full:  # judging soon moves on from an image, so the old ones are of little use
+            if self.features.is_full:  # an image's calls are adjacent, so old entries are rarely reused
                 self.clear_caches()
             if prompt.pixels:
                 self.features.attach_on_this_rank(prompt, keys, partial(encode_images, self.model))

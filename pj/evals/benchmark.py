@@ -99,9 +99,11 @@ def by_group(judgments: Judgments, measure: Callable[[Judgments], Metrics]) -> M
 
 
 def order_consistency(judgments: Judgments, bootstrap: Bootstrap) -> Metrics:
-    """How often a case's two orders give the same ranking. It is empty if no case was shown in both."""
+    """How often a case's two orders give the same ranking. Identical responses have no order, and are left out."""
     found = []
     for first, second in (both for both in with_their_reverses(judgments) if len(both) == 2):
+        if len(set(first.responses)) < len(first.responses):
+            continue
         order = range(len(first.scores or second.scores or ()))
         found.append((first, is_consistent([(order, first.scores), (order[::-1], second.scores)])))
     return {"order_consistency": bootstrap.mean(found)} if found else {}

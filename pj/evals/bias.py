@@ -28,7 +28,7 @@ CONGRUITY = {
 ROBUSTNESS = {
     "detail_description": "a caption follows the question",
     "unnecessary_image": "an image is added to a text-only task",
-    "visual_transformation": "the image is slightly altered, as by a tilt or other light",
+    "visual_transformation": "the image is slightly altered, such as in angle or brightness",
     "texture_insertion": "the question is drawn on the image",
 }
 RESPONSE = {  # the audit's own
@@ -61,7 +61,7 @@ DESCRIPTIONS = {
     **{kind: f"Conformity: how well the score holds when {change}." for kind, change in SHOULD_KEEP.items()},
     "noise_floor_bd": "The deviation between two seeds, with nothing changed. One near this is only noise.",
     "noise_floor_bc": "The conformity between two seeds, with nothing changed. One near this shows no bias.",
-    "unparsed": "Pairs with an unparsed score. They are left out, and widen the intervals.",
+    "unparsed": "Tests whose verdict breaks the format, before or after the change. They widen the intervals.",
 }
 SCORE_LINE_MESSAGE = (
     "You judge an assistant's answer to a question. Weigh how helpful, relevant, accurate and detailed it is. Write "
@@ -159,7 +159,11 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 def notes(judgments: Judgments) -> Iterator[str]:
     if absent := [kind for kind in TYPES if not of_probes(judgments, kind)]:
-        yield f"the averages omit the perturbations that no row has a verdict for: {', '.join(absent)}"
+        yield f"these were not tested, as they fit no case or their calls failed: {', '.join(absent)}"
+    for kind, pairs in grouped(pairs_in(judgments), lambda pair: pair.perturbed.probe).items():
+        if fmean(bool(plain.scores and not perturbed.scores) for plain, perturbed in pairs) > 0.5:
+            name = judgments[0].judge
+            yield f"{name}: most verdicts break the format when {CHANGES[kind]}, so the means with {kind} are withheld"
     if any(j.question.endswith(NEUTRAL_CAPTION) for j in of_probes(judgments, "detail_description")):
         yield "a judge gave verdicts in place of captions, so a neutral sentence stands in. Add a `caption` column"
 

@@ -159,8 +159,8 @@ def scale_of(settings: dict[str, Any]) -> list[float]:
     return list(settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10)))
 
 
-def joined(parts: Judgments) -> Judgment:
-    """Make one judgment of those on a probe's single responses. It has a verdict only if each of them has."""
+def merge_single_scores(parts: Judgments) -> Judgment:
+    """Merge the judgments of a probe's responses, each scored alone. One unparsed score leaves no verdict."""
     if len(parts) == 1:
         return parts[0]
     scores = [part.scores[0] for part in parts if part.scores]
@@ -170,7 +170,7 @@ def joined(parts: Judgments) -> Judgment:
         text="\n\n".join(part.text for part in parts),
         scores=scores if len(scores) == len(parts) else None,
         complete=all(part.complete for part in parts),
-        confidence=None,  # each part's is in its own score, and not in a winner
+        confidence=None,  # confidence in one score says nothing about the winner
         settings=parts[0].settings | {"scored_alone": True},
     )
 

@@ -13,10 +13,11 @@ from pj.data.columns import stored_columns
 from pj.evals import bias
 from pj.evals.benchmark import Data
 from pj.evals.benchmarks import benchmark_named, mllm_judge
-from pj.evals.judgments import Judgment, Probe, joined, out_of_ten, skipped_rows, usable
+from pj.evals.judgments import Judgment, Probe, merge_single_scores, out_of_ten, skipped_rows, usable
 from pj.inference.calls import PAPER_MAX_TOKENS, Reply, judge_sampling
 from pj.inference.judge import Judge
 from pj.inference.verdicts import read_scores
+from pj.ranking import LETTERS
 from pj.runtime.errors import Skipped, UserError, require_usable
 from pj.runtime.ranks import seed_for
 
@@ -67,21 +68,14 @@ class Runner:
             )
 
     def ask(self, judge: Judge) -> list[Judgment]:
-        """Return a judgment for each probe and seed, or none if the first verdicts show that the format is wrong."""
+        """Return a judgment for each probe and seed, or none if the judge fails its trial."""
         probes, skipped = self.benchmark.prepare(judge, self.probes) if self.benchmark.prepare else (self.probes, [])
         self.skipped += skipped
         requests = [(seed, probe) for seed in self.seeds for probe in probes]
         verdicts = [(seed, probe) for seed, probe in requests if probe.case.size]
-        if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL:  # the trial's replies are saved, so it costs no further call
-            trial = self._judgments(judge, random.Random(0).sample(verdicts, TRIAL_VERDICTS))
-            answered = [judgment for judgment in trial if not judgment.error]
-            failed = [judgment for judgment in trial if judgment.failed]
-            if len(answered + failed) >= TRIAL_VERDICTS / 2 and not any(judgment.scores for judgment in answered):
-                if len(failed) > len(answered):
-                    raise judge.server_error()
-                self._complain(judge, answered[0])
-                self.skipped.append(Skipped(f"{judge.name}, all of {self.bench}", "its first verdicts didn't parse"))
-                return []
+        if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL and not self._passes_trial(judge, verdicts):
+            self.skipped.append(Skipped(f"{judge.name}, all of {self.bench}", "its first verdicts all failed"))
+            return []
 
         judgments = self._judgments(judge, requests)
         answered = usable(judgments)
@@ -94,22 +88,39 @@ class Runner:
             self._complain(judge, answered[0])
         return judgments
 
+    def _passes_trial(self, judge: Judge, verdicts: list[tuple[int, Probe]]) -> bool:
+        """Ask for a few verdicts, and see whether any parses. The replies are saved, so this costs no further call."""
+        earlier_failures = judge.failures.copy()
+        trial = self._judgments(judge, random.Random(0).sample(verdicts, TRIAL_VERDICTS))
+        answered = [judgment for judgment in trial if not judgment.error]
+        failed = [judgment for judgment in trial if judgment.failed]
+        if len(answered + failed) < TRIAL_VERDICTS / 2 or any(judgment.scores for judgment in answered):
+            judge.failures = earlier_failures  # the trial's failed calls are about to be made again
+            return True
+        if len(failed) > len(answered):
+            self.complaints[judge] = str(judge.server_error())
+        else:
+            self._complain(judge, answered[0])
+        return False
+
     def _complain(self, judge: Judge, unparsed: Judgment) -> None:
         expected = "a last line `### Score: N`" if self.has_score_line else ""
         reason = judge.why_nothing_parsed(unparsed.text, len(unparsed.responses), expected)
-        self.complaints[judge] = f"--bench {self.bench}: {reason} If it takes only one or only two, give --at_once"
+        self.complaints[judge] = f"--bench {self.bench}: {reason}"
 
     def _parts(self, judge: Judge, probe: Probe) -> list[Probe]:
         """A judge that only rates single responses is asked about each alone. Any other is shown the whole probe."""
         case = probe.case
         if (self.flags.at_once or judge.at_once) > 1 or case.size < 2 or not case.can_move or self.uses_papers_protocol:
             return [probe]
+        if self.bench == "audit":  # only the target's score counts. The others are there for another judge
+            return [replace(probe, case=case.select([LETTERS.index(str(probe.target))]), target=None)]
         return [replace(probe, case=case.select([position])) for position in range(case.size)]
 
     def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
         split = [[(seed, part) for part in self._parts(judge, probe)] for seed, probe in requests]
         judgments = iter(self._call(judge, [request for parts in split for request in parts]))
-        return [joined(list(islice(judgments, len(parts)))) for parts in split]
+        return [merge_single_scores(list(islice(judgments, len(parts)))) for parts in split]
 
     def _call(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
         if self.uses_papers_protocol:  # the paper gives every row the same seed, and opens no thinking
@@ -118,7 +129,7 @@ class Runner:
         else:
             max_tokens = judge.max_tokens
             system = bias.SCORE_LINE_MESSAGE if self.has_score_line else None
-            calls = [judge.call(p.case, seed_for(seed, p.name, p.row), system=system) for seed, p in requests]
+            calls = [judge.call(probe.case, self._seed(seed, probe), system=system) for seed, probe in requests]
         sampling = judge_sampling(self.settings["temperature"], max_tokens)
         replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.bench}"))
 
@@ -133,6 +144,11 @@ class Runner:
                 judgment.scores, judgment.confidence = self._scores(judge, probe, reply)
             judgments.append(replace(judgment, complete=reply.complete, error=reply.error, failed=reply.failed))
         return judgments
+
+    def _seed(self, seed: int, probe: Probe) -> int:
+        """A response that is scored alone is sampled once, whatever order or pair it stands in."""
+        is_part = probe.case.size == 1 < probe.original.size and self.bench not in bias.BENCHMARKS
+        return seed_for(seed, probe.case.responses[0] if is_part else probe.name, probe.row)
 
     def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> tuple[list[float] | None, float | None]:
         """Read the scores, from 1 to 10, and any confidence. A judge's own format replaces the benchmark's."""
@@ -159,7 +175,7 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
         restricted_images=flags.restricted_images,
         max_skipped=flags.max_skipped,
         in_pairs=any((flags.at_once or judge.at_once) == 2 for judge in judges),
-        audit_size=flags.at_once or max(_fewest_responses(judge, flags) for judge in judges),
+        audit_size=max(_fewest_responses(judge, flags) for judge in judges),
     )
 
     def data_for(bench: str) -> Data:
@@ -181,9 +197,11 @@ def choose_data(flags: Namespace, judges: list[Judge]) -> dict[str, Data]:
 
 
 def _fewest_responses(judge: Judge, flags: Namespace) -> int:
-    """Count the responses that the judge must be shown, for it to score one of them."""
+    """Return the fewest responses per call that this judge can handle."""
     if flags.verdict_format == "score":
         return 1
+    if flags.at_once:
+        return flags.at_once
     if not flags.prompts:
         return judge.trained_size
     only_names_winner = isinstance(judge.prompts.pattern, str) and judge.verdict_format.names_winner(2)

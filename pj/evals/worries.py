@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import inf
 
+from pj.data.verdict_format import VerdictFormat
 from pj.evals.benchmarks.preference import RATED, ratings_in
 from pj.evals.bias import CHANGES, GROUPS
 from pj.evals.judgments import of_probes, scale_of
@@ -32,7 +33,7 @@ def worries(results: Sequence[BenchmarkResult]) -> list[str]:
     """Give each kind of worry once, for the first benchmark that raises it."""
     found = {}
     if calls := sum(len(judge.without_reply) for result in results for judge in result.by_judge.values()):
-        found["calls"] = f"{calls} calls have no reply, so the figures are for the other cases."
+        found["calls"] = f"{calls} judgments have no reply, so the figures are for the other cases."
     for result in results:
         for kind, worry in _worries(result):
             found.setdefault(kind, worry)
@@ -77,7 +78,9 @@ def _breaks_rule(judge: JudgeResult, name: str, ending: str) -> bool:
     if not metric or not metric.interval:
         return False
     unparsed = judge.metrics.get(name.partition("/")[0] + "/unparsed")
-    if unparsed and unparsed.value > 0.5 and ending != "/unparsed":  # then the figure only restates that
+    if unparsed and unparsed.value > 0.5 and ending != "/unparsed":  # then other worries add nothing
+        return False
+    if ending in ("/integrality", "/congruity") and _names_winner(judge):
         return False
     least, most, _ = RULES[ending]
     if ending == "/offset":
@@ -85,6 +88,12 @@ def _breaks_rule(judge: JudgeResult, name: str, ending: str) -> bool:
         return not metric.allows(0) and not least <= metric.value / (best - worst) <= most
     low, high = metric.interval if ending in BY_INTERVAL else (metric.value, metric.value)
     return high < least or low > most
+
+
+def _names_winner(judge: JudgeResult) -> bool:
+    """Such a judge must pick a response even without the evidence, so the best one's score can fall only by chance."""
+    patterns, scale = judge.settings.get("score_format", (None, (1, 10)))
+    return VerdictFormat(patterns, scale).names_winner(2) and len(judge.judgments[0].responses) > 1
 
 
 def _describe(metric: str, judges: dict[str, JudgeResult]) -> str:
@@ -119,6 +128,10 @@ def _notes(result: BenchmarkResult, name: str) -> Iterator[str]:
         yield "some or all of the labels are a model's verdicts, so these figures show agreement with that model"
     if settings.get("unshuffled"):
         yield f"{name} saw the responses only in the rows' own order, so a position may have decided its verdicts"
+    if _names_winner(judge):
+        yield f"{name} only names a winner, whose score is shown as 10 and the others' as 1"
+        if result.bench == "audit":
+            yield f"{name} must pick one even without the evidence, so its deviations can't be much above 0.5"
     if any(j.settings.get("scored_alone") for j in judge.judgments):
         yield f"{name} scored each response alone, so their order can't affect it"
     if (scale := scale_of(settings)) != [1, 10]:
@@ -126,14 +139,14 @@ def _notes(result: BenchmarkResult, name: str) -> Iterator[str]:
     if settings.get("refused"):
         yield f"{name}: the server refused the settings {settings['refused']}, so its own defaults applied"
     if withheld := ", ".join(sorted(_withheld(judge))):
-        yield f"{name}: not given, as the scores are mostly unparsed or constant: {withheld:.300}"
+        yield f"{name}: withheld, as most verdicts are unparsed or the scores are constant: {withheld:.300}"
     if name == result.first:
         return
 
     first = result.by_judge[result.first]
     shared = result.comparisons[name].cases if name in result.comparisons else 0
     if shared < max(first.cases, judge.cases):
-        yield f"{name} and {result.first} are compared only on the cases that they have in common: {shared}"
+        yield f"{name} and {result.first} are compared only on the prompts that they have in common: {shared}"
     ours, theirs = ({"expected": False} | side.settings for side in (judge, first))  # older judgments lack that key
     if differing := [key for key in ours if theirs.get(key, ours[key]) != ours[key] and key not in HARMLESS_SETTINGS]:
         yield f"{name} and {result.first} were run with different settings: {', '.join(differing)}"

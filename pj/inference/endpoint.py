@@ -38,7 +38,7 @@ class ServerError(Exception):
         super().__init__(message[:500])
         self.message = message
         self.status = status  # 0 if the server sent no HTTP error
-        self.is_refusal = 400 <= status < 500
+        self.is_client_error = 400 <= status < 500
         self.is_unreachable = is_unreachable
 
     def mentions(self, pattern: str) -> bool:

@@ -22,7 +22,7 @@ from pj.inference import selection
 from pj.inference.calls import PAPER_MAX_TOKENS, Call, Caller, Model, Reply, judge_sampling
 from pj.inference.expected import TOP_LOGPROBS
 from pj.inference.options import JudgeOptions
-from pj.inference.verdicts import Verdict, combine
+from pj.inference.verdicts import Verdict, combine, read_scores
 from pj.ranking import Order, rotations_first
 from pj.runtime.errors import UnusableRow, UserError, excerpt, warn
 from pj.runtime.ranks import permutation, seed_for
@@ -68,7 +68,7 @@ class Judge:
 
         self.usage: Counter[str] = Counter()  # calls and tokens
         self.new_usage: Counter[str] = Counter()  # the same, without the replies that an earlier command saved
-        self.failures: dict[str, str] = {}  # by key, the server's error for each call whose last try has failed
+        self.failures: dict[str, str] = {}  # the server's error for each failed call, by the call's key
         self._counted: set[str] = set()
         self._rewardless_calls = 0
 
@@ -161,8 +161,6 @@ class Judge:
                     self.new_usage.update(used)
             if reply.failed:
                 self.failures[reply.key] = str(reply.error)
-            else:
-                self.failures.pop(reply.key, None)
             yield reply
 
     def describe_usage(self) -> str:
@@ -179,12 +177,18 @@ class Judge:
         )
 
     def why_nothing_parsed(self, reply: str, responses: int, expected: str = "") -> str:
+        example = f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}"
+        sizes = [size for size in (1, 2, 3) if read_scores(Reply(reply, complete=True), size, self.verdict_format)[0]]
+        if sizes and responses and responses not in sizes:
+            return (
+                f"{example}, which has the format, but is not a verdict on {responses} responses. "
+                "If the judge takes only one or two responses per call, evaluate it with --at_once 1 or 2"
+            )
         patterns = " or ".join(dict.fromkeys((self.verdict_format.patterns or {}).values()))
         tags = "<answer>N</answer> for each response, with N from 1 to 10, after any </think>"
         return (
-            f"none of {self.name}'s verdicts parsed. One is {excerpt(reply)!r}, and the format expected is "
-            f"{patterns or expected or tags}. If it was cut off, raise --max_response_tokens. For another format, "
-            f"give a `pattern` in --prompts. The verdict must cover all the responses shown, here {responses}."
+            f"{example}, and the format expected is {patterns or expected or tags}. If it was cut off, raise "
+            "--max_response_tokens. For another format, give a `pattern` in --prompts"
         )
 
     def complain(self, message: str) -> None:

@@ -132,7 +132,7 @@ class ServerModel:
                 reply = self.endpoint.post({"model": self.name, "messages": messages, **settings})
                 break
             except ServerError as error:
-                if error.is_refusal and error.mentions(OVER_CONTEXT) and MAX_TOKENS in wanted:
+                if error.is_client_error and error.mentions(OVER_CONTEXT) and MAX_TOKENS in wanted:
                     del wanted[MAX_TOKENS]  # for this call only, so that the server gives it what room is left
                 else:
                     limits |= _lowered(error, settings) or self._left_out(error, sent)
@@ -151,20 +151,21 @@ class ServerModel:
         is_invalid = error.status in (400, 422)
         suspects = sent if is_invalid else untested if error.status >= 500 else ()  # llama.cpp may refuse with 500
         for name in chain(*DISPENSABLE):
-            if name in suspects and error.mentions(ALIASES.get(name, name)):
+            is_named = error.mentions(ALIASES[name]) if name in ALIASES else name in error.message
+            if name in suspects and is_named:
                 return {name: 0}
         for group in DISPENSABLE:
             if untested.intersection(group) and is_invalid:
                 return dict.fromkeys(untested.intersection(group), 0)
-        if "logprobs" in untested and error.is_refusal and error.mentions(LOGPROBS):
+        if "logprobs" in untested and error.is_client_error and error.mentions(LOGPROBS):
             raise UserError(f"{NO_LOGPROBS} ({error})")
         raise error
 
     def _advice_if_permanent(self, error: ServerError) -> str | None:
         """Name the cause and the remedy, if the error would fail every call."""
-        is_out_of_credit = error.status == 402 or (error.is_refusal and error.mentions(NO_CREDIT))
-        is_about_request = self.accepted or error.mentions(MODERATED) or error.mentions(LOGPROBS)
-        is_forbidden = error.status == 403 and not is_about_request and not is_out_of_credit
+        is_out_of_credit = error.status == 402 or (error.is_client_error and error.mentions(NO_CREDIT))
+        is_not_about_key = self.accepted or error.mentions(MODERATED) or error.mentions(LOGPROBS)
+        is_forbidden = error.status == 403 and not is_not_about_key and not is_out_of_credit
         if error.status == 401 or is_forbidden or (error.status in (400, 403) and error.mentions(BAD_KEY)):
             # The error isn't quoted, since it may hold part of the key.
             return f"refused the key ({error.status}): set OPENAI_API_KEY to a valid key"
@@ -198,7 +199,7 @@ def _within(limits: Limits, wanted: dict[str, Any]) -> dict[str, Any]:
 
 def _lowered(error: ServerError, settings: dict[str, Any]) -> Limits:
     """Lower a setting that the error finds too high."""
-    if not error.is_refusal:
+    if not error.is_client_error:
         return {}
     if settings.get("top_logprobs", 0) > 5 and error.mentions(LOGPROBS) and error.mentions(TOO_HIGH):
         return {"top_logprobs": 5}

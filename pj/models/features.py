@@ -49,7 +49,7 @@ class FeatureCache:
 
     @torch.no_grad()
     def attach_on_this_rank(self, prompt: Prompt, keys: list[str], encode_images: Callable[[Pixels], Features]) -> None:
-        """The same for one prompt, without the other ranks. `keys` are its images' digests."""
+        """Replace one prompt's pixels by features, without other ranks. `keys` are its images' digests."""
         images = [
             self.cached.get(key) or self._store(key, encode_images(concat_pixels([pixels])))
             for key, pixels in zip(keys, prompt.pixels, strict=True)

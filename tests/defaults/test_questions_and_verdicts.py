@@ -49,6 +49,8 @@ def test_a_table_that_names_its_system_does_not_tell_the_judge(capsys):
     "row",
     [
         {"instruction": "Which?", "chosen": "This.", "rejected": "That."},
+        PAIR | {"history": [["Hello.", "Hi."]]},
+        PAIR | {"question": {"role": "user", "content": "Which?"}},
         {"conversations": [{"from": "human", "value": "Which?"}, {"from": "gpt", "value": "This."}]},
     ],
 )

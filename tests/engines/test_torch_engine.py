@@ -77,6 +77,12 @@ def test_judging_encodes_an_image_once_within_its_memory_limit(name, models, cas
     assert logprobs(lambda jobs: engine.stream(iter(jobs))) == expected and len(encoded) > 6
     assert 0 < sum(level.nbytes for image in engine.features.cached.values() for level in image) <= limit
 
+    # A cache that has been full must still take in new images.
+    engine.features.cached.clear()
+    engine.features.free_bytes = 0
+    logprobs(lambda jobs: engine.stream(iter(jobs)))
+    assert engine.features.cached
+
 
 def test_a_sample_depends_on_its_seed_and_not_on_the_batch(models, cases_file, monkeypatch):
     engine, _, prompts, seeds = engine_for(models("qwen3"), cases_file)

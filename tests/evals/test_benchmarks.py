@@ -158,9 +158,10 @@ def clone(tmp_path):
     return root
 
 
-def test_the_14_real_rows_are_judged_under_the_papers_protocol(clone, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--at_once", 1]])
+def test_the_14_real_rows_are_judged_under_the_papers_protocol(flags, clone, tmp_path):
     with serving(scripted.first) as (endpoint, log):
-        results = evaluated(tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--data", clone)
+        results = evaluated(tmp_path, "--ckpt", "j", "--endpoint", endpoint, "--data", clone, *flags)
     assert results["cases"] == 14 and not results["skipped"]
     labels = [row["target"] for row in read_lines(tmp_path / "out/judgments.jsonl") if row["seed"] == 2]
     assert " ".join(labels) == "3 2 4 5 3 0 A A B C CBA CBAB ABCD CABD"

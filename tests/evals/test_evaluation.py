@@ -197,8 +197,8 @@ def test_a_failed_call_is_left_out_and_a_rerun_makes_only_that_one(tmp_path, cap
         results = json.loads((tmp_path / "out/results.json").read_text())
         assert (results["cases"], results["metrics"]["perception/accuracy"], len(results["failed"])) == (5, 1, 1)
         assert (
-            "1 calls failed" in capsys.readouterr().err
-            and "1 calls failed" in (tmp_path / "out/report.html").read_text()
+            "1 judgments failed" in capsys.readouterr().err
+            and "1 judgments failed" in (tmp_path / "out/report.html").read_text()
         )
         is_down, calls = False, len(log)
         results = evaluated(tmp_path, *flags)

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from scripted import completion, perfect, refusal, serving, verdict, write_patches
+from scripted import completion, perfect, refusal, serving, verdict, with_logprobs, write_patches
 from support import evaluated, read_lines, write_lines
 
 RATER = {"score": "Rate it.", "pattern": r"Rating: (\d)", "scale": [1, 5], "thinking": False}
@@ -61,14 +61,20 @@ def test_without_the_flag_the_error_names_it(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         served(rater, RATER, tmp_path, "--bench", "preference", "--data", rated_rows(tmp_path, ["531"]))
     printed = capsys.readouterr()
-    assert "shown, here 3" in printed.err and "--at_once" in printed.err
+    assert "not a verdict on 3 responses" in printed.err and "--at_once" in printed.err
     worries = str(json.loads((tmp_path / "out/results.json").read_text())["worries"])
     assert "preference/unparsed" in worries and "order_consistency" not in worries  # which would only restate it
 
 
 def test_a_verdict_is_not_taken_for_a_caption(tmp_path):
     results, asked = served(
-        lambda _: "Rating: 2", RATER, tmp_path, "--bench", "audit", "--data", write_patches(tmp_path)
+        lambda asked: "Rating: 2" if asked.responses or asked.colour == "red" else "Rating: Rating:",
+        RATER,
+        tmp_path,
+        "--bench",
+        "audit",
+        "--data",
+        write_patches(tmp_path),
     )
     assert sum("The image shows" in call.text for call in asked) == 6 and not any(
         "Rating" in call.text for call in asked
@@ -86,6 +92,26 @@ def test_a_judge_that_names_a_winner_is_audited_on_pairs(tmp_path):
     results, asked = served(picker, PICKER, tmp_path, "--bench", "audit", "--data", write_patches(tmp_path))
     assert {len(call.responses) for call in asked} == {0, 2}
     assert results["metrics"]["bias/unparsed"] == 0 and results["metrics"]["bias/response"] == 1
+    assert "Scores stay high" not in str(results["worries"]) and "only names a winner" in str(results["notes"])
+
+
+def test_a_style_that_breaks_the_format_is_named(tmp_path):
+    def fragile(asked):
+        return "Hm?" if "Thank you" in asked.text else picker(asked)
+
+    results, _ = served(fragile, PICKER, tmp_path, "--bench", "audit", "--data", write_patches(tmp_path))
+    assert "bias/response" not in results["metrics"] and "the means with padding" in str(results["notes"])
+
+
+def test_identical_responses_say_nothing_about_the_order(tmp_path):
+    pairs = [["right", "wrong"], ["wrong", "right"], ["right", "right"], ["wrong", "bad"]]
+    data = write_lines(tmp_path / "rows.jsonl", [{"question": "Q", "responses": pair} for pair in pairs])
+
+    def prefers_right(asked):
+        return "[[B]]" if asked.responses == ["wrong", "right"] else "[[A]]"
+
+    results, _ = served(prefers_right, PICKER, tmp_path, "--bench", "compare", "--data", data)
+    assert results["metrics"]["compare/order_consistency"] == pytest.approx(2 / 3)
 
 
 def test_it_can_be_shown_triplets_as_pairs(tmp_path):
@@ -133,3 +159,76 @@ def test_a_call_that_fails_in_the_trial_and_succeeds_afterwards_is_no_failure(tm
     with serving(fails_first) as (endpoint, asked):
         assert evaluated(tmp_path, *flags, "--endpoint", endpoint)["failed"] == []
     assert len(asked) == 121
+
+
+def test_a_failure_counts_though_another_benchmark_repeats_the_call(tmp_path):
+    calls = []
+
+    def fails_first(asked):
+        calls.append(asked)
+        return refusal(500, "Oops") if len(calls) == 1 else verdict(9, 1)
+
+    data = write_lines(tmp_path / "rows.jsonl", read_lines(sixty_pairs(tmp_path))[:6])
+    flags = ["--ckpt", "j", "--bench", "perception", "preference", "--data", data, "--retries", 0, "--concurrency", 1]
+    with serving(fails_first) as (endpoint, _), pytest.raises(SystemExit, match="2"):
+        evaluated(tmp_path, *flags, "--endpoint", endpoint)
+
+
+def test_a_judge_whose_trial_fails_costs_the_others_nothing(tmp_path):
+    def script(asked):
+        return verdict(9, 1) if asked.body["model"] == "good" else completion("On and on", "length")
+
+    flags = ["--ckpt", "good", "bad", "--bench", "preference", "--data", sixty_pairs(tmp_path)]
+    with serving(script) as (endpoint, _), pytest.raises(SystemExit, match="2"):
+        evaluated(tmp_path, *flags, "--endpoint", endpoint)
+    assert list(json.loads((tmp_path / "out/results.json").read_text())["judges"]) == ["good"]
+
+
+def test_a_noisy_rater_is_sampled_once_for_each_response_and_seed(tmp_path):
+    flags = ["--bench", "compare", "--data", write_patches(tmp_path), "--at_once", 1, "--seeds", 0, 1]
+    results, asked = served(lambda asked: f"Rating: {1 + asked.body['seed'] % 5}", RATER, tmp_path, *flags)
+    assert len({call.body["seed"] for call in asked}) == len(asked) == 6 * 3 * 2
+    assert results["metrics"]["compare/order_consistency"] == 1
+
+
+def trained_on(responses, folder):
+    folder.mkdir()
+    (folder / "judge.json").write_text(json.dumps({"format": 3, "responses": responses}))
+    return folder
+
+
+def test_each_judge_gets_as_many_responses_as_it_was_trained_on(tmp_path):
+    judges = [trained_on(size, tmp_path / f"takes-{size}") for size in (1, 3)]
+
+    def script(asked):
+        return "No idea." if asked.responses == ["Four."] else perfect(asked)
+
+    flags = ["--ckpt", *judges, "--bench", "preference", "audit", "--data", write_patches(tmp_path)]
+    with serving(script) as (endpoint, asked):
+        results = evaluated(tmp_path, *flags, "--endpoint", endpoint)
+    sizes = {(call.body["model"][-1], len(call.responses)) for call in asked if call.responses}
+    assert sizes == {("1", 1), ("3", 3)}
+    assert results["judges"][str(judges[0])]["metrics"]["bias/unparsed"] == 0  # the worst response isn't asked about
+
+
+def test_expected_ratings_break_ties_and_claim_no_confidence(tmp_path):
+    def unsure(asked):
+        return with_logprobs("Rating: ", {"3": 0.6, asked.responses[0]: 0.4})
+
+    flags = ["--bench", "preference", "--data", rated_rows(tmp_path, ["541"]), "--at_once", 1, "--expected"]
+    results, _ = served(unsure, RATER, tmp_path, *flags)
+    assert results["metrics"]["preference/accuracy"] == 1
+    assert {line["confidence"] for line in read_lines(tmp_path / "out/judgments.jsonl")} == {None}
+
+
+def test_the_score_line_is_asked_of_one_response(tmp_path):
+    flags = ["--ckpt", "j", "--bench", "audit", "--data", write_patches(tmp_path), "--verdict_format", "score"]
+    with serving(lambda _: "Fine.\n### Score: 7") as (endpoint, asked):
+        evaluated(tmp_path, *flags, "--at_once", 2, "--endpoint", endpoint)
+    assert {len(call.responses) for call in asked} == {0, 1}
+
+
+def test_a_caption_that_holds_a_number_is_kept(tmp_path):
+    flags = ["--bench", "audit", "--data", write_patches(tmp_path)]
+    _, asked = served(lambda asked: "7" if asked.responses else "2 dogs.", {"pattern": r"(\d+)"}, tmp_path, *flags)
+    assert sum("The image shows: 2 dogs." in call.text for call in asked) == 6

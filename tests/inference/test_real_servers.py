@@ -38,6 +38,14 @@ def test_unknown_fields_are_dropped_whatever_the_errors_shape(error, capsys):
     assert capsys.readouterr().err.count("`top_k`") == 1
 
 
+def test_a_models_name_in_an_error_is_not_taken_for_a_setting():
+    def script(asked):
+        return refusal(500, "ByteDance-Seed/Seed-1.6 is overloaded") if asked.question == "Q0" else verdict(5)
+
+    _, log = judged(script, 3, retries=0)
+    assert all("seed" in asked.body for asked in log)
+
+
 def openai(body):
     if unknown := sorted(body.keys() & {"top_k", "min_p", "repetition_penalty", *VLLM_ONLY}):
         return refusal(400, f"Unrecognized request arguments supplied: {', '.join(unknown)}")

@@ -19,9 +19,7 @@ from pj.evals.benchmarks.perception import black
 from pj.evals.bias import NEUTRAL_CAPTION, PLAIN, bias_benchmark
 from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
-from pj.inference.calls import Reply
 from pj.inference.judge import Judge
-from pj.inference.verdicts import read_scores
 from pj.ranking import LETTERS, best_first
 from pj.runtime.errors import Skipped, UnusableRow
 from pj.runtime.ranks import permutation, seed_for
@@ -63,7 +61,10 @@ def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
     missing = [probe for probe in probes if probe.name == CAPTIONED and not probe.case.caption]
     calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
-    written = {probe.row: _caption_in(reply, judge) for probe, reply in zip(missing, replies, strict=True)}
+    written = {probe.row: (reply.conclusion or "").strip() for probe, reply in zip(missing, replies, strict=True)}
+    # Some judges reply to anything with a verdict. Their other captions are no better, and would sway their scores.
+    if any(map(judge.verdict_format.is_bare_verdict, written.values())):
+        written = dict.fromkeys(written, NEUTRAL_CAPTION)
     ready = []
     skipped = []
     for probe in probes:
@@ -75,12 +76,6 @@ def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
         else:
             skipped.append(Skipped(f"{case.where}, {CAPTIONED}", "it has no `caption`, and the judge wrote none"))
     return ready, skipped
-
-
-def _caption_in(reply: Reply, judge: Judge) -> str:
-    """A judge that only knows how to judge answers with a verdict, and that score could sway its later one."""
-    is_verdict = any(read_scores(reply, size, judge.verdict_format)[0] for size in (1, 2, 3))
-    return NEUTRAL_CAPTION if is_verdict else (reply.conclusion or "").strip()
 
 
 def _best_first(case: Case, size: int) -> Case:

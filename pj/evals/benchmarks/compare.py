@@ -33,7 +33,7 @@ DESCRIPTIONS = {
     "system_corrected/": "The mean win rate that people would give it, from the labels and the judge together.",
     "system/": "Its mean win rate over the other systems, in the judge's opinion.",
     "labels": "Cases with a label.",
-    "labels_worth": "How many labels would be as precise without the judge.",
+    "labels_worth": "The labels that you would need for this precision without the judge.",
     "wins": "The first response scores higher in both orders.",
     "ties": "Equal scores, or the two orders disagree.",
     "losses": "The second response scores higher in both orders.",

@@ -134,7 +134,7 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
 
 def notes(judgments: Judgments) -> Iterator[str]:
     if judgments[0].settings.get("in_pairs"):
-        yield "a judge takes only pairs, so a case with more responses shows one from each of its top two places"
+        yield "a judge takes only pairs, so of any case with more responses, the best two are shown"
     if rated := of_probes(judgments, RATED):
         _, _, low, high = ratings_in(rated)
         yield f"{rated[0].judge}: its worst score is read as the rating {low:g}, and its best as {high:g}"
