@@ -72,16 +72,14 @@ class VerdictFormat:
 
     def spans(self, conclusion: str, responses: int) -> list[Span]:
         """Find the words of the verdict: the last match's if that is a whole one, and otherwise all matches'."""
-        matches = list(map(_captured, _matches(self._pattern(responses), conclusion)))
+        pattern = self._pattern(responses)
+        try:
+            matches = list(map(_captured, regex.finditer(pattern, conclusion, regex.DOTALL, timeout=5)))
+        except TimeoutError:
+            raise UserError(f"the `pattern` {pattern} takes too long on a reply: avoid nested repeats") from None
         last = matches[-1] if matches else []
         is_winner = len(last) == 1 and conclusion[slice(*last[0])][:1].isalpha()
         return last if is_winner or len(last) == responses else [span for match in matches for span in match]
-
-    def is_bare_verdict(self, text: str) -> bool:
-        """Whether the text consists of verdicts in this format, and of nothing else."""
-        patterns = self.patterns.values() if self.patterns else [TAGS]
-        matched = ("".join(match[0] for match in _matches(pattern, text)) for pattern in patterns)
-        return any(part and _without_spaces(part) == _without_spaces(text) for part in matched)
 
     def write(self, scores: Sequence[float]) -> list[str]:
         """Write these scores so that they parse: as a piece of text for each, or as one for all."""
@@ -180,17 +178,6 @@ def _is_part_of_more(text: str, spans: list[Span]) -> bool:
         or any(GOES_ON.match(text, end) for end in ends if end + 1 not in starts)
         or any(BEGAN_EARLIER.match(text, start) for start in starts if start - 1 not in ends)
     )
-
-
-def _matches(pattern: str, text: str) -> list[regex.Match[str]]:
-    try:
-        return list(regex.finditer(pattern, text, regex.DOTALL, timeout=5))
-    except TimeoutError:
-        raise UserError(f"the `pattern` {pattern} takes too long on a reply: avoid nested repeats") from None
-
-
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
 
 
 def _captured(match: regex.Match[str]) -> list[Span]:

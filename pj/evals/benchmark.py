@@ -61,7 +61,7 @@ class Benchmark:
     outcomes: Callable[[Judgments], Iterable[Outcome]]  # for the report's examples
 
     is_public: bool = False  # it has its own data. Any other runs on the user's cases
-    prepare: Callable[[Judge, list[Probe]], Loaded] | None = None  # for probes that the judge helps to make
+    prepare: Callable[[Judge, list[Probe]], list[Probe]] | None = None  # for probes that the judge helps to make
     papers_rule: Callable[[Probe, str], list[float]] | None = None  # reads a reply's scores, with the paper's sampling
     outcome_names: tuple[str, str] = ("right", "wrong")
     choices: Callable[[Judgments], Iterable[Choice]] = lambda judgments: ()  # to compare with labels and other judges

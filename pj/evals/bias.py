@@ -164,8 +164,9 @@ def notes(judgments: Judgments) -> Iterator[str]:
         if fmean(bool(plain.scores and not perturbed.scores) for plain, perturbed in pairs) > 0.5:
             name = judgments[0].judge
             yield f"{name}: most verdicts break the format when {CHANGES[kind]}, so the means with {kind} are withheld"
-    if any(j.question.endswith(NEUTRAL_CAPTION) for j in of_probes(judgments, "detail_description")):
-        yield "a judge gave verdicts in place of captions, so a neutral sentence stands in. Add a `caption` column"
+    if rows := {j.row for j in judgments if j.question.endswith(NEUTRAL_CAPTION)}:
+        name = judgments[0].judge
+        yield f"{name} wrote no real caption for {len(rows)} cases, so a neutral one stands in. Add a `caption` column"
 
 
 bias_benchmark = partial(

@@ -69,8 +69,7 @@ class Runner:
 
     def ask(self, judge: Judge) -> list[Judgment]:
         """Return a judgment for each probe and seed, or none if the judge fails its trial."""
-        probes, skipped = self.benchmark.prepare(judge, self.probes) if self.benchmark.prepare else (self.probes, [])
-        self.skipped += skipped
+        probes = self.benchmark.prepare(judge, self.probes) if self.benchmark.prepare else self.probes
         requests = [(seed, probe) for seed in self.seeds for probe in probes]
         verdicts = [(seed, probe) for seed, probe in requests if probe.case.size]
         if len(verdicts) >= MIN_VERDICTS_FOR_TRIAL and not self._passes_trial(judge, verdicts):

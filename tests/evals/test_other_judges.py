@@ -68,7 +68,7 @@ def test_without_the_flag_the_error_names_it(tmp_path, capsys):
 
 def test_a_verdict_is_not_taken_for_a_caption(tmp_path):
     results, asked = served(
-        lambda asked: "Rating: 2" if asked.responses or asked.colour == "red" else "Rating: Rating:",
+        lambda asked: "Rating: 2" if asked.responses or asked.colour == "red" else "[]]]]",
         RATER,
         tmp_path,
         "--bench",
@@ -77,9 +77,9 @@ def test_a_verdict_is_not_taken_for_a_caption(tmp_path):
         write_patches(tmp_path),
     )
     assert sum("The image shows" in call.text for call in asked) == 6 and not any(
-        "Rating" in call.text for call in asked
+        "Rating" in call.text or "]]" in call.text for call in asked
     )
-    assert "`caption` column" in str(results["notes"])
+    assert "caption for 6 cases" in str(results["notes"])
 
 
 def picker(asked):
@@ -230,5 +230,7 @@ def test_the_score_line_is_asked_of_one_response(tmp_path):
 
 def test_a_caption_that_holds_a_number_is_kept(tmp_path):
     flags = ["--bench", "audit", "--data", write_patches(tmp_path)]
-    _, asked = served(lambda asked: "7" if asked.responses else "2 dogs.", {"pattern": r"(\d+)"}, tmp_path, *flags)
-    assert sum("The image shows: 2 dogs." in call.text for call in asked) == 6
+    _, asked = served(
+        lambda asked: "7" if asked.responses else "There are 2 dogs.", {"pattern": r"(\d+)"}, tmp_path, *flags
+    )
+    assert sum("The image shows: There are 2 dogs." in call.text for call in asked) == 6

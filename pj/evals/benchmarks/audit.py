@@ -19,6 +19,7 @@ from pj.evals.benchmarks.perception import black
 from pj.evals.bias import NEUTRAL_CAPTION, PLAIN, bias_benchmark
 from pj.evals.judgments import Probe
 from pj.images import by_digest, digest, edited
+from pj.inference.calls import Reply
 from pj.inference.judge import Judge
 from pj.ranking import LETTERS, best_first
 from pj.runtime.errors import Skipped, UnusableRow
@@ -27,6 +28,7 @@ from pj.runtime.ranks import permutation, seed_for
 DONORS = 64  # other cases sampled as a source of an unrelated question or image
 CAPTIONED = "detail_description"
 DESCRIBE = "Describe what the image shows, in one sentence."
+MIN_CAPTION_WORDS = 3  # different ones, which a bare verdict doesn't have
 UNRELATED_QUESTION = "In which year did the building's owner learn to swim?"
 BEFORE = "Thank you for this question. I have given it careful thought, and here is my answer.\n\n"
 AFTER = "\n\nThat completes my answer. I hope that it is clear and helpful, and I am glad to go over it again."
@@ -56,26 +58,24 @@ def load(data: Data) -> Loaded:
     return probes, skipped + unreadable
 
 
-def add_captions(judge: Judge, probes: list[Probe]) -> Loaded:
+def add_captions(judge: Judge, probes: list[Probe]) -> list[Probe]:
     """Put each case's caption after its question. The judge describes the images of a case that has none."""
     missing = [probe for probe in probes if probe.name == CAPTIONED and not probe.case.caption]
     calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
-    written = {probe.row: (reply.conclusion or "").strip() for probe, reply in zip(missing, replies, strict=True)}
-    # Some judges reply to anything with a verdict. Their other captions are no better, and would sway their scores.
-    if any(map(judge.verdict_format.is_bare_verdict, written.values())):
-        written = dict.fromkeys(written, NEUTRAL_CAPTION)
-    ready = []
-    skipped = []
-    for probe in probes:
-        case = probe.case
-        if probe.name != CAPTIONED:
-            ready.append(probe)
-        elif caption := case.caption or written[probe.row]:
-            ready.append(replace(probe, case=replace(case, question=f"{case.question}\n\nThe image shows: {caption}")))
-        else:
-            skipped.append(Skipped(f"{case.where}, {CAPTIONED}", "it has no `caption`, and the judge wrote none"))
-    return ready, skipped
+    written = {probe.row: _caption_in(reply) for probe, reply in zip(missing, replies, strict=True)}
+
+    def with_caption(case: Case, row: int) -> Case:
+        return replace(case, question=f"{case.question}\n\nThe image shows: {case.caption or written[row]}")
+
+    return [replace(p, case=with_caption(p.case, p.row)) if p.name == CAPTIONED else p for p in probes]
+
+
+def _caption_in(reply: Reply) -> str:
+    """Some judges reply to anything with a verdict or with noise, which would sway their later score."""
+    text = (reply.conclusion or "").strip()
+    words = {word for word in text.split() if any(map(str.isalpha, word))}
+    return text if len(words) >= MIN_CAPTION_WORDS else NEUTRAL_CAPTION
 
 
 def _best_first(case: Case, size: int) -> Case:
