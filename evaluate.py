@@ -19,8 +19,9 @@ from typing import Any
 from pj.config import BENCHMARKS
 from pj.evals import report, saved_judgments, tables
 from pj.evals.judgments import skipped_rows, usable
+from pj.evals.plan import choose_data
 from pj.evals.results import score
-from pj.evals.runner import Runner, choose_data
+from pj.evals.runner import Runner
 from pj.inference.judge import Judge
 from pj.runtime import ranks
 from pj.runtime.errors import Skipped, UserError, warn

@@ -68,7 +68,7 @@ def test_without_the_flag_the_error_names_it(tmp_path, capsys):
 
 def test_a_verdict_is_not_taken_for_a_caption(tmp_path):
     results, asked = served(
-        lambda asked: "Rating: 2" if asked.responses or asked.colour == "red" else "[]]]]",
+        lambda asked: "Rating: 2" if asked.responses or asked.colour == "red" else "It looks so [[B]]",
         RATER,
         tmp_path,
         "--bench",

@@ -64,6 +64,8 @@ def add_captions(judge: Judge, probes: list[Probe]) -> list[Probe]:
     calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
     written = {probe.row: _caption_in(reply) for probe, reply in zip(missing, replies, strict=True)}
+    if list(written.values()).count(NEUTRAL_CAPTION) > len(written) / 5:  # then its longer replies are no better
+        written = dict.fromkeys(written, NEUTRAL_CAPTION)
 
     def with_caption(case: Case, row: int) -> Case:
         return replace(case, question=f"{case.question}\n\nThe image shows: {case.caption or written[row]}")
