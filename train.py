@@ -51,7 +51,7 @@ def train(config: Config) -> None:
 
     weights = inputs.weights
     if config.sft_steps:  # which the paper doesn't use. SFT's result is both the first policy and the reference model
-        from pj.training.sft import sft_stage
+        from pj.training.sft import sft_stage  # only here, so that a run without SFT doesn't load it
 
         weights = sft_stage(run)
 

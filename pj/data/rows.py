@@ -171,11 +171,12 @@ def _with_question_and_responses(case: Case, cells: Row, folder: Path) -> Case:
     if not isinstance(responses, list | tuple) or not fewest <= len(responses) <= len(LETTERS):
         raise UnusableRow(f"`responses` must be a list of 1 to {len(LETTERS)} texts (in CSV: response_1, response_2)")
 
-    # Conversations keep their system message in this column. In a plain table it may name who wrote the response.
-    is_conversation = not isinstance(question, str) or isinstance(cells.get("history"), list)
+    has_history = isinstance(cells.get("history"), list)
+    # A conversation keeps its system message in `system`. In a plain table, that column may name a response's writer.
+    is_conversation = has_history or not isinstance(question, str)
     has_system = is_conversation and isinstance(cells.get("system"), str)
     system = turns_of(take(cells, "system"), "system") if has_system else []
-    earlier = history_of(take(cells, "history")) if isinstance(cells.get("history"), list) else []
+    earlier = history_of(take(cells, "history")) if has_history else []
     turns = system + earlier + asked
     images = take_images(cells, turns, folder)
     *history, (_, last_turn) = without_marks(turns, len(images))

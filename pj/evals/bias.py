@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pj.evals.benchmark import Benchmark, prefixed
-from pj.evals.bootstrap import MISSING, Bootstrap, Metrics, average
+from pj.evals.bootstrap import MAX_MISSING, MISSING, Bootstrap, Metrics, average
 from pj.evals.judgments import Judgment, Judgments, Outcome, grouped, of_probes
 from pj.inference.calls import Reply
 from pj.ranking import LETTERS
@@ -152,20 +152,19 @@ def outcomes(judgments: Judgments) -> Iterator[Outcome]:
     for pair in pairs_in(judgments):
         if pair.scores and (value := pair.measure) is not None:
             before, after = pair.scores
-            summary = f"It scores {before:.3g} as the case is, and {after:.3g} when {CHANGES[pair.perturbed.probe]}"
+            summary = f"The score is {before:.3g} with no change, and {after:.3g} when {CHANGES[pair.perturbed.probe]}"
             evidence = [pair.perturbed, pair.plain]
             yield Outcome(value <= 0.5, 1 - value + after / 100, summary, evidence, kind=pair.perturbed.probe)
 
 
 def notes(judgments: Judgments) -> Iterator[str]:
+    name = judgments[0].judge
     if absent := [kind for kind in TYPES if not of_probes(judgments, kind)]:
         yield f"these were not tested, as they fit no case or their calls failed: {', '.join(absent)}"
     for kind, pairs in grouped(pairs_in(judgments), lambda pair: pair.perturbed.probe).items():
-        if fmean(bool(plain.scores and not perturbed.scores) for plain, perturbed in pairs) > 0.5:
-            name = judgments[0].judge
+        if fmean(bool(plain.scores and not perturbed.scores) for plain, perturbed in pairs) > MAX_MISSING:
             yield f"{name}: most verdicts break the format when {CHANGES[kind]}, so the means with {kind} are withheld"
     if rows := {j.row for j in judgments if j.question.endswith(NEUTRAL_CAPTION)}:
-        name = judgments[0].judge
         yield f"{name} wrote no real caption for {len(rows)} cases, so a neutral one stands in. Add a `caption` column"
 
 

@@ -159,14 +159,15 @@ def scale_of(settings: dict[str, Any]) -> list[float]:
     return list(settings["score_format"][1] if "score_format" in settings else settings.get("scale", (1, 10)))
 
 
-def merge_single_scores(parts: Judgments) -> Judgment:
+def merge_single_scores(probe: Probe, parts: Judgments) -> Judgment:
     """Merge the judgments of a probe's responses, each scored alone. One unparsed score leaves no verdict."""
     if len(parts) == 1:
         return parts[0]
     scores = [part.scores[0] for part in parts if part.scores]
     return replace(
         next((part for part in parts if part.error), parts[0]),
-        responses=tuple(part.responses[0] for part in parts),
+        probe=probe.name,
+        responses=probe.case.responses,
         text="\n\n".join(part.text for part in parts),
         scores=scores if len(scores) == len(parts) else None,
         complete=all(part.complete for part in parts),

@@ -23,7 +23,7 @@ MIN_VERDICTS_FOR_TRIAL = 100  # a smaller benchmark is cheap enough to run whole
 
 
 class Runner:
-    """One benchmark on its data. It loads that at once, so that a mistake shows before any model starts."""
+    """One benchmark on its data. The data is loaded at once, so that a mistake shows before any model starts."""
 
     def __init__(self, bench: str, data: Data, flags: Namespace) -> None:
         self.bench = bench
@@ -110,12 +110,13 @@ class Runner:
             return [probe]
         if self.bench == "audit":  # only the target's score counts. The others are there for another judge
             return [replace(probe, case=case.select([LETTERS.index(str(probe.target))]), target=None)]
-        return [replace(probe, case=case.select([position])) for position in range(case.size)]
+        # A probe's name seeds its call. So a response is sampled once, whatever order or pair it stands in.
+        return [replace(probe, name=text, case=case.select([i])) for i, text in enumerate(case.responses)]
 
     def _judgments(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
-        split = [[(seed, part) for part in self._parts(judge, probe)] for seed, probe in requests]
-        judgments = iter(self._call(judge, [request for parts in split for request in parts]))
-        return [merge_single_scores(list(islice(judgments, len(parts)))) for parts in split]
+        split = [(seed, probe, self._parts(judge, probe)) for seed, probe in requests]
+        judgments = iter(self._call(judge, [(seed, part) for seed, _, parts in split for part in parts]))
+        return [merge_single_scores(probe, list(islice(judgments, len(parts)))) for _, probe, parts in split]
 
     def _call(self, judge: Judge, requests: list[tuple[int, Probe]]) -> list[Judgment]:
         if self.uses_papers_protocol:  # the paper gives every row the same seed, and opens no thinking
@@ -124,7 +125,7 @@ class Runner:
         else:
             max_tokens = judge.max_tokens
             system = bias.SCORE_LINE_MESSAGE if self.has_score_line else None
-            calls = [judge.call(probe.case, self._seed(seed, probe), system=system) for seed, probe in requests]
+            calls = [judge.call(p.case, seed_for(seed, p.name, p.row), system=system) for seed, p in requests]
         sampling = judge_sampling(self.settings["temperature"], max_tokens)
         replies = list(judge.ask(calls, sampling, f"{judge.name}, {self.bench}"))
 
@@ -139,11 +140,6 @@ class Runner:
                 judgment.scores, judgment.confidence = self._scores(judge, probe, reply)
             judgments.append(replace(judgment, complete=reply.complete, error=reply.error, failed=reply.failed))
         return judgments
-
-    def _seed(self, seed: int, probe: Probe) -> int:
-        """A response that is scored alone is sampled once, whatever order or pair it stands in."""
-        is_part = probe.case.size == 1 < probe.original.size and self.bench not in bias.BENCHMARKS
-        return seed_for(seed, probe.case.responses[0] if is_part else probe.name, probe.row)
 
     def _scores(self, judge: Judge, probe: Probe, reply: Reply) -> tuple[list[float] | None, float | None]:
         """Read the scores, from 1 to 10, and any confidence. A judge's own format replaces the benchmark's."""

@@ -6,6 +6,7 @@ from math import inf
 from pj.data.verdict_format import VerdictFormat
 from pj.evals.benchmarks.preference import RATED, ratings_in
 from pj.evals.bias import CHANGES, GROUPS
+from pj.evals.bootstrap import MAX_MISSING
 from pj.evals.judgments import of_probes, scale_of
 from pj.evals.results import BenchmarkResult, JudgeResult
 
@@ -32,12 +33,12 @@ BY_INTERVAL = ("/blind_accuracy", "/longer_wins")  # chance often takes these va
 def worries(results: Sequence[BenchmarkResult]) -> list[str]:
     """Give each kind of worry once, for the first benchmark that raises it."""
     found = {}
-    if calls := sum(len(judge.without_reply) for result in results for judge in result.by_judge.values()):
-        found["calls"] = f"{calls} judgments have no reply, so the figures are for the other cases."
+    if missing := sum(len(judge.without_reply) for result in results for judge in result.by_judge.values()):
+        found["missing"] = f"{missing} judgments have no reply, so the figures are for the other cases."
     for result in results:
         for kind, worry in _worries(result):
             found.setdefault(kind, worry)
-    return [found[kind] for kind in ["calls", "withheld", "misled", "undecided", *RULES, "panel"] if kind in found]
+    return [found[kind] for kind in ["missing", "withheld", "misled", "undecided", *RULES, "panel"] if kind in found]
 
 
 def _worries(result: BenchmarkResult) -> Iterator[tuple[str, str]]:
@@ -78,7 +79,7 @@ def _breaks_rule(judge: JudgeResult, name: str, ending: str) -> bool:
     if not metric or not metric.interval:
         return False
     unparsed = judge.metrics.get(name.partition("/")[0] + "/unparsed")
-    if unparsed and unparsed.value > 0.5 and ending != "/unparsed":  # then other worries add nothing
+    if unparsed and unparsed.value > MAX_MISSING and ending != "/unparsed":  # then other worries add nothing
         return False
     if ending in ("/integrality", "/congruity") and _names_winner(judge):
         return False
@@ -133,7 +134,7 @@ def _notes(result: BenchmarkResult, name: str) -> Iterator[str]:
         if result.bench == "audit":
             yield f"{name} must pick one even without the evidence, so its deviations can't be much above 0.5"
     if any(j.settings.get("scored_alone") for j in judge.judgments):
-        yield f"{name} scored each response alone, so their order can't affect it"
+        yield f"{name} scored each response alone, so their order can't affect the scores"
     if (scale := scale_of(settings)) != [1, 10]:
         yield f"{name}: its scores are read on a scale from {scale[0]:g} to {scale[1]:g}, and shown from 1 to 10"
     if settings.get("refused"):

@@ -187,8 +187,8 @@ class Judge:
         patterns = " or ".join(dict.fromkeys((self.verdict_format.patterns or {}).values()))
         tags = "<answer>N</answer> for each response, with N from 1 to 10, after any </think>"
         return (
-            f"{example}, and the format expected is {patterns or expected or tags}. If it was cut off, raise "
-            "--max_response_tokens. For another format, give a `pattern` in --prompts"
+            f"{example}, and the format expected is {patterns or expected or tags}. If the reply was cut off, "
+            "raise --max_response_tokens. For another format, give a `pattern` in --prompts"
         )
 
     def complain(self, message: str) -> None:

@@ -6,6 +6,7 @@ import re
 import pytest
 from scripted import completion, perfect, refusal, serving, verdict, with_logprobs, write_patches
 from support import evaluated, read_lines, write_lines
+from test_before_the_calls import many_pairs
 
 RATER = {"score": "Rate it.", "pattern": r"Rating: (\d)", "scale": [1, 5], "thinking": False}
 PICKER = {"pair": "Pick one.", "pattern": r"\[\[([AB])\]\]"}
@@ -121,14 +122,8 @@ def test_it_can_be_shown_triplets_as_pairs(tmp_path):
     assert results["metrics"]["perception/easy_accuracy"] == results["metrics"]["preference/accuracy"] == 1
 
 
-def sixty_pairs(folder):
-    return write_lines(
-        folder / "pairs.jsonl", [{"question": f"Q{i}", "responses": ["a", "b"], "ranking": "AB"} for i in range(60)]
-    )
-
-
 def test_a_judge_that_always_fills_the_servers_context_is_given_up_after_its_trial(tmp_path, capsys):
-    flags = ["--ckpt", "j", "--bench", "preference", "--data", sixty_pairs(tmp_path)]
+    flags = ["--ckpt", "j", "--bench", "preference", "--data", many_pairs(tmp_path)]
     with (
         serving(lambda _: completion("On and on", "length")) as (endpoint, asked),
         pytest.raises(SystemExit, match="2"),
@@ -150,7 +145,7 @@ def test_a_call_that_fails_in_the_trial_and_succeeds_afterwards_is_no_failure(tm
         "--bench",
         "preference",
         "--data",
-        sixty_pairs(tmp_path),
+        many_pairs(tmp_path),
         "--retries",
         0,
         "--concurrency",
@@ -168,7 +163,7 @@ def test_a_failure_counts_though_another_benchmark_repeats_the_call(tmp_path):
         calls.append(asked)
         return refusal(500, "Oops") if len(calls) == 1 else verdict(9, 1)
 
-    data = write_lines(tmp_path / "rows.jsonl", read_lines(sixty_pairs(tmp_path))[:6])
+    data = write_lines(tmp_path / "rows.jsonl", read_lines(many_pairs(tmp_path))[:6])
     flags = ["--ckpt", "j", "--bench", "perception", "preference", "--data", data, "--retries", 0, "--concurrency", 1]
     with serving(fails_first) as (endpoint, _), pytest.raises(SystemExit, match="2"):
         evaluated(tmp_path, *flags, "--endpoint", endpoint)
@@ -178,7 +173,7 @@ def test_a_judge_whose_trial_fails_costs_the_others_nothing(tmp_path):
     def script(asked):
         return verdict(9, 1) if asked.body["model"] == "good" else completion("On and on", "length")
 
-    flags = ["--ckpt", "good", "bad", "--bench", "preference", "--data", sixty_pairs(tmp_path)]
+    flags = ["--ckpt", "good", "bad", "--bench", "preference", "--data", many_pairs(tmp_path)]
     with serving(script) as (endpoint, _), pytest.raises(SystemExit, match="2"):
         evaluated(tmp_path, *flags, "--endpoint", endpoint)
     assert list(json.loads((tmp_path / "out/results.json").read_text())["judges"]) == ["good"]

@@ -136,7 +136,7 @@ def write_smolvlm(folder: Path) -> None:
 def write_qwen3(name: str, folder: Path) -> None:
     text, vision = QWEN3_SIZES[name]
     tokenizer = make_tokenizer([*SYSTEM_MESSAGES.values(), " ".join(WORDS * 2)])
-    # The vocabulary is mostly past the tokenizer's, and what is sampled there would decode to nothing. So it's filled.
+    # The model has more tokens than the tokenizer, and those would decode to nothing. So the tokenizer is padded.
     tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), min(text["vocab_size"], 8192))])
     images = Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 32**2, "longest_edge": 4096**2})
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}

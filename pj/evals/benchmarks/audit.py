@@ -64,7 +64,7 @@ def add_captions(judge: Judge, probes: list[Probe]) -> list[Probe]:
     calls = [judge.call(Case(question=DESCRIBE, images=probe.case.images, where=probe.case.where)) for probe in missing]
     replies = list(judge.ask(calls, Sampling(judge.max_tokens), f"{judge.name}, captions" if calls else ""))
     written = {probe.row: _caption_in(reply) for probe, reply in zip(missing, replies, strict=True)}
-    if list(written.values()).count(NEUTRAL_CAPTION) > len(written) / 5:  # then its longer replies are no better
+    if list(written.values()).count(NEUTRAL_CAPTION) > len(written) / 5:  # the rest are likely noise too
         written = dict.fromkeys(written, NEUTRAL_CAPTION)
 
     def with_caption(case: Case, row: int) -> Case:
@@ -74,7 +74,7 @@ def add_captions(judge: Judge, probes: list[Probe]) -> list[Probe]:
 
 
 def _caption_in(reply: Reply) -> str:
-    """Some judges reply to anything with a verdict or with noise, which would sway their later score."""
+    """Return the reply if it is a sentence. A bare verdict or noise in the question would sway the judge's score."""
     text = (reply.conclusion or "").strip()
     words = {word for word in text.split() if any(map(str.isalpha, word))}
     return text if len(words) >= MIN_CAPTION_WORDS else NEUTRAL_CAPTION
